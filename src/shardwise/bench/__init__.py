@@ -1,0 +1,1 @@
+"""The language-model and tensor-parallel benchmarks."""

@@ -1,0 +1,1 @@
+"""The command: flags to records, and records to output."""

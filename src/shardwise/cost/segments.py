@@ -1,0 +1,79 @@
+"""What a replay leaves for each piece of a model: its weights, its memory over time and its kernels."""
+
+from typing import Literal, NamedTuple
+
+from shardwise.cost.spans import Span
+from shardwise.spec.record import Record
+
+KernelKind = Literal["matmul", "attention", "memory", "all_reduce", "all_gather", "reduce_scatter"]
+
+
+class Kernel(NamedTuple):
+    """One launch on one device. Collectives are among the tensor-parallel ranks."""
+
+    kind: KernelKind
+    moved_bytes: int  # read plus written; for a collective, the size of the whole tensor
+    flops: int = 0  # really executed: a fused causal attention kernel skips half of its scores
+    # matmul: (products, m, n, k). attention: (sequences × heads, queries, keys, head size).
+    dims: tuple[int, ...] = ()
+    element_bytes: int = 2
+    launches: int = 1  # above 1, the figures are totals over that many equal launches
+
+
+class Weight(NamedTuple):
+    """One parameter tensor, as one tensor-parallel rank holds it."""
+
+    count: int  # type: ignore[assignment]
+    rows: int  # its first dimension, which FSDP2 pads and divides
+    stored_bytes: int
+    trainable: bool
+    element_bytes: int  # of its gradient
+    tied: bool = False  # the head's use of the embedding's matrix
+
+
+class Segment(Record, frozen=True, kw_only=True, eq=False):
+    """The embedding, one block, or the head with its loss, for one micro-batch. Equal blocks share one."""
+
+    weights: tuple[Weight, ...]
+    forward: Span
+    forward_kernels: tuple[Kernel, ...]
+    released: Span = Span()  # its tensors that die when the whole forward pass returns
+    backward: Span = Span()  # leaving new gradients
+    accumulating: Span = Span()  # adding to gradients that exist
+    backward_kernels: tuple[Kernel, ...] = ()  # with any recomputation
+    output_bytes: int = 0  # what it hands to the next segment
+
+    __hash__ = object.__hash__
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.stored_bytes for weight in self.weights)
+
+    @property
+    def parameters(self) -> int:
+        return sum(weight.count for weight in self.weights)
+
+    @property
+    def trainable(self) -> int:
+        return sum(weight.count for weight in self.weights if weight.trainable)
+
+
+class Profile(Record, frozen=True, kw_only=True, eq=False):
+    """One pass of one micro-batch through a model."""
+
+    embedding: Segment
+    blocks: tuple[Segment, ...]
+    head: Segment
+
+    __hash__ = object.__hash__
+
+
+class Piece(Record, frozen=True, kw_only=True):
+    """What a placement moves as a whole, with what it needs of the device that runs it."""
+
+    role: Literal["embedding", "block", "head"]
+    modules: tuple[str, ...]
+    weight_bytes: int  # parameters and buffers; a head's includes `tied_bytes`
+    tied_bytes: int = 0  # the part of a head that is the embedding's matrix
+    cache_bytes: int = 0  # the most that its keys and values ever hold
+    working_bytes: int = 0  # the most that is alive while it runs, beside weights and caches

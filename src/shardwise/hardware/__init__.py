@@ -1,0 +1,1 @@
+"""The device catalogue, `--on` parsing, detection and calibration files."""

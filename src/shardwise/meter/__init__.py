@@ -1,0 +1,1 @@
+"""Real peak memory and honest timing, on CPUs and GPUs."""

@@ -1,0 +1,1 @@
+"""Starts ranks; builds, splits and shards a model; runs one training step."""

@@ -1,0 +1,1 @@
+"""Measures, traces and calibrates by running the real code."""

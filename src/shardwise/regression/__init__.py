@@ -1,0 +1,1 @@
+"""Statistics that say whether a measurement regressed."""

@@ -1,0 +1,1 @@
+"""Renders records for the terminal and as HTML. Computes nothing."""

@@ -1,0 +1,39 @@
+"""Finds the view of a record, and prints it."""
+
+from importlib import import_module
+from typing import Any
+
+from rich.console import Console, RenderableType
+
+WIDTH = 80
+
+# Record class -> "module:function" under `shardwise.report`. A view takes the record and returns a rich renderable.
+# Names, not imports, so that a command loads only the view that it uses.
+VIEWS = {
+    "Prediction": "answer:prediction_view",
+}
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Markup is off: names from users stay text. Style with `rich.text.Text`."""
+    made = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    made.width = min(made.width, WIDTH) if made.is_terminal else WIDTH
+    return made
+
+
+def view(record: Any) -> RenderableType:
+    module, _, function = next(VIEWS[cls.__name__] for cls in type(record).__mro__ if cls.__name__ in VIEWS).partition(
+        ":"
+    )
+    rendered: RenderableType = getattr(import_module(f"shardwise.report.{module}"), function)(record)
+    return rendered
+
+
+def show(record: Any, *, stderr: bool = False) -> None:
+    out = console(stderr=stderr)
+    with out.capture() as captured:
+        out.print(view(record))
+    text = "".join(line.rstrip() + "\n" for line in captured.get().splitlines())
+    encoding = out.encoding or "utf-8"
+    out.file.write(text.encode(encoding, "replace").decode(encoding))
+    out.file.flush()

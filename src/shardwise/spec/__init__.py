@@ -1,0 +1,1 @@
+"""Records, documents, units and errors that every other layer shares."""

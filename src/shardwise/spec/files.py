@@ -1,0 +1,74 @@
+"""Reading users' JSON files and writing ours, with errors that name the file."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from shardwise.spec.errors import InputError
+from shardwise.spec.units import format_bytes
+
+PathLike = str | os.PathLike[str]
+
+
+def read_json(path: PathLike, what: str, *, limit_bytes: int) -> dict[str, Any]:
+    """One JSON object, in UTF-8, UTF-16 or UTF-32, with or without a BOM."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(limit_bytes + 1)
+    except (OSError, ValueError, RuntimeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else str(error)
+        raise InputError(f"cannot read the {what} {path}: {reason}", f"give the path of a JSON {what}") from error
+    if len(data) > limit_bytes:
+        raise InputError(
+            f"{path} is larger than {format_bytes(limit_bytes)}, the limit for a {what}",
+            f"check that this is the {what}, not weights or data",
+        )
+    if data.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the {what} itself", "run `git lfs pull` in its repository")
+    try:
+        value = json.loads(data)
+    except json.JSONDecodeError as error:
+        raise InputError(f"the {what} {path} {_fault(error)}", "mend it there, or fetch or save it again") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"the {what} {path} is not JSON text ({error})", "save it as JSON in UTF-8") from error
+    if not isinstance(value, dict):
+        raise InputError(f"the {what} {path} holds a JSON {type(value).__name__}", "it must be one object: {...}")
+    return value
+
+
+def _fault(error: json.JSONDecodeError) -> str:
+    text = error.doc.strip()
+    if not text:
+        return "is empty"
+    place = f"line {error.lineno}, column {error.colno}"
+    if text.startswith("{") and text.count("{") > text.count("}"):
+        return f"is cut short: its JSON stops at {place}"
+    return f"is not valid JSON: {error.msg.lower()} at {place}"
+
+
+def check_writable(path: PathLike) -> None:
+    """Fail now, before long work, if `write_whole` would fail on this path later."""
+    target = Path(path).expanduser().absolute()
+    parent = next(folder for folder in target.parents if folder.exists())
+    if target.is_dir() or not parent.is_dir() or not os.access(target if target.exists() else parent, os.W_OK):
+        raise InputError(f"cannot write {path}", "give a file name in a folder that you can write to")
+
+
+def write_whole(path: PathLike, data: bytes) -> None:
+    """Write beside `path` and rename, so that a failure leaves the old file as it was."""
+    target = Path(path).expanduser()
+    try:
+        if target.exists() and not target.is_file():  # a device or a pipe must not be replaced
+            target.write_bytes(data)
+            return
+        target = target.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+        try:
+            draft.write_bytes(data)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}", "give another path") from error

@@ -1,0 +1,60 @@
+"""Devices, and the clusters that they form."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from shardwise.spec.record import Record
+from shardwise.spec.workload import DType
+
+DeviceKind = Literal["gpu", "cpu", "disk"]
+
+
+class Device(Record, frozen=True, kw_only=True):
+    """One GPU, one CPU process with its share of RAM, or a disk. An unknown rate is None."""
+
+    id: str  # as `--on` takes it: "rtx-4090", "gpu", "cpu", "disk"
+    name: str  # as answers print it: "RTX 4090"
+    kind: DeviceKind
+    capacity_bytes: int
+    reserve_bytes: int  # allowance for context, workspaces and fragmentation
+    fp32_flops: float | None = None  # dense peaks, per second
+    fp16_flops: float | None = None
+    bf16_flops: float | None = None
+    memory_bytes_per_s: float | None = None
+    link_bytes_per_s: float | None = None  # to its peers in a node, one way
+    host_bytes_per_s: float | None = None  # from RAM, one way
+    has_bf16: bool = True
+
+    def peak_flops(self, dtype: DType) -> float | None:
+        return {"float32": self.fp32_flops, "float16": self.fp16_flops, "bfloat16": self.bf16_flops}[dtype]
+
+
+class DeviceGroup(Record, frozen=True, kw_only=True):
+    device: Device
+    count: int = 1
+
+
+class Cluster(Record, frozen=True, kw_only=True):
+    """The devices that a job may use, in order."""
+
+    groups: tuple[DeviceGroup, ...]
+    gpus_per_node: int = 8
+    network_bytes_per_s: float | None = None  # per node, one way
+
+    def devices(self, kind: DeviceKind) -> Iterator[Device]:
+        for group in self.groups:
+            if group.device.kind == kind:
+                yield from (group.device for _ in range(group.count))
+
+    def count(self, kind: DeviceKind) -> int:
+        return sum(group.count for group in self.groups if group.device.kind == kind)
+
+    @property
+    def compute_kind(self) -> DeviceKind:
+        """Where the arithmetic runs: on the GPUs if there are any."""
+        return "gpu" if self.count("gpu") else "cpu"
+
+    @property
+    def main(self) -> Device:
+        """The first device that computes."""
+        return next(self.devices(self.compute_kind))

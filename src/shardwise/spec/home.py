@@ -1,0 +1,22 @@
+"""Where shardwise keeps things between runs. `SHARDWISE_HOME` moves all of it."""
+
+import os
+from pathlib import Path
+
+
+def config_folder() -> Path:
+    """Users' own devices, and calibrations."""
+    if home := os.environ.get("SHARDWISE_HOME"):
+        return Path(home).expanduser()
+    from platformdirs import user_config_path
+
+    return user_config_path("shardwise")
+
+
+def cache_folder() -> Path:
+    """What can be made again: tokenized data and converted weights."""
+    if home := os.environ.get("SHARDWISE_HOME"):
+        return Path(home).expanduser() / "cache"
+    from platformdirs import user_cache_path
+
+    return user_cache_path("shardwise")

@@ -1,0 +1,35 @@
+"""What a real run did. Figures have the names that they have in a prediction."""
+
+from shardwise.spec.documents import Document
+from shardwise.spec.prediction import Prediction
+from shardwise.spec.record import Record
+
+
+class Run(Record, frozen=True, kw_only=True):
+    """One independent repeat."""
+
+    tokens_per_second: float
+    peak_bytes: tuple[int, ...]  # one per rank or device
+    loss: float | None = None
+    step_seconds: float | None = None
+    samples_seconds: tuple[float, ...] = ()  # every timed step, after warm-up
+    phases: tuple[dict[str, int], ...] = ()  # per rank: bytes by phase or part, where they were measured
+
+
+class Machine(Record, frozen=True, kw_only=True):
+    devices: tuple[str, ...] = ()  # the processor's or each GPU's name, one per rank or device
+    cores: int = 0
+    memory_bytes: int = 0
+    system: str = ""
+    versions: dict[str, str] = {}
+
+
+class Measurement(Document, frozen=True, kw_only=True, tag="measurement"):
+    """Commands with more to say subclass this and keep its tag, so that `gate` reads them all."""
+
+    command: str = ""  # "measure", "train", "generate", "bench lm" or "bench tp"
+    subject: dict[str, str | int | float | bool | None] = {}  # model and workload: runs compare only if it is equal
+    runs: tuple[Run, ...]
+    prediction: Prediction | None = None
+    machine: Machine = Machine()
+    notes: tuple[str, ...] = ()

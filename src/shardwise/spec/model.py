@@ -1,0 +1,19 @@
+"""A model as we have read it."""
+
+from typing import Any
+
+from shardwise.spec.prediction import ModelId
+from shardwise.spec.record import Record
+from shardwise.spec.shape import Shape
+
+
+class Model(Record, frozen=True, kw_only=True):
+    id: ModelId
+    config: dict[str, Any]  # in transformers' form, with `overrides` applied
+    shape: Shape | None  # None for an architecture that is not described, and has to be traced
+    location: str | None = None  # the folder or Hub id that may hold its weights and tokenizer
+    revision: str | None = None
+    overrides: dict[str, Any] = {}
+    trust_remote_code: bool = False
+    defaults: dict[str, Any] = {}  # settings that the config itself implies, as a training config does
+    assumptions: tuple[str, ...] = ()

@@ -1,0 +1,55 @@
+"""Plans: decisions, and the inputs that they were made for. No learning rate, paths or predictions."""
+
+from msgspec import structs
+
+from shardwise.spec.documents import SCHEMA, Document
+from shardwise.spec.hardware import Cluster
+from shardwise.spec.layout import Layout, Placement
+from shardwise.spec.prediction import Fix, ModelId, Prediction
+from shardwise.spec.record import Record
+from shardwise.spec.workload import Workload
+
+
+class TrainingPlan(Layout, frozen=True, kw_only=True, tag_field="kind", tag="training-plan"):
+    schema: int = SCHEMA
+    model: ModelId
+    workload: Workload
+    cluster: Cluster
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(**{field.name: getattr(self, field.name) for field in structs.fields(Layout)})
+
+
+class GenerationPlan(Placement, frozen=True, kw_only=True, tag_field="kind", tag="generation-plan"):
+    schema: int = SCHEMA
+    model: ModelId
+    workload: Workload
+    cluster: Cluster
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(**{field.name: getattr(self, field.name) for field in structs.fields(Placement)})
+
+
+Plan = TrainingPlan | GenerationPlan
+
+
+class Alternative(Record, frozen=True, kw_only=True):
+    """A set-up that the search tried."""
+
+    flags: str  # gives this set-up to `estimate`
+    fits: bool
+    peak_bytes: int
+    tokens_per_second: float | None
+    reason: str  # why it lost
+
+
+class PlanResult(Document, frozen=True, kw_only=True, tag="plan-result"):
+    """The answer of `plan`. When nothing fits, `plan` is the set-up that comes closest."""
+
+    fits: bool
+    plan: Plan
+    prediction: Prediction
+    alternatives: tuple[Alternative, ...] = ()
+    fixes: tuple[Fix, ...] = ()

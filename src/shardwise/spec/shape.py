@@ -1,0 +1,169 @@
+"""The structure of a decoder: enough to count its weights and to replay its operations."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from shardwise.spec.record import Record
+
+Split = Literal["columns", "rows", "none"]  # which side of a matrix tensor parallelism divides: outputs or inputs
+
+
+class Linear(Record, frozen=True, kw_only=True):
+    name: str  # the module's own name, which LoRA targets match
+    inputs: int
+    outputs: int
+    bias: bool = False
+    split: Split = "none"
+    copies: int = 1  # experts are stacked in one tensor
+    module: bool = True  # False for a bare parameter, which LoRA and bitsandbytes pass over
+
+    @property
+    def parameters(self) -> int:
+        return self.copies * self.outputs * (self.inputs + self.bias)
+
+
+class Norm(Record, frozen=True, kw_only=True):
+    # rms: computed in fp32, cast back, then scaled. rms-late: scaled in fp32, then cast back.
+    # rms-offset: as rms-late, by 1 + weight. layer: torch's LayerNorm.
+    kind: Literal["rms", "rms-late", "rms-offset", "layer"]
+    width: int
+    bias: bool = False
+
+    @property
+    def parameters(self) -> int:
+        return self.width * (1 + self.bias)
+
+
+class Latent(Record, frozen=True, kw_only=True):
+    """Multi-head latent attention: queries, keys and values pass through low-rank bottlenecks."""
+
+    query_rank: int | None
+    kv_rank: int
+
+
+class Attention(Record, frozen=True, kw_only=True):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    projections: tuple[Linear, ...]  # one fused, or q, k and v, or those of `latent`
+    output: Linear
+    norms: tuple[Norm, ...] = ()  # on queries and keys, or on the bottlenecks of `latent`
+    rotary_dim: int = 0
+    window: int | None = None
+    latent: Latent | None = None
+    dropout: float = 0.0
+    softcap: bool = False
+    sinks: bool = False
+    style: str = "llama"  # whose way of writing attention the family follows; see `cost.attention`
+
+
+class Mlp(Record, frozen=True, kw_only=True):
+    inputs: tuple[Linear, ...]  # gate and up, or one matrix that holds both, or up alone
+    output: Linear
+    activation: str
+    gated: bool
+
+
+class Experts(Record, frozen=True, kw_only=True):
+    count: int
+    active: int
+    router: Linear
+    mlp: Mlp  # its matrices have `count` copies
+    shared: Mlp | None = None
+    fp32_router: bool = False
+
+
+class Block(Record, frozen=True, kw_only=True, cache_hash=True):
+    attention: Attention
+    mlp: Mlp | Experts
+    norms: tuple[Norm, ...]
+    # pre: a norm before each half. post: a norm on each half's output. sandwich: both.
+    # after-sum: a norm on each residual sum. parallel: both halves read the block's input.
+    wiring: Literal["pre", "post", "sandwich", "after-sum", "parallel"] = "pre"
+    residual_dropout: float = 0.0
+    residual_scaled: bool = False
+
+    def linears(self) -> Iterator[Linear]:
+        yield from (*self.attention.projections, self.attention.output)
+        if isinstance(self.mlp, Experts):
+            yield self.mlp.router
+        for mlp in (self.mlp.mlp, self.mlp.shared) if isinstance(self.mlp, Experts) else (self.mlp,):
+            if mlp:
+                yield from (*mlp.inputs, mlp.output)
+
+    @property
+    def parameters(self) -> int:
+        vectors = sum(norm.parameters for norm in (*self.norms, *self.attention.norms))
+        sinks = self.attention.heads * self.attention.sinks
+        return vectors + sinks + sum(linear.parameters for linear in self.linears())
+
+    @property
+    def idle_parameters(self) -> int:
+        """Those of the experts that a token does not visit."""
+        if not isinstance(self.mlp, Experts):
+            return 0
+        stacked = sum(linear.parameters for linear in (*self.mlp.mlp.inputs, self.mlp.mlp.output))
+        return stacked // self.mlp.count * (self.mlp.count - self.mlp.active)
+
+
+class Modules(Record, frozen=True, kw_only=True):
+    """Names in the transformers model. With the blocks, they cover every parameter and buffer."""
+
+    before: tuple[str, ...] = ("model.embed_tokens", "model.rotary_emb")  # the token embedding first
+    blocks: str = "model.layers"
+    after: tuple[str, ...] = ("model.norm", "lm_head")  # the head last
+
+
+class Quantization(Record, frozen=True, kw_only=True):
+    """How a block's matrices are stored, when not as plain floats."""
+
+    method: str
+    bits: int
+    overhead_bits: float = 0.0  # scales and zero points, per weight
+    row_bytes: int = 0  # more of them, per output row
+    column_bytes: int = 0  # and per input column
+    covers: Literal["linears", "experts", "both"] = "linears"
+
+
+class Shape(Record, frozen=True, kw_only=True, cache_hash=True):
+    model_type: str
+    vocab: int
+    hidden: int
+    blocks: tuple[Block, ...]
+    final_norm: Norm | None
+    tied: bool
+    max_seq: int | None = None
+    position_rows: int = 0  # a learned table, which is also a hard limit on length
+    embedding_dim: int = 0  # where it differs from `hidden`, and is projected in and out
+    embedding_norm: Norm | None = None
+    embedding_scaled: bool = False
+    embedding_dropout: float = 0.0
+    head_bias: bool = False
+    logits: Literal["plain", "scaled", "capped"] = "plain"
+    buffer_bytes: int = 0
+    other_parameters: int = 0  # held but not run on text: a vision tower
+    quantization: Quantization | None = None
+    modules: Modules = Modules()
+    native: bool = True  # transformers builds it with no code from the model's repository
+    has_sdpa: bool = True  # otherwise transformers runs it with eager attention
+    tensor_parallel: bool = False  # its tensor-parallel gradients are tested
+
+    @property
+    def parameters(self) -> int:
+        """Distinct parameters: a tied matrix counts once."""
+        width = self.embedding_dim or self.hidden
+        tables = self.vocab * (width * (1 if self.tied else 2) + self.head_bias) + self.position_rows * self.hidden
+        projections = 2 * self.embedding_dim * self.hidden
+        norms = sum(norm.parameters for norm in (self.embedding_norm, self.final_norm) if norm)
+        return tables + projections + norms + self.other_parameters + self._over_blocks("parameters")
+
+    @property
+    def active_parameters(self) -> int:
+        return self.parameters - self._over_blocks("idle_parameters")
+
+    def _over_blocks(self, figure: str) -> int:
+        counts: dict[Block, int] = {}
+        for block in self.blocks:
+            counts[block] = counts.get(block, 0) + 1
+        return sum(count * int(getattr(block, figure)) for block, count in counts.items())

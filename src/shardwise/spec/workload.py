@@ -1,0 +1,56 @@
+"""What is computed, whatever the split."""
+
+from typing import Literal
+
+from shardwise.spec.record import Record
+
+Task = Literal["train", "generate", "forward"]
+DType = Literal["float32", "bfloat16", "float16"]
+Precision = Literal["fp32", "bf16-mixed", "fp16-mixed", "bf16-true", "fp16-true", "bf16-master", "fp16-master"]
+Optimizer = Literal["adamw", "adam", "sgd", "sgd-momentum", "rmsprop", "adagrad", "adafactor", "adamw-8bit"]
+OptimizerImpl = Literal["fused", "foreach", "loop"]
+AttentionImpl = Literal["sdpa", "flash", "eager"]
+Quantize = Literal["nf4", "int8"]
+Kernels = Literal["stock", "fused"]
+
+DTYPE_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+class Lora(Record, frozen=True, kw_only=True):
+    rank: int
+    targets: tuple[str, ...] = ()  # module name endings, as peft takes them; none means every linear but the head
+    dropout: float = 0.0
+
+
+class Workload(Record, frozen=True, kw_only=True):
+    task: Task
+    seq: int  # the prompt's length, in generation
+    precision: Precision
+    new_tokens: int = 0
+    optimizer: Optimizer = "adamw"
+    optimizer_impl: OptimizerImpl = "fused"
+    attention: AttentionImpl = "sdpa"
+    lora: Lora | None = None
+    quantize: Quantize | None = None
+    kernels: Kernels = "stock"
+
+    @property
+    def compute_dtype(self) -> DType:
+        """The type that matrix products run in."""
+        if self.precision == "fp32":
+            return "float32"
+        return "bfloat16" if self.precision.startswith("bf16") else "float16"
+
+    @property
+    def weight_dtype(self) -> DType:
+        """The type of the model's own parameters."""
+        return "float32" if self.autocast else self.compute_dtype
+
+    @property
+    def autocast(self) -> bool:
+        return self.precision.endswith("-mixed")
+
+    @property
+    def master_weights(self) -> bool:
+        """Whether the optimizer works on an fp32 copy of 16-bit weights."""
+        return self.precision.endswith("-master")
