@@ -13,7 +13,8 @@ class Run(Record, frozen=True, kw_only=True):
     loss: float | None = None
     step_seconds: float | None = None
     samples_seconds: tuple[float, ...] = ()  # every timed step, after warm-up
-    phases: tuple[dict[str, int], ...] = ()  # per rank: bytes by phase or part, where they were measured
+    phases: tuple[dict[str, int], ...] = ()  # per rank: the peak within each phase, where it was measured
+    state: tuple[dict[str, int], ...] = ()  # per rank: weights, gradients and optimizer at their full size
 
 
 class Machine(Record, frozen=True, kw_only=True):

@@ -1,0 +1,44 @@
+"""Says what a measurement was taken on."""
+
+import contextlib
+import platform
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+import torch
+
+from shardwise import __version__
+from shardwise.spec.measurement import Machine
+
+
+def describe_machine(devices: Iterable[torch.device | str] = ("cpu",)) -> Machine:
+    """This machine, with the name of each of `devices`: one per rank, or per device of a placement."""
+    used = [torch.device(device) for device in devices]
+    versions = {"shardwise": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        versions["transformers"] = metadata.version("transformers")
+    if any(device.type == "cuda" for device in used):
+        versions["cuda"] = str(torch.version.cuda or torch.version.hip)
+    return Machine(
+        devices=tuple(torch.cuda.get_device_name(device) if device.type == "cuda" else _processor() for device in used),
+        cores=_usable_cores(),
+        memory_bytes=psutil.virtual_memory().total,
+        system=f"{platform.system()} {platform.machine()}",
+        versions=versions,
+    )
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine() or "CPU"
+
+
+def _usable_cores() -> int:
+    with contextlib.suppress(AttributeError, psutil.Error):  # macOS has no affinity
+        return len(psutil.Process().cpu_affinity())
+    return psutil.cpu_count() or 1
