@@ -9,7 +9,7 @@ from shardwise.spec.workload import DType
 DeviceKind = Literal["gpu", "cpu", "disk"]
 
 
-class Device(Record, frozen=True, kw_only=True):
+class Device(Record, frozen=True, kw_only=True, omit_defaults=True):
     """One GPU, one CPU process with its share of RAM, or a disk. An unknown rate is None."""
 
     id: str  # as `--on` takes it: "rtx-4090", "gpu", "cpu", "disk"
@@ -24,6 +24,8 @@ class Device(Record, frozen=True, kw_only=True):
     link_bytes_per_s: float | None = None  # to its peers in a node, one way
     host_bytes_per_s: float | None = None  # from RAM, one way
     has_bf16: bool = True
+    cores: float | None = None  # a CPU process's share; below 1 when processes outnumber cores
+    calibrated: str | None = None  # when this machine measured it
 
     def peak_flops(self, dtype: DType) -> float | None:
         return {"float32": self.fp32_flops, "float16": self.fp16_flops, "bfloat16": self.bf16_flops}[dtype]
@@ -34,12 +36,13 @@ class DeviceGroup(Record, frozen=True, kw_only=True):
     count: int = 1
 
 
-class Cluster(Record, frozen=True, kw_only=True):
+class Cluster(Record, frozen=True, kw_only=True, cache_hash=True):
     """The devices that a job may use, in order."""
 
     groups: tuple[DeviceGroup, ...]
     gpus_per_node: int = 8
     network_bytes_per_s: float | None = None  # per node, one way
+    given_peak_flops: float | None = None  # `--peak-tflops`
 
     def devices(self, kind: DeviceKind) -> Iterator[Device]:
         for group in self.groups:
@@ -58,3 +61,13 @@ class Cluster(Record, frozen=True, kw_only=True):
     def main(self) -> Device:
         """The first device that computes."""
         return next(self.devices(self.compute_kind))
+
+    def peak_flops(self, dtype: DType) -> float | None:
+        """The peak behind MFU, per device: the one given, or the mean of the datasheets' dense peaks."""
+        if self.given_peak_flops:
+            return self.given_peak_flops
+        kind = self.compute_kind
+        peaks = [(group.device.peak_flops(dtype), group.count) for group in self.groups if group.device.kind == kind]
+        if not all(peak for peak, _ in peaks):
+            return None
+        return sum(peak * count for peak, count in peaks if peak) / self.count(kind)

@@ -1,0 +1,114 @@
+"""The devices that we know: our own list, and the user's `devices.json`, which has the same form and wins."""
+
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from shardwise.spec.catalogue import Card
+from shardwise.spec.documents import SCHEMA
+from shardwise.spec.errors import InputError, shown
+from shardwise.spec.files import read_json
+from shardwise.spec.home import config_folder
+from shardwise.spec.limits import MAX_CONFIG_BYTES
+from shardwise.spec.units import parse_bytes
+
+GENERIC_NAMES = ("gpu", "cpu", "disk")
+
+_BUILT_IN = Path(__file__).with_name("devices.json")
+_VENDOR_WORDS = re.compile(r"^(?:(?:nvidia|tesla|geforce|amd|instinct)[\s_-]+)+")
+_EXAMPLE = 'write it like {"devices": [{"id": "my-card", "memory": "48GiB", "tflops": {"bf16": 150}}]}'
+
+
+def user_file() -> Path:
+    return config_folder() / "devices.json"
+
+
+def catalogue() -> tuple[Card, ...]:
+    """Every known GPU."""
+    path = user_file()
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return _built_in()
+    return _with_own(path, status.st_mtime_ns, status.st_size)
+
+
+def device_ids() -> tuple[str, ...]:
+    """The names that `--on` takes."""
+    return (*(card.id for card in catalogue()), *GENERIC_NAMES)
+
+
+def card_by_id(card_id: str) -> Card | None:
+    return next((card for card in catalogue() if card.id == card_id), None)
+
+
+def match_driver_name(name: str) -> Card | None:
+    """The card that a driver calls `name`. Whole names only: an L40 is not an L4, nor a laptop's 4090 a 4090."""
+    wanted = _product(name)
+    return next((card for card in reversed(catalogue()) if wanted in map(_product, card.driver_names)), None)
+
+
+def match_typed_name(name: str) -> Card | None:
+    """The card that a person means by `name`: its id, its name, a short form, or what the driver calls it."""
+    wanted = _plain(name)
+    cards = catalogue()[::-1]
+    return (
+        next((card for card in cards if wanted == _plain(card.id)), None)
+        or next((card for card in cards if wanted in map(_plain, (card.name or card.id, *card.aliases))), None)
+        or match_driver_name(name)
+    )
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name.lower())
+
+
+def _product(name: str) -> str:
+    return _plain(_VENDOR_WORDS.sub("", name.strip().lower()))
+
+
+@functools.cache
+def _built_in() -> tuple[Card, ...]:
+    return msgspec.convert(msgspec.json.decode(_BUILT_IN.read_bytes())["devices"], tuple[Card, ...])
+
+
+@functools.lru_cache(maxsize=4)
+def _with_own(path: Path, *_version: int) -> tuple[Card, ...]:
+    data = read_json(path, "device file", limit_bytes=MAX_CONFIG_BYTES)
+    if data.get("schema", SCHEMA) != SCHEMA:
+        raise InputError(
+            f"{path} has the schema {shown(data['schema'])}, and this shardwise reads schema {SCHEMA}",
+            "upgrade shardwise, or correct the number",
+        )
+    if not isinstance(data.get("devices"), list):
+        raise InputError(f"{path} has no list of `devices`", _EXAMPLE)
+    cards = {card.id: card for card in _built_in()}
+    for number, entry in enumerate(data["devices"], start=1):
+        card = _own_card(entry, cards, f"device {number} in {path}")
+        cards[card.id] = card
+    return tuple(cards.values())
+
+
+def _own_card(entry: Any, known: dict[str, Card], where: str) -> Card:
+    """An entry with a known id changes only the fields that it gives."""
+    if not isinstance(entry, dict) or not isinstance(entry.get("id"), str):
+        raise InputError(f"{where} has no `id`", _EXAMPLE)
+    card_id = entry["id"].lower()
+    if not re.fullmatch(r"(?!\d+x)[a-z0-9][a-z0-9._-]{0,63}", card_id) or _plain(card_id) in (*GENERIC_NAMES, "any"):
+        raise InputError(
+            f"{where} has the id {shown(entry['id'])}, which `--on` could not take",
+            "use letters, digits and dashes, not starting like `2x`, and none of gpu, cpu, disk or any",
+        )
+    base = known[card_id].to_dict() if card_id in known else {"name": entry["id"]}
+    merged = base | entry | {"id": card_id}
+    if isinstance(entry.get("tflops"), dict):
+        merged["tflops"] = base.get("tflops", {}) | entry["tflops"]
+    try:
+        card = msgspec.convert(merged, Card)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InputError(f"{where} ({card_id}) cannot be used: {error}", _EXAMPLE) from error
+    parse_bytes(card.memory, f"the memory of {where}")
+    return card

@@ -1,0 +1,32 @@
+"""This machine, as detection finds it."""
+
+from shardwise.spec.documents import Document
+from shardwise.spec.record import Record
+
+
+class FoundGpu(Record, frozen=True, kw_only=True):
+    name: str  # as the driver gives it
+    id: str = "gpu"  # in the catalogue; "gpu" if it is not there
+    total_bytes: int
+    free_bytes: int
+    has_bf16: bool = True
+
+
+class FoundHost(Record, frozen=True, kw_only=True):
+    """Within the limits of the process's affinity and container."""
+
+    name: str
+    cores: float
+    total_bytes: int
+    free_bytes: int
+    limited: bool = False  # by a container
+
+
+class Detection(Document, frozen=True, kw_only=True, tag="detection"):
+    gpus: tuple[FoundGpu, ...]  # the visible ones, in CUDA's order
+    cpu: FoundHost
+    disk_total_bytes: int
+    disk_free_bytes: int
+    on: str  # this machine, as `--on` takes it
+    calibrated: dict[str, str] = {}  # device name -> when
+    notes: tuple[str, ...] = ()
