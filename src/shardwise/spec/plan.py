@@ -5,6 +5,7 @@ from msgspec import structs
 from shardwise.spec.documents import SCHEMA, Document
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout, Placement
+from shardwise.spec.model import Model
 from shardwise.spec.prediction import Fix, ModelId, Prediction
 from shardwise.spec.record import Record
 from shardwise.spec.workload import Workload
@@ -53,3 +54,11 @@ class PlanResult(Document, frozen=True, kw_only=True, tag="plan-result"):
     prediction: Prediction
     alternatives: tuple[Alternative, ...] = ()
     fixes: tuple[Fix, ...] = ()
+
+
+class Job(Record, frozen=True, kw_only=True):
+    """What a running command starts from: a plan that has been checked against the model and this machine."""
+
+    model: Model
+    plan: Plan
+    prediction: Prediction

@@ -1,0 +1,30 @@
+"""Why a set-up cannot be used, and the arithmetic behind the suggestions."""
+
+from collections.abc import Iterable
+from math import isqrt
+
+from shardwise.spec.errors import InputError
+from shardwise.spec.record import Record
+
+
+class Problem(Record, frozen=True, kw_only=True):
+    message: str
+    hint: str
+
+    def error(self) -> InputError:
+        return InputError(self.message, self.hint)
+
+
+def divisors(number: int) -> list[int]:
+    small = [factor for factor in range(1, isqrt(number) + 1) if number % factor == 0]
+    return sorted({*small, *(number // factor for factor in small)})
+
+
+def either(flag: str, values: Iterable[int], near: int) -> str:
+    """`--tp 2 or --tp 4`: the values closest to the one that failed."""
+    closest = sorted(values, key=lambda value: max(value, near) / min(value, near))[:3]
+    return one_of([f"{flag} {value}" for value in sorted(closest)])
+
+
+def one_of(choices: list[str]) -> str:
+    return " or ".join(filter(None, (", ".join(choices[:-1]), choices[-1])))
