@@ -8,6 +8,10 @@ from shardwise.spec.record import Record
 Split = Literal["columns", "rows", "none"]  # which side of a matrix tensor parallelism divides: outputs or inputs
 
 
+# clamped-swiglu is gpt-oss's gate. The three long-hand forms of GELU are several kernels each.
+Activation = Literal["silu", "gelu", "relu", "gelu_new", "gelu_fast", "gelu-bloom", "clamped-swiglu"]
+
+
 class Linear(Record, frozen=True, kw_only=True):
     name: str  # the module's own name, which LoRA targets match
     inputs: int
@@ -15,7 +19,8 @@ class Linear(Record, frozen=True, kw_only=True):
     bias: bool = False
     split: Split = "none"
     copies: int = 1  # experts are stacked in one tensor
-    module: bool = True  # False for a bare parameter, which LoRA and bitsandbytes pass over
+    module: bool = True  # False for a bare parameter, which bitsandbytes passes over
+    bare_product: bool = False  # written `x @ weight.T + bias`, so autocast neither caches it nor casts the bias
 
     @property
     def parameters(self) -> int:
@@ -28,10 +33,11 @@ class Norm(Record, frozen=True, kw_only=True):
     kind: Literal["rms", "rms-late", "rms-offset", "layer"]
     width: int
     bias: bool = False
+    learned: bool = True
 
     @property
     def parameters(self) -> int:
-        return self.width * (1 + self.bias)
+        return self.width * (1 + self.bias) * self.learned
 
 
 class Latent(Record, frozen=True, kw_only=True):
@@ -55,13 +61,22 @@ class Attention(Record, frozen=True, kw_only=True):
     dropout: float = 0.0
     softcap: bool = False
     sinks: bool = False
-    style: str = "llama"  # whose way of writing attention the family follows; see `cost.attention`
+    # How the family writes the same mathematics decides which temporaries exist.
+    # halves: rotates whole heads. halves-fp32: with fp32 tables. joined: rotates a part and joins the rest on.
+    # pairs: as joined, on neighbouring pairs. products: four products of half-heads. complex: one complex product.
+    rotary: Literal["halves", "halves-fp32", "joined", "pairs", "products", "complex"] = "halves"
+    # Eager scores. fp32: softmax in fp32. native: in the scores' type. fp32-product: the product in fp32 too.
+    # biased: the product adds ALiBi. filled: ALiBi is added, then the mask is filled in.
+    scores: Literal["fp32", "native", "fp32-product", "biased", "filled"] = "fp32"
+    packing: Literal["by-role", "by-head", "by-group"] = "by-role"  # the order in a fused projection's output
+    scaled_query: bool = False
+    mask: Literal["when-needed", "always", "per-head"] = "when-needed"
 
 
 class Mlp(Record, frozen=True, kw_only=True):
     inputs: tuple[Linear, ...]  # gate and up, or one matrix that holds both, or up alone
     output: Linear
-    activation: str
+    activation: Activation
     gated: bool
 
 
@@ -71,7 +86,7 @@ class Experts(Record, frozen=True, kw_only=True):
     router: Linear
     mlp: Mlp  # its matrices have `count` copies
     shared: Mlp | None = None
-    fp32_router: bool = False
+    routing: Literal["softmax", "softmax-fp32", "sigmoid-fp32", "top-softmax"] = "softmax"  # -fp32: its weights too
 
 
 class Block(Record, frozen=True, kw_only=True, cache_hash=True):
@@ -83,6 +98,9 @@ class Block(Record, frozen=True, kw_only=True, cache_hash=True):
     wiring: Literal["pre", "post", "sandwich", "after-sum", "parallel"] = "pre"
     residual_dropout: float = 0.0
     residual_scaled: bool = False
+    # What the family's code keeps in variables after its last use. outputs: each half's, to the end of the block.
+    # weights: the attention weights, until the next block returns. everything: both, and the norms' outputs.
+    keeps: Literal["nothing", "outputs", "weights", "everything"] = "nothing"
 
     def linears(self) -> Iterator[Linear]:
         yield from (*self.attention.projections, self.attention.output)
@@ -138,10 +156,12 @@ class Shape(Record, frozen=True, kw_only=True, cache_hash=True):
     embedding_dim: int = 0  # where it differs from `hidden`, and is projected in and out
     embedding_norm: Norm | None = None
     embedding_scaled: bool = False
+    positions_per_row: bool = False  # the learned table is looked up for each sequence, not once
     embedding_dropout: float = 0.0
     head_bias: bool = False
     logits: Literal["plain", "scaled", "capped"] = "plain"
     buffer_bytes: int = 0
+    rotary_per_window: bool = False  # sliding and full layers have rotary tables of their own
     other_parameters: int = 0  # held but not run on text: a vision tower
     quantization: Quantization | None = None
     modules: Modules = Modules()

@@ -1,0 +1,117 @@
+"""Checked access to a config's values, with transformers' defaults for absent keys."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardwise.spec.errors import InputError, shown
+from shardwise.spec.limits import MAX_DIMENSION, MAX_LAYERS
+
+
+class NotDescribedError(Exception):
+    """The config turns on something that its family's description leaves out, so the model has to be traced."""
+
+
+class Config:
+    """`assumed` gathers the defaults that were used, and `read` every key that was asked for."""
+
+    def __init__(
+        self, values: Mapping[str, Any], defaults: Mapping[str, Any], aliases: Mapping[str, str], origin: str
+    ) -> None:
+        self.values = dict(values)
+        self.defaults = defaults
+        self.origin = origin
+        self.assumed: dict[str, Any] = {}
+        self.read: set[str] = set(aliases)
+        for alias, key in aliases.items():  # as in transformers, the other spelling wins
+            if values.get(alias) is not None:
+                self.values[key] = values[alias]
+
+    def nested(self, key: str, defaults: Mapping[str, Any]) -> "Config":
+        values = self.values.get(key) or {}
+        if not isinstance(values, dict):
+            raise self.fault(key, values, "an object")
+        inner = Config(values, defaults, {}, f"`{key}` of {self.origin}")
+        inner.assumed, inner.read = self.assumed, self.read
+        return inner
+
+    def fault(self, key: str, value: object, expected: str) -> InputError:
+        return InputError(
+            f"`{key}` is {shown(value)} in {self.origin}, but must be {expected}",
+            f"mend the config, or override it with --set {key}=VALUE",
+        )
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.read.add(key)
+        return self.values[key] if key in self.values else self.defaults.get(key, default)
+
+    def optional(self, key: str, *, least: int = 1, most: int = MAX_DIMENSION) -> int | None:
+        """A whole number, or None where the config, or failing that the family's default, has none."""
+        value = self.get(key)
+        if value is None:
+            return None
+        if key not in self.values:
+            self.assumed[key] = value
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if type(value) is not int or value < least:
+            raise self.fault(key, value, f"a whole number of at least {least}")
+        if value > most:
+            raise self.fault(key, value, f"within the limit of {most:,}")
+        return value
+
+    def size(self, key: str, derived: int | None = None, *, least: int = 1, most: int = MAX_DIMENSION) -> int:
+        """A whole number. `derived` stands in for an absent or null one."""
+        value = self.optional(key, least=least, most=most)
+        if value is not None:
+            return value
+        if derived is None:
+            raise InputError(
+                f"{self.origin} gives no `{key}`, and there is no default to take its place",
+                f"add it to the config, or give --set {key}=VALUE",
+            )
+        if derived < least:
+            raise self.fault(key, derived, f"a whole number of at least {least}")
+        self.assumed[key] = derived
+        return derived
+
+    def depth(self, key: str) -> int:
+        return self.size(key, most=MAX_LAYERS)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key, default)
+        if value not in (None, True, False):
+            raise self.fault(key, value, "true or false")
+        return bool(value)
+
+    def tied(self, default: bool = False) -> bool:
+        if "tie_word_embeddings" not in self.values:
+            self.assumed["tie_word_embeddings"] = self.defaults.get("tie_word_embeddings", default)
+        return self.flag("tie_word_embeddings", default)
+
+    def fraction(self, key: str, default: float = 0.0) -> float:
+        value = self.get(key, default)
+        if value is None:
+            return default
+        if not isinstance(value, int | float) or not 0 <= value <= 1:
+            raise self.fault(key, value, "a number from 0 to 1")
+        return float(value)
+
+    def text(self, key: str, default: str) -> str:
+        value = self.get(key, default)
+        if not isinstance(value, str | None):
+            raise self.fault(key, value, "a name")
+        return value or default
+
+    def head_size(self, hidden_key: str, heads_key: str) -> int:
+        """The width of a head, in a family whose heads must divide its width."""
+        self.require_multiple(hidden_key, self.size(hidden_key), heads_key, self.size(heads_key))
+        return self.size(hidden_key) // self.size(heads_key)
+
+    def require_multiple(self, key: str, value: int, divisor_key: str, divisor: int) -> None:
+        if value % divisor:
+            raise self.fault(key, value, f"a multiple of `{divisor_key}`, which is {divisor}")
+
+    def refuse(self, *keys: str) -> None:
+        for key in keys:
+            if self.get(key):
+                raise NotDescribedError(key)
