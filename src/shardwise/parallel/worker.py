@@ -1,0 +1,104 @@
+"""The life of one launched rank, and what it tells the launcher."""
+
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+import cloudpickle
+
+from shardwise.parallel.rank import STOP_SIGNALS, Rank, Ranks, join_group, take_device
+from shardwise.spec.errors import RunError, ShardwiseError
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
+
+
+@dataclass(frozen=True)
+class Assignment:
+    ranks: Ranks
+    folder: Path  # holds the pickled call and the file store
+    environment: dict[str, str]  # the fork server's own dates from the first launch
+
+    @property
+    def call_file(self) -> Path:
+        return self.folder / "call"
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    at: float  # peers fail a moment after the rank that caused it
+    error: ShardwiseError
+    waiting: bool = False  # it only gave up on another rank
+
+
+def describe_failure(index: int, error: BaseException) -> Failure:
+    if isinstance(error, ShardwiseError):
+        return Failure(index, time.monotonic(), error)
+    summary = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    waiting = isinstance(error, RuntimeError) and any(text in summary.lower() for text in ("timed out", "timeout"))
+    return Failure(index, time.monotonic(), RunError(f"rank {index} failed: {summary}\n\n{trace}"), waiting)
+
+
+def serve(job: Assignment, index: int, launcher: Connection) -> NoReturn:
+    stop, sending = threading.Event(), threading.Lock()
+    for number in STOP_SIGNALS:
+        signal.signal(number, (lambda *_: stop.set()) if job.ranks.graceful else signal.SIG_DFL)
+    threading.Thread(target=_listen, args=(launcher, stop, job.folder), daemon=True).start()
+
+    def send(kind: str, value: Any) -> None:
+        message = cloudpickle.dumps((kind, value))
+        with sending:
+            launcher.send_bytes(message)
+
+    try:
+        _prepare_process(job)
+        function, args = pickle.loads(job.call_file.read_bytes())
+        device = take_device(job.ranks.kind, index)
+        join_group(job.ranks, index, f"file://{job.folder / 'store'}")
+        outcome = function(Rank(index, job.ranks.count, device, lambda event: send("event", event), stop), *args)
+        _flush()
+        send("result", outcome)
+    except BaseException as error:
+        _flush()
+        send("failure", describe_failure(index, error))
+    # Leaving now would break connections that slower peers still read from. The launcher ends all ranks together.
+    while True:
+        signal.pause()
+
+
+def _prepare_process(job: Assignment) -> None:
+    os.environ.clear()
+    os.environ.update({name: value for name, value in job.environment.items() if name not in _TORCHRUN_VARIABLES})
+    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)
+    if not job.ranks.keep_stdout:
+        os.dup2(2, 1)
+    import torch
+
+    torch.set_num_threads(job.ranks.threads_each)
+
+
+def _listen(launcher: Connection, stop: threading.Event, folder: Path) -> NoReturn:
+    """Take stop requests, and end this rank when the launcher is gone, however it went."""
+    with suppress(EOFError, OSError):
+        while launcher.recv_bytes():
+            stop.set()
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()

@@ -1,0 +1,47 @@
+"""Settings and constants of the training step, which the engine runs by and the cost model predicts from."""
+
+import math
+
+from shardwise.spec.errors import InputError, shown
+from shardwise.spec.hardware import DeviceKind
+from shardwise.spec.record import Record
+
+# Positions whose logits the chunked loss holds at once. Each chunk reads the whole head and updates its whole
+# gradient, so a chunk must be long enough for the arithmetic to outweigh that traffic.
+LOSS_CHUNK_ROWS: dict[DeviceKind, int] = {"cpu": 256, "gpu": 1024}
+
+# Under fp16-true the optimizer works in fp32 on this many elements at a time: 64 MiB of temporaries with Adam.
+WIDE_SLICE_ELEMENTS = 2**22
+
+# Dynamic loss scaling, with the defaults of torch.amp.GradScaler.
+INITIAL_LOSS_SCALE = 65536.0
+LOSS_SCALE_GROWTH_STEPS = 2000
+
+MOMENTUM = 0.9  # of `sgd-momentum`
+
+
+class Tuning(Record, frozen=True, kw_only=True):
+    """What steers learning without changing the plan."""
+
+    lr: float = 1e-5
+    weight_decay: float = 0.0  # on matrices; norms and biases are spared
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    clip: float | None = 1.0  # the largest global gradient norm; 0 or None for no clipping
+    loss_scale: float = INITIAL_LOSS_SCALE  # where fp16 starts
+    seed: int = 0  # of fresh weights and of dropout
+    compile: bool = False
+
+    def __post_init__(self) -> None:
+        amounts = {"lr": self.lr, "weight_decay": self.weight_decay, "eps": self.eps, "clip": self.clip or 0}
+        for name, value in amounts.items():
+            if not _within(value, 0, math.inf):
+                raise InputError(f"{name} must be a number that is not negative, not {shown(value)}")
+        if len(self.betas) != 2 or not all(_within(beta, 0, 1) for beta in self.betas):
+            raise InputError(f"betas must be two numbers from 0 to below 1, not {shown(self.betas)}")
+        if not _within(self.loss_scale, 0, math.inf) or not self.loss_scale:
+            raise InputError(f"loss_scale must be a positive number, not {shown(self.loss_scale)}")
+
+
+def _within(value: object, least: float, limit: float) -> bool:
+    return isinstance(value, int | float) and least <= value < limit
