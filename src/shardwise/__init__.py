@@ -10,23 +10,40 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that the command starts fast and a plain install never touches torch.
 _HOMES = {
+    "GateResult": "spec.gate",
+    "GateRules": "spec.gate",
     "Hardware": "spec.settings",
     "InputError": "spec.errors",
+    "Linear2D": "api.layers",
+    "Linear2p5D": "api.layers",
+    "Linear3D": "api.layers",
     "ModelRef": "spec.settings",
     "Settings": "spec.settings",
     "ShardwiseError": "spec.errors",
+    "assert_no_regression": "api.gating",
+    "gate": "api.gating",
 }
 
 __all__ = [
+    "GateResult",
+    "GateRules",
     "Hardware",
     "InputError",
+    "Linear2D",
+    "Linear2p5D",
+    "Linear3D",
     "ModelRef",
     "Settings",
     "ShardwiseError",
+    "assert_no_regression",
+    "gate",
 ]
 
 if TYPE_CHECKING:
+    from shardwise.api.gating import assert_no_regression, gate
+    from shardwise.api.layers import Linear2D, Linear2p5D, Linear3D
     from shardwise.spec.errors import InputError, ShardwiseError
+    from shardwise.spec.gate import GateResult, GateRules
     from shardwise.spec.settings import Hardware, ModelRef, Settings
 else:
 

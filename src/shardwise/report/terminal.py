@@ -10,6 +10,7 @@ WIDTH = 80
 # Record class -> "module:function" under `shardwise.report`. A view takes the record and returns a rich renderable.
 # Names, not imports, so that a command loads only the view that it uses.
 VIEWS = {
+    "GateResult": "gate:gate_view",
     "Measurement": "measured:measurement_view",
     "Prediction": "answer:prediction_view",
 }

@@ -1,0 +1,18 @@
+"""The grid layers. Without torch their names still import, and using one says what to install."""
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from shardwise.spec.errors import require_extra
+
+__all__ = ["Linear2D", "Linear2p5D", "Linear3D"]
+
+if TYPE_CHECKING or find_spec("torch"):
+    from shardwise.parallel.grid_linear import Linear2D, Linear2p5D, Linear3D
+else:
+
+    class _NeedsTorch:
+        def __init__(self, *args, **kwargs):
+            require_extra("run", "A grid layer")
+
+    Linear2D = Linear2p5D = Linear3D = _NeedsTorch

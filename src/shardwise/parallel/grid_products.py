@@ -1,0 +1,139 @@
+"""Matrix products over a grid of ranks, on each rank's local blocks.
+
+Inputs are (rows, in), weights (out, in) and outputs (rows, out). Backward fetches other ranks' blocks again, so that
+nothing but a rank's own blocks is kept between the passes.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+CollectiveKind = Literal["broadcast", "reduce", "all_gather", "reduce_scatter", "all_reduce"]
+
+
+class Collective(NamedTuple):
+    kind: CollectiveKind
+    size_bytes: int  # of the whole tensor
+    ranks: int
+
+
+class Axis:
+    """The ranks along one dimension of a mesh. Collectives are appended to `log` when it is a list."""
+
+    def __init__(self, mesh: DeviceMesh, dim: int) -> None:
+        self._mesh, self._dim = mesh, dim  # not the group itself, which would stop a layer from being copied
+        self.size = mesh.size(dim)
+        self.index = mesh.get_local_rank(dim)
+        self.log: list[Collective] | None = None
+
+    def broadcast(self, mine: Tensor, spare: Tensor, root: int) -> Tensor:
+        """The root's `mine`. Other ranks receive it in `spare`."""
+        block = mine if root == self.index else spare
+        dist.broadcast(block, group=self._group("broadcast", block), group_src=root)
+        return block
+
+    def reduce(self, part: Tensor, root: int) -> None:
+        dist.reduce(part, group=self._group("reduce", part), group_dst=root)
+
+    def all_reduce(self, part: Tensor) -> Tensor:
+        dist.all_reduce(part, group=self._group("all_reduce", part))
+        return part
+
+    def all_gather(self, block: Tensor) -> Tensor:
+        whole = block.new_empty(self.size * block.shape[0], *block.shape[1:])
+        dist.all_gather_into_tensor(whole, block, group=self._group("all_gather", whole))
+        return whole
+
+    def reduce_scatter(self, part: Tensor) -> Tensor:
+        block = part.new_empty(part.shape[0] // self.size, *part.shape[1:])
+        dist.reduce_scatter_tensor(block, part, group=self._group("reduce_scatter", part))
+        return block
+
+    def _group(self, kind: CollectiveKind, whole: Tensor) -> dist.ProcessGroup:
+        if self.log is not None:
+            self.log.append(Collective(kind, whole.nbytes, self.size))
+        return self._mesh.get_group(self._dim)
+
+
+class Product(ABC):
+    @abstractmethod
+    def output(self, inputs: Tensor, weight: Tensor) -> Tensor: ...
+
+    def shared_gradient(self, gradient: Tensor) -> Tensor:
+        """The output's gradient as the two methods below take it."""
+        return gradient
+
+    @abstractmethod
+    def input_gradient(self, gradient: Tensor, weight: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def weight_gradient(self, gradient: Tensor, inputs: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Summa(Product):
+    """van de Geijn and Watts (1997): in round t, block t of the input and of the weight is broadcast and multiplied.
+
+    Rank (i, j) holds rows i and features j of the activations, and inputs i and outputs j of the weight.
+    """
+
+    rows: Axis
+    columns: Axis
+    depth: Axis | None = None  # copies of the grid that share the weight and divide the rows
+
+    def output(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        total = inputs.new_empty(inputs.shape[0], weight.shape[0])
+        spare_inputs, spare_weight = torch.empty_like(inputs), torch.empty_like(weight)
+        for turn in range(self.rows.size):
+            left = self.columns.broadcast(inputs, spare_inputs, turn)
+            right = self.rows.broadcast(weight, spare_weight, turn)
+            total.addmm_(left, right.t(), beta=min(turn, 1))
+        return total
+
+    def input_gradient(self, gradient: Tensor, weight: Tensor) -> Tensor:
+        mine = gradient.new_empty(gradient.shape[0], weight.shape[1])
+        others, spare = torch.empty_like(mine), torch.empty_like(weight)
+        for turn in range(self.rows.size):
+            part = mine if turn == self.columns.index else others
+            torch.mm(gradient, self.rows.broadcast(weight, spare, turn), out=part)
+            self.columns.reduce(part, turn)
+        return mine
+
+    def weight_gradient(self, gradient: Tensor, inputs: Tensor) -> Tensor:
+        mine = gradient.new_empty(gradient.shape[1], inputs.shape[1])
+        others, spare = torch.empty_like(mine), torch.empty_like(inputs)
+        for turn in range(self.rows.size):
+            part = mine if turn == self.rows.index else others
+            torch.mm(gradient.t(), self.columns.broadcast(inputs, spare, turn), out=part)
+            self.rows.reduce(part, turn)
+        return self.depth.all_reduce(mine) if self.depth else mine
+
+
+@dataclass(frozen=True)
+class Cube(Product):
+    """Agarwal and others (1995): gather the input along one axis and the weight along another; scatter along the third.
+
+    The gathered rows need not be neighbours in the batch: each is multiplied alone, and the scatter deals them out in
+    the order in which they came.
+    """
+
+    inputs: Axis
+    weights: Axis
+    outputs: Axis
+
+    def output(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        return self.outputs.reduce_scatter(self.inputs.all_gather(inputs) @ self.weights.all_gather(weight).t())
+
+    def shared_gradient(self, gradient: Tensor) -> Tensor:
+        return self.outputs.all_gather(gradient)
+
+    def input_gradient(self, gradient: Tensor, weight: Tensor) -> Tensor:
+        return self.inputs.reduce_scatter(gradient @ self.weights.all_gather(weight))
+
+    def weight_gradient(self, gradient: Tensor, inputs: Tensor) -> Tensor:
+        return self.weights.reduce_scatter(gradient.t() @ self.inputs.all_gather(inputs))
