@@ -1,0 +1,136 @@
+"""Finds the repeated block of any model, and cuts the model into the pieces that a placement moves."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+import torch
+from torch import nn
+
+from shardwise.cost.segments import Piece
+from shardwise.spec.errors import InputError, unknown
+
+
+def find_blocks(model: nn.Module, block_class: str | None = None) -> list[str]:
+    """The names of the blocks, in order: the heaviest run of sibling modules, and for an encoder-decoder both stacks.
+
+    `block_class`, or a config value of that name, chooses them by class instead.
+    """
+    block_class = block_class or getattr(getattr(model, "config", None), "block_class", None)
+    modules = dict(model.named_modules())
+    if block_class:
+        named = [name for name, module in modules.items() if name and type(module).__name__ == block_class]
+        if not named:
+            classes = {type(module).__name__ for module in modules.values() if _size([module])}
+            raise unknown("block class", block_class, sorted(classes))
+        return [name for name in named if not _inside(name.rpartition(".")[0], named)]
+    runs = sorted(_runs(model), key=lambda run: -_size(modules[name] for name in run))  # stable: outermost first
+    if not runs:
+        raise InputError(
+            f"{type(model).__name__} has no repeated block to split it by",
+            "name the class that must stay whole, as in --set block_class=MyLayer",
+        )
+    decoder = _asked(model, "get_decoder")
+    in_decoder = {name for name, module in modules.items() if module is decoder}
+    chosen = next((run for run in runs if _inside(run[0], in_decoder)), runs[0])  # not a vision tower
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        apart = (run for run in runs if not _inside(run[0], chosen) and not _inside(chosen[0], run))
+        chosen = chosen + next(apart, [])
+    return [name for name in modules if name in set(chosen)]
+
+
+def weight_pieces(model: nn.Module, block_class: str | None = None) -> tuple[Piece, ...]:
+    """The embedding, the blocks and the head, by weight alone. Together they hold every parameter and buffer."""
+    blocks = find_blocks(model, block_class)
+    before, after = _ends(model, blocks)
+    first, last = (_distinct(part for _, part in end) for end in (before, after))
+    pieces = [
+        Piece(role="embedding", modules=tuple(name for name, _ in before), weight_bytes=sum(first.values())),
+        *(Piece(role="block", modules=(name,), weight_bytes=_size([model.get_submodule(name)])) for name in blocks),
+        Piece(
+            role="head",
+            modules=tuple(name for name, _ in after),
+            weight_bytes=sum(last.values()),
+            tied_bytes=sum(size for key, size in last.items() if key in first),
+        ),
+    ]
+    return tuple(piece for piece in pieces if piece.modules)
+
+
+def find_head(model: nn.Module, blocks: list[str]) -> str | None:
+    """The name of the module that makes the logits."""
+    after = _ends(model, blocks)[1]
+    return after[-1][0] if after and isinstance(after[-1][1], nn.Module) else None
+
+
+Named = tuple[str, nn.Module | torch.Tensor]
+
+
+def _ends(model: nn.Module, blocks: list[str]) -> tuple[list[Named], list[Named]]:
+    """All that lies outside the blocks: what goes with the token embedding (first), and with the head (last)."""
+    embedding, head = _asked(model, "get_input_embeddings"), _asked(model, "get_output_embeddings")
+    before: list[Named] = []
+    after: list[Named] = []
+    seen = 0
+    for name, part in _parts(model, "", set(blocks)):
+        if name in blocks:
+            seen += 1
+        elif _size([part]):
+            learns = isinstance(part, nn.Parameter) or (isinstance(part, nn.Module) and any(True for _ in part.parameters()))
+            late = seen == len(blocks) and learns and not isinstance(part, nn.Embedding) and not _holds(part, embedding)
+            (after if late or _holds(part, head) else before).append((name, part))
+    before.sort(key=lambda named: not _holds(named[1], embedding))
+    after.sort(key=lambda named: _holds(named[1], head))
+    return before, after
+
+
+def _parts(module: nn.Module, prefix: str, blocks: set[str]) -> Iterator[Named]:
+    """The blocks, and the largest modules and loose tensors around them."""
+    yield from ((prefix + name, tensor) for name, tensor in module.named_parameters(recurse=False))
+    yield from ((prefix + name, tensor) for name, tensor in module.named_buffers(recurse=False))
+    for name, child in module._modules.items():  # `named_children` would drop a module's second name
+        if child is not None and any(block.startswith(f"{prefix}{name}.") for block in blocks):
+            yield from _parts(child, f"{prefix}{name}.", blocks)
+        elif child is not None:
+            yield prefix + name, child
+
+
+def _runs(model: nn.Module) -> Iterator[list[str]]:
+    """Sets of siblings that could be the blocks: the items of a list, or children that are built alike."""
+    for prefix, parent in model.named_modules():
+        alike: dict[object, list[str]] = {}
+        listed = isinstance(parent, nn.ModuleList)
+        for name, child in parent.named_children():
+            if shapes := tuple(tensor.shape for tensor in child.parameters()):
+                if not isinstance(child, nn.Embedding):
+                    build = None if listed else (type(child), shapes)
+                    alike.setdefault(build, []).append(f"{prefix}.{name}".lstrip("."))
+        yield from (run for run in alike.values() if listed or len(run) > 1)
+
+
+def _inside(name: str, ancestors: Iterable[str]) -> bool:
+    return any(not ancestor or f"{name}.".startswith(f"{ancestor}.") for ancestor in ancestors)
+
+
+def _holds(part: nn.Module | torch.Tensor, module: nn.Module | None) -> bool:
+    return isinstance(part, nn.Module) and any(inner is module for inner in part.modules())
+
+
+def _asked(model: nn.Module, method: str) -> nn.Module | None:
+    """A transformers accessor's answer, where the model has one."""
+    try:
+        found = getattr(model, method)()
+    except (AttributeError, NotImplementedError):
+        return None
+    return found if isinstance(found, nn.Module) else None
+
+
+def _distinct(parts: Iterable[nn.Module | torch.Tensor]) -> dict[int, int]:
+    """The size of each tensor, by its identity."""
+    tensors = chain.from_iterable(
+        chain(part.parameters(), part.buffers()) if isinstance(part, nn.Module) else [part] for part in parts
+    )
+    return {id(tensor): tensor.numel() * tensor.element_size() for tensor in tensors}
+
+
+def _size(parts: Iterable[nn.Module | torch.Tensor]) -> int:
+    return sum(_distinct(parts).values())
