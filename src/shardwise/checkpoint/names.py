@@ -1,0 +1,36 @@
+"""Tensor names without what wrappers add to them."""
+
+import re
+from collections.abc import Mapping
+from typing import TypeVar
+
+from shardwise.spec.errors import InputError
+
+T = TypeVar("T")
+
+# DistributedDataParallel, torch.compile, activation checkpointing and FSDP1.
+WRAPPERS = frozenset({"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+
+
+def clean_name(name: str) -> str:
+    """Only whole segments go, wherever they stand: `submodule` stays, and so does a tensor's own name."""
+    *path, own = name.split(".")
+    return ".".join([*(segment for segment in path if segment not in WRAPPERS), own])
+
+
+def cleaned(values: Mapping[str, T]) -> dict[str, T]:
+    """The same values under clean names. Two names that become one are an error."""
+    originals: dict[str, str] = {}
+    for name in values:
+        first = originals.setdefault(clean_name(name), name)
+        if first != name:
+            raise InputError(
+                f"the names {first} and {name} collide: without wrappers, both are {clean_name(name)}",
+                "keep one of the two, or rename the other",
+            )
+    return {clean: values[name] for clean, name in originals.items()}
+
+
+def natural(name: str) -> list[str | int]:
+    """A sort key under which layer 2 comes before layer 10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,18})", name))]

@@ -1,0 +1,92 @@
+"""Folders that are whole or absent: written aside, flushed to disk, then renamed."""
+
+import errno
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from shardwise.spec.errors import RunError
+
+_LEFTOVER = re.compile(r"\.(?P<name>.+)\.[0-9a-f]{8}\.partial")
+
+
+def draft_path(destination: Path) -> Path:
+    """A hidden name beside `destination`, which no reader looks at."""
+    return destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}.partial")
+
+
+def leftovers(folder: Path, name: str | None = None) -> list[Path]:
+    """What unfinished saves and removals left in `folder`: all of it, or what was meant for `name`."""
+    matches = ((path, _LEFTOVER.fullmatch(path.name)) for path in sorted(folder.iterdir()))
+    return [path for path, match in matches if match and name in (None, match["name"])]
+
+
+@contextmanager
+def staged(destination: Path) -> Iterator[Path]:
+    """Yields a draft folder, which becomes `destination` on success. That must be absent or an empty folder."""
+    with drafted(destination) as draft:
+        yield draft
+        publish(draft, destination)
+
+
+@contextmanager
+def drafted(destination: Path) -> Iterator[Path]:
+    """Yields a draft folder beside `destination`, and removes what is left of it afterwards."""
+    draft = draft_path(destination)
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+    except OSError as error:
+        raise write_error(destination, error) from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def publish(draft: Path, destination: Path) -> None:
+    for path in [*draft.rglob("*"), draft]:
+        flush(path)
+    draft.rename(destination)
+    flush(destination.parent)
+
+
+def discard(folder: Path) -> None:
+    """Remove a folder, so that a kill leaves it whole or as a leftover. Of a link, only the link goes."""
+    if folder.is_symlink():
+        folder.unlink()
+    else:
+        shutil.rmtree(folder.rename(draft_path(folder)), ignore_errors=True)
+
+
+def flush(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on disk."""
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems have no such call
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def write_behind(stream: IO[bytes], count: int) -> None:
+    """Have the disk start on the last `count` bytes now, so that little is left for `flush` to wait for."""
+    if hasattr(os, "posix_fadvise") and count:
+        with suppress(OSError):  # only advice
+            os.posix_fadvise(stream.fileno(), stream.tell() - count, count, os.POSIX_FADV_DONTNEED)
+
+
+def write_error(destination: Path, error: OSError) -> RunError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return RunError(
+            f"cannot write {destination}: the disk is full ({error.strerror})",
+            "what was there before is unharmed; free some space, or write to another disk",
+        )
+    return RunError(f"cannot write {destination}: {error.strerror or error}", "what was there before is unharmed")
