@@ -10,7 +10,7 @@ from shardwise.spec.units import parse_bytes
 
 Figure = Annotated[float, Meta(ge=1e-3, le=1e9)]
 Link = Literal["pcie", "nvlink", "mesh"]  # mesh: a link of its own to each peer, as AMD's xGMI
-Architecture = Literal["volta", "turing", "ampere", "ada", "hopper", "blackwell", "cdna", "other"]
+Architecture = Literal["volta", "turing", "ampere", "ada", "hopper", "blackwell", "blackwell-rtx", "cdna", "other"]
 
 
 class Card(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):

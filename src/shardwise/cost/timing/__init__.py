@@ -1,0 +1,1 @@
+"""Time, from the kernel lists that the replay leaves. docs/time.md gives the method and its accuracy."""

@@ -1,0 +1,29 @@
+"""The time model's constants. `constants.json` says what each means; `benchmarks/fit_time.py` fits them."""
+
+import functools
+from pathlib import Path
+
+import msgspec
+
+FILE = Path(__file__).with_name("constants.json")
+
+
+class Constants:
+    """Values by name. `name.variant` is a special case of `name`. Compared by identity, so that caches key on it."""
+
+    def __init__(self, values: dict[str, float]) -> None:
+        self.values = values
+
+    def __getitem__(self, name: str) -> float:
+        return self.values[name]
+
+    def of(self, name: str, variant: str, default: float | None = None) -> float:
+        """The variant's own value if it has one, or else the general one."""
+        if (special := self.values.get(f"{name}.{variant}")) is not None:
+            return special
+        return self.values[name] if default is None else default
+
+
+@functools.cache
+def fitted() -> Constants:
+    return Constants({name: float(entry["value"]) for name, entry in msgspec.json.decode(FILE.read_bytes()).items()})

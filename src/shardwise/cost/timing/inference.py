@@ -1,0 +1,122 @@
+"""The time of a generation or a forward pass under a placement."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate
+from math import sqrt
+
+from shardwise.cost.inference_memory import pieces
+from shardwise.cost.offload import is_streamed, main_place, places_of, streamed_bytes
+from shardwise.cost.profile import inference_profile
+from shardwise.cost.segments import Piece, Profile
+from shardwise.cost.timing.constants import Constants, fitted
+from shardwise.cost.timing.passes import PART_NAMES, Kind, Work, segment_work, worker_of
+from shardwise.cost.timing.rates import basis_of, disk_bytes_per_s, speeds_are_known, upload_bytes_per_s
+from shardwise.spec.hardware import Cluster, Device
+from shardwise.spec.layout import Placement
+from shardwise.spec.prediction import Timing
+from shardwise.spec.shape import Shape
+from shardwise.spec.workload import Workload
+
+_GAUSS_POINTS = (0.5 - 0.5 / sqrt(3), 0.5 + 0.5 / sqrt(3))  # two samples give the mean of a cubic exactly
+
+_Sample = tuple[int, int, float]
+
+
+def inference_time(shape: Shape, workload: Workload, placement: Placement, cluster: Cluster) -> Timing | None:
+    """The whole request by cause, or None on a GPU of unknown speed."""
+    if not speeds_are_known(cluster):
+        return None
+    return Request(shape, workload, placement, cluster).timing(fitted())
+
+
+class Request:
+    """One request: the passes that stand for all of it, and the device that runs each segment."""
+
+    def __init__(self, shape: Shape, workload: Workload, placement: Placement, cluster: Cluster) -> None:
+        self.workload, self.cluster, self.placement = workload, cluster, placement
+        kind = cluster.compute_kind
+        table = pieces(shape, workload, kind, batch=placement.batch, prefill_chunk=placement.prefill_chunk)
+        self.streamed = streamed_bytes(table, placement.device_map, cluster)
+        self.devices = _runners(table, placement, cluster)
+        prefill, decode = _samples(workload, placement.prefill_chunk)
+        self.prefill, self.decode = (
+            [
+                (
+                    inference_profile(
+                        shape, workload, kind, batch=placement.batch, tokens=n, past=past, tp=placement.tp
+                    ),
+                    count,
+                )
+                for n, past, count in samples
+            ]
+            for samples in (prefill, decode)
+        )
+
+    def timing(self, known: Constants) -> Timing:
+        prefill, decode = self._parts(self.prefill, known), self._parts(self.decode, known)
+        decoded = self.placement.batch * (self.workload.new_tokens - 1)
+        return Timing(
+            parts={name: seconds for name in prefill if (seconds := prefill[name] + decode.get(name, 0.0)) > 0},
+            basis=basis_of(self.cluster),
+            first_token_seconds=sum(prefill.values()) if self.workload.task == "generate" else None,
+            decode_tokens_per_second=decoded / sum(decode.values()) if self.decode else None,
+        )
+
+    def _parts(self, passes: list[tuple[Profile, float]], known: Constants) -> dict[str, float]:
+        totals = dict.fromkeys((*PART_NAMES, "offload"), 0.0)
+        for profile, count in passes:
+            work = self._work(profile, known)
+            for name, seconds in zip(totals, self._with_offload(work, known), strict=True):
+                totals[name] += count * seconds
+        return totals
+
+    def _work(self, profile: Profile, known: Constants) -> Work:
+        """Devices take turns, and one host feeds them all."""
+        kind = Kind(self.workload.compute_dtype, self.workload.kernels, self.placement.tp)
+        first = worker_of(self.devices[0], self.cluster, kind, known)
+        work = Work(host=first.pass_host_seconds)
+        segments = (profile.embedding, *profile.blocks, profile.head)
+        for (segment, device), count in Counter(zip(segments, self.devices, strict=True)).items():
+            work = work.plus(segment_work(segment, worker_of(device, self.cluster, kind, known))[0], count)
+        return first.overlapped(work)
+
+    def _with_offload(self, work: Work, known: Constants) -> tuple[float, ...]:
+        """Reading, uploading and computing run side by side, so the slowest of them takes the whole pass."""
+        traffic = max(
+            self.streamed.from_disk and self.streamed.from_disk / disk_bytes_per_s(self.cluster, known),
+            self.streamed.to_gpu and self.streamed.to_gpu / upload_bytes_per_s(self.cluster.main, known),
+        )
+        return (*Work(), traffic) if traffic > sum(work) else (*work, 0.0)
+
+
+def _runners(table: Sequence[Piece], placement: Placement, cluster: Cluster) -> list[Device]:
+    """For the embedding, each block and the head."""
+    gpus = [group for group in cluster.groups if group.device.kind == "gpu"]
+    ends = list(accumulate(group.count for group in gpus))
+    main = main_place(placement.device_map, cluster)
+    places = [main if is_streamed(place, cluster) else place for place in places_of(table, placement.device_map)]
+    blocks = [place for piece, place in zip(table, places, strict=True) if piece.role == "block"]
+    return [
+        gpus[bisect_right(ends, place)].device if isinstance(place, int) else cluster.main
+        for place in (places[0], *blocks, places[-1])
+    ]
+
+
+def _samples(workload: Workload, chunk: int) -> tuple[list[_Sample], list[_Sample]]:
+    """Passes of prefill and of decoding, as (new positions, cached positions, how many it stands for)."""
+    chunk = min(chunk or workload.seq, workload.seq) if workload.task == "generate" else workload.seq
+    whole, rest = divmod(workload.seq, chunk)
+    prefill = [(chunk, index * chunk, count) for index, count in _spread(whole)]
+    if rest:
+        prefill.append((rest, whole * chunk, 1))
+    steps = workload.new_tokens - 1 if workload.task == "generate" else 0  # prefill gives the first token
+    return prefill, [(1, workload.seq + index, count) for index, count in _spread(steps)]
+
+
+def _spread(count: int) -> list[tuple[int, float]]:
+    """Indices below `count` that stand for all of them, with their weights."""
+    if count <= len(_GAUSS_POINTS):
+        return [(index, 1) for index in range(count)]
+    return [(int(point * count), count / len(_GAUSS_POINTS)) for point in _GAUSS_POINTS]

@@ -1,0 +1,132 @@
+"""Collectives and sends, within a node and between nodes.
+
+Ranks are numbered with tensor parallelism innermost, then data parallelism, then the pipeline.
+"""
+
+import functools
+from math import ceil, log2, sqrt
+from typing import NamedTuple
+
+from shardwise.cost.timing.constants import Constants
+from shardwise.cost.timing.speeds import architecture, calibration_of
+from shardwise.hardware.catalogue import card_by_id
+from shardwise.spec.hardware import Cluster, Device
+
+_FULL_NODE = 8  # GPUs: what a mesh's links and a switch's gain are stated for
+
+
+class Group(NamedTuple):
+    """Ranks that communicate, and the slowest path among them."""
+
+    ranks: int = 1
+    bus_bytes_per_s: float = 1.0
+    reduce_gain: float = 1.0  # of an all-reduce over a ring
+    reduce_latency: float = 0.0
+    ring_latency: float = 0.0  # of an all-gather or reduce-scatter
+    send_latency: float = 0.0
+    send_bytes_per_s: float = 1.0
+    blend: float = 0.0
+
+    def seconds(self, kind: str, size_bytes: float, launches: int = 1) -> float:
+        """`launches` collectives on tensors that hold `size_bytes` together, when whole."""
+        if self.ranks == 1 or not launches:
+            return 0.0
+        if kind == "send":
+            latency, transfer = self.send_latency, size_bytes / self.send_bytes_per_s
+        else:
+            latency, transfer = self.ring_latency, size_bytes * (1 - 1 / self.ranks) / self.bus_bytes_per_s
+            if kind == "all_reduce":
+                latency, transfer = self.reduce_latency, 2 * transfer / self.reduce_gain
+        latency *= launches
+        return latency + transfer + self.blend * sqrt(latency * transfer)
+
+
+@functools.lru_cache(maxsize=4096)
+def group_of(cluster: Cluster, ranks: int, stride: int, known: Constants) -> Group:
+    """`ranks` ranks that lie `stride` apart."""
+    if ranks == 1:
+        return Group()
+    if cluster.compute_kind == "cpu":
+        return _loopback(cluster.main, ranks, known)
+    slowest = min(
+        (group.device for group in cluster.groups if group.device.kind == "gpu"),
+        key=lambda device: device.link_bytes_per_s or 0,
+    )
+    node = cluster.gpus_per_node
+    span = ranks * stride
+    one_node = cluster.count("gpu") <= node or node % span == 0
+    if one_node:
+        return _within_node(slowest, ranks, known)
+    nodes = min(ranks, max(2, ceil(span / node)))
+    inside = _within_node(slowest, max(2, min(ranks, node)), known)
+    crowding = 1 + known["network_contention"] * (node_doublings(cluster) - 1)
+    network = network_bytes_per_s(cluster, known) * known["network_share"] / crowding
+    hop = known["network_hop_seconds"]
+    return Group(
+        ranks=ranks,
+        # The groups that share a node share its network.
+        bus_bytes_per_s=min(inside.bus_bytes_per_s, network / min(stride, node)),
+        reduce_latency=inside.reduce_latency + 2 * hop * log2(nodes),  # up and down a tree of nodes
+        ring_latency=hop + (ranks - 1) * known["network_ring_seconds"],
+        send_latency=hop,
+        send_bytes_per_s=min(inside.send_bytes_per_s, network / node),
+        blend=inside.blend,
+    )
+
+
+def node_doublings(cluster: Cluster) -> float:
+    return log2(max(1, ceil(cluster.count("gpu") / cluster.gpus_per_node)))
+
+
+def network_bytes_per_s(cluster: Cluster, known: Constants) -> float:
+    """The rate that was given, or what nodes of this kind usually have."""
+    if cluster.network_bytes_per_s:
+        return cluster.network_bytes_per_s
+    card = card_by_id(cluster.main.id)
+    if card is None or card.link == "pcie":
+        return known["network_bytes_per_s"]
+    return known.of("network_bytes_per_s", card.architecture) * cluster.gpus_per_node / _FULL_NODE
+
+
+def _within_node(device: Device, ranks: int, known: Constants) -> Group:
+    card, calibration = card_by_id(device.id), calibration_of(device)
+    link = card.link if card else "pcie"
+    rate = device.link_bytes_per_s or known["typical_link_bytes_per_s"]
+    rate *= known["pcie_share" if link == "pcie" else "link_share"]
+    hop, gain = known["hop_seconds"], 1.0
+    if link == "nvlink" and ranks >= _FULL_NODE:
+        gain = known.of("switch_gain", architecture(device), default=1.0)
+    if calibration and (measured := calibration.collectives):
+        hop, gain = measured.latency_seconds / (2 * (measured.ranks - 1)), 1.0
+        rate = measured.bus_bytes_per_s / (_mesh_share(measured.ranks) if link == "mesh" else 1)
+    return Group(
+        ranks=ranks,
+        bus_bytes_per_s=rate * (_mesh_share(ranks) if link == "mesh" else 1),
+        reduce_gain=gain,
+        reduce_latency=2 * (ranks - 1) * hop,
+        ring_latency=(ranks - 1) * hop,
+        send_latency=hop,
+        send_bytes_per_s=rate * (_mesh_share(2) if link == "mesh" else 1),
+        blend=known["latency_blend"],
+    )
+
+
+def _mesh_share(ranks: int) -> float:
+    """Only the links to the group's own members carry its traffic."""
+    return min(1.0, (ranks - 1) / (_FULL_NODE - 1))
+
+
+def _loopback(device: Device, ranks: int, known: Constants) -> Group:
+    rate, hop = known["cpu_bus_bytes_per_s"], known["cpu_hop_seconds"]
+    if (calibration := calibration_of(device)) and (measured := calibration.collectives):
+        rate, hop = measured.bus_bytes_per_s, measured.latency_seconds / (2 * (measured.ranks - 1))
+    share = min(1.0, device.cores or 1.0)  # the ranks' own cores do the copying
+    rate, hop = rate * share, hop / share
+    return Group(
+        ranks=ranks,
+        bus_bytes_per_s=rate,
+        reduce_latency=2 * (ranks - 1) * hop,
+        ring_latency=(ranks - 1) * hop,
+        send_latency=hop,
+        send_bytes_per_s=rate,
+    )

@@ -1,0 +1,197 @@
+"""How long one kernel takes on one device: from its datasheet, or from a calibration."""
+
+import functools
+from dataclasses import dataclass
+from math import log
+from typing import Protocol
+
+from shardwise.cost.segments import Kernel
+from shardwise.cost.timing.constants import Constants
+from shardwise.hardware.calibration import load_calibration
+from shardwise.hardware.catalogue import card_by_id
+from shardwise.hardware.host import processor_name
+from shardwise.spec.calibration import Calibration, Rates, matmul_size
+from shardwise.spec.hardware import Device
+from shardwise.spec.workload import DType, Kernels
+
+_OLDER_HOSTS = ("volta", "turing", "ampere")
+
+
+class Speeds(Protocol):
+    """Seconds for one kernel, as (arithmetic, memory traffic) that add up, and the rates that other work needs."""
+
+    @property
+    def stream_bytes_per_s(self) -> float: ...
+    @property
+    def host_seconds(self) -> float: ...
+    def matmul(self, kernel: Kernel) -> tuple[float, float]: ...
+    def attention(self, kernel: Kernel) -> tuple[float, float]: ...
+    def elementwise(self, moved_bytes: float, launches: int = 1) -> float: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Datasheet:
+    """A roofline, with losses for small products and short sequences."""
+
+    half_flops: float  # sustained, on large 16-bit products
+    single_flops: float
+    attention_share: float
+    stream_bytes_per_s: float
+    elementwise_bytes_per_s: float
+    host_seconds: float
+    kernel_seconds: float = 0.0
+    tail_elements: float = 0.0
+    ramp_depth: float = 0.0
+    ramp_keys: float = 0.0
+    cache_passes: float = 1.0
+
+    def matmul(self, kernel: Kernel) -> tuple[float, float]:
+        products, m, n, k = kernel.dims
+        outputs = products * m * n
+        # Products too small to fill the device are split along k, so the tail at most doubles their time.
+        tail = self.tail_elements / (outputs + self.tail_elements or 1)
+        arithmetic = kernel.flops / self._flops(kernel) * (1 + tail) * (1 + self.ramp_depth / max(k, 1))
+        return self._roofline(kernel, arithmetic, kernel.moved_bytes)
+
+    def attention(self, kernel: Kernel) -> tuple[float, float]:
+        rate = self._flops(kernel) * self.attention_share
+        arithmetic = kernel.flops / rate * (1 + self.ramp_keys / max(kernel.dims[2], 1))
+        return self._roofline(kernel, arithmetic, _attention_bytes(kernel, self.cache_passes))
+
+    def elementwise(self, moved_bytes: float, launches: int = 1) -> float:
+        return moved_bytes / self.elementwise_bytes_per_s + launches * self.kernel_seconds
+
+    def _flops(self, kernel: Kernel) -> float:
+        return self.single_flops if kernel.element_bytes == 4 else self.half_flops
+
+    def _roofline(self, kernel: Kernel, arithmetic: float, moved_bytes: float) -> tuple[float, float]:
+        traffic, least = moved_bytes / self.stream_bytes_per_s, kernel.launches * self.kernel_seconds
+        return (arithmetic + least, 0.0) if arithmetic > traffic else (0.0, traffic + least)
+
+
+@dataclass(frozen=True, eq=False)
+class Measured:
+    """Curves from `hardware calibrate`."""
+
+    rates: Rates
+    half: DType  # the 16-bit type in use
+    scale: float  # this device's share of the cores that were measured
+    cache_passes: float
+    host_seconds: float
+    kernel_seconds: float
+
+    @property
+    def stream_bytes_per_s(self) -> float:
+        return self.rates.update_bytes_per_s * self.scale
+
+    def matmul(self, kernel: Kernel) -> tuple[float, float]:
+        curve = self.rates.matmul_flops[self._dtype(kernel)]
+        size = matmul_size(*(max(side, 1) for side in kernel.dims[1:]))
+        rate = curve.at(size) * min(1.0, size / curve.sizes[0])
+        seconds = kernel.flops / (rate * self.scale)
+        arithmetic = kernel.flops / (max(curve.rates) * self.scale)
+        return arithmetic, seconds - arithmetic + kernel.launches * self.kernel_seconds
+
+    def attention(self, kernel: Kernel) -> tuple[float, float]:
+        arithmetic = kernel.flops / (self.rates.attention_flops[self._dtype(kernel)] * self.scale)
+        traffic = _attention_bytes(kernel, self.cache_passes) / self.stream_bytes_per_s
+        return arithmetic, max(0.0, traffic - arithmetic) + kernel.launches * self.kernel_seconds
+
+    def elementwise(self, moved_bytes: float, launches: int = 1) -> float:
+        rate = self.rates.memory_bytes_per_s.at(moved_bytes / max(launches, 1)) * self.scale
+        return moved_bytes / rate + launches * self.kernel_seconds
+
+    def _dtype(self, kernel: Kernel) -> DType:
+        return self.half if kernel.element_bytes < 4 and self.half in self.rates.matmul_flops else "float32"
+
+
+def _attention_bytes(kernel: Kernel, cache_passes: float) -> float:
+    """In decoding each query head reads its keys and values for itself, even where heads share them."""
+    heads, queries, keys, head_dim = kernel.dims
+    if queries > 1:
+        return kernel.moved_bytes
+    return max(kernel.moved_bytes, cache_passes * 2 * heads * keys * head_dim * kernel.element_bytes)
+
+
+def calibration_of(device: Device) -> Calibration | None:
+    if device.calibrated is None:
+        return None
+    return load_calibration(processor_name() if device.kind == "cpu" else device.name)
+
+
+def speed_is_known(device: Device, given_peak_flops: float | None) -> bool:
+    peak = device.fp16_flops or device.fp32_flops or given_peak_flops
+    return device.kind == "cpu" or bool(peak) or calibration_of(device) is not None
+
+
+def architecture(device: Device) -> str:
+    return card.architecture if device.kind == "gpu" and (card := card_by_id(device.id)) else "other"
+
+
+@functools.lru_cache(maxsize=256)
+def speeds_of(device: Device, dtype: DType, style: Kernels, peak_flops: float | None, known: Constants) -> Speeds:
+    """`peak_flops` is that of `dtype` as the user gave it, and counts only for a GPU that has none."""
+    calibration = calibration_of(device)
+    if calibration:
+        return _measured(calibration, device, dtype, style, known)
+    if device.kind == "cpu":
+        return _generic_cpu(device.cores or 1.0, style, known)
+    return _datasheet(device, dtype, style, peak_flops, known)
+
+
+def _datasheet(device: Device, dtype: DType, style: Kernels, given: float | None, known: Constants) -> Datasheet:
+    card, family = card_by_id(device.id), architecture(device)
+    fp32_share = known["typical_fp32_share"]
+    single = device.fp32_flops or (given if dtype == "float32" and not device.fp16_flops else None)
+    half = device.fp16_flops or (single / fp32_share if single else given or known["typical_flops"])
+    single = single or half * fp32_share
+    bandwidth = device.memory_bytes_per_s or half / known["typical_flops_per_byte"]
+    measured = card.best_matmul_tflops if card else None
+    best = min(half, measured * 1e12) if measured else half * known["best_matmul_share"]
+    if dtype == "bfloat16" and not device.has_bf16:  # emulated without tensor cores
+        best = single * known["best_matmul_share"]
+    sustained = known.of("matmul_share", family)
+    older = known[f"older_host_factor.{style}"] if family in _OLDER_HOSTS else 1.0
+    return Datasheet(
+        half_flops=best * sustained,
+        single_flops=single * known["best_matmul_share"] * sustained,
+        attention_share=known.of(f"attention_share.{style}", family),
+        stream_bytes_per_s=bandwidth * known["stream_share"],
+        elementwise_bytes_per_s=bandwidth * known[f"elementwise_share.{style}"],
+        host_seconds=known[f"host_seconds.{style}"] * older,
+        kernel_seconds=known["kernel_seconds"],
+        tail_elements=known["matmul_tail_elements"],
+        ramp_depth=known["matmul_ramp_depth"],
+        ramp_keys=known["attention_ramp_keys"],
+        cache_passes=known["decode_cache_passes"],
+    )
+
+
+def _generic_cpu(cores: float, style: Kernels, known: Constants) -> Datasheet:
+    flops = cores * known["cpu_core_flops"]
+    bandwidth = min(cores * known["cpu_core_bytes_per_s"], known["cpu_bytes_per_s"])
+    return Datasheet(
+        half_flops=flops,
+        single_flops=flops,
+        attention_share=known["attention_share.stock"],
+        stream_bytes_per_s=bandwidth,
+        elementwise_bytes_per_s=bandwidth,
+        host_seconds=known[f"host_seconds.{style}"] / min(cores, 1.0),
+        ramp_depth=known["matmul_ramp_depth"],
+    )
+
+
+def _measured(calibration: Calibration, device: Device, dtype: DType, style: Kernels, known: Constants) -> Measured:
+    on_gpu = device.kind == "gpu"
+    cores = 1.0 if on_gpu else device.cores or 1.0
+    threads = int(cores) if cores >= 1 else cores  # a rank starts whole threads
+    rates = min(calibration.rates, key=lambda measured: abs(log(measured.threads / threads)))
+    style_factor = known[f"host_seconds.{style}"] / known["host_seconds.stock"]
+    return Measured(
+        rates=rates,
+        half="bfloat16" if dtype == "float32" else dtype,
+        scale=threads / rates.threads,
+        cache_passes=known["decode_cache_passes"] if on_gpu else 1.0,
+        host_seconds=rates.launch_seconds * style_factor / min(cores, 1.0),
+        kernel_seconds=known["kernel_seconds"] * on_gpu,
+    )

@@ -1,0 +1,183 @@
+"""The time of one optimizer step under a layout, in closed form."""
+
+import functools
+from collections import Counter
+from typing import NamedTuple
+
+from shardwise.cost.segments import Profile, Segment
+from shardwise.cost.timing.constants import Constants, fitted
+from shardwise.cost.timing.network import Group, group_of, node_doublings
+from shardwise.cost.timing.passes import PART_NAMES, Kind, Work, Worker, segment_work, worker_of
+from shardwise.cost.timing.rates import basis_of, speeds_are_known
+from shardwise.cost.timing.state import State, segment_state
+from shardwise.spec.hardware import Cluster, Device
+from shardwise.spec.layout import Layout
+from shardwise.spec.prediction import Timing
+from shardwise.spec.workload import Workload
+
+_Holding = tuple[tuple[Segment, int], ...]  # distinct segments, and how many of each
+
+
+class _Job(NamedTuple):
+    workload: Workload
+    layout: Layout
+    cluster: Cluster
+    known: Constants
+
+    def worker(self, device: Device) -> Worker:
+        kind = Kind(self.workload.compute_dtype, self.workload.kernels, self.layout.tp)
+        return worker_of(device, self.cluster, kind, self.known)
+
+    @property
+    def replicas(self) -> Group:
+        return group_of(self.cluster, self.layout.dp, self.layout.tp, self.known)
+
+    def overlap(self, name: str) -> float:
+        """CPU ranks move data with the cores that compute, so nothing is hidden."""
+        return self.known[name] if self.cluster.compute_kind == "gpu" else 0.0
+
+
+class _Rank(NamedTuple):
+    """Seconds on one pipeline rank."""
+
+    work: Work  # for each micro-batch
+    sharding: float  # for each micro-batch
+    reduce: float  # for each step
+    update: float
+
+    @property
+    def micro_batch(self) -> float:
+        return sum(self.work) + self.sharding
+
+
+def training_time(profile: Profile, workload: Workload, layout: Layout, cluster: Cluster) -> Timing | None:
+    """One step by cause, or None on a GPU of unknown speed."""
+    if not speeds_are_known(cluster):
+        return None
+    return Timing(parts=step_parts(profile, workload, layout, cluster, fitted()), basis=basis_of(cluster))
+
+
+def relative_step_seconds(profile: Profile, workload: Workload, layout: Layout, cluster: Cluster) -> float:
+    """As `training_time`, with a typical GPU standing in for one of unknown speed. It ranks layouts."""
+    return sum(step_parts(profile, workload, layout, cluster, fitted()).values())
+
+
+def segment_seconds(segment: Segment, workload: Workload, layout: Layout, cluster: Cluster) -> float:
+    """One micro-batch through a segment, forward and backward: its weight in balancing stages."""
+    worker = _Job(workload, layout, cluster, fitted()).worker(cluster.main)
+    forward, backward = segment_work(segment, worker)
+    return sum(worker.overlapped(forward.plus(backward)))
+
+
+def step_parts(
+    profile: Profile, workload: Workload, layout: Layout, cluster: Cluster, known: Constants
+) -> dict[str, float]:
+    job = _Job(workload, layout, cluster, known)
+    holdings = _holdings(profile, layout.pp, layout.virtual_stages, layout.stages)
+    stages = Counter(zip(holdings, _devices(cluster, layout.pp, layout.dp * layout.tp), strict=True))
+    ranks = [
+        (max((_rank(job, profile, holding, device) for device in devices), key=_pace), count)
+        for (holding, devices), count in stages.items()
+    ]
+    slowest = max((rank for rank, _ in ranks), key=_pace)
+    handover, ties = _pipeline_traffic(job, profile)
+    micro_batches, chunks = layout.grad_accum, layout.virtual_stages
+    round_trip = sum((rank.micro_batch + handover) * count for rank, count in ranks)
+    pace = slowest.micro_batch + handover
+
+    parts = {name: seconds * micro_batches for name, seconds in zip(PART_NAMES, slowest.work, strict=True)}
+    parts["pipeline traffic"] = handover * micro_batches + ties
+    parts["pipeline bubble"] = bubble_seconds(pace, round_trip, micro_batches, chunks)
+    busy = sum(parts.values())
+    last = max((rank for rank, _ in ranks), key=lambda rank: rank.reduce + rank.update)
+    waiting = busy * known["straggler_share"] * node_doublings(cluster) * (layout.dp > 1)
+    parts["data-parallel"] = slowest.sharding * micro_batches + last.reduce + waiting
+    parts["optimizer"] = last.update
+    return {name: seconds for name, seconds in parts.items() if seconds > 0}
+
+
+def bubble_seconds(pace: float, round_trip: float, micro_batches: int, chunks: int) -> float:
+    """How long the slowest rank idles in a step.
+
+    It takes `pace` for a micro-batch, and all ranks together take `round_trip`. It waits while the first micro-batch
+    reaches it and while the last one leaves; with `chunks` stages on each rank, for a part of that. GPipe and 1F1B
+    differ in memory, not in this.
+    """
+    filling = (round_trip - pace) / chunks
+    starved = round_trip + (micro_batches - 1) * pace / chunks - micro_batches * pace  # too few to keep it busy
+    return max(filling, starved, 0.0)
+
+
+def _pace(rank: _Rank) -> float:
+    return rank.micro_batch
+
+
+def _rank(job: _Job, profile: Profile, holding: _Holding, device: Device) -> _Rank:
+    worker, layout, replicas = job.worker(device), job.layout, job.replicas
+    work, window = Work(host=worker.pass_host_seconds), 0.0
+    totals = [0.0] * len(State._fields)
+    unhidden = State()  # the embedding is gathered first and reduced last, with nothing to hide behind
+    for segment, count in holding:
+        forward, backward = segment_work(segment, worker)
+        work = work.plus(forward, count).plus(backward, count)
+        window += count * max(backward.device, backward.host)
+        own = segment_state(segment, worker, job.workload, replicas, layout.shard, layout.pp > 1)
+        totals = [total + count * seconds for total, seconds in zip(totals, own, strict=True)]
+        if segment is profile.embedding:
+            unhidden = own
+    state = State(*totals)
+    added = state.copies + state.accumulate * (1 - 1 / layout.grad_accum)
+    work = worker.overlapped(work.plus(Work(memory=added, host=state.host)))
+    hidden_sharding = job.overlap("sharding_overlap") * min(state.sharding - unhidden.sharding, sum(work))
+    hidden_reduce = job.overlap("gradient_overlap") * min(
+        state.reduce - unhidden.reduce, window / layout.virtual_stages
+    )
+    return _Rank(
+        work=work,
+        sharding=state.sharding - hidden_sharding,
+        reduce=state.reduce - hidden_reduce + state.gather,
+        update=sum(worker.overlapped(Work(memory=state.update, host=state.update_host))),
+    )
+
+
+def _pipeline_traffic(job: _Job, profile: Profile) -> tuple[float, float]:
+    """Seconds on each rank for each micro-batch, and once a step to sum the gradients of a tied matrix."""
+    layout = job.layout
+    if layout.pp == 1:
+        return 0.0, 0.0
+    stages = group_of(job.cluster, layout.pp, layout.dp * layout.tp, job.known)
+    size = profile.blocks[0].output_bytes if profile.blocks else 0
+    if job.workload.kernels == "fused" and not layout.sequence_parallel:
+        size //= layout.tp  # each tensor-parallel rank sends a slice, and the receivers gather
+    one = job.known["pipeline_handover_seconds"] + stages.seconds("send", size)
+    tied = sum(w.count * w.element_bytes for w in profile.head.weights if w.tied and w.trainable)
+    if layout.shard in ("gradients", "full"):
+        tied //= layout.dp
+    return 2 * layout.virtual_stages * one, stages.seconds("send", tied, bool(tied))
+
+
+@functools.lru_cache(maxsize=4096)
+def _holdings(profile: Profile, pp: int, chunks: int, stages: tuple[int, ...]) -> tuple[_Holding, ...]:
+    """What each pipeline rank holds."""
+    held: list[Counter[Segment]] = [Counter() for _ in range(pp)]
+    held[0][profile.embedding] += 1
+    held[-1][profile.head] += 1
+    ranges = Layout(pp=pp, virtual_stages=chunks, stages=stages).stage_blocks(len(profile.blocks))
+    for stage, blocks in enumerate(ranges):
+        held[stage % pp].update(profile.blocks[blocks.start : blocks.stop])
+    return tuple(tuple(segments.items()) for segments in held)
+
+
+@functools.lru_cache(maxsize=1024)
+def _devices(cluster: Cluster, pp: int, width: int) -> tuple[tuple[Device, ...], ...]:
+    """The distinct devices of each pipeline rank, which takes the next `width` of those listed."""
+    spans, start = [], 0
+    for group in cluster.groups:
+        if group.device.kind == cluster.compute_kind:
+            spans.append((start, start + group.count, group.device))
+            start += group.count
+    return tuple(
+        tuple(device for first, stop, device in spans if first < (rank + 1) * width and stop > rank * width)
+        or (cluster.main,)
+        for rank in range(pp)
+    )
