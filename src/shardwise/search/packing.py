@@ -59,7 +59,8 @@ class Table:
         self._end_caches = [sum(piece.cache_bytes for piece in group) for group in ends]
         self._end_working = [max((piece.working_bytes for piece in group), default=0) for group in ends]
         self._head_bytes = max((piece.weight_bytes for piece in ends[HEAD]), default=0)
-        self._end_sets = (BOTH, 0) if tied_bytes else (BOTH, EMBEDDING, HEAD, 0)
+        self.tied = tied_bytes > 0
+        self._end_sets = (BOTH, 0) if self.tied else (BOTH, EMBEDDING, HEAD, 0)
 
     def subsets(self, ends: int) -> list[int]:
         """The parts of `ends` that may lie on their own."""
@@ -119,6 +120,19 @@ def resident(table: Table, bins: Sequence[Bin]) -> list[Share] | None:
     """An arrangement in which nothing is streamed."""
     shares = fill(table, bins, BOTH, table.count)
     return shares if shares is not None and _stop(shares) == table.count else None
+
+
+def resident_in_order(table: Table, bins: Sequence[Bin]) -> list[Share] | None:
+    """As `resident`, with the embedding on the first device in use, and an untied head on the last."""
+    first = BOTH if table.tied else EMBEDDING
+    shares: list[Share] = []
+    for place, room_bytes in bins:
+        ends, rest = 0 if shares else first, range(_stop(shares), table.count)
+        if table.need_bytes(ends | (BOTH & ~first), rest.start, rest.stop, Guests()) <= room_bytes:
+            return [*shares, Share(place, ends | (BOTH & ~first), rest)]
+        if (reached := table.reach(room_bytes, ends, rest, Guests())) >= rest.start + (not ends):
+            shares.append(Share(place, ends, range(rest.start, reached)))
+    return None
 
 
 class Tiers(NamedTuple):

@@ -17,6 +17,8 @@ from shardwise.spec.workload import Workload
 
 # Room beyond this share of the largest card is not worth a hop to one more card.
 AMPLE_ROOM = 0.5
+# An embedding or head out of order costs a hop, so it must gain more room than this share of the largest card.
+ORDER_ROOM = 0.005
 # Below 64 tokens a chunk saves next to nothing, while each one is a whole pass over the weights.
 PREFILL_CHUNKS = (8192, 4096, 2048, 1024, 512, 256, 128, 64)
 # Chunks change the last bits of the logits, so they must cut the streamed bytes by at least this share.
@@ -130,8 +132,13 @@ class _Planner:
         def packed(change: int) -> list[Share] | None:
             return packing.resident(self.table, _bins(devices, change))
 
+        def in_order(change: int) -> list[Share] | None:
+            return packing.resident_in_order(self.table, _bins(devices, change))
+
         ample = min(extra, -int(AMPLE_ROOM * self.largest_bytes))
-        return packed(ample) or packed(_least(range(ample, extra + 1), lambda change: packed(change) is not None))
+        best = ample if packed(ample) else _least(range(ample, extra + 1), packed)
+        tolerated = min(extra, best + int(ORDER_ROOM * self.largest_bytes))
+        return in_order(_least(range(best, tolerated + 1), in_order)) or packed(best)
 
 
 def _computing(cluster: Cluster, most: int) -> list[tuple[Place, Device]]:
@@ -154,8 +161,8 @@ def _speed(device: Device) -> float:
     return device.memory_bytes_per_s or 0.0
 
 
-def _least(values: range, works: Callable[[int], bool]) -> int:
-    """The first value that works. The last one is known to."""
+def _least(values: range, works: Callable[[int], object]) -> int:
+    """The first value that works, or else the last."""
     low, high = values.start, values.stop - 1
     while low < high:
         middle = (low + high) // 2
