@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from shardwise.spec.catalogue import Card
+from shardwise.spec.detection import FoundGpu
 from shardwise.spec.documents import SCHEMA
 from shardwise.spec.errors import InputError, shown
 from shardwise.spec.files import read_json
@@ -41,8 +42,20 @@ def device_ids() -> tuple[str, ...]:
     return (*(card.id for card in catalogue()), *GENERIC_NAMES)
 
 
+def source_credits() -> dict[str, str]:
+    """What the keys in a card's `sources` stand for."""
+    sources: dict[str, str] = msgspec.json.decode(_BUILT_IN.read_bytes())["sources"]
+    return sources
+
+
 def card_by_id(card_id: str) -> Card | None:
     return next((card for card in catalogue() if card.id == card_id), None)
+
+
+def card_name(gpu: FoundGpu) -> str:
+    """The name by which answers and calibrations know a GPU of this machine."""
+    card = card_by_id(gpu.id)
+    return card.name or card.id if card else gpu.name
 
 
 def match_driver_name(name: str) -> Card | None:

@@ -10,7 +10,12 @@ WIDTH = 80
 # Record class -> "module:function" under `shardwise.report`. A view takes the record and returns a rich renderable.
 # Names, not imports, so that a command loads only the view that it uses.
 VIEWS = {
+    "Calibrations": "hardware:calibrations_view",
+    "Catalogue": "hardware:catalogue_view",
+    "Detection": "hardware:detection_view",
     "GateResult": "gate:gate_view",
+    "LmResult": "bench:lm_view",
+    "TpResult": "bench:tp_view",
     "Measurement": "measured:measurement_view",
     "Prediction": "answer:prediction_view",
 }

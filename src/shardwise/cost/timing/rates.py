@@ -80,9 +80,8 @@ def time_assumptions(workload: Workload, cluster: Cluster) -> tuple[str, ...]:
         source = (
             "the given peak" if cluster.given_peak_flops else f"the dense {_SHORT_DTYPES[workload.compute_dtype]} peak"
         )
-        notes.append(
-            f"MFU is of {source}, {format_figure(peak / 1e12)} TFLOP/s; attention counts in full, recomputation not at all"
-        )
+        convention = "attention counts in full, recomputation not at all"
+        notes.append(f"MFU is of {source}, {format_figure(peak / 1e12)} TFLOP/s; {convention}")
     return tuple(notes)
 
 

@@ -1,0 +1,168 @@
+"""Fits the time model's constants to published runs, and shows how they do on models left out of the fit.
+
+SHARDWISE_REFERENCE_DATA=DIR python benchmarks/fit_time.py [--write] [--folds N]
+
+It takes a few minutes, and needs scipy. Each fit begins at the `start` values of constants.json, which also serve as
+weak priors, so a constant that the runs say little about stays near its start.
+"""
+
+import argparse
+import csv
+import json
+import os
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Callable
+
+import numpy as np
+from published_runs import Run, print_scores, read_runs, reference_folder
+from scipy.optimize import least_squares
+
+from shardwise import Hardware, Settings
+from shardwise.cost.profile import training_profile
+from shardwise.cost.timing.constants import FILE, Constants
+from shardwise.cost.timing.inference import Request
+from shardwise.cost.timing.network import group_of
+from shardwise.cost.timing.rates import tokens_per_step
+from shardwise.cost.timing.training import step_parts
+from shardwise.hardware.cluster import resolve_cluster
+from shardwise.models.read import model_from_config
+from shardwise.search.defaults import resolve_layout, resolve_workload
+from shardwise.spec.layout import Placement
+
+TYPICAL_ERROR = 0.05  # log errors beyond this count less and less, so outliers cannot steer the fit
+PRIOR_WEIGHT = 0.03
+CONTENDER_SHARE = 0.7  # of a group's best speed: the layouts whose order matters to a plan
+AT_MOST_ONE = ("_share", "_overlap", "_exposed")
+ALL_REDUCE_NETWORK = "3200Gbit/s"  # of the measured B200 nodes
+LEAST_ALL_REDUCE_BYTES = 2**17  # the two smaller payloads between nodes took ten times as long as larger ones
+
+Predictor = Callable[[Constants], float]
+
+
+def predictor(run: Run) -> Predictor:
+    """Tokens a second as a function of the constants. All else is worked out once."""
+    flags = {}
+    for flag in run.flags.removeprefix("--").split(" --"):
+        name, _, value = flag.partition(" ")
+        flags[name.replace("-", "_")] = value or True
+    hardware = Hardware(**{name: flags.pop(name) for name in Hardware.__struct_fields__ if name in flags})
+    settings, model = Settings(**flags), model_from_config(run.config)
+    cluster = resolve_cluster(hardware, settings.task)
+    workload = resolve_workload(model, settings, cluster, settings.task)
+    if workload.task == "train":
+        layout = resolve_layout(model, settings, cluster)
+        profile, tokens = training_profile(model.shape, workload, layout, "gpu"), tokens_per_step(workload, layout)
+        return lambda known: tokens / sum(step_parts(profile, workload, layout, cluster, known).values())
+    placement = Placement(device_map={"": 0}, batch=settings.batch, prefill_chunk=settings.prefill_chunk)
+    request = Request(model.shape, workload, placement, cluster)
+    return lambda known: tokens_per_step(workload, placement) / request.timing(known).total_seconds
+
+
+def solve(entries: dict, values: dict, target: str, errors: Callable[[Constants], np.ndarray]) -> dict:
+    """`values`, with those that are fitted to `target` set to make the weighted log errors small."""
+    names = [name for name, entry in entries.items() if entry.get("fitted_to") == target]
+    start = np.log([entries[name]["start"] for name in names])
+    most = [0.0 if any(word in name for word in AT_MOST_ONE) else np.inf for name in names]
+
+    def chosen(logs: np.ndarray) -> dict:
+        return values | dict(zip(names, np.exp(logs).tolist(), strict=True))
+
+    def residuals(logs: np.ndarray) -> np.ndarray:
+        return np.concatenate([errors(Constants(chosen(logs))), PRIOR_WEIGHT * (logs - start)])
+
+    return chosen(least_squares(residuals, start, bounds=(-np.inf, most), ftol=1e-3, max_nfev=25).x)
+
+
+def robust(errors: np.ndarray) -> np.ndarray:
+    """Residuals whose squares grow like the errors' absolute values."""
+    return errors / (1 + (errors / TYPICAL_ERROR) ** 2) ** 0.25
+
+
+def fit_all_reduce(entries: dict, values: dict) -> dict:
+    with (reference_folder() / "allreduce.csv").open() as file:
+        rows = [row for row in csv.DictReader(file) if int(row["payload_bytes"]) >= LEAST_ALL_REDUCE_BYTES]
+    clusters = [
+        resolve_cluster(Hardware(on=f"{r['gpus']}x{r['gpu']}", network=ALL_REDUCE_NETWORK), "train") for r in rows
+    ]
+
+    def errors(known: Constants) -> np.ndarray:
+        ratios = []
+        for row, cluster in zip(rows, clusters, strict=True):
+            ranks, size = int(row["gpus"]), int(row["payload_bytes"])
+            measured = 2 * (1 - 1 / ranks) * size / (float(row["busbw_gbps"]) * 1e9)
+            ratios.append(group_of(cluster, ranks, 1, known).seconds("all_reduce", size) / measured)
+        return np.log(ratios)
+
+    values = solve(entries, values, "all-reduce", lambda known: robust(errors(known)))
+    print(
+        f"All-reduce: median error {np.median(np.abs(np.expm1(errors(Constants(values))))):.1%} on {len(rows)} points"
+    )
+    return values
+
+
+def fit_runs(entries: dict, values: dict, cases: list[tuple[Run, Predictor]]) -> dict:
+    best = defaultdict(float)
+    for run, _ in cases:
+        best[run.group] = max(best[run.group], run.tokens_per_second)
+    cases = [(r, p) for r, p in cases if not r.rank_only or r.tokens_per_second > CONTENDER_SHARE * best[r.group]]
+    sizes = Counter(run.set for run, _ in cases)
+    # A set counts by the root of its size: its runs share a cluster and a trainer, so they are far from independent.
+    weights = np.array([sizes[run.set] ** -0.25 for run, _ in cases])
+    measured = np.log([run.tokens_per_second for run, _ in cases])
+    noisy = [[i for i, (run, _) in enumerate(cases) if run.rank_only and run.group == group] for group in best]
+
+    def errors(known: Constants) -> np.ndarray:
+        logs = np.log([predict(known) for _, predict in cases]) - measured
+        for members in filter(None, noisy):  # only their order is to be trusted
+            logs[members] -= logs[members].mean()
+        return robust(logs) * weights
+
+    return solve(entries, values, "runs", errors)
+
+
+def held_out(entries: dict, values: dict, cases: list[tuple[Run, Predictor]], folds: int) -> list[tuple[Run, float]]:
+    """Each run's prediction from a fit that saw no run of its model. A set's models go to the folds in turn."""
+    fold_of = {model: index % folds for index, model in enumerate(dict.fromkeys(run.model for run, _ in cases))}
+    fits = [
+        Constants(fit_runs(entries, values, [case for case in cases if fold_of[case[0].model] != fold]))
+        for fold in range(folds)
+    ]
+    return [(run, predict(fits[fold_of[run.model]])) for run, predict in cases]
+
+
+def write(entries: dict, values: dict) -> None:
+    rows = (
+        f"  {json.dumps(name)}: {json.dumps(entry | {'value': float(f'{values[name]:.3g}')}, ensure_ascii=False)}"
+        for name, entry in entries.items()
+    )
+    FILE.write_text("{\n" + ",\n".join(rows) + "\n}\n", encoding="utf-8")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--write", action="store_true", help="save the values in constants.json")
+    parser.add_argument("--folds", type=int, default=4, help="fits that each leave some models out; 0 for none")
+    args = parser.parse_args()
+    entries = json.loads(FILE.read_text(encoding="utf-8"))
+    starts = {name: entry.get("start", entry["value"]) for name, entry in entries.items()}
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["SHARDWISE_HOME"] = home  # no calibration, and no devices of the user's
+        cases = [(run, predictor(run)) for run in read_runs()]
+        linked = fit_all_reduce(entries, starts)
+        values = fit_runs(entries, linked, cases)
+        for name, entry in entries.items():
+            if "fitted_to" in entry:
+                print(f"{name:34}{entry['start']:10.3g} ->{values[name]:10.3g}")
+        print("\nFitted to all runs")
+        known = Constants(values)
+        print_scores([(run, predict(known)) for run, predict in cases])
+        if args.write:
+            write(entries, values)
+        if args.folds > 1:
+            print(f"\nEach model left out of its fit ({args.folds} folds)", flush=True)
+            print_scores(held_out(entries, linked, cases, args.folds))
+
+
+if __name__ == "__main__":
+    main()

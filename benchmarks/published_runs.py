@@ -1,0 +1,64 @@
+"""Published GPU runs, and how predictions are scored against them. Shared by the speed benchmark and the fit."""
+
+import json
+import os
+import statistics
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Run(NamedTuple):
+    set: str
+    model: str
+    config: dict
+    flags: str
+    tokens_per_second: float
+    group: str | None  # runs of one model, cluster and global batch: the choices of one plan
+    rank_only: bool  # too noisy for its times to be a target
+
+
+def reference_folder() -> Path:
+    folder = os.environ.get("SHARDWISE_REFERENCE_DATA")
+    if not folder or not Path(folder, "gpu-runs").is_dir():
+        print("Skipped: SHARDWISE_REFERENCE_DATA does not name the folder that holds gpu-runs/.")
+        sys.exit(0)
+    return Path(folder)
+
+
+def read_runs() -> list[Run]:
+    runs = []
+    for name in ("speed", "layouts"):
+        for line in (reference_folder() / "gpu-runs" / f"{name}.jsonl").read_text().splitlines():
+            row = json.loads(line)
+            fields = (row[key] for key in ("set", "model", "config", "flags", "tokens_per_second"))
+            runs.append(Run(*fields, group=row.get("group"), rank_only=name == "layouts"))
+    return runs
+
+
+def pick_ratios(predicted: list[tuple[Run, float]]) -> list[float]:
+    """For each group, the measured speed of the predicted winner over the best one. Ties count against us."""
+    groups = defaultdict(list)
+    for run, speed in predicted:
+        if run.group:
+            groups[run.group].append((speed, -run.tokens_per_second))
+    return [max(pairs)[1] / min(measured for _, measured in pairs) for pairs in groups.values()]
+
+
+def print_scores(predicted: list[tuple[Run, float]], worst: int = 0) -> None:
+    """`predicted` pairs each run with our tokens a second, which is 0 if we refused it."""
+    sets = defaultdict(list)
+    for run, speed in predicted:
+        sets[run.set].append((run, speed))
+    print(f"{'set':16}{'runs':>5}{'median':>8}{'p90':>8}{'bias':>8}{'pick mean':>11}{'worst':>8}")
+    for name, pairs in sets.items():
+        errors = sorted(((speed / run.tokens_per_second - 1, run) for run, speed in pairs), key=lambda e: abs(e[0]))
+        sizes = [abs(error) for error, _ in errors]
+        figures = (statistics.median(sizes), sizes[len(sizes) * 9 // 10], statistics.median(e for e, _ in errors))
+        line = f"{name:16}{len(pairs):5}" + "".join(" " * 8 if pairs[0][0].rank_only else f"{x:8.1%}" for x in figures)
+        if picks := pick_ratios(pairs):
+            line += f"{statistics.mean(picks):11.1%}{min(picks):8.1%}"
+        print(line)
+        for error, run in errors[::-1][:worst]:
+            print(f"    {error:+7.1%}  {run.model} {run.flags}")

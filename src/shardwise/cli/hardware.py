@@ -1,0 +1,55 @@
+"""`shardwise hardware`: the catalogue, and this machine."""
+
+import click
+
+from shardwise.cli.flags import Command, flag
+from shardwise.cli.output import Output, output_flags
+
+EPILOG = """\b
+Examples:
+  shardwise hardware list
+  shardwise hardware detect --json
+  shardwise hardware calibrate"""
+
+
+@click.group("hardware", epilog=EPILOG)
+def command() -> None:
+    """The device catalogue, and this machine."""
+
+
+@command.command("list", cls=Command, short_help="The GPUs that --on can name")
+@output_flags()
+def list_command(output: Output) -> int:
+    """The GPUs that --on can name, with usable memory, dense peaks, bandwidth and links.
+
+    --json adds every peak, the short names and the source of each figure.
+    """
+    from shardwise.api.hardware import list_hardware
+
+    output.emit(list_hardware())
+    return 0
+
+
+@command.command("detect", cls=Command, short_help="This machine, as a run would see it")
+@output_flags()
+def detect_command(output: Output) -> int:
+    """This machine as a run would see it: free memory, CUDA_VISIBLE_DEVICES and container limits."""
+    from shardwise.api.hardware import detect_hardware
+
+    output.emit(detect_hardware())
+    return 0
+
+
+@command.command("calibrate", cls=Command, short_help="Measure this machine, for better times")
+@flag("--disk", group="Options", metavar="DIR", help="A folder on the disk that holds weights. Default: the cache.")
+@flag("--seconds", group="Options", metavar="N", type=float, default=20, help="Spent on timing kernels. Default: 20.")
+@output_flags()
+def calibrate_command(disk: str | None, seconds: float, output: Output) -> int:
+    """Measure matmuls, memory, disk, collectives and launch overhead, in under a minute.
+
+    Later predictions use the rates, and say so. Run it on an idle machine; delete the files that it names to undo it.
+    """
+    from shardwise.api.hardware import calibrate_hardware
+
+    output.emit(calibrate_hardware(disk=disk, seconds=seconds))
+    return 0
