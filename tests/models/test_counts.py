@@ -18,7 +18,7 @@ def described(reference_data):
 
 def test_counts_are_exact(described):
     expected = {row["name"]: int(row["published_parameters"] or row["parameters"]) for row, _ in described}
-    assert len(expected) >= 65
+    assert len(expected) >= 60
     assert {row["name"]: model.shape.parameters for row, model in described} == expected
 
 

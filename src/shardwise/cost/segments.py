@@ -42,6 +42,7 @@ class Segment(Record, frozen=True, kw_only=True, eq=False):
     accumulating: Span = Span()  # adding to gradients that exist
     backward_kernels: tuple[Kernel, ...] = ()  # with any recomputation
     output_bytes: int = 0  # what it hands to the next segment
+    keeps_input: bool = False  # whether it saves what it was handed for backward
 
     __hash__ = object.__hash__
 
@@ -64,6 +65,8 @@ class Profile(Record, frozen=True, kw_only=True, eq=False):
     embedding: Segment
     blocks: tuple[Segment, ...]
     head: Segment
+    context: Segment = Segment(weights=(), forward=Span(), forward_kernels=())  # masks and rotary tables
+    buffer_bytes: int = 0
 
     __hash__ = object.__hash__
 

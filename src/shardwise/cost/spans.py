@@ -54,3 +54,10 @@ def change(part: Part, size_bytes: int) -> Span:
 def spike(part: Part, size_bytes: int) -> Span:
     """Take memory and give it straight back."""
     return Span(change(part, size_bytes).peak, ZERO)
+
+
+Repeats = list[tuple[Span, int]]  # spans in order, each so many times over
+
+
+def chain(repeats: Repeats) -> Span:
+    return Span().then(*[span if count == 1 else span.repeated(count) for span, count in repeats])

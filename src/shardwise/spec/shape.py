@@ -20,6 +20,7 @@ class Linear(Record, frozen=True, kw_only=True):
     split: Split = "none"
     copies: int = 1  # experts are stacked in one tensor
     module: bool = True  # False for a bare parameter, which bitsandbytes passes over
+    adaptable: bool = True  # whether peft can put an adapter on it by name
     bare_product: bool = False  # written `x @ weight.T + bias`, so autocast neither caches it nor casts the bias
 
     @property

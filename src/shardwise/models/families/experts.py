@@ -12,13 +12,12 @@ from shardwise.spec.shape import Attention, Block, Experts, Latent, Linear, Mlp,
 def _experts(config: Config, count_key: str, mlp: Mlp, **changes: Any) -> Experts:
     count = config.size(count_key)
     mlp = parts.fused_mlp(mlp)
-    stacked = {"copies": count, "module": False}
+    bare = {"module": False, "adaptable": changes.get("routing") != "top-softmax"}  # peft has no rule for gpt-oss
+    stacked = {"copies": count, **bare}
     return Experts(
         count=count,
         active=config.size("num_experts_per_tok", most=count),
-        router=Linear(
-            name="gate", inputs=config.size("hidden_size"), outputs=count, bias=mlp.output.bias, module=False
-        ),
+        router=Linear(name="gate", inputs=config.size("hidden_size"), outputs=count, bias=mlp.output.bias, **bare),
         mlp=mlp.replace(inputs=(mlp.inputs[0].replace(**stacked),), output=mlp.output.replace(**stacked)),
         **changes,
     )

@@ -1,0 +1,23 @@
+"""Model FLOPs: matrix products only, attention counted in full, nothing recomputed. As torch's FLOP counter has them."""
+
+from collections import Counter
+
+from shardwise.cost.profile import base_pass, profile_of
+from shardwise.spec.shape import Shape
+from shardwise.spec.workload import Workload
+
+
+def flops_per_token(shape: Shape, workload: Workload) -> int:
+    """Forward and backward in training. In generation, of one new token when half of them exist."""
+    of = base_pass(shape, workload, "gpu", 1, workload.seq)
+    of = of._replace(attention="eager", fused=False, quantization=None, training=workload.task == "train")
+    if workload.task == "generate":
+        of = of._replace(cached=True, tokens=1, past=workload.seq + workload.new_tokens // 2 - 1)
+    profile = profile_of(shape, of)
+    segments = Counter((profile.embedding, *profile.blocks, profile.head))
+    total = sum(
+        count * kernel.flops
+        for segment, count in segments.items()
+        for kernel in (*segment.forward_kernels, *segment.backward_kernels)
+    )
+    return round(total / of.tokens)

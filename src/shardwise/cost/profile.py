@@ -1,0 +1,100 @@
+"""From a workload and a split to the replay that they call for. Replays are cached, since a search repeats them."""
+
+from functools import lru_cache
+
+from shardwise.cost.replay.model import Kind, replay
+from shardwise.cost.replay.state import Pass
+from shardwise.cost.segments import Profile, Segment
+from shardwise.models.quantization import INT8, NF4_NESTED
+from shardwise.spec.hardware import DeviceKind
+from shardwise.spec.layout import Layout
+from shardwise.spec.shape import Quantization, Shape
+from shardwise.spec.workload import DTYPE_BYTES, AttentionImpl, Workload
+
+_CACHED_REPLAYS = 4096
+
+
+def quantization_of(shape: Shape, workload: Workload) -> Quantization | None:
+    """How weights are held in this workload. Quantized ones cannot be trained, so full training unpacks them."""
+    if workload.task == "train" and workload.lora is None:
+        return None
+    return shape.quantization or {"nf4": NF4_NESTED, "int8": INT8, None: None}[workload.quantize]
+
+
+def attention_of(shape: Shape, workload: Workload) -> AttentionImpl:
+    lacks_sdpa = workload.attention == "sdpa" and not shape.has_sdpa and workload.kernels == "stock"
+    return "eager" if lacks_sdpa else workload.attention
+
+
+def gathers_weights(workload: Workload, layout: Layout) -> bool:
+    """Whether FSDP2 holds the weights. It then also does the casting that autocast or a master copy would."""
+    stages = ("gradients", "full") if workload.kernels == "stock" else ("full",)
+    return layout.dp > 1 and layout.shard in stages
+
+
+def base_pass(shape: Shape, workload: Workload, kind: DeviceKind, batch: int, tokens: int) -> Pass:
+    return Pass(
+        batch=batch,
+        tokens=tokens,
+        cuda=kind == "gpu",
+        width=DTYPE_BYTES[workload.weight_dtype],
+        autocast=workload.autocast,
+        attention=attention_of(shape, workload),
+        fused=workload.kernels == "fused",
+        lora=workload.lora,
+        quantization=quantization_of(shape, workload),
+    )
+
+
+def training_profile(shape: Shape, workload: Workload, layout: Layout, kind: DeviceKind) -> Profile:
+    of = _training_pass(shape, workload, kind, layout.batch, gathers_weights(workload, layout))._replace(
+        tp=layout.tp,
+        sequence_parallel=layout.sequence_parallel and layout.tp > 1,
+        recompute_attention=layout.recompute == "attention",
+        chunked_loss=layout.loss == "chunked",
+        deferred_loss=layout.loss == "chunked" and layout.pp > 1 and layout.schedule == "gpipe",
+        pipelined=layout.pp > 1,
+    )
+    return profile_of(shape, of, layout.recomputed_blocks(len(shape.blocks)))
+
+
+@lru_cache(_CACHED_REPLAYS)
+def _training_pass(shape: Shape, workload: Workload, kind: DeviceKind, batch: int, gathered: bool) -> Pass:
+    of = base_pass(shape, workload, kind, batch, workload.seq)._replace(training=True)
+    narrow = DTYPE_BYTES[workload.compute_dtype]
+    if gathered:
+        has_policy = workload.autocast or workload.master_weights
+        return of._replace(width=narrow, autocast=False, adapter_width=narrow if has_policy else of.adapter_width)
+    if of.quantization:  # peft's preparation for k-bit training: all else in fp32, under autocast
+        return of._replace(width=4, autocast=narrow < 4)
+    return of._replace(fp32_gradients=workload.master_weights)
+
+
+def inference_profile(
+    shape: Shape, workload: Workload, kind: DeviceKind, *, batch: int, tokens: int, past: int, tp: int = 1
+) -> Profile:
+    """One pass over `tokens` new positions, with `past` in the cache."""
+    of = base_pass(shape, workload, kind, batch, tokens)
+    return profile_of(shape, of._replace(tp=tp, cached=workload.task == "generate", past=past))
+
+
+@lru_cache(_CACHED_REPLAYS)
+def profile_of(shape: Shape, of: Pass, recomputed: int = 0) -> Profile:
+    kinds, places = _kinds(shape, recomputed)
+    embedding, context, *blocks, head = _segments(shape, kinds, of)
+    each = tuple([blocks[place] for place in places])
+    return Profile(embedding=embedding, context=context, blocks=each, head=head, buffer_bytes=shape.buffer_bytes)
+
+
+@lru_cache(_CACHED_REPLAYS)
+def _segments(shape: Shape, kinds: tuple[Kind, ...], of: Pass) -> list[Segment]:
+    embedding, context, *rest = replay(shape, kinds, of)
+    return [embedding.replace(forward_kernels=embedding.forward_kernels + context.forward_kernels), context, *rest]
+
+
+@lru_cache(_CACHED_REPLAYS)
+def _kinds(shape: Shape, recomputed: int) -> tuple[tuple[Kind, ...], tuple[int, ...]]:
+    """The blocks to replay, and which of them each block is. The first is its own: its input is held elsewhere."""
+    first, *later = (Kind(block, index < recomputed) for index, block in enumerate(shape.blocks))
+    places: dict[Kind, int] = {}
+    return (first, *dict.fromkeys(later)), (0, *(places.setdefault(kind, len(places) + 1) for kind in later))

@@ -1,0 +1,135 @@
+"""The attention half of a block: projections, positions, the cache and the output."""
+
+from shardwise.cost.replay.ledger import CACHE
+from shardwise.cost.replay.linear import enter_ranks, leave_ranks, linear
+from shardwise.cost.replay.norms import norm
+from shardwise.cost.replay.positions import Positions, rotate
+from shardwise.cost.replay.scores import Heads, attend
+from shardwise.cost.replay.state import Pass, Replay, share
+from shardwise.cost.replay.tape import BY_HEAD, BY_TOKEN, Tensor
+from shardwise.spec.shape import Attention
+
+
+def cached_elements(spec: Attention, tp: int = 1) -> int:
+    """What one position of one sequence adds to this layer's cache, on one rank."""
+    if spec.latent:
+        return spec.latent.kv_rank + spec.rotary_dim
+    return share(spec.kv_heads, tp) * (spec.head_dim + spec.value_dim)
+
+
+def cache_width(spec: Attention, of: Pass) -> int:
+    """Under autocast the rotary tables promote the keys to fp32, and the cache takes their type."""
+    promoted = spec.rotary_dim and spec.rotary not in ("halves-fp32", "complex")
+    return of.width if promoted or spec.norms else of.compute_width
+
+
+def attention(run: Replay, x: Tensor, spec: Attention, positions: Positions) -> tuple[Tensor, Tensor | None]:
+    of = run.of
+    heads = Heads(
+        spec, share(spec.heads, of.tp), share(spec.kv_heads, of.tp), of.tokens, of.visible(spec.window), of.batch
+    )
+    x = enter_ranks(run, x)
+    qkv, named = (_latent if spec.latent else _grouped)(run, x, heads, positions)
+    if of.recompute_attention and of.attention != "flash":
+        held = [positions.mask] if positions.mask else []
+        mask = positions.mask and positions.mask.view()
+        out, weights = run.checkpoint(lambda *again: attend(run, again, mask, heads)[0], qkv, held), None
+    else:
+        out, weights = attend(run, qkv, positions.mask, heads)
+    out = leave_ranks(run, linear(run, out, spec.output))
+    del named
+    return out, weights
+
+
+def _grouped(run: Replay, x: Tensor, heads: Heads, positions: Positions) -> tuple[tuple[Tensor, ...], list[Tensor]]:
+    """Queries, keys and values, and what else the family's code has a name for until attention returns."""
+    spec, named = heads.spec, []
+    widths = [heads.count * spec.head_dim, heads.kv_count * spec.head_dim, heads.kv_count * spec.value_dim]
+    if len(spec.projections) == 1 or run.of.fused:
+        packed = linear(run, x, spec.projections[0], sum(widths))
+        qkv = run.split(packed, [run.of.rows * width for width in widths])
+        if spec.packing == "by-group" and 1 < heads.kv_count < heads.count:
+            qkv[0] = run.copy(qkv[0])
+        if (
+            spec.rotary == "joined"
+            or spec.packing != "by-role"
+            or spec.mask != "when-needed"
+            or spec.scores == "filled"
+        ):
+            named.append(packed)
+        del packed
+        for index, head_norm in enumerate(spec.norms):
+            qkv[index] = norm(run, qkv[index], head_norm)
+    else:
+        qkv = []
+        for index, matrix in enumerate(spec.projections):
+            qkv.append(
+                linear(run, x, matrix, widths[0] if index == 0 and run.of.tp > 1 else widths[index] * (index > 0))
+            )
+            qkv[index] = (
+                qkv[index] if qkv[index].count == run.of.rows * widths[index] else _gated(run, qkv[index], named)
+            )
+            if index < len(spec.norms):
+                qkv[index] = norm(run, qkv[index], spec.norms[index])
+            if index == 0 and spec.scaled_query:
+                qkv[0] = run.scale(qkv[0])
+    if positions.table:
+        named += qkv[:2] if spec.rotary == "pairs" else []
+        qkv[:2] = [rotate(run, tensor, positions.table, spec, spec.head_dim) for tensor in qkv[:2]]
+    if run.of.cached:
+        qkv[1:] = _through_cache(run, qkv[1:], spec)
+    return tuple(qkv), named
+
+
+def _gated(run: Replay, both: Tensor, named: list[Tensor]) -> Tensor:
+    """A query projection that also yields a gate for the output."""
+    query, gate = run.split(both, (both.count // 2,) * 2)
+    named.append(gate)
+    return query
+
+
+def _through_cache(run: Replay, fresh: list[Tensor], spec: Attention) -> list[Tensor]:
+    """The cache grows by concatenation, so for a moment it exists twice. It outlives the pass."""
+    of, width = run.of, cache_width(spec, run.of)
+    per_position = [tensor.count // of.tokens for tensor in fresh]
+    grown = []
+    for elements in per_position:
+        count = elements * of.visible(spec.window)
+        run.ledger.take(CACHE, count * width)
+        run.launch(2 * count * width)
+        grown.append(Tensor(None, count, width, BY_HEAD))
+        if not spec.window:
+            run.ledger.take(CACHE, -elements * of.held(None) * width)
+    if spec.window:
+        run.ledger.take(CACHE, -sum(per_position) * of.held(spec.window) * width)
+    return grown
+
+
+def _latent(run: Replay, x: Tensor, heads: Heads, positions: Positions) -> tuple[tuple[Tensor, ...], list[Tensor]]:
+    spec, rows = heads.spec, run.of.rows
+    assert spec.latent
+    assert positions.table
+    *query_path, down, up = spec.projections
+    query = linear(run, x, query_path[0])
+    if spec.latent.query_rank:
+        query = norm(run, query, spec.norms[0])
+        query = linear(run, query, query_path[1])
+    plain = spec.head_dim - spec.rotary_dim
+    query_plain, query_turned = run.split(query, [rows * heads.count * size for size in (plain, spec.rotary_dim)])
+    compressed = linear(run, x, down)
+    latent, key_turned = run.split(compressed, (rows * spec.latent.kv_rank, rows * spec.rotary_dim))
+    latent = norm(run, latent, spec.norms[-1])
+    query_turned = rotate(run, query_turned, positions.table, spec, spec.rotary_dim)
+    key_turned = rotate(run, key_turned, positions.table, spec, spec.rotary_dim)
+    if run.of.cached:
+        latent, key_turned = _through_cache(run, [latent, key_turned], spec)
+    joined = run.cat((query_plain, query_turned))
+    positions_in_all = heads.products * heads.keys
+    expanded = linear(run, latent.view(BY_TOKEN), up)
+    key_plain, value = run.split(expanded, (positions_in_all * plain, positions_in_all * spec.value_dim))
+    key = run.record(
+        run.map(Tensor(None, positions_in_all * spec.head_dim, expanded.width, BY_HEAD)),
+        (key_plain, key_turned),
+        lambda gradient: (run.map(gradient).view(count=positions_in_all * plain), gradient),
+    )
+    return (joined, key, value), [query, compressed, latent, query_turned, key_turned]

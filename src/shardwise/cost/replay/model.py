@@ -1,0 +1,131 @@
+"""A whole model, with each kind of block replayed once."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shardwise.cost.replay.blocks import block
+from shardwise.cost.replay.ends import embed, finish, head, token_table
+from shardwise.cost.replay.ledger import TEMPORARIES, Stretch
+from shardwise.cost.replay.positions import Positions, make_positions
+from shardwise.cost.replay.state import Pass, Replay
+from shardwise.cost.replay.tape import FP32, Node, Tensor
+from shardwise.cost.segments import Segment, Weight
+from shardwise.cost.spans import Span
+from shardwise.spec.shape import Block, Shape
+
+
+class Kind(NamedTuple):
+    block: Block
+    recomputed: bool = False
+
+
+class _Piece(NamedTuple):
+    """A segment, after its forward pass."""
+
+    forward: Stretch
+    weights: tuple[Weight, ...]
+    first_node: int
+    output_bytes: int
+    keeps_input: bool
+
+
+def replay(shape: Shape, kinds: Sequence[Kind], of: Pass) -> list[Segment]:
+    """The segments of the embedding, the masks and tables, each of `kinds` in turn, and the head."""
+    run = Replay(of)
+    pieces, outputs = _forward(run, shape, kinds)
+    run.ledger.begin_release()
+    loss = outputs.pop()
+    outputs.clear()
+    run.cached_casts = None
+    released = run.ledger.end_release()
+    run.ledger.part = TEMPORARIES
+    if loss.node:
+        loss.node.gradient = Tensor(None, 1, FP32)
+    segments = []
+    for index, piece in reversed(list(enumerate(pieces))):
+        run.backward_to(piece.first_node)
+        backward = run.ledger.cut()
+        segments.append(
+            Segment(
+                weights=piece.weights,
+                forward=piece.forward.span,
+                forward_kernels=piece.forward.kernels,
+                released=released.get(index, Span()),
+                backward=backward.span,
+                accumulating=backward.accumulating,
+                backward_kernels=backward.kernels,
+                output_bytes=piece.output_bytes,
+                keeps_input=piece.keeps_input,
+            )
+        )
+    return segments[::-1]
+
+
+def _forward(run: Replay, shape: Shape, kinds: Sequence[Kind]) -> tuple[list[_Piece], list[Tensor]]:
+    """Returns with what is alive when the model's forward returns. The last of that is the loss."""
+    pieces: list[_Piece] = []
+    first_node = 0
+
+    def cut(output_bytes: int = 0, keeps_input: bool = False) -> None:
+        nonlocal first_node
+        pieces.append(_Piece(run.ledger.cut(), tuple(run.weights), first_node, output_bytes, keeps_input))
+        run.weights.clear()
+        first_node = len(run.nodes)
+
+    table = token_table(run, shape)
+    x, named = embed(run, shape, table, recomputing=any(kind.recomputed for kind in kinds))
+    if shape.other_parameters:
+        run.weights.append(_idle(shape.other_parameters, run.of.width))
+    cut(x.size_bytes)
+
+    positions = make_positions(run, shape, [kind.block.attention for kind in kinds], x.width)
+    shared = Node(0, 0, None, ())  # frees what the blocks save of these after all their backward passes
+    run.nodes.append(shared)
+    cut()
+
+    returned: list[Tensor] = []
+    for kind in kinds:
+        x, returned, keeps_input = _step(run, x, kind, positions[kind.block.attention.window])
+        cut(x.size_bytes, keeps_input)
+    context = [tensor for made in positions.values() for tensor in made.tensors()]
+    shared.saved = [tensor.storage for tensor in context if tensor.storage and tensor.storage.saved]
+
+    last = x.storage
+    x = finish(run, shape, x)
+    keeps_input = bool(last and last.saved)
+    # A pipeline's stages each drop their own, so there these go when the pass ends.
+    outputs = [*named, *context] if run.of.pipelined else []
+    del last, named, positions, context, returned
+    if run.of.pipelined or not shape.tied:
+        table = token_table(run, shape)
+    else:
+        run.weights.append(pieces[0].weights[0])
+    if shape.tied:
+        run.weights[-1] = run.weights[-1]._replace(tied=True)
+    outputs += head(run, shape, x, table)
+    del x
+    cut(0, keeps_input)
+    return pieces, outputs
+
+
+def _step(run: Replay, x: Tensor, kind: Kind, positions: Positions) -> tuple[Tensor, list[Tensor], bool]:
+    """The block's output, what else it returns, and whether it saved its input."""
+    returned: list[Tensor] = []
+    if kind.recomputed:
+        # Sizes only: the checkpoint's own hold on the real ones must be the only one.
+        sizes = Positions(*(tensor and Tensor(None, tensor.count, tensor.width) for tensor in positions))  # type: ignore[arg-type]
+        out = run.checkpoint(
+            lambda again: block(run, again, kind.block, sizes, [] if run.recording else returned),
+            (x,),
+            positions.tensors(),
+        )
+    else:
+        out = block(run, x, kind.block, positions, returned)
+    beside = [] if run.of.pipelined else list(returned)
+    returned.clear()
+    return out, beside, bool(x.storage and x.storage.saved)
+
+
+def _idle(count: int, width: int) -> Weight:
+    """Parameters that text never reaches, so that they get no gradient and no optimizer state."""
+    return Weight(count, count, count * width, False, width)

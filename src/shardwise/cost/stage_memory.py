@@ -1,0 +1,142 @@
+"""Memory through one micro-batch's forward and backward pass on one pipeline stage."""
+
+from itertools import groupby
+from typing import NamedTuple
+
+from shardwise.cost.holdings import Holding, holding, sharding_of
+from shardwise.cost.segments import Profile, Segment
+from shardwise.cost.spans import INDEX, Repeats, Span, change
+from shardwise.spec.layout import Layout
+from shardwise.spec.workload import Workload
+
+_GRADIENTS = INDEX["gradients"]
+
+
+class Member(NamedTuple):
+    """So many equal segments in a row."""
+
+    segment: Segment
+    repeats: int
+    holding: Holding
+
+
+class Stage:
+    def __init__(self, profile: Profile, workload: Workload, layout: Layout, index: int, blocks: range) -> None:
+        self.profile, self.workload, self.layout = profile, workload, layout
+        self.sharding = sharding_of(workload, layout)
+        self.is_first, self.is_last = index == 0, index == layout.pp * layout.virtual_stages - 1
+        runs = groupby(profile.blocks[blocks.start : blocks.stop])
+        self.blocks = [self._member(segment, len(list(run))) for segment, run in runs]
+        self.before = [self._member(profile.embedding)] * self.is_first
+        self.after = [self._member(profile.head)] * self.is_last
+        self.members = [*self.before, *self.blocks, *self.after]
+
+    def _member(self, segment: Segment, repeats: int = 1) -> Member:
+        return Member(segment, repeats, holding(segment, self.workload, self.sharding))
+
+    def total(self, figure: str) -> int:
+        return sum(member.repeats * int(getattr(member.holding, figure)) for member in self.members)
+
+    @property
+    def _received_bytes(self) -> int:
+        return 0 if self.is_first else self.profile.embedding.output_bytes
+
+    @property
+    def _unsaved_input_bytes(self) -> int:
+        """The stage holds its input for backward, even where its first block would let go of it."""
+        return 0 if self.members and self.members[0].segment.keeps_input else self._received_bytes
+
+    def forward(self) -> Repeats:
+        spans = [(change("activations", self._received_bytes + self._unsaved_input_bytes), 1)]
+        spans += [(member.segment.forward, 1) for member in self.before]
+        spans.append((self.profile.context.forward, 1))
+        if self.sharding.weights == 1:
+            spans += [(member.segment.forward, member.repeats) for member in (*self.blocks, *self.after)]
+        else:
+            spans = self._gathering_forward(spans)
+        spans.append((self.profile.context.released, 1))
+        return spans + [(member.segment.released, member.repeats) for member in self.members]
+
+    def backward(self, *, fresh: bool) -> Repeats:
+        """`fresh`: no gradients exist yet."""
+        sent = 0 if self.is_last else self.profile.embedding.output_bytes
+        spans = [(change("temporaries", 2 * sent), 1)]  # the caller holds the gradient that it received to the end
+        if self.sharding.weights == 1:
+            spans += self._plain_backward((*self.blocks, *self.after), fresh)
+            spans += [(self.profile.context.backward, 1), *self._plain_backward(tuple(self.before), fresh)]
+        else:
+            spans += self._gathering_backward(fresh)
+        spans.append((change("temporaries", -sent - self._received_bytes), 1))
+        return [*spans, (change("activations", -sent - self._unsaved_input_bytes), 1)]
+
+    @staticmethod
+    def _plain_backward(members: tuple[Member, ...], fresh: bool) -> Repeats:
+        return [
+            (member.segment.backward if fresh else member.segment.accumulating, member.repeats)
+            for member in reversed(members)
+        ]
+
+    # FSDP2. Each block is a group, and the rest of the stage is the root group. Weights are gathered into one buffer
+    # and copied out of it, and gradients are copied into one buffer to be summed. A buffer lives until the next
+    # group's exists, so that communication overlaps computation.
+
+    @property
+    def _root(self) -> Holding:
+        ends = [member.holding for member in (*self.before, *self.after)]
+        return Holding(
+            gradients=sum(end.gradients for end in ends),
+            gathered=sum(end.gathered for end in ends),
+            reduced=sum(end.reduced for end in ends),
+        )
+
+    @property
+    def _reshards(self) -> bool:
+        return self.layout.shard == "full"
+
+    def _gathering_forward(self, opening: Repeats) -> Repeats:
+        buffer = self._root.gathered
+        spans = [(_temporary(2 * buffer), 1), *opening]
+        for member in self.blocks:
+            size = member.holding.gathered
+            body = _temporary(size).then(member.segment.forward, _temporary(-size * self._reshards))
+            spans.append((_temporary(size).then(_temporary(-buffer), body), 1))
+            spans.append((_temporary(size).then(_temporary(-size), body), member.repeats - 1))
+            buffer = size
+        return [*spans, *((member.segment.forward, 1) for member in self.after), (_temporary(-buffer), 1)]
+
+    def _gathering_backward(self, fresh: bool) -> Repeats:
+        fetched = [member.holding.gathered * self._reshards for member in self.blocks]
+        spans = [(_temporary(fetched[-1] if fetched else 0), 1)]
+        spans += [(member.segment.backward, 1) for member in self.after]
+        buffer = 0
+        for index, member in reversed(list(enumerate(self.blocks))):
+            size, following = fetched[index], fetched[index - 1] if index else 0
+            plan = [(size, 1), (size, member.repeats - 2), (following, 1)] if member.repeats > 1 else [(following, 1)]
+            for prefetched, count in plan:
+                arrive = _temporary(size).then(_temporary(prefetched - size))
+                made = member.segment.backward.net[_GRADIENTS]
+                spans.append(
+                    (arrive.then(member.segment.backward, _reduce(member.holding, made, buffer, fresh)), count)
+                )
+                buffer = member.holding.reduced or buffer
+        spans += [(self.profile.context.backward, 1), *((member.segment.backward, 1) for member in self.before)]
+        made = sum(member.segment.backward.net[_GRADIENTS] for member in (*self.before, *self.after))
+        return [*spans, (_reduce(self._root, made, buffer, fresh), 1), (_temporary(-(self._root.reduced or buffer)), 1)]
+
+
+def _temporary(size_bytes: int) -> Span:
+    return change("temporaries", size_bytes)
+
+
+def _reduce(group: Holding, made_bytes: int, older_buffer: int, fresh: bool) -> Span:
+    """Drop a group's gathered weights, and turn its whole gradients into this rank's share."""
+    dropped = _temporary(-group.gathered)
+    if not group.reduced:
+        return dropped
+    return dropped.then(
+        _temporary(-older_buffer),
+        _temporary(group.reduced),
+        change("gradients", -made_bytes),
+        change("gradients", group.gradients),
+        change("gradients", 0 if fresh else -group.gradients),
+    )
