@@ -10,40 +10,67 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that the command starts fast and a plain install never touches torch.
 _HOMES = {
+    "DoesNotFitError": "spec.errors",
     "GateResult": "spec.gate",
     "GateRules": "spec.gate",
+    "GenerationPlan": "spec.plan",
     "Hardware": "spec.settings",
     "InputError": "spec.errors",
     "Linear2D": "api.layers",
     "Linear2p5D": "api.layers",
     "Linear3D": "api.layers",
     "ModelRef": "spec.settings",
+    "Overview": "spec.prediction",
+    "PlanResult": "spec.plan",
+    "Prediction": "spec.prediction",
     "Settings": "spec.settings",
     "ShardwiseError": "spec.errors",
+    "TrainingPlan": "spec.plan",
     "assert_no_regression": "api.gating",
+    "estimate": "api.planning",
+    "export_plan": "api.export",
     "gate": "api.gating",
+    "plan": "api.planning",
+    "read_plan": "api.plan_files",
+    "write_plan": "api.plan_files",
 }
 
 __all__ = [
+    "DoesNotFitError",
     "GateResult",
     "GateRules",
+    "GenerationPlan",
     "Hardware",
     "InputError",
     "Linear2D",
     "Linear2p5D",
     "Linear3D",
     "ModelRef",
+    "Overview",
+    "PlanResult",
+    "Prediction",
     "Settings",
     "ShardwiseError",
+    "TrainingPlan",
     "assert_no_regression",
+    "estimate",
+    "export_plan",
     "gate",
+    "plan",
+    "read_plan",
+    "write_plan",
 ]
 
 if TYPE_CHECKING:
+    from shardwise.api.export import export_plan
     from shardwise.api.gating import assert_no_regression, gate
     from shardwise.api.layers import Linear2D, Linear2p5D, Linear3D
-    from shardwise.spec.errors import InputError, ShardwiseError
+    from shardwise.api.plan_files import read_plan, write_plan
+    from shardwise.api.planning import estimate, plan
+    from shardwise.spec.errors import DoesNotFitError, InputError, ShardwiseError
     from shardwise.spec.gate import GateResult, GateRules
+    from shardwise.spec.plan import GenerationPlan, PlanResult, TrainingPlan
+    from shardwise.spec.prediction import Overview, Prediction
     from shardwise.spec.settings import Hardware, ModelRef, Settings
 else:
 

@@ -1,5 +1,7 @@
 """Plans: decisions, and the inputs that they were made for. No learning rate, paths or predictions."""
 
+from typing import Any
+
 from msgspec import structs
 
 from shardwise.spec.documents import SCHEMA, Document
@@ -37,9 +39,15 @@ Plan = TrainingPlan | GenerationPlan
 
 
 class Alternative(Record, frozen=True, kw_only=True):
-    """A set-up that the search tried."""
+    """A training layout that the search tried and did not choose."""
 
-    flags: str  # gives this set-up to `estimate`
+    summary: str  # "dp 8, ZeRO-3, batch 2"
+    flags: str  # holds `plan` to this layout
+    dp: int
+    tp: int
+    pp: int
+    batch: int
+    grad_accum: int
     fits: bool
     peak_bytes: int
     tokens_per_second: float | None
@@ -52,7 +60,7 @@ class PlanResult(Document, frozen=True, kw_only=True, tag="plan-result"):
     fits: bool
     plan: Plan
     prediction: Prediction
-    alternatives: tuple[Alternative, ...] = ()
+    alternatives: tuple[Alternative, ...] = ()  # those that fit first, fastest first
     fixes: tuple[Fix, ...] = ()
 
 
@@ -62,3 +70,12 @@ class Job(Record, frozen=True, kw_only=True):
     model: Model
     plan: Plan
     prediction: Prediction
+
+
+def plan_of(prediction: Prediction) -> Plan:
+    """The decisions behind a prediction."""
+    inputs: dict[str, Any] = {name: getattr(prediction, name) for name in ("model", "workload", "cluster")}
+    if prediction.layout:
+        return TrainingPlan(**structs.asdict(prediction.layout), **inputs)
+    assert prediction.placement
+    return GenerationPlan(**structs.asdict(prediction.placement), **inputs)

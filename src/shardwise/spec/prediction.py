@@ -86,6 +86,17 @@ class Fix(Record, frozen=True, kw_only=True):
     changes_result: bool = False  # whether what is learnt or generated changes too
 
 
+class Option(Record, frozen=True, kw_only=True):
+    """The fewest cards of one kind that do the job: a row of the answer to `--on any`."""
+
+    on: str  # as `--on` takes it
+    count: int
+    capacity_bytes: int  # of one card
+    peak_bytes: int
+    tokens_per_second: float | None
+    flags: str  # the set-up on these cards
+
+
 class Prediction(Document, frozen=True, kw_only=True, tag="prediction"):
     fits: bool
     peak_bytes: int  # on the fullest device
@@ -102,8 +113,10 @@ class Prediction(Document, frozen=True, kw_only=True, tag="prediction"):
     bill: Bill | None = None
     max_batch: int | None = None  # the largest that fits, all else equal; 0 if none does
     max_seq: int | None = None
+    model_max_seq: int | None = None  # the longest that the model was made for, where `max_seq` stops
     devices: tuple[DeviceMemory, ...]
-    fixes: tuple[Fix, ...] = ()
+    fixes: tuple[Fix, ...] = ()  # what would fit; if this fits already, what would save much memory
+    options: tuple[Option, ...] = ()  # under `--on any`, smallest first; the rest describes the first
     assumptions: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     method: Literal["model", "trace"] = "model"
@@ -117,3 +130,18 @@ class Prediction(Document, frozen=True, kw_only=True, tag="prediction"):
     def tightest(self) -> DeviceMemory:
         """The device that decides the verdict."""
         return min(self.devices, key=lambda device: device.spare_bytes)
+
+
+class Overview(Record, frozen=True, kw_only=True):
+    """The answer of `estimate` when no task is named."""
+
+    generate: Prediction
+    train: Prediction
+
+    @property
+    def fits(self) -> bool:
+        return self.generate.fits and self.train.fits
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.generate.warnings, *self.train.warnings)))

@@ -1,0 +1,72 @@
+"""From the arguments of a public function to a request."""
+
+from typing import Any
+
+from shardwise.hardware.cluster import resolve_cluster
+from shardwise.models.read import read_model
+from shardwise.search.defaults import with_model_defaults
+from shardwise.search.request import Request
+from shardwise.spec.errors import InputError
+from shardwise.spec.files import PathLike
+from shardwise.spec.model import Model
+from shardwise.spec.settings import Hardware, ModelRef, Settings
+from shardwise.spec.workload import Task
+
+ModelLike = PathLike | ModelRef | Model
+
+
+def model_of(model: ModelLike) -> Model:
+    return model if isinstance(model, Model) else read_model(model)
+
+
+def settings_of(settings: Settings | None) -> Settings:
+    if settings is None:
+        return Settings()
+    if not isinstance(settings, Settings):
+        raise InputError(
+            f"`settings` must be a Settings, not a {type(settings).__name__}",
+            'write it like Settings(task="train", seq=4096), and give devices as on="8xh100"',
+        )
+    if settings.price is not None and settings.tokens is None:
+        raise InputError("--price needs to know how many tokens to pay for", "add --tokens, such as --tokens 1B")
+    return settings
+
+
+def hardware_of(on: str | Hardware | None) -> Hardware:
+    return on if isinstance(on, Hardware) else Hardware(on=on)
+
+
+def wants_any(hardware: Hardware) -> bool:
+    return isinstance(hardware.on, str) and hardware.on.strip().lower() == "any"
+
+
+def make_request(
+    model: Model, settings: Settings, hardware: Hardware, task: Task, *, searches: bool, to_run: bool = False
+) -> Request:
+    notes: tuple[str, ...] = ()
+    if wants_any(hardware) and not to_run:  # any card will do until one is chosen
+        cluster = resolve_cluster(hardware.replace(on="gpu:1GiB"), task)
+    else:
+        if hardware.on is None and hardware.num_gpus is None:
+            changes, notes = _this_machine(settings, task, searches)
+            hardware = hardware.replace(**changes)
+        cluster = resolve_cluster(hardware, task, to_run=to_run)
+    merged = with_model_defaults(model, settings)
+    return Request(
+        model=model, asked=settings, settings=merged, task=task, hardware=hardware, cluster=cluster, notes=notes
+    )
+
+
+def _this_machine(settings: Settings, task: Task, searches: bool) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """With no devices listed, the degrees say how much of this machine to use."""
+    training = task == "train"
+    ranks = (settings.tp or 1) * ((settings.dp or 1) * (settings.pp or 1) if training else 1)
+    whole = training and settings.dp and (not searches or (settings.tp and settings.pp))
+    if ranks == 1 and not whole:
+        return {}, ()
+    gpus = resolve_cluster(None, task).count("gpu")
+    if not gpus and ranks > 1:
+        return {"on": f"{ranks}xcpu"}, (f"{ranks:,} CPU processes on this machine, as no --on lists devices",)
+    if whole and ranks < gpus:
+        return {"num_gpus": ranks}, (f"The first {ranks} of this machine's {gpus} GPUs, as no --on lists devices",)
+    return {}, ()

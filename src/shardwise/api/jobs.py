@@ -1,0 +1,144 @@
+"""How every running command starts: with a plan that suits the model, the flags and this machine."""
+
+import os
+from typing import cast
+
+from shardwise.api.answers import plan_result
+from shardwise.api.asking import ModelLike, hardware_of, make_request, model_of, settings_of
+from shardwise.api.plan_files import PlanLike, check_flags, check_model, plan_from, settings_in
+from shardwise.cost.offload import offloads
+from shardwise.cost.predict import predict_inference, predict_training
+from shardwise.hardware.cluster import check_runnable, describe
+from shardwise.search.estimator import Estimator
+from shardwise.search.fixes import find_fixes
+from shardwise.search.notes import annotated
+from shardwise.search.problem import Problem
+from shardwise.search.request import Request
+from shardwise.search.runnable import foreign_problems, missing_packages
+from shardwise.search.validity import require_valid
+from shardwise.spec.errors import DoesNotFitError, InputError
+from shardwise.spec.layout import Layout
+from shardwise.spec.model import Model
+from shardwise.spec.plan import GenerationPlan, Job, Plan, PlanResult, TrainingPlan, plan_of
+from shardwise.spec.prediction import Prediction
+from shardwise.spec.settings import Hardware, Settings
+from shardwise.spec.workload import Task
+
+
+def prepare(
+    model: ModelLike,
+    settings: Settings | None = None,
+    on: str | Hardware | None = None,
+    plan: PlanLike | None = None,
+    *,
+    task: Task | None,
+    force: bool = False,
+    offload: bool = True,
+    actual: Settings | None = None,
+) -> Job:
+    """Check `plan`, or make one around the settings. Raises `DoesNotFitError` unless it fits or is forced.
+
+    With no `task`, it is the plan's, or the settings', or training. `actual` holds facts of this run, such as the
+    real prompt's length: they replace the values of the plan and the settings, and never contradict them.
+    """
+    from shardwise.parallel.rank import is_main, torchrun_world
+    from shardwise.report.progress import warn
+
+    settings, hardware, read = settings_of(settings), hardware_of(on), model_of(model)
+    facts = actual.given() if actual else {}
+    if task and settings.task not in (None, task):
+        raise InputError(f"--task {settings.task} does not go with a command that runs {task}", "leave out --task")
+    world = torchrun_world() if (task or settings.task or "train") == "train" else None
+    if plan is None:
+        hardware = _launched_devices(hardware, world[1]) if world else hardware
+        task = cast(Task, task or settings.task or "train")
+        request = make_request(read, settings.replace(**facts), hardware, task, searches=True, to_run=not world)
+        _require_runnable(request)
+        result = plan_result(request.replace(offload=offload), limits=False)
+    else:
+        chosen = plan_from(plan)
+        if task not in (None, chosen.workload.task):
+            raise InputError(
+                f"the plan is for --task {chosen.workload.task}, and this command runs {task}",
+                f"make one with `shardwise plan MODEL --task {task} -o plan.json`",
+            )
+        if not offload and isinstance(chosen, GenerationPlan) and offloads(chosen.device_map, chosen.cluster):
+            raise InputError("--no-offload contradicts the plan, which offloads", "plan again with --no-offload")
+        request = planned_request(chosen, read, settings.replace(**dict.fromkeys(facts)), hardware).changed(**facts)
+        if not world:
+            request = request.replace(cluster=check_runnable(request.cluster))
+        result = _checked(request, chosen)
+    if is_main():
+        for warning in result.prediction.warnings:
+            warn(warning)
+    if not (result.fits or force):
+        way = f"try {result.fixes[0].flags}" if result.fixes else "see `shardwise plan MODEL --on any`"
+        raise DoesNotFitError("this would not fit, so nothing was started", f"{way}; --force runs it anyway", result)
+    return Job(model=read, plan=result.plan, prediction=result.prediction)
+
+
+def planned_request(plan: Plan, model: Model, settings: Settings, hardware: Hardware) -> Request:
+    """The request that a plan answers. Raises if the model or a flag contradicts it."""
+    check_model(plan, model)
+    check_flags(plan, model, settings, hardware)
+    held = settings_in(plan).replace(tokens=settings.tokens, price=settings.price)
+    return Request(
+        model=model.replace(defaults={}),
+        asked=held,
+        settings=held,
+        task=plan.workload.task,
+        hardware=hardware.replace(on=describe(plan.cluster), num_gpus=None),
+        cluster=plan.cluster,
+    )
+
+
+def planned_prediction(request: Request, plan: Plan, *, trace: bool = False, to_run: bool = False) -> Prediction:
+    """For the plan's split, under the request's workload and devices."""
+    model, workload, cluster = request.model, request.workload, request.cluster
+    split = plan.layout if isinstance(plan, TrainingPlan) else plan.placement.replace(batch=request.settings.batch)
+    if isinstance(plan, TrainingPlan):
+        require_valid(model, workload, plan.layout, cluster, to_run=to_run)
+    if trace or model.shape is None:
+        from shardwise.api.traced import traced
+
+        return annotated(request, traced(request, split), searched=False)
+    if isinstance(split, Layout):
+        prediction = predict_training(model, workload, split, cluster)
+    else:
+        prediction = predict_inference(model, workload, split, cluster)
+    if not prediction.fits:
+        prediction = prediction.replace(fixes=find_fixes(request, prediction, Estimator()))
+    return annotated(request, prediction, searched=False)
+
+
+def _checked(request: Request, plan: Plan) -> PlanResult:
+    _require_runnable(request)
+    prediction = planned_prediction(request, plan, to_run=True)
+    return PlanResult(fits=prediction.fits, plan=plan_of(prediction), prediction=prediction, fixes=prediction.fixes)
+
+
+def _require_runnable(request: Request) -> None:
+    workload = request.workload
+    problems = [*foreign_problems(request.model, workload, request.cluster), *missing_packages(workload)]
+    if request.task != "train" and (request.settings.tp or 1) > 1:
+        message = f"--task {request.task} does not run under --tp; `estimate` only describes it"
+        problems.append(Problem(message=message, hint="leave out --tp, and the blocks are spread over the devices"))
+    if problems:
+        raise problems[0].error()
+
+
+def _launched_devices(hardware: Hardware, world: int) -> Hardware:
+    """Under torchrun every process plans for itself, so all must see the same memory: the whole, not what is free."""
+    from shardwise.hardware.gpus import find_gpus
+    from shardwise.hardware.host import find_host
+    from shardwise.hardware.listing import parse_listing
+
+    if hardware.on is None and (gpus := find_gpus()) and hardware.num_gpus != 0:
+        gpu = min(gpus, key=lambda gpu: gpu.total_bytes)
+        return hardware.replace(on=f"{world}x{gpu.id}:{gpu.total_bytes}", num_gpus=None)
+    listed = parse_listing(f"{world}xcpu" if hardware.on is None else hardware.on)
+    if all(item.kind == "cpu" and item.cap_bytes is None for item in listed):
+        here = os.environ.get("LOCAL_WORLD_SIZE", "")
+        share = find_host().total_bytes // (int(here) or world if here.isdecimal() else world)
+        return hardware.replace(on=f"{sum(item.copies for item in listed)}xcpu:{share}", num_gpus=None)
+    return hardware

@@ -1,0 +1,146 @@
+"""Reads and writes plans, and checks one against the model and the flags that come with it."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from shardwise.hardware.cluster import describe, resolve_cluster
+from shardwise.hardware.listing import parse_listing
+from shardwise.search import wording
+from shardwise.search.defaults import UNUSED, resolve_workload
+from shardwise.spec.documents import decode_document, write_document
+from shardwise.spec.errors import InputError, shown
+from shardwise.spec.files import PathLike, read_json
+from shardwise.spec.hardware import Cluster
+from shardwise.spec.limits import MAX_DEVICES, MAX_DOCUMENT_BYTES
+from shardwise.spec.model import Model
+from shardwise.spec.plan import GenerationPlan, Plan, PlanResult, TrainingPlan
+from shardwise.spec.settings import Hardware, Settings, flag_of
+from shardwise.spec.units import parse_bytes
+
+PlanLike = Plan | PlanResult | PathLike
+
+_REMAKE = "make it with `shardwise plan MODEL -o plan.json`"
+
+
+def read_plan(path: PathLike) -> Plan:
+    """The plan in a file that `shardwise plan` wrote, with `-o` or with `--json`."""
+    origin = f"the plan {path}"
+    data = read_json(path, "plan", limit_bytes=MAX_DOCUMENT_BYTES)
+    if isinstance(inner := data.get("plan"), dict):
+        decode_document({"schema": data.get("schema", 1)}, dict, origin)
+        data = inner
+    if data.get("kind") not in ("training-plan", "generation-plan"):
+        decode_document({"schema": data.get("schema", 1)}, dict, origin)
+        what = f"a {data['kind']}" if isinstance(data.get("kind"), str) else "something else"
+        raise InputError(f"{path} holds {shown(what)[1:-1]}, not a plan", _REMAKE)
+    plan: Plan = decode_document(data, Plan, origin)
+    return _sound(plan, origin)
+
+
+def write_plan(plan: Plan | PlanResult, path: PathLike) -> None:
+    """Save a plan for `read_plan` and for `--plan`."""
+    write_document(path, plan_from(plan))
+
+
+def plan_from(plan: PlanLike) -> Plan:
+    if isinstance(plan, PlanResult):
+        return plan.plan
+    if isinstance(plan, TrainingPlan | GenerationPlan):
+        return _sound(plan, "the plan")
+    if not isinstance(plan, str | os.PathLike):
+        raise InputError(f"a plan is what `plan` returns, or the path of its file, not a {type(plan).__name__}")
+    return read_plan(plan)
+
+
+def settings_in(plan: Plan) -> Settings:
+    """The flags that would say the same."""
+    values = wording.setup_values(plan.workload, plan) | {"task": plan.workload.task, "tp": plan.tp}
+    return Settings(**values, kernels=plan.workload.kernels)
+
+
+def _sound(plan: Plan, origin: str) -> Plan:
+    """People edit plans, so their figures get the checks that flags get."""
+    try:
+        settings_in(plan)
+        if isinstance(plan, TrainingPlan):
+            Settings(virtual_stages=plan.virtual_stages)
+    except InputError as error:
+        raise InputError(f"{origin} has a bad value: {error.message}", error.hint) from error
+    groups = plan.cluster.groups
+    sizes_ok = all(g.count > 0 and g.device.capacity_bytes > 0 and g.device.reserve_bytes >= 0 for g in groups)
+    if not (sizes_ok and 0 < plan.cluster.count(plan.cluster.compute_kind) <= MAX_DEVICES):
+        raise InputError(f"{origin} lists no usable devices", _REMAKE)
+    if isinstance(plan, TrainingPlan) != (plan.workload.task == "train") or plan.cluster.gpus_per_node < 1:
+        raise InputError(f"{origin} contradicts itself", _REMAKE)
+    if isinstance(plan, GenerationPlan) and not plan.device_map:
+        raise InputError(f"{origin} has an empty device map", _REMAKE)
+    return plan
+
+
+def check_model(plan: Plan, model: Model) -> None:
+    made_for, given = plan.model, model.id
+    if made_for.fingerprint != given.fingerprint:
+        raise InputError(
+            f"the plan was made for another model: {shown(made_for.name)} ({made_for.model_type}, "
+            f"{made_for.blocks} blocks), whose sizes differ from those of {shown(given.name)} "
+            f"({given.model_type}, {given.blocks} blocks)",
+            "name that model, with any --set that it had, or plan again for this one",
+        )
+
+
+def check_flags(plan: Plan, model: Model, settings: Settings, hardware: Hardware) -> None:
+    """A flag beside a plan may repeat it, and may not contradict it."""
+    for name, given, planned in (*_setting_clashes(plan, model, settings), *_hardware_clashes(plan.cluster, hardware)):
+        has = f"no {flag_of(name)}" if planned is None else wording.flags({name: planned})
+        raise InputError(
+            f"{wording.flags({name: given})} contradicts the plan, which has {has}",
+            f"leave out {flag_of(name)}, or plan again with it",
+        )
+
+
+def _setting_clashes(plan: Plan, model: Model, settings: Settings) -> Iterator[tuple[str, Any, Any]]:
+    task = plan.workload.task
+    planned, given = settings_in(plan).given(), settings.given()
+    moot = {"tokens", "price", *UNUSED[task]}
+    if isinstance(plan, TrainingPlan):
+        planned |= {"global_batch": plan.global_batch, "virtual_stages": plan.virtual_stages}
+        moot |= {"shard", "sequence_parallel", "schedule"} - planned.keys()  # their degree is 1
+    if settings.precision:  # a bare `bf16` is spelt out first
+        bare = Settings(precision=settings.precision)
+        given["precision"] = resolve_workload(model, bare, plan.cluster, task).precision
+    for name, value in given.items():
+        if name not in moot and value != planned.get(name):
+            yield name, value, planned.get(name)
+
+
+def _hardware_clashes(cluster: Cluster, hardware: Hardware) -> Iterator[tuple[str, Any, Any]]:
+    if hardware.on is not None and not _lists(hardware.on, cluster):
+        yield "on", hardware.on, describe(cluster)
+    if hardware.num_gpus not in (None, cluster.count("gpu")):
+        yield "num_gpus", hardware.num_gpus, cluster.count("gpu")
+    reserve = cluster.main.reserve_bytes
+    if hardware.reserve is not None and parse_bytes(hardware.reserve, "--reserve", least=0) != reserve:
+        yield "reserve", hardware.reserve, reserve
+    asked = resolve_cluster(hardware.replace(on="gpu:1GiB", num_gpus=None), "train")
+    if hardware.gpus_per_node is not None and asked.gpus_per_node != cluster.gpus_per_node:
+        yield "gpus_per_node", hardware.gpus_per_node, cluster.gpus_per_node
+    network, peak = cluster.network_bytes_per_s, cluster.given_peak_flops
+    if hardware.network is not None and asked.network_bytes_per_s != network:
+        yield "network", hardware.network, network and f"{network / 1e9:g}GB/s"
+    if hardware.peak_tflops is not None and asked.given_peak_flops != peak:
+        yield "peak_tflops", hardware.peak_tflops, peak and peak / 1e12
+
+
+def _lists(on: str, cluster: Cluster) -> bool:
+    """Whether `on` names the devices of `cluster`. A size that it leaves out matches any."""
+    items = parse_listing(on)
+    for kind in ("gpu", "cpu", "disk"):
+        listed = [item for item in items if item.kind == kind for _ in range(item.copies)]
+        if len(listed) != cluster.count(kind):
+            return False
+        for item, device in zip(listed, cluster.devices(kind), strict=True):
+            size = item.cap_bytes and min(item.cap_bytes, item.card.memory_bytes if item.card else item.cap_bytes)
+            if (item.card and item.card.id != device.id) or size not in (None, device.capacity_bytes):
+                return False
+    return True

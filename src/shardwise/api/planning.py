@@ -1,0 +1,76 @@
+"""`estimate` describes the set-up that it is given; `plan` finds the best one."""
+
+from typing import cast
+
+from shardwise.api.answers import estimate_of, plan_result
+from shardwise.api.asking import ModelLike, hardware_of, make_request, model_of, settings_of
+from shardwise.api.jobs import planned_prediction, planned_request, prepare
+from shardwise.api.plan_files import PlanLike, plan_from
+from shardwise.search.changes import LORA_RANK
+from shardwise.search.defaults import UNUSED
+from shardwise.spec.model import Model
+from shardwise.spec.plan import PlanResult
+from shardwise.spec.prediction import Overview, Prediction
+from shardwise.spec.settings import Hardware, Settings
+from shardwise.spec.workload import Task
+
+__all__ = ["estimate", "plan", "prepare"]
+
+_ADAPTERS = ("lora", "lora_targets", "lora_dropout")
+
+
+def estimate(
+    model: ModelLike,
+    settings: Settings | None = None,
+    on: str | Hardware | None = None,
+    *,
+    plan: PlanLike | None = None,
+    trace: bool = False,
+) -> Prediction | Overview:
+    """Memory, FLOPs and time of the set-up that `settings` and the defaults describe, or of a `plan`.
+
+    With neither a task nor a plan, the answer is an `Overview` of generation and training. `trace` runs the real
+    model on fake tensors in place of the cost model, and needs the `run` extra.
+
+    >>> estimate("llama-3.1-8b", Settings(task="generate", seq="8k"), on="rtx-4090").fits
+    True
+    """
+    settings, hardware, read = settings_of(settings), hardware_of(on), model_of(model)
+    if plan is not None:
+        chosen = plan_from(plan)
+        return planned_prediction(planned_request(chosen, read, settings, hardware), chosen, trace=trace)
+    if settings.task is None:
+        return _overview(read, settings, hardware, trace)
+    request = make_request(read, settings, hardware, cast(Task, settings.task), searches=False)
+    return estimate_of(request, trace=trace)
+
+
+def plan(
+    model: ModelLike, settings: Settings | None = None, on: str | Hardware | None = None, *, offload: bool = True
+) -> PlanResult:
+    """The fastest set-up that fits, with whatever `settings` gives held fixed.
+
+    If none fits, `fits` is false and `fixes` lists the changes that would. With `offload=False`, a generation plan
+    keeps every weight on the devices that compute.
+
+    >>> plan("llama-3.1-8b", Settings(task="train", global_batch=64), on="8xh100").plan.global_batch
+    64
+    """
+    settings = settings_of(settings)
+    trains = settings.given().keys() & {*UNUSED["generate"], *_ADAPTERS, "tokens"}
+    task = cast(Task, settings.task or ("train" if trains else "generate"))
+    request = make_request(model_of(model), settings, hardware_of(on), task, searches=True).replace(offload=offload)
+    if settings.task is None:
+        request = request.replace(notes=(f"--task {task}, as none was given", *request.notes))
+    return plan_result(request)
+
+
+def _overview(model: Model, settings: Settings, hardware: Hardware, trace: bool) -> Overview:
+    def half(task: Task, left_out: tuple[str, ...], **added: int) -> Prediction:
+        own = settings.replace(**dict.fromkeys(left_out) | added)
+        return estimate_of(make_request(model, own, hardware, task, searches=False), trace=trace)
+
+    # Quantized weights can only be trained through adapters.
+    adapters = {"lora": LORA_RANK} if settings.quantize and not settings.lora else {}
+    train = half("train", UNUSED["train"], **adapters)
+    return Overview(generate=half("generate", (*UNUSED["generate"], *_ADAPTERS, "tokens", "price")), train=train)

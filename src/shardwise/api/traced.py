@@ -1,0 +1,63 @@
+"""Answers from a trace of the real model on fake tensors. A trace takes seconds, so little is searched."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from shardwise.report.progress import progress
+from shardwise.search.candidates import Candidates
+from shardwise.search.estimator import described_layout, described_placement
+from shardwise.search.losers import alternative
+from shardwise.search.placement import place
+from shardwise.search.request import Request
+from shardwise.spec.errors import require_extra
+from shardwise.spec.layout import Layout, Placement
+from shardwise.spec.model import Model
+from shardwise.spec.plan import Alternative
+from shardwise.spec.prediction import Prediction
+
+
+def traced_estimate(request: Request) -> Prediction:
+    return traced(request, described_layout(request) if request.task == "train" else described_placement(request))
+
+
+def traced(request: Request, split: Layout | Placement) -> Prediction:
+    """An empty device map is filled from the traced pieces."""
+    model, workload, cluster = request.model, request.workload, request.cluster
+    with _tracing(model):
+        from shardwise.probe import trace
+
+        if isinstance(split, Layout):
+            return trace.predict_training(model, workload, split, cluster)
+        if not split.device_map:
+            table = trace.pieces(
+                model, workload, cluster.compute_kind, batch=split.batch, prefill_chunk=split.prefill_chunk
+            )
+            split = split.replace(device_map=place(table, cluster, offload=request.offload))
+        return trace.predict_inference(model, workload, split, cluster)
+
+
+def traced_plan(request: Request) -> tuple[Prediction, tuple[Alternative, ...]]:
+    """The first that fits of a few layouts, from the fastest to the leanest."""
+    if request.task != "train":
+        return traced_estimate(request), ()
+    candidates = Candidates(request)
+    frames = candidates.frames()  # by sharding, and then by batch
+    unsharded = [frame for frame in frames if frame.shard == frames[0].shard]
+    sharded = next(frame for frame in frames if frame.shard == frames[-1].shard)
+    leanest = sharded.replace(recompute=candidates.savings(sharded)[1][-1])
+    tried: list[Prediction] = []
+    for layout in dict.fromkeys((unsharded[-1], unsharded[0], sharded, leanest)):
+        tried.append(traced(request, layout))
+        if tried[-1].fits:
+            break
+    best, *others = sorted(tried, key=lambda prediction: prediction.peak_bytes)
+    room = best.tightest.capacity_bytes - best.tightest.reserve_bytes
+    return best, tuple(alternative(other.layout, other.peak_bytes, room) for other in others if other.layout)
+
+
+@contextmanager
+def _tracing(model: Model) -> Iterator[None]:
+    kind = model.id.model_type
+    require_extra("run", "--trace" if model.shape else f"the model type {kind!r} has to be traced, which")
+    with progress("Tracing on fake tensors"):
+        yield

@@ -1,0 +1,41 @@
+"""`shardwise estimate`."""
+
+import click
+
+from shardwise.cli.flags import Command, flag, hardware_flags, model_flags, settings_flags
+from shardwise.cli.output import Output, output_flags
+from shardwise.spec.settings import Hardware, ModelRef, Settings
+
+EPILOG = """\b
+Examples:
+  shardwise estimate llama-3.1-8b --on rtx-4090
+  shardwise estimate llama-3.1-8b --task train --on rtx-4090 --lora 16 --seq 4k
+  shardwise estimate llama-3.1-70b --task generate --on any --seq 32k
+  shardwise estimate ./config.json --task train --on 64xh100 --tp 8 --tokens 1T
+
+Exit status: 0 if it fits, and 1 if not. Without --task, both must fit."""
+
+
+@click.command("estimate", cls=Command, epilog=EPILOG)
+@model_flags
+@flag("--plan", "plan_file", group="Model", metavar="FILE", help="Estimate this plan.")
+@flag("--trace", group="Model", is_flag=True, help="Run the real model on fake tensors, in place of the cost model.")
+@hardware_flags
+@settings_flags()
+@output_flags(html=True)
+def command(
+    model: ModelRef, plan_file: str | None, trace: bool, hardware: Hardware, settings: Settings, output: Output
+) -> int:
+    """Memory, FLOPs and time of the set-up that you describe.
+
+    MODEL is a preset, a Hub id, a folder or a config file. Without --task, this shows generation and training.
+    --on any lists the smallest set-ups that would do.
+    """
+    from shardwise.api.planning import estimate
+    from shardwise.report.progress import warn
+
+    answer = estimate(model, settings, hardware, plan=plan_file, trace=trace)
+    output.emit(answer)
+    for warning in answer.warnings:
+        warn(warning)
+    return 0 if answer.fits else 1

@@ -1,0 +1,66 @@
+"""`shardwise plan`."""
+
+import shlex
+from pathlib import Path
+
+import click
+
+from shardwise.cli.flags import Command, flag, hardware_flags, model_flags, settings_flags
+from shardwise.cli.output import Output, output_flags
+from shardwise.spec.files import check_writable
+from shardwise.spec.settings import Hardware, ModelRef, Settings
+
+EPILOG = """\b
+Examples:
+  shardwise plan llama-3.1-70b --task train --on 64xh100 --global-batch 512
+  shardwise plan llama-3.1-8b --task train --lora 16 --on any
+  shardwise plan llama-3.1-8b --on rtx-3060,cpu:32GiB --seq 8k -o plan.json
+
+Exit status: 0 if a set-up fits, and 1 if none does."""
+
+
+@click.command("plan", cls=Command, epilog=EPILOG)
+@model_flags
+@hardware_flags
+@flag("--no-offload", group="Hardware", is_flag=True, help="Refuse, in place of keeping weights in RAM or on disk.")
+@settings_flags()
+@flag("-o", "--output", "path", group="Output", metavar="FILE", help="Save the plan, for --plan.")
+@flag("--export", "folder", group="Output", metavar="DIR", help="Write it for transformers and accelerate.")
+@output_flags(html=True)
+def command(
+    model: ModelRef,
+    hardware: Hardware,
+    no_offload: bool,
+    settings: Settings,
+    path: str | None,
+    folder: str | None,
+    output: Output,
+) -> int:
+    """Find the fastest set-up that fits. Any flag that you give is held fixed.
+
+    MODEL is a preset, a Hub id, a folder or a config file. Without --task, this plans generation, unless a flag
+    speaks of training. --on any lists the smallest set-ups that would do.
+    """
+    from shardwise.api.export import export_plan
+    from shardwise.api.plan_files import write_plan
+    from shardwise.api.planning import plan
+    from shardwise.report.progress import say, warn
+
+    for target in (path, folder and Path(folder, "from_pretrained.json")):
+        if target is not None:
+            check_writable(target)
+    result = plan(model, settings, hardware, offload=not no_offload)
+    output.emit(result)
+    for warning in result.prediction.warnings:
+        warn(warning)
+    if not result.fits:
+        if path or folder:
+            warn("nothing fits, so no plan was written")
+        return 1
+    if path:
+        write_plan(result, path)
+        runner = {"train": "train", "generate": "generate", "forward": "measure"}[result.plan.workload.task]
+        say(f"Saved the plan. `shardwise {runner}` runs it with --plan {shlex.quote(path)}")
+    if folder:
+        say(f"Wrote {', '.join(map(str, export_plan(result, folder)))}")
+    return 0

@@ -1,0 +1,148 @@
+"""The answer of `estimate`: the verdict, the peak, the time, what would help, and what was assumed."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from shardwise.report import phrases
+from shardwise.report.memory import add_breakdown, add_devices, part_bars
+from shardwise.report.phrases import describe_setup, verdict
+from shardwise.report.sheet import Cell, Page, Sheet
+from shardwise.spec.prediction import PARTS, Fix, Overview, Prediction
+from shardwise.spec.units import format_bytes, format_figure
+
+__all__ = ["describe_setup", "overview_view", "prediction_view", "verdict"]
+
+MOST_FIXES = 6
+MOST_OPTIONS = 10
+OPTIONS_PER_COUNT = 3
+
+
+def prediction_view(prediction: Prediction) -> RenderableType:
+    def fill(sheet: Sheet) -> None:
+        add_verdict(sheet, prediction)
+        sheet.gap()
+        if prediction.options:
+            add_options(sheet, prediction)
+        else:
+            add_breakdown(sheet, prediction)
+            add_devices(sheet, prediction)
+        add_figures(sheet, prediction, "Set-up")
+        add_fixes(sheet, prediction)
+        add_assumptions(sheet, prediction.assumptions)
+
+    return Page(fill)
+
+
+def overview_view(overview: Overview) -> RenderableType:
+    halves = {"generation": overview.generate, "training": overview.train}
+
+    def fill(sheet: Sheet) -> None:
+        for name, prediction in halves.items():
+            sheet.line(verdict(prediction, name), _verdict_style(prediction))
+        sheet.gap()
+        _add_both_peaks(sheet, halves)
+        for label, prediction in zip(("Generate", "Train"), halves.values(), strict=True):
+            sheet.gap()
+            sheet.labelled(label, *_summary(prediction))
+        both = (*overview.generate.assumptions, *overview.train.assumptions)
+        add_assumptions(sheet, [phrases.model_words(overview.train), *dict.fromkeys(both)])
+
+    return Page(fill)
+
+
+def add_verdict(sheet: Sheet, prediction: Prediction) -> None:
+    sheet.line(verdict(prediction), _verdict_style(prediction))
+    sheet.line(f"{phrases.model_words(prediction)}: {phrases.task_words(prediction)}")
+
+
+def add_figures(sheet: Sheet, prediction: Prediction, setup_label: str) -> None:
+    sheet.gap()
+    if (setup := describe_setup(prediction)) != "batch 1" or setup_label != "Set-up":
+        sheet.labelled(setup_label, setup)
+    speed = phrases.speed_words(prediction)
+    aside = " if it fitted" if prediction.timing and not prediction.fits else ""
+    sheet.labelled("Time", speed + aside, phrases.bottleneck_words(prediction))
+    if prediction.bill:
+        sheet.labelled("Cost", phrases.bill_words(prediction.bill, prediction))
+    sheet.labelled("Room for", phrases.limit_words(prediction))
+
+
+def add_fixes(sheet: Sheet, prediction: Prediction) -> None:
+    fixes = prediction.fixes[:MOST_FIXES]
+    if fixes:
+        sheet.gap()
+        timed = any(fix.tokens_per_second for fix in fixes)
+        heading = ["To need less" if prediction.fits else "What would fit", "peak", "speed" * timed, ""]
+        sheet.columns([heading, *(_fix_row(fix, prediction) for fix in fixes)], right=(1, 2), heading=True)
+    if not prediction.fits and (not fixes or prediction.cluster.compute_kind == "cpu"):
+        sheet.gap()
+        sheet.line(_elsewhere(prediction))
+
+
+def add_options(sheet: Sheet, prediction: Prediction) -> None:
+    """For each number of cards, the smallest that do."""
+    by_count = [list(equal) for _, equal in groupby(prediction.options, key=lambda option: option.count)]
+    each = max(OPTIONS_PER_COUNT if len(by_count) < 4 else 2, MOST_OPTIONS // len(by_count))
+    options = [option for equal in by_count for option in equal[:each]][:MOST_OPTIONS]
+    rows: list[list[Cell]] = [["Smallest set-ups", "each card", "peak", "tokens/s"]]
+    for option in options:
+        rate = format_figure(option.tokens_per_second) if option.tokens_per_second else "-"
+        rows.append([f"--on {option.on}", format_bytes(option.capacity_bytes), format_bytes(option.peak_bytes), rate])
+    sheet.columns(rows, right=(1, 2, 3), heading=True)
+    if left_out := len(prediction.options) - len(options):
+        sheet.line(f"  and {left_out} more in --json", "dim")
+
+
+def add_assumptions(sheet: Sheet, assumptions: Iterable[str]) -> None:
+    sheet.gap()
+    sheet.labelled("Assumed", " ".join(f"{text.rstrip('.')}." for text in assumptions), style="dim")
+
+
+def _verdict_style(prediction: Prediction) -> str:
+    return "bold green" if prediction.fits else "bold red"
+
+
+def _fix_row(fix: Fix, prediction: Prediction) -> Sequence[Cell]:
+    speed = ""
+    if fix.tokens_per_second and prediction.tokens_per_second:
+        ratio = fix.tokens_per_second / prediction.tokens_per_second
+        speed = f"{ratio - 1:+z.0%}" if 0.1 <= ratio < 2 else f"×{format_figure(ratio)}"
+    return fix.flags, format_bytes(fix.peak_bytes), speed, Text("alters result" if fix.changes_result else "", "dim")
+
+
+def _elsewhere(prediction: Prediction) -> str:
+    if prediction.method == "trace":
+        return "A smaller --batch or --seq, or --lora and --recompute full in training, would need less."
+    return "`shardwise plan` with --on any lists the GPUs that would do."
+
+
+def _add_both_peaks(sheet: Sheet, halves: dict[str, Prediction]) -> None:
+    devices = [phrases.deciding_device(prediction) for prediction in halves.values()]
+    bars = [part_bars(device, (sheet.width - 48) // 2) for device in devices]
+    rows: list[list[Cell]] = [["", *(cell for name in halves for cell in (name, ""))]]
+    for part in (*PARTS, "peak"):
+        sizes = [device.parts.get(part, 0) if part in PARTS else device.peak_bytes for device in devices]
+        if any(sizes):
+            pairs = ((format_bytes(size) if size else "-", row[part]) for size, row in zip(sizes, bars, strict=True))
+            rows.append(["KV cache" if part == "cache" else part, *(cell for pair in pairs for cell in pair)])
+    rows.append(["allowance", *(cell for device in devices for cell in (format_bytes(device.reserve_bytes), ""))])
+    sheet.columns(rows, right=(1, 3), heading=True)
+
+
+def _summary(prediction: Prediction) -> list[str]:
+    """A half of the overview, in a few lines."""
+    setup = describe_setup(prediction)
+    lines = [phrases.task_words(prediction) + ("" if setup == "batch 1" else f", {setup}")]
+    if prediction.options:
+        smallest = [next(equal).on for _, equal in groupby(prediction.options, key=lambda option: option.count)]
+        lines.append(f"smallest set-ups: {', '.join(smallest[:4])}")
+    if prediction.fits:
+        lines.append(phrases.speed_words(prediction) if prediction.timing else "")
+        lines.append(phrases.bill_words(prediction.bill, prediction) if prediction.bill else "")
+        return [*lines, f"room for {limits}" if (limits := phrases.limit_words(prediction)) else ""]
+    kept = {fix.changes_result: fix for fix in reversed(prediction.fixes)}  # the first of either kind
+    fixes = [f"fits with {fix.flags} ({format_bytes(fix.peak_bytes)})" for fix in reversed(kept.values())]
+    return [*lines, *fixes, *([] if fixes and prediction.cluster.compute_kind == "gpu" else [_elsewhere(prediction)])]

@@ -1,0 +1,69 @@
+"""The bars of an answer: what makes up the peak, and how full each device is."""
+
+from rich.text import Text
+
+from shardwise.report.phrases import deciding_device, usable_bytes
+from shardwise.report.sheet import Cell, Sheet, bar
+from shardwise.spec.prediction import PARTS, DeviceMemory, Prediction
+from shardwise.spec.units import format_bytes
+
+MOST_DEVICE_ROWS = 6
+
+COLORS = {
+    "weights": "blue",
+    "gradients": "cyan",
+    "optimizer": "magenta",
+    "activations": "yellow",
+    "logits": "bright_magenta",
+    "cache": "bright_cyan",
+    "temporaries": "bright_black",
+}
+_BESIDE_BAR = 30  # columns that a row's label and figure take
+
+
+def part_bars(device: DeviceMemory, cells: int) -> dict[str, Text]:
+    """A bar for each part that starts where the one before it ends, and one for the whole peak."""
+    limit = usable_bytes(device)
+    scale = max(device.peak_bytes, limit, 1)
+    bars, start = {}, 0
+    for part in PARTS:
+        size = device.parts.get(part, 0)
+        bars[part] = bar(start, start + size, limit, scale, cells, COLORS[part])
+        start += size
+    return bars | {"peak": bar(0, device.peak_bytes, limit, scale, cells, "green" if device.fits else "")}
+
+
+def add_breakdown(sheet: Sheet, prediction: Prediction) -> None:
+    device = deciding_device(prediction)
+    bars = part_bars(device, sheet.width - _BESIDE_BAR)
+    rows: list[list[Cell]] = []
+    for part in PARTS:
+        if size := device.parts.get(part, 0):
+            rows.append(["KV cache" if part == "cache" else part, format_bytes(size), bars[part]])
+        elif later := device.state.get(part, 0):
+            rows.append([part, "0 B", Text(f"{format_bytes(later)} at another point of the step", "dim")])
+    rows.append([Text("peak", "bold"), Text(format_bytes(device.peak_bytes), "bold"), bars["peak"]])
+    left = f"leaves {format_bytes(usable_bytes(device))} of {format_bytes(device.capacity_bytes)} usable (│)"
+    rows.append(["allowance", format_bytes(device.reserve_bytes), Text(left, "dim")])
+    sheet.columns(rows, right=(1,))
+
+
+def add_devices(sheet: Sheet, prediction: Prediction) -> None:
+    """Each stage or placed device. Of many, the tightest and those at the ends."""
+    devices = prediction.devices
+    if len(devices) < 2:
+        return
+    shown = set(range(len(devices)))
+    if len(devices) > MOST_DEVICE_ROWS:
+        shown = {0, 1, len(devices) - 2, len(devices) - 1, devices.index(prediction.tightest)}
+    rows: list[list[Cell]] = [["Stages" if prediction.layout else "Devices", "blocks", "peak", "usable", ""]]
+    for index, device in enumerate(devices):
+        if index in shown:
+            limit = usable_bytes(device)
+            fill = bar(0, device.peak_bytes, limit, max(device.peak_bytes, limit, 1), sheet.width // 4, "green")
+            name = f"stage {index}" if prediction.layout else device.name
+            rows.append([name, str(device.blocks), format_bytes(device.peak_bytes), format_bytes(limit), fill])
+        elif index - 1 in shown:
+            rows.append(["...", "", "", "", ""])
+    sheet.gap()
+    sheet.columns(rows, right=(1, 2, 3), heading=True)

@@ -1,0 +1,138 @@
+"""The sentences of an answer."""
+
+from shardwise.cost.offload import device_places, is_streamed
+from shardwise.search.wording import layout_words
+from shardwise.spec.prediction import Bill, DeviceMemory, Prediction
+from shardwise.spec.units import byte_unit, format_bytes, format_count, format_figure, format_seconds
+
+LEAST_SHARE = 0.02  # of the time, for a part to be named
+_LONGEST_NAME = 48
+
+
+def usable_bytes(device: DeviceMemory) -> int:
+    return max(device.capacity_bytes - device.reserve_bytes, 0)
+
+
+def deciding_device(prediction: Prediction) -> DeviceMemory:
+    """The tightest device. While all fit, RAM and disk that only store weights do not count."""
+    stores = offloaded(prediction).values() if prediction.fits else ()
+    devices = [device for device in prediction.devices if not any(device is store for store in stores)]
+    return min(devices or prediction.devices, key=lambda device: device.spare_bytes)
+
+
+def offloaded(prediction: Prediction) -> dict[str, DeviceMemory]:
+    """The devices that hold weights which run elsewhere, under `RAM` and `disk`."""
+    placement, cluster = prediction.placement, prediction.cluster
+    if placement is None or placement.tp > 1:
+        return {}
+    places = zip(device_places(placement.device_map, cluster), prediction.devices, strict=False)
+    return {"RAM" if place == "cpu" else "disk": device for place, device in places if is_streamed(place, cluster)}
+
+
+def verdict(prediction: Prediction, subject: str = "") -> str:
+    """`Does not fit: 40.1 GiB needed, 23.0 usable on RTX 4090`."""
+    device = deciding_device(prediction)
+    stores = [name for name, store in offloaded(prediction).items() if store.parts["weights"]]
+    answer = "does not fit" if not prediction.fits else f"fits with {' and '.join(stores)}" if stores else "fits"
+    answer = f"{subject} {answer}".strip()
+    needed, usable = _pair(device.peak_bytes, usable_bytes(device))
+    return f"{answer[0].upper()}{answer[1:]}: {needed} needed, {usable} usable on {_where(prediction, device)}"
+
+
+def _pair(needed: int, usable: int) -> tuple[str, str]:
+    """Two sizes, with as many digits as it takes to show that the first is over."""
+    (unit, size), (other, _) = byte_unit(needed), byte_unit(usable)
+    if unit != other:
+        return format_bytes(needed), format_bytes(usable)
+    for digits in (1, 2, 3) if size > 1 else ():
+        first, second = (f"{count / size:,.{digits}f}" for count in (needed, usable))
+        if first != second or needed <= usable:
+            return f"{first} {unit}", second
+    return f"{needed:,} B", f"{usable:,}"
+
+
+def _where(prediction: Prediction, device: DeviceMemory) -> str:
+    cluster, split = prediction.cluster, prediction.layout or prediction.placement
+    count = prediction.layout.ranks if prediction.layout else split.tp if split else 1
+    kinds = [group.device for group in cluster.groups if group.device.kind == cluster.compute_kind]
+    if count == 1:
+        return device.name
+    if len({(kind.name, kind.capacity_bytes) for kind in kinds}) > 1:
+        return f"the smallest of {count:,} devices"
+    name = "CPU processes" if cluster.compute_kind == "cpu" else f"× {cluster.main.name}"
+    return f"{'each' if len(prediction.devices) == 1 else 'the fullest'} of {count:,} {name}"
+
+
+def model_words(prediction: Prediction) -> str:
+    name, total, active = prediction.model.name, prediction.parameters, prediction.active_parameters
+    name = name if len(name) <= _LONGEST_NAME else "..." + name[3 - _LONGEST_NAME :]
+    return f"{name} ({format_count(total)} parameters{f', {format_count(active)} active' if active < total else ''})"
+
+
+def task_words(prediction: Prediction) -> str:
+    """`LoRA training at 4,096 tokens, bf16-true`."""
+    workload = prediction.workload
+    weights = f"{workload.precision}{f', {workload.quantize}' if workload.quantize else ''}"
+    if workload.task == "train":
+        kind = f"LoRA (rank {workload.lora.rank})" if workload.lora else "full training"
+        return f"{kind} at {workload.seq:,} tokens, {weights}"
+    if workload.task == "forward":
+        return f"a forward pass over {workload.seq:,} tokens, {weights}"
+    return f"{workload.seq:,} tokens in, {workload.new_tokens:,} out, {weights}"
+
+
+def describe_setup(prediction: Prediction) -> str:
+    """`dp 2, ZeRO-3, batch 2, grad-accum 4, global batch 16`."""
+    if layout := prediction.layout:
+        accumulation = f", grad-accum {layout.grad_accum:,}" if layout.grad_accum > 1 else ""
+        whole = f", global batch {layout.global_batch:,}" if layout.global_batch > layout.batch else ""
+        return layout_words(layout).replace(f"batch {layout.batch}", f"batch {layout.batch}{accumulation}{whole}", 1)
+    placement = prediction.placement
+    assert placement
+    words = (
+        f"tp {placement.tp}" if placement.tp > 1 else "",
+        f"batch {placement.batch:,}",
+        f"prompt read in chunks of {placement.prefill_chunk:,}" if placement.prefill_chunk else "",
+    )
+    return ", ".join(filter(None, words))
+
+
+def speed_words(prediction: Prediction) -> str:
+    timing, rate = prediction.timing, prediction.tokens_per_second
+    if timing is None or rate is None:
+        known = "traced models" if prediction.method == "trace" else "this card; --on takes the names of known ones"
+        return f"not known for {known}"
+    if timing.first_token_seconds is not None and prediction.workload.task == "generate":
+        decode = timing.decode_tokens_per_second
+        words = f"first token in {format_seconds(timing.first_token_seconds)}"
+        words += f", then {format_figure(decode)} tokens/s" if decode else ""
+        return f"{words}; {format_seconds(timing.total_seconds)} in all"
+    mfu = f", {prediction.mfu:.0%} MFU" if prediction.mfu else ""
+    unit = "step" if prediction.workload.task == "train" else "pass"
+    return f"{format_seconds(timing.total_seconds)} a {unit}, {format_figure(rate)} tokens/s{mfu}"
+
+
+def bottleneck_words(prediction: Prediction) -> str:
+    if (timing := prediction.timing) is None or not timing.total_seconds:
+        return ""
+    shares = sorted(((seconds / timing.total_seconds, part) for part, seconds in timing.parts.items()), reverse=True)
+    (share, first), *rest = ((share, part.replace("_", " ")) for share, part in shares)
+    others = ", ".join(f"{part} {share:.0%}" for share, part in rest if share >= LEAST_SHARE)
+    return f"bound by {first} ({share:.0%}){'; ' if others else ''}{others}"
+
+
+def bill_words(bill: Bill, prediction: Prediction) -> str:
+    hours = f"{format_figure(bill.gpu_hours)} {prediction.cluster.compute_kind.upper()}-hours"
+    cost = "" if bill.cost is None else f", costing {bill.cost:,.{2 if bill.cost < 1000 else 0}f}"
+    return f"{format_count(bill.tokens)} tokens take {format_seconds(bill.days * 86400)} and {hours}{cost}"
+
+
+def limit_words(prediction: Prediction) -> str:
+    """The largest batch and the longest sequence that fit."""
+    batch, seq = prediction.max_batch, prediction.max_seq
+    if not (batch or seq):
+        return ""
+    noun = "a prompt" if prediction.workload.task == "generate" else "seq"
+    whole = " (the model's limit)" if seq == prediction.model_max_seq else ""
+    limits = (f"batch up to {batch:,}" if batch else "", f"{noun} up to {seq:,}{whole}" if seq else "")
+    return ", or ".join(filter(None, limits))

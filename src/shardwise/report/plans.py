@@ -1,0 +1,49 @@
+"""The answer of `plan`: the verdict, the set-up, and the runners-up with why each lost."""
+
+from rich.console import RenderableType
+
+from shardwise.report.answer import add_assumptions, add_figures, add_fixes, add_options, add_verdict
+from shardwise.report.memory import add_breakdown, add_devices
+from shardwise.report.sheet import Cell, Page, Sheet
+from shardwise.spec.plan import Alternative, PlanResult
+from shardwise.spec.units import format_bytes
+
+RUNNERS_UP = 3
+
+
+def plan_view(result: PlanResult) -> RenderableType:
+    prediction = result.prediction
+
+    def fill(sheet: Sheet) -> None:
+        add_verdict(sheet, prediction)
+        add_figures(sheet, prediction, "Plan" if result.fits else "Closest")
+        sheet.gap()
+        if prediction.options:
+            add_options(sheet, prediction)
+        else:
+            add_breakdown(sheet, prediction)
+            add_devices(sheet, prediction)
+            _add_runners_up(sheet, result)
+        add_fixes(sheet, prediction)
+        add_assumptions(sheet, prediction.assumptions)
+
+    return Page(fill)
+
+
+def _add_runners_up(sheet: Sheet, result: PlanResult) -> None:
+    if not (result.fits and result.alternatives):
+        return
+    rows: list[list[Cell]] = [[f"Runners-up, of {len(result.alternatives):,} tried", "peak", "why it lost"]]
+    rows += [[each.summary, format_bytes(each.peak_bytes), each.reason] for each in _telling(result)]
+    sheet.gap()
+    sheet.columns(rows, right=(1,), heading=True)
+
+
+def _telling(result: PlanResult) -> list[Alternative]:
+    """The best of each split of the devices, and then others; and the fastest of those that did not fit."""
+    fitting = [each for each in result.alternatives if each.fits]
+    by_split = {(each.dp, each.tp, each.pp): each for each in reversed(fitting)}
+    chosen = sorted(fitting, key=lambda each: each not in by_split.values())[:RUNNERS_UP]
+    too_large = [each for each in result.alternatives if not each.fits]
+    fastest = sorted(too_large, key=lambda each: -(each.tokens_per_second or 0))[:1]
+    return [*(each for each in fitting if each in chosen), *fastest]

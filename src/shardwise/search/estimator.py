@@ -1,0 +1,86 @@
+"""The set-up that the flags and the defaults describe, with no search."""
+
+from shardwise.cost import predict
+from shardwise.cost.inference_memory import pieces
+from shardwise.cost.offload import offloads
+from shardwise.search.defaults import length_limit, resolve_layout
+from shardwise.search.fitting import Fitter
+from shardwise.search.limits import largest
+from shardwise.search.placement import place, smallest_budget
+from shardwise.search.problem import Problem
+from shardwise.search.request import Request
+from shardwise.search.validity import require_valid, tensor_problems, workload_problems
+from shardwise.spec.layout import Layout, Placement
+from shardwise.spec.limits import MAX_DIMENSION
+from shardwise.spec.prediction import Prediction
+
+
+class Estimator:
+    searches = False
+
+    def spare_bytes(self, request: Request) -> int:
+        workload, cluster = request.workload, request.cluster
+        if request.task == "train":
+            fitter = Fitter(request.shape, workload, cluster)
+            return fitter.room_bytes - fitter.peak_bytes(described_layout(request))
+        bare = described_placement(request)
+        if bare.device_map:
+            return self.predict(request).tightest.spare_bytes
+        table = pieces(
+            request.shape, workload, cluster.compute_kind, batch=bare.batch, prefill_chunk=bare.prefill_chunk
+        )
+        return cluster.main.capacity_bytes - smallest_budget(table, cluster, offload=request.offload)
+
+    def predict(self, request: Request) -> Prediction:
+        model, workload, cluster = request.model, request.workload, request.cluster
+        if request.task == "train":
+            return predict.predict_training(model, workload, described_layout(request), cluster)
+        bare = described_placement(request)
+        if not bare.device_map:
+            kind = cluster.compute_kind
+            table = pieces(request.shape, workload, kind, batch=bare.batch, prefill_chunk=bare.prefill_chunk)
+            bare = bare.replace(device_map=place(table, cluster, offload=request.offload))
+        return predict.predict_inference(model, workload, bare, cluster)
+
+
+def described_layout(request: Request) -> Layout:
+    layout = resolve_layout(request.model, request.settings, request.cluster)
+    require_valid(request.model, request.workload, layout, request.cluster, to_run=False)
+    return layout
+
+
+def described_placement(request: Request) -> Placement:
+    """With an empty device map where there is a choice of devices to make."""
+    settings, cluster = request.settings, request.cluster
+    tp = settings.tp or 1
+    problems = [*workload_problems(request.model, request.workload), *tensor_problems(request.model, tp)]
+    if tp > request.devices:
+        message = f"--tp {tp} takes {tp} devices, and the list has {request.devices}"
+        problems.append(Problem(message=message, hint=f"use --on {tp}x{cluster.main.id}"))
+    if problems:
+        raise problems[0].error()
+    alone = tp > 1 or sum(group.count for group in cluster.groups) == 1
+    chunk = (settings.prefill_chunk or 0) if request.task == "generate" else 0
+    return Placement(
+        device_map={"": 0 if cluster.compute_kind == "gpu" else "cpu"} if alone else {},
+        batch=settings.batch or 1,
+        prefill_chunk=chunk,
+        tp=tp,
+    )
+
+
+def with_limits(request: Request, prediction: Prediction) -> Prediction:
+    """Adds the largest batch and the longest sequence that fit, each with all else as it is."""
+    split = prediction.layout or prediction.placement
+    assert split
+    if isinstance(split, Layout):
+        request = request.changed(batch=split.batch, grad_accum=split.grad_accum, global_batch=None)
+    else:  # what stays on the devices should stay there
+        resident = prediction.fits and not offloads(split.device_map, request.cluster)
+        request = request.changed(prefill_chunk=split.prefill_chunk).replace(offload=request.offload and not resident)
+    spare, limit, seq = Estimator().spare_bytes, length_limit(request.model), prediction.workload.seq
+    return prediction.replace(
+        max_batch=largest(lambda batch: spare(request.changed(batch=batch)), split.batch, MAX_DIMENSION),
+        max_seq=largest(lambda seq: spare(request.changed(seq=seq)), seq, max(limit or MAX_DIMENSION, seq)),
+        model_max_seq=limit,
+    )

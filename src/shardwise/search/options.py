@@ -1,0 +1,52 @@
+"""`--on any`: the smallest set-ups from the catalogue that do a job."""
+
+from collections.abc import Iterator
+
+from shardwise.search import wording
+from shardwise.search.request import Request, Solver
+from shardwise.spec.catalogue import Card
+from shardwise.spec.errors import InputError
+from shardwise.spec.prediction import Option, Prediction
+
+MOST_CARDS = 16_384  # the cluster that trained Llama 3.1 405B
+
+
+def fewest_cards(request: Request, card: Card, solver: Solver, at_least: int = 1) -> Request | None:
+    """The request on as few of `card` as do the job."""
+    for count in _counts(request):
+        if count >= at_least:
+            sized = request.changed(on=f"{count}x{card.id}" if count > 1 else card.id)
+            try:
+                if solver.spare_bytes(sized) >= 0:
+                    return sized
+            except InputError:  # the flags do not go with this many
+                continue
+    return None
+
+
+def option_of(request: Request, prediction: Prediction) -> Option:
+    layout, placement = prediction.layout, prediction.placement
+    chunk = {"prefill_chunk": placement.prefill_chunk} if placement and placement.prefill_chunk else {}
+    return Option(
+        on=request.hardware.on or "",
+        count=request.devices,
+        capacity_bytes=request.cluster.main.capacity_bytes,
+        peak_bytes=prediction.peak_bytes,
+        tokens_per_second=prediction.tokens_per_second,
+        flags=wording.flags(wording.layout_values(layout) if layout else chunk),
+    )
+
+
+def least_cards(request: Request) -> int:
+    """How many devices the degrees in the flags take."""
+    settings = request.settings
+    return (settings.tp or 1) * ((settings.dp or 1) * (settings.pp or 1) if request.task == "train" else 1)
+
+
+def _counts(request: Request) -> Iterator[int]:
+    """Any number within a node can hold a device map. Training, and whole nodes, come in powers of two."""
+    count = least_cards(request)
+    while count <= max(MOST_CARDS, least_cards(request)):
+        yield count
+        single_steps = request.task != "train" and count < request.cluster.gpus_per_node
+        count = count + 1 if single_steps else count * 2

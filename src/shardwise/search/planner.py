@@ -1,0 +1,56 @@
+"""The best set-up that a request leaves open."""
+
+from collections.abc import Sequence
+
+from shardwise.cost import predict
+from shardwise.cost.inference_memory import pieces
+from shardwise.cost.segments import Piece
+from shardwise.search.estimator import Estimator, described_placement
+from shardwise.search.layouts import LayoutSearch
+from shardwise.search.losers import alternatives
+from shardwise.search.placement import choose_placement, prefill_chunks
+from shardwise.search.request import Request
+from shardwise.spec.plan import Alternative
+from shardwise.spec.prediction import Prediction
+
+
+class Planner:
+    searches = True
+
+    def spare_bytes(self, request: Request) -> int:
+        if request.task == "train":
+            return LayoutSearch(request).spare_bytes()
+        chunk = request.settings.prefill_chunk
+        leanest = prefill_chunks(request.workload)[-1] if chunk is None else chunk
+        return Estimator().spare_bytes(request.changed(prefill_chunk=leanest))
+
+    def predict(self, request: Request) -> Prediction:
+        if request.task == "train":
+            best = LayoutSearch(request).run()[0]
+            return predict.predict_training(request.model, request.workload, best.layout, request.cluster)
+        return _best_placement(request)
+
+    def compare(self, request: Request) -> tuple[Prediction, tuple[Alternative, ...]]:
+        """The best set-up, and the layouts that lost to it."""
+        if request.task != "train":
+            return _best_placement(request), ()
+        search = LayoutSearch(request)
+        best, *others = search.run()
+        prediction = predict.predict_training(request.model, request.workload, best.layout, request.cluster)
+        return prediction, alternatives(search.fitter, best, others, prediction)
+
+
+def _best_placement(request: Request) -> Prediction:
+    workload, cluster = request.workload, request.cluster
+    bare = described_placement(request)
+    if bare.tp > 1:
+        return Estimator().predict(request)
+
+    def pieces_for(chunk: int) -> Sequence[Piece]:
+        return pieces(request.shape, workload, cluster.compute_kind, batch=bare.batch, prefill_chunk=chunk)
+
+    chunk = None if request.settings.prefill_chunk is None else bare.prefill_chunk
+    best = choose_placement(
+        pieces_for, workload, cluster, batch=bare.batch, prefill_chunk=chunk, offload=request.offload
+    )
+    return predict.predict_inference(request.model, workload, best, cluster)

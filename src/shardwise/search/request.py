@@ -1,0 +1,57 @@
+"""A question about one model, on some devices, and the two ways to answer it."""
+
+from typing import Any, Protocol
+
+from shardwise.hardware.cluster import resolve_cluster
+from shardwise.search.defaults import resolve_workload
+from shardwise.spec.hardware import Cluster
+from shardwise.spec.model import Model
+from shardwise.spec.prediction import Prediction
+from shardwise.spec.record import Record
+from shardwise.spec.settings import Hardware, Settings
+from shardwise.spec.shape import Shape
+from shardwise.spec.workload import Task, Workload
+
+
+class Request(Record, frozen=True, kw_only=True):
+    model: Model
+    asked: Settings  # the user's own
+    settings: Settings  # with those that the model's config implies
+    task: Task
+    hardware: Hardware  # as it was asked for
+    cluster: Cluster
+    offload: bool = True
+    notes: tuple[str, ...] = ()  # what was assumed in reading the question
+
+    @property
+    def workload(self) -> Workload:
+        return resolve_workload(self.model, self.settings, self.cluster, self.task)
+
+    @property
+    def shape(self) -> Shape:
+        assert self.model.shape, "only a described model is searched"
+        return self.model.shape
+
+    @property
+    def devices(self) -> int:
+        """How many compute."""
+        return self.cluster.count(self.cluster.compute_kind)
+
+    def changed(self, *, on: str | None = None, **settings: Any) -> "Request":
+        """The same question with more flags."""
+        request = self.replace(settings=self.settings.replace(**settings)) if settings else self
+        if on is None:
+            return request
+        hardware = self.hardware.replace(on=on, num_gpus=None)
+        return request.replace(hardware=hardware, cluster=resolve_cluster(hardware, self.task))
+
+
+class Solver(Protocol):
+    """Turns a request into a set-up: `estimate` by defaults, and `plan` by search. Bad input raises `InputError`."""
+
+    searches: bool
+
+    def spare_bytes(self, request: Request) -> int:
+        """What is left on the tightest device; below zero if it does not fit. Much quicker than `predict`."""
+
+    def predict(self, request: Request) -> Prediction: ...
