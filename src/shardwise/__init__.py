@@ -11,6 +11,11 @@ __version__ = "0.1.0"
 # Names load on first use, so that the command starts fast and a plain install never touches torch.
 _HOMES = {
     "DoesNotFitError": "spec.errors",
+    "Completion": "spec.generation",
+    "Decoding": "spec.generation",
+    "Generation": "spec.generation",
+    "generate": "api.generation",
+    "load": "api.loading",
     "GateResult": "spec.gate",
     "GateRules": "spec.gate",
     "GenerationPlan": "spec.plan",
@@ -21,24 +26,32 @@ _HOMES = {
     "Linear3D": "api.layers",
     "ModelRef": "spec.settings",
     "Overview": "spec.prediction",
+    "Pipelining": "spec.engine",
     "PlanResult": "spec.plan",
     "Prediction": "spec.prediction",
     "Settings": "spec.settings",
     "ShardwiseError": "spec.errors",
     "TrainingPlan": "spec.plan",
+    "Tuning": "spec.engine",
     "assert_no_regression": "api.gating",
     "estimate": "api.planning",
     "export_plan": "api.export",
     "gate": "api.gating",
+    "launch": "api.parallel",
+    "parallelize": "api.parallel",
+    "pipeline": "api.parallel",
     "plan": "api.planning",
     "read_plan": "api.plan_files",
     "write_plan": "api.plan_files",
 }
 
 __all__ = [
+    "Completion",
+    "Decoding",
     "DoesNotFitError",
     "GateResult",
     "GateRules",
+    "Generation",
     "GenerationPlan",
     "Hardware",
     "InputError",
@@ -47,15 +60,22 @@ __all__ = [
     "Linear3D",
     "ModelRef",
     "Overview",
+    "Pipelining",
     "PlanResult",
     "Prediction",
     "Settings",
     "ShardwiseError",
     "TrainingPlan",
+    "Tuning",
     "assert_no_regression",
     "estimate",
     "export_plan",
     "gate",
+    "generate",
+    "launch",
+    "load",
+    "parallelize",
+    "pipeline",
     "plan",
     "read_plan",
     "write_plan",
@@ -64,11 +84,16 @@ __all__ = [
 if TYPE_CHECKING:
     from shardwise.api.export import export_plan
     from shardwise.api.gating import assert_no_regression, gate
+    from shardwise.api.generation import generate
     from shardwise.api.layers import Linear2D, Linear2p5D, Linear3D
+    from shardwise.api.loading import load
+    from shardwise.api.parallel import launch, parallelize, pipeline
     from shardwise.api.plan_files import read_plan, write_plan
     from shardwise.api.planning import estimate, plan
+    from shardwise.spec.engine import Pipelining, Tuning
     from shardwise.spec.errors import DoesNotFitError, InputError, ShardwiseError
     from shardwise.spec.gate import GateResult, GateRules
+    from shardwise.spec.generation import Completion, Decoding, Generation
     from shardwise.spec.plan import GenerationPlan, PlanResult, TrainingPlan
     from shardwise.spec.prediction import Overview, Prediction
     from shardwise.spec.settings import Hardware, ModelRef, Settings

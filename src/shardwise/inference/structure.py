@@ -75,7 +75,9 @@ def _ends(model: nn.Module, blocks: list[str]) -> tuple[list[Named], list[Named]
         if name in blocks:
             seen += 1
         elif _size([part]):
-            learns = isinstance(part, nn.Parameter) or (isinstance(part, nn.Module) and any(True for _ in part.parameters()))
+            learns = isinstance(part, nn.Parameter) or (
+                isinstance(part, nn.Module) and any(True for _ in part.parameters())
+            )
             late = seen == len(blocks) and learns and not isinstance(part, nn.Embedding) and not _holds(part, embedding)
             (after if late or _holds(part, head) else before).append((name, part))
     before.sort(key=lambda named: not _holds(named[1], embedding))

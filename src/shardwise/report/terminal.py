@@ -14,9 +14,13 @@ VIEWS = {
     "Catalogue": "hardware:catalogue_view",
     "Detection": "hardware:detection_view",
     "GateResult": "gate:gate_view",
+    "Generation": "generation:generation_view",
+    "Placing": "generation:placing_view",
     "LmResult": "bench:lm_view",
     "TpResult": "bench:tp_view",
     "Measurement": "measured:measurement_view",
+    "Overview": "answer:overview_view",
+    "PlanResult": "plans:plan_view",
     "Prediction": "answer:prediction_view",
 }
 

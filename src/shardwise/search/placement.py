@@ -18,7 +18,7 @@ from shardwise.spec.workload import Workload
 # Room beyond this share of the largest card is not worth a hop to one more card.
 AMPLE_ROOM = 0.5
 # An embedding or head out of order costs a hop, so it must gain more room than this share of the largest card.
-ORDER_ROOM = 0.005
+ORDER_ROOM = 0.001
 # Below 64 tokens a chunk saves next to nothing, while each one is a whole pass over the weights.
 PREFILL_CHUNKS = (8192, 4096, 2048, 1024, 512, 256, 128, 64)
 # Chunks change the last bits of the logits, so they must cut the streamed bytes by at least this share.

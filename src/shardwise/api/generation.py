@@ -1,0 +1,259 @@
+"""`generate`: prompts in, text out, on whatever devices there are."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from shardwise.api.answers import plan_result
+from shardwise.api.asking import ModelLike, hardware_of, make_request, model_of, settings_of
+from shardwise.api.jobs import prepare
+from shardwise.api.loading import load_job
+from shardwise.api.plan_files import PlanLike, plan_from
+from shardwise.cost.offload import device_places, offloads
+from shardwise.models.hub import fetch
+from shardwise.report.progress import progress, warn
+from shardwise.spec.errors import InputError, require_extra, shown
+from shardwise.spec.generation import Completion, Decoding, Generation
+from shardwise.spec.measurement import Run
+from shardwise.spec.model import Model
+from shardwise.spec.plan import GenerationPlan, Job, PlanResult
+from shardwise.spec.prediction import Prediction
+from shardwise.spec.settings import Hardware, Settings
+
+if TYPE_CHECKING:
+    from shardwise.inference.decoding import Decoded
+    from shardwise.inference.prompts import Prompt
+
+MAX_BATCH = 64  # unless asked for more; by then arithmetic, not the weights' traffic, sets the pace
+
+OnText = Callable[[int, str], None]
+
+
+class Request(NamedTuple):
+    """All of a request but its prompts."""
+
+    model: ModelLike
+    settings: Settings | None = None
+    on: str | Hardware | None = None
+    plan: PlanLike | None = None
+    decoding: Decoding = Decoding()
+    offload: bool = True
+    force: bool = False
+    on_plan: Callable[[Prediction], None] | None = None  # called before any weight is downloaded or read
+
+
+def generate(
+    model: ModelLike,
+    prompts: "Prompt | Sequence[Prompt]",
+    settings: Settings | None = None,
+    on: str | Hardware | None = None,
+    plan: PlanLike | None = None,
+    *,
+    decoding: Decoding | None = None,
+    on_text: OnText | None = None,
+    offload: bool = True,
+    force: bool = False,
+) -> Generation:
+    """Answer one prompt or several. Each is text, a list of chat messages, or a list of token ids.
+
+    The plan is made for these prompts' length and number. `on_text(index, text)` is given each answer as it grows.
+    """
+    return answer(Request(model, settings, on, plan, decoding or Decoding(), offload, force), prompts, on_text)
+
+
+def answer(request: Request, prompts: "Prompt | Sequence[Prompt]", on_text: OnText | None) -> Generation:
+    session = _Session(request)
+    encoded = [session.encode(prompt) for prompt in _listed(prompts)]
+    longest = max(map(len, encoded))
+    session.start(Settings(seq=longest, batch=_batch(request, session.model, len(encoded), longest)))
+    # Prompts of like length go together, so that little is padding. The longest go first, to fail early if at all.
+    size = session.plan.batch
+    order = sorted(range(len(encoded)), key=lambda index: -len(encoded[index]) if len(encoded) > size > 1 else 0)
+    outputs: dict[int, Completion] = {}
+    with session.measured(), progress("Generating", len(order), unit="prompts", enabled=len(order) > size) as bar:
+        for start in range(0, len(order), size):
+            indices = order[start : start + size]
+            relay = on_text and (lambda row, text, indices=indices: on_text(indices[row], text))
+            outputs |= zip(indices, session.run([encoded[index] for index in indices], relay), strict=True)
+            bar.advance(len(indices))
+    return session.result([outputs[index] for index in range(len(encoded))])
+
+
+class Chat:
+    """A conversation. Room is kept for `seq` tokens of history, and the oldest turns make way for new ones."""
+
+    def __init__(self, request: Request) -> None:
+        self._session = _Session(request)
+        self._session.encode([{"role": "user", "content": "Hello"}])  # a model that cannot chat fails before it loads
+        self._session.start(Settings(batch=1))
+        self._messages: list[dict[str, str]] = []
+        self._outputs: list[Completion] = []
+
+    def reply(self, text: str, on_text: OnText | None) -> None:
+        messages = [*self._messages, {"role": "user", "content": text}]
+        room = self._session.plan.workload.seq
+        while len(ids := self._session.encode(messages)) > room:
+            if len(messages) == 1:
+                raise InputError(f"that message has {len(ids):,} tokens, and there is room for {room:,}", "raise --seq")
+            messages = messages[2:]
+        if len(messages) <= len(self._messages):
+            warn(f"the oldest turns were dropped, to stay within {room:,} tokens (--seq)")
+        with self._session.measured():
+            self._outputs += self._session.run([ids], on_text)
+        self._messages = [*messages, {"role": "assistant", "content": self._outputs[-1].text}]
+
+    def clear(self) -> None:
+        self._messages = []
+
+    def result(self) -> Generation:
+        return self._session.result(self._outputs)
+
+
+class _Session:
+    """A model from its tokenizer to its last token, with the figures gathered on the way."""
+
+    def __init__(self, request: Request) -> None:
+        require_extra("run", "generate")
+        from shardwise.inference import decoding, host, loading, prompts  # noqa: F401 (imports do not count as use)
+
+        if not isinstance(request.decoding, Decoding):
+            raise InputError(f"`decoding` must be a shardwise.Decoding, not {shown(request.decoding)}")
+        self._request = request
+        self.model = model_of(request.model)
+        self._imports_bytes = host.resident_bytes()
+        folder = fetch(self.model, weights=False)
+        self._tokenizer = prompts.load_tokenizer(folder, trust_remote_code=self.model.trust_remote_code)
+        self._batches: list[Decoded] = []
+        self._peaks: dict[Any, int] = {}
+        self._resident_bytes = self._grown_bytes = 0
+
+    def encode(self, prompt: "Prompt") -> list[int]:
+        from shardwise.inference.prompts import encode
+
+        ids = encode(prompt, self._tokenizer, self._request.decoding)
+        vocab = self.model.shape.vocab if self.model.shape else self.model.config.get("vocab_size")
+        if strange := [token for token in ids if token < 0 or (vocab and token >= vocab)]:
+            raise InputError(
+                f"the prompt holds the token id {strange[0]:,}, and the model knows 0 to {(vocab or 0) - 1:,}",
+                "check that the tokenizer belongs to this model",
+            )
+        return ids
+
+    def start(self, actual: Settings) -> None:
+        import torch
+
+        from shardwise.inference.decoding import Decoder
+
+        request, settings = self._request, settings_of(self._request.settings)
+        if request.decoding.stop and self._tokenizer is None:
+            raise InputError("--stop needs a tokenizer, and the model's folder holds none")
+        self._job: Job = prepare(
+            self.model,
+            settings,
+            request.on,
+            request.plan,
+            task="generate",
+            force=request.force,
+            offload=request.offload,
+            actual=actual.replace(new_tokens=settings.new_tokens),
+        )
+        assert isinstance(self._job.plan, GenerationPlan)
+        self.plan = self._job.plan
+        if request.on_plan:
+            request.on_plan(self._job.prediction)
+        started = time.perf_counter()
+        self._loaded = load_job(self._job, {}, {}, quiet=request.on_plan is None)
+        self._load_seconds = time.perf_counter() - started
+        if not self._loaded.model.can_generate():
+            raise InputError(
+                f"{type(self._loaded.model).__name__} has no `generate`", "its class must inherit GenerationMixin"
+            )
+        self._decoder = Decoder(self._loaded.model, self._tokenizer, request.decoding, self.plan.workload.new_tokens)
+        if request.decoding.seed is not None:
+            torch.manual_seed(request.decoding.seed)
+
+    def run(self, prompts: Sequence[Sequence[int]], on_text: OnText | None) -> list[Completion]:
+        self._batches.append(self._decoder.run(prompts, on_text))
+        return self._batches[-1].completions
+
+    @contextlib.contextmanager
+    def measured(self) -> Iterator[None]:
+        from shardwise.inference.host import Watch
+        from shardwise.meter.memory import MemoryMeter
+
+        with contextlib.ExitStack() as stack:
+            watch = stack.enter_context(Watch())
+            gpus = [(place, device) for place, device in self._loaded.target.devices.items() if place != "cpu"]
+            meters = {place: stack.enter_context(MemoryMeter(device)) for place, device in gpus}
+            yield
+        self._resident_bytes = max(self._resident_bytes, watch.peak_bytes - self._imports_bytes)
+        peaks = {place: meter.peak_bytes for place, meter in meters.items()}
+        for place, peak in {**peaks, "cpu": self._loaded.ram_bytes() + watch.growth_bytes * (not gpus)}.items():
+            self._peaks[place] = max(self._peaks.get(place, 0), peak)
+
+    def result(self, outputs: Sequence[Completion]) -> Generation:
+        from shardwise.meter.machine import describe_machine
+
+        plan, batches, streamer = self.plan, self._batches, self._loaded.streamer
+        tokens = sum(len(output.token_ids) for output in outputs)
+        decode_seconds = sum(batch.decode_seconds for batch in batches)
+        seconds = decode_seconds + sum(batch.first_token_seconds for batch in batches)
+        places = [place for place in device_places(plan.device_map, plan.cluster) if place != "disk"]
+        peaks = tuple(self._peaks.get(place, 0) for place in places)
+        longest = max(batches, key=lambda batch: max(each.prompt_tokens for each in batch.completions), default=None)
+        return Generation(
+            command="generate",
+            subject={
+                "model": plan.model.fingerprint,
+                "batch": plan.batch,
+                **{name: getattr(plan.workload, name) for name in ("seq", "new_tokens", "precision", "quantize")},
+            },
+            runs=(Run(tokens_per_second=tokens / seconds, peak_bytes=peaks),) if batches else (),
+            prediction=self._job.prediction,
+            machine=describe_machine(self._loaded.target.devices.values()),
+            outputs=tuple(outputs),
+            load_seconds=self._load_seconds,
+            first_token_seconds=longest.first_token_seconds if longest else None,
+            decode_tokens_per_second=(tokens - len(outputs)) / decode_seconds if decode_seconds else None,
+            resident_bytes=self._resident_bytes,
+            reading=streamer.disk.reading if streamer and streamer.disk else None,
+        )
+
+
+def _listed(prompts: Any) -> list[Any]:
+    """One prompt or many, as many."""
+    if isinstance(prompts, str):
+        return [prompts]
+    items = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    if not isinstance(items, Sequence) or not items:
+        raise InputError(f"there is no prompt in {shown(prompts)}", "give some text, or a list of texts")
+    return [items] if isinstance(items[0], int | dict) else list(items)
+
+
+def _batch(request: Request, model: Model, count: int, longest: int) -> int:
+    """How many prompts share a pass over the weights: all of them, unless fewer are faster or only fewer fit."""
+    settings = settings_of(request.settings)
+    if request.decoding.prompt_lookup:
+        if min(settings.batch or 1, count) > 1:
+            raise InputError("--prompt-lookup takes one prompt at a time", "leave out --batch")
+        return 1
+    if settings.batch or request.plan is not None:
+        return min(count, settings.batch or plan_from(request.plan).batch)  # type: ignore[arg-type]
+
+    def planned(batch: int) -> PlanResult:
+        asked = settings.replace(seq=longest, batch=batch)
+        question = make_request(model, asked, hardware_of(request.on), "generate", searches=True, to_run=True)
+        return plan_result(question.replace(offload=request.offload), limits=False)
+
+    batch = min(count, MAX_BATCH)
+    larger = planned(batch) if batch > 1 else None
+    while larger and batch > 1:
+        assert isinstance(larger.plan, GenerationPlan)
+        if larger.fits and not offloads(larger.plan.device_map, larger.plan.cluster):
+            break
+        smaller = planned(half := -(-batch // 2))
+        if larger.fits and (smaller.prediction.tokens_per_second or 0) <= (larger.prediction.tokens_per_second or 0):
+            break
+        batch, larger = half, smaller
+    return batch

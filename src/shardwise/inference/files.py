@@ -1,0 +1,153 @@
+"""Reads weights where they lie: through a mapping, through the page cache, or past it."""
+
+import contextlib
+import errno
+import functools
+import math
+import mmap
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from shardwise.spec.errors import RunError
+from shardwise.spec.units import MiB
+
+SECTOR_BYTES = 4096  # direct reads start, end and land on multiples of this
+FOLIO_BYTES = 2 * MiB  # Linux may map this much of a file around a page that is touched
+_MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23  # Linux 5.14; Python has no names for them
+
+
+def round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
+def private_memory(size_bytes: int) -> mmap.mmap:
+    """Page-aligned memory outside malloc, which returns to the system when dropped. It is resident from the start."""
+    if sys.platform != "linux":
+        return mmap.mmap(-1, max(size_bytes, 1))
+    memory = mmap.mmap(-1, max(size_bytes, 1), flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # huge pages make direct reads cheaper, where the kernel has them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory.madvise(_MADV_POPULATE_WRITE)
+    return memory
+
+
+def tensor_in(memory: mmap.mmap, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=offset).view(shape)
+
+
+class WeightFile:
+    """One file, held open, so that deleting or replacing it does not disturb a loaded model."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptors = [os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))]
+        self._stamp = self._stamp_now()
+        self._lock = threading.Lock()
+
+    def __del__(self) -> None:
+        for descriptor in getattr(self, "_descriptors", ()):
+            os.close(descriptor)
+
+    def _stamp_now(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptors[0])
+        return status.st_size, status.st_mtime_ns
+
+    def check(self) -> None:
+        """A file that was rewritten would give other weights, and a cut one would end the process with SIGBUS."""
+        if self._stamp_now() != self._stamp:
+            raise self._changed()
+
+    def _changed(self) -> RunError:
+        return RunError(f"{self.path} changed while the model was streaming from it", "load the model again")
+
+    @functools.cached_property
+    def mapping(self) -> mmap.mmap | None:
+        """The whole file, or None where mapped pages could not be given back one piece at a time."""
+        if sys.platform != "linux":
+            return None
+        try:
+            return mmap.mmap(self._descriptors[0], 0, access=mmap.ACCESS_COPY)
+        except OSError:
+            return None
+
+    def map_in(self, start: int, stop: int) -> None:
+        """One call in place of a fault for every few pages. Older kernels refuse, and take the faults."""
+        self._advise(_MADV_POPULATE_READ, start, stop, mmap.PAGESIZE)
+
+    def map_out(self, start: int, stop: int) -> None:
+        self._advise(mmap.MADV_DONTNEED, start, stop, FOLIO_BYTES)
+
+    def _advise(self, advice: int, start: int, stop: int, unit: int) -> None:
+        assert self.mapping is not None
+        start -= start % unit
+        with contextlib.suppress(OSError):
+            self.mapping.madvise(advice, start, round_up(stop, unit) - start)
+
+    def read(self, target: memoryview, offset: int) -> None:
+        """Fill `target`, through the page cache."""
+        done = 0
+        while done < len(target):
+            if hasattr(os, "preadv"):
+                count = os.preadv(self._descriptors[0], [target[done:]], offset + done)
+            else:
+                with self._lock, open(self._descriptors[0], "rb", buffering=0, closefd=False) as file:
+                    file.seek(offset + done)
+                    count = file.readinto(target[done:])
+            if not count:
+                raise self._changed()
+            done += count
+
+    def read_sectors(self, target: memoryview, offset: int, *, direct: bool) -> None:
+        """Fill `target`, as far as the file goes. Both start on a sector; `direct` asks to pass the page cache by."""
+        wanted = min(len(target), self._stamp[0] - offset)
+        done = 0
+        if direct and (descriptor := self._direct) is not None:
+            try:
+                done = os.preadv(descriptor, [target], offset)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise RunError(f"cannot read {self.path}: {error.strerror}") from error
+                self._direct = None  # the file system took the flag, but not the read
+        self.read(target[done:wanted], offset + done)
+
+    @functools.cached_property
+    def _direct(self) -> int | None:
+        """The same open file once more, for direct reads. None where the system or the file system has none."""
+        try:
+            descriptor = os.open(f"/proc/self/fd/{self._descriptors[0]}", os.O_RDONLY | os.O_DIRECT)
+        except (AttributeError, OSError):
+            return None
+        self._descriptors.append(descriptor)
+        return descriptor
+
+
+class Extent(NamedTuple):
+    """A tensor that lies in a file as plain, contiguous bytes."""
+
+    file: WeightFile
+    offset: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def count_elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def stop(self) -> int:
+        return self.offset + self.count_elements * self.dtype.itemsize
+
+    def elements(self, start: int, stop: int) -> "Extent":
+        """A stretch of the flattened tensor."""
+        count = min(stop, self.count_elements) - start
+        return self._replace(offset=self.offset + start * self.dtype.itemsize, shape=(count,))
+
+    def rows(self, start: int, stop: int) -> "Extent":
+        width = math.prod(self.shape[1:])
+        stop = min(stop, self.shape[0])
+        return self.elements(start * width, stop * width)._replace(shape=(stop - start, *self.shape[1:]))

@@ -1,0 +1,266 @@
+"""From a plan and a folder to a transformers model that lies as planned."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from accelerate import dispatch_model
+
+from shardwise.checkpoint.matching import match_weights
+from shardwise.checkpoint.skeleton import build_skeleton, transformers_config
+from shardwise.checkpoint.tensors import StoredTensor
+from shardwise.checkpoint.weights import open_weights
+from shardwise.cost.offload import device_places, main_place, offloads, place_of
+from shardwise.hardware.host import find_host
+from shardwise.inference import host, quantized
+from shardwise.inference.conversion import cache_for, converted, with_extents
+from shardwise.inference.deferred import Deferred
+from shardwise.inference.disk import Reading, forced_reading
+from shardwise.inference.files import Extent
+from shardwise.inference.sources import Weight
+from shardwise.inference.spreading import home, prove, spread
+from shardwise.inference.streaming import Streamer, Target, complete, slots
+from shardwise.inference.structure import find_blocks
+from shardwise.meter.tensors import held_bytes
+from shardwise.report.progress import progress, say, warn
+from shardwise.spec.errors import InputError
+from shardwise.spec.files import read_json
+from shardwise.spec.home import cache_folder
+from shardwise.spec.layout import Place
+from shardwise.spec.limits import MAX_CONFIG_BYTES
+from shardwise.spec.plan import GenerationPlan, Job
+
+# Left to itself, malloc was seen to keep up to twice what is alive beside the weights. With more room it does no harm.
+SLACK_FACTOR = 4
+PROBE_TOKENS = 2  # the second step is the first that reads a cache
+_CPU = torch.device("cpu")
+
+
+class Loaded(NamedTuple):
+    model: Any
+    streamer: Streamer | None  # None where transformers read the weights itself
+    target: Target
+
+    def ram_bytes(self) -> int:
+        """What weights and staging take in RAM."""
+        if self.streamer is None:
+            return held_bytes(self.model, device=_CPU)
+        return self.streamer.ram_bytes
+
+
+def load_model(job: Job, path: Path, options: Mapping[str, Any], *, quiet: bool = False) -> Loaded:
+    """`options` go to `from_pretrained`. Every header is checked against the model before any weight is read."""
+    plan = job.plan
+    assert isinstance(plan, GenerationPlan)
+    files = open_weights(path)
+    for warning in files.warnings:
+        warn(warning)
+    folder = files.assets or (path if path.is_dir() else path.parent)
+    dtype, target = getattr(torch, plan.workload.weight_dtype), _target(job, plan)
+    if _is_tight(job, plan):
+        host.return_freed_memory()
+    config = transformers_config(job.model, folder)
+    skeleton = build_skeleton(
+        config,
+        dtype=dtype,
+        attention=options.get("attn_implementation") or _attention(plan),
+        trust_remote_code=job.model.trust_remote_code,
+    )
+    _check_map(skeleton, plan.device_map)
+    if job.model.shape is None and not quiet:
+        block = type(skeleton.get_submodule(find_blocks(skeleton)[0])).__name__
+        say(f"Each {block} stays whole; --set block_class=NAME chooses another class.")
+    options = {"attn_implementation": skeleton.config._attn_implementation, **options, "dtype": dtype}
+    with torch.inference_mode(False):
+        if getattr(config, "quantization_config", None):
+            loaded = Loaded(_prequantized(skeleton, folder, plan, options), None, target)
+        else:
+            stored = match_weights(files, skeleton)
+            cache = cache_for(files.files, job.model.config, plan.workload.quantize and (plan.workload.quantize, dtype))
+            loaded = _Loader(job, skeleton, options, quiet).load(stored, target, cache)
+    _set_generation_config(loaded.model, folder, plan, options)
+    if len(target.devices) > 1 and not type(loaded.model).__module__.startswith("transformers.models."):
+        tokens = torch.zeros((1, PROBE_TOKENS), dtype=torch.long, device=home(loaded.model))
+        lengths = {"min_new_tokens": PROBE_TOKENS, "max_new_tokens": PROBE_TOKENS}
+        prove(loaded.model, target, lambda: loaded.model.generate(tokens, do_sample=False, **lengths))
+    return loaded
+
+
+class _Loader(NamedTuple):
+    job: Job
+    skeleton: Any
+    options: dict[str, Any]
+    quiet: bool
+
+    def load(self, stored: dict[str, StoredTensor], target: Target, cache: Path) -> Loaded:
+        method = self.job.plan.workload.quantize
+        target = self._with_untied_tables_on_disk(target)
+        streams = any(place not in target.devices for place in target.device_map.values())
+        if method:
+            quantized.require_bitsandbytes()
+        if method and not streams:
+            return Loaded(self._quantized_by_transformers(stored, target), None, target)
+        if "quantization_config" in self.options:
+            raise InputError(
+                "a `quantization_config` cannot be applied to weights that are streamed",
+                'use Settings(quantize="nf4") or "int8", or devices that hold the whole model',
+            )
+        # transformers builds the model around placeholders that take no memory. So its options, dtypes and computed
+        # buffers are what they would be under `from_pretrained`, and the weights are read with nothing held twice.
+        marks = enumerate(self._distinct().items())  # unequal values, or it would tie what the files keep apart
+        model = self._built(
+            {name: torch.full((), at % 128).to(like.dtype).expand(like.shape) for at, (name, like) in marks}
+        )
+        if method:
+            stored = quantized.pack_blocks(model, stored, method, target.devices[target.main])
+        weights = complete(model, with_extents(stored, {slot.name: slot.like.dtype for slot in slots(model)}), target)
+        packed = {id(weight) for weight in weights.values() if method and weight.dtype == torch.uint8}
+        weights = converted(
+            weights, lambda name: place_of(name, target.device_map) == "disk" or id(weights[name]) in packed, cache
+        )
+        streamer = Streamer(model, weights, target)
+        with progress("Loading weights", unit="bytes", enabled=not self.quiet) as bar:
+            streamer.attach(forced_reading() or self._reading(weights, target), bar.advance)
+        if streams and target.main != "cpu":
+            spread(model, target)
+        elif len(target.devices) > 1:
+            dispatch_model(model, dict(target.device_map), skip_keys=model._skip_keys_device_placement)
+        model.hf_device_map = dict(target.device_map)
+        return Loaded(model, streamer, target)
+
+    def _distinct(self) -> dict[str, torch.Tensor]:
+        """The skeleton's saved tensors, a tied one under its first name only."""
+        first: dict[int, tuple[str, torch.Tensor]] = {}
+        for name, tensor in self.skeleton.state_dict(keep_vars=True).items():
+            first.setdefault(id(tensor), (name, tensor))
+        return dict(first.values())
+
+    def _built(self, state: dict[str, torch.Tensor], **more: Any) -> Any:
+        with _explained():
+            model = type(self.skeleton).from_pretrained(
+                None, config=self.skeleton.config, state_dict=state, **{**more, **self.options}
+            )
+        model.name_or_path = model.config.name_or_path = self.skeleton.config.name_or_path
+        return model
+
+    def _quantized_by_transformers(self, stored: dict[str, StoredTensor], target: Target) -> Any:
+        method = self.job.plan.workload.quantize
+        assert method
+        state: dict[str, torch.Tensor] = {
+            name: Deferred(Weight(stored[name], stored[name].shape, stored[name].dtype), _CPU)
+            for name in self._distinct()
+        }
+        settings = quantized.bitsandbytes_config(method, self.options["dtype"])
+        return self._built(state, device_map=dict(target.device_map), quantization_config=settings)
+
+    def _with_untied_tables_on_disk(self, target: Target) -> Target:
+        """A config may claim a tie that its files lack, as flan-t5's does. The plan then counted one matrix of two."""
+        try:
+            table, head = self.skeleton.get_input_embeddings().weight, self.skeleton.get_output_embeddings().weight
+        except (AttributeError, NotImplementedError):
+            return target
+        if table is head or not getattr(self.skeleton.config, "tie_word_embeddings", False):
+            return target
+        names = [name for name, each in self.skeleton.named_parameters(remove_duplicate=False) if each is table]
+        places = device_places(target.device_map, self.job.plan.cluster)
+        if self.job.prediction.devices[places.index(place_of(names[0], target.device_map))].spare_bytes >= table.nbytes:
+            return target
+        on_disk: dict[str, Place] = {name.rpartition(".")[0]: "disk" for name in names}
+        return target._replace(device_map={**target.device_map, **on_disk})
+
+    def _reading(self, weights: Mapping[str, Weight], target: Target) -> Reading:
+        """Mapping, if the RAM that this model leaves free can cache all that it streams."""
+        extents = {
+            weight.source
+            for name, weight in weights.items()
+            if isinstance(weight.source, Extent) and place_of(name, target.device_map) == "disk"
+        }
+        places = device_places(self.job.prediction.placement.device_map, self.job.plan.cluster)  # type: ignore[union-attr]
+        ours = sum(
+            d.peak_bytes + d.reserve_bytes
+            for d, at in zip(self.job.prediction.devices, places, strict=True)
+            if at == "cpu"
+        )
+        return (
+            "mmap"
+            if sum(extent.stop - extent.offset for extent in extents) <= find_host().free_bytes - ours
+            else "direct"
+        )
+
+
+def _target(job: Job, plan: GenerationPlan) -> Target:
+    places = device_places(plan.device_map, plan.cluster)
+    main = main_place(plan.device_map, plan.cluster)
+    gpus: dict[Place, torch.device] = {place: torch.device("cuda", place) for place in places if isinstance(place, int)}
+    if gpus and not torch.cuda.is_available():
+        raise InputError(
+            "the plan uses a GPU, and this build of torch has no CUDA", "install one that has, or use --on cpu"
+        )
+    rooms = {
+        place: memory.parts["temporaries"] + max(memory.spare_bytes, 0)
+        for place, memory in zip(places, job.prediction.devices, strict=True)
+    }
+    return Target(plan.device_map, gpus or {"cpu": _CPU}, main, rooms)
+
+
+def _is_tight(job: Job, plan: GenerationPlan) -> bool:
+    memories = dict(zip(device_places(plan.device_map, plan.cluster), job.prediction.devices, strict=True))
+    if (ram := memories.get("cpu")) is None:
+        return False
+    return offloads(plan.device_map, plan.cluster) or ram.spare_bytes < SLACK_FACTOR * (
+        ram.peak_bytes - ram.parts["weights"]
+    )
+
+
+def _attention(plan: GenerationPlan) -> str | None:
+    """None leaves it to transformers, which takes sdpa where the model has it."""
+    return None if plan.workload.attention == "sdpa" else plan.workload.attention
+
+
+def _check_map(skeleton: Any, device_map: Mapping[str, Place]) -> None:
+    for name in skeleton.state_dict():
+        place_of(name, device_map)
+
+
+def _prequantized(skeleton: Any, folder: Path, plan: GenerationPlan, options: Mapping[str, Any]) -> Any:
+    """Each method has layers of its own, which only transformers knows how to fill."""
+    if offloads(plan.device_map, plan.cluster):
+        warn("weights that are stored quantized are offloaded by accelerate, which may exceed the budget")
+    placed = {"device_map": plan.device_map, "offload_folder": cache_folder() / "offload", "offload_buffers": True}
+    with _explained():
+        model, report = type(skeleton).from_pretrained(
+            folder, config=skeleton.config, output_loading_info=True, **{**placed, **options}
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"{folder} lacks {len(missing):,} tensors, such as {missing[0]}", "fetch the weights again")
+    return model
+
+
+def _set_generation_config(model: Any, folder: Path, plan: GenerationPlan, options: Mapping[str, Any]) -> None:
+    if not model.can_generate():
+        return
+    if "generation_config" not in options and (file := folder / "generation_config.json").is_file():
+        values = read_json(file, "generation config", limit_bytes=MAX_CONFIG_BYTES)
+        with _explained():
+            model.generation_config = transformers.GenerationConfig.from_dict(values)
+    if plan.prefill_chunk:
+        model.generation_config.prefill_chunk_size = plan.prefill_chunk
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    """transformers' refusals as ours, and without its progress bar."""
+    shown = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except InputError:
+        raise
+    except (ImportError, TypeError, ValueError) as error:
+        raise InputError(f"transformers cannot load this model: {' '.join(str(error).split())}") from error
+    finally:
+        if shown:
+            transformers.logging.enable_progress_bar()

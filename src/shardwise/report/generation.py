@@ -1,0 +1,78 @@
+"""Before a generation, where the model will lie; after it, measured beside predicted."""
+
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from shardwise.report.measured import Row, beside, bytes_row, machine_line, seconds_row
+from shardwise.spec.generation import Generation, Placing
+from shardwise.spec.prediction import Prediction
+from shardwise.spec.units import format_bytes, format_figure, format_seconds
+
+_READINGS = {
+    "mmap": "mapped from the page cache",
+    "buffered": "read through the page cache",
+    "direct": "read past the page cache",
+}
+
+
+def placing_view(placing: Placing) -> RenderableType:
+    prediction = placing.prediction
+    assert prediction.placement
+    workload, placement = prediction.workload, prediction.placement
+    prompts = f"{placement.batch:,} × " * (placement.batch > 1) + f"{workload.seq:,}"
+    chunks = f" in chunks of {placement.prefill_chunk:,}" * bool(placement.prefill_chunk)
+    form = ", ".join(filter(None, (workload.precision.removesuffix("-true"), workload.quantize)))
+    table = Table(box=None, pad_edge=False, padding=(0, 2), header_style="dim")
+    table.add_column("")
+    for heading in ("blocks", "weights", "peak", "usable"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for device in prediction.devices:
+        memory = [device.peak_bytes, device.capacity_bytes - device.reserve_bytes] * (device.name != "disk")
+        table.add_row(Text(device.name), str(device.blocks), *map(format_bytes, (device.parts["weights"], *memory)))
+    lines: list[RenderableType] = [
+        Text(f"{prediction.model.name} in {form}", style="bold"),
+        Text(f"Planned for {prompts} prompt tokens{chunks} and {workload.new_tokens:,} new ones."),
+        Padding(table, (0, 0, 0, 2), expand=False),
+    ]
+    if (timing := prediction.timing) and timing.first_token_seconds and timing.decode_tokens_per_second:
+        first, rate = format_seconds(timing.first_token_seconds), format_figure(timing.decode_tokens_per_second)
+        lines.append(Text(f"Expect the first token after {first}, then {rate} tokens/s (by {timing.basis})."))
+    return Group(*lines)
+
+
+def generation_view(generation: Generation) -> RenderableType:
+    tokens = sum(len(output.token_ids) for output in generation.outputs)
+    if not generation.runs or not generation.prediction:
+        return Text("Nothing was generated.")
+    rate = format_figure(generation.runs[0].tokens_per_second)
+    loaded = format_seconds(generation.load_seconds)
+    notes = [f"Resident memory rose {format_bytes(generation.resident_bytes)} above the imports."]
+    if generation.reading:
+        notes.append(f"Weights on disk were {_READINGS[generation.reading]}.")
+    if cut := sum(output.finish_reason == "length" for output in generation.outputs):
+        which = "The answer" if len(generation.outputs) == 1 else f"{cut:,} of {len(generation.outputs):,} answers"
+        notes.append(f"{which} reached the limit of --new-tokens {generation.prediction.workload.new_tokens}.")
+    return Group(
+        Text(
+            f"Generated {tokens:,} token{'s' * (tokens != 1)} at {rate} a second, after {loaded} to load.", style="bold"
+        ),
+        beside(_rows(generation, generation.prediction)),
+        *(Text(note, style="dim") for note in (*notes, *generation.notes)),
+        machine_line(generation.machine),
+    )
+
+
+def _rows(generation: Generation, prediction: Prediction) -> Iterator[Row]:
+    timing = prediction.timing
+    for device, peak in zip(prediction.devices, generation.runs[0].peak_bytes, strict=False):
+        yield bytes_row(f"Peak memory, {device.name}", device.peak_bytes, peak)
+    if generation.first_token_seconds:
+        yield seconds_row("First token", timing and timing.first_token_seconds, generation.first_token_seconds)
+    if measured := generation.decode_tokens_per_second:
+        predicted = timing and timing.decode_tokens_per_second
+        figures = (Text(format_figure(rate) if rate else "-") for rate in (predicted, measured))
+        yield Text("Decoding, tokens/s"), *figures, seconds_row("", predicted, measured)[-1]
