@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from shardwise.spec.checkpoint import Fault
-from shardwise.spec.errors import InputError, ShardwiseError
+from shardwise.spec.errors import InputError, ShardwiseError, shown
 
 FETCH_AGAIN = "copy or download it again"
 _LFS_START = b"version https://git-lfs"
@@ -57,3 +57,15 @@ def file_size(file: Path) -> int:
 def listed(names: list[str], most: int = 3) -> str:
     rest = len(names) - most
     return ", ".join(names[:most]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def inside(index: Path, name: object) -> Path:
+    """The file that `index` calls `name`, which must be in its folder. It may be a link, as in the Hub's cache."""
+    path = PureWindowsPath(name) if isinstance(name, str) and "\0" not in name else None  # knows both separators
+    if path is None or not path.parts or path.anchor or ".." in path.parts:
+        raise BadFileError(
+            index,
+            f"{index} names {shown(name)}, which is outside its folder",
+            "put the file beside it, and mend the name",
+        )
+    return index.parent / str(name)

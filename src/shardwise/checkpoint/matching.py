@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import transformers
@@ -19,11 +19,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from shardwise.checkpoint.faults import BadFileError, listed
 from shardwise.checkpoint.names import clean_name, cleaned, natural
+from shardwise.checkpoint.skeleton import untie
+from shardwise.checkpoint.source import Weights
 from shardwise.checkpoint.tensors import Computed, Index, Joined, StoredTensor
 from shardwise.spec.errors import InputError
-
-if TYPE_CHECKING:
-    from shardwise.checkpoint.source import Weights
 
 # Masks and tables that older versions of transformers saved, and that models now compute.
 _HARMLESS = re.compile(
@@ -44,12 +43,14 @@ class _Recipe:
     inputs: dict[str, dict[str, StoredTensor]] = field(default_factory=lambda: defaultdict(dict))  # by pattern
 
 
-def match_weights(weights: "Weights", model: nn.Module) -> dict[str, StoredTensor]:
+def match_weights(weights: Weights, model: nn.Module) -> dict[str, StoredTensor]:
     """A source for every name in the model's state dict. Tied names share one.
 
     Where the file holds two different tensors for a tied pair, the model is untied, as transformers would do.
     """
-    wanted = cleaned({name: value for name, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)})
+    wanted = cleaned(
+        {name: value for name, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
+    )
     found, recipes, extras = _route(weights.tensors, model, wanted)
     for recipe in recipes:
         found |= _converted(recipe, model)
@@ -67,7 +68,7 @@ def match_weights(weights: "Weights", model: nn.Module) -> dict[str, StoredTenso
                 f"{name} has the shape {list(tensor.shape)} in {tensor.file}, and {list(wanted[name].shape)} in the model",
                 _RIGHT_CONFIG,
             )
-    _tie(found, wanted, model, weights.aliases)
+    _tie(found, wanted, model)
     if missing := [name for name in wanted if name not in found]:
         raise BadFileError(
             weights.path,
@@ -93,7 +94,9 @@ def _route(
     extras = []
     own_names = tensors.keys() <= wanted.keys() and not converters
     for key in sorted(tensors, key=natural):
-        name, pattern = (key, None) if own_names else loading.rename_source_key(key, renamings, converters, prefix, wanted)
+        name, pattern = (
+            (key, None) if own_names else loading.rename_source_key(key, renamings, converters, prefix, wanted)
+        )
         if name not in wanted and key in wanted:
             name, pattern = key, None
         if name not in wanted:
@@ -179,10 +182,8 @@ def _on_meta(stored: StoredTensor) -> torch.Tensor:
     return torch.empty(stored.shape, dtype=stored.dtype, device="meta")
 
 
-def _tie(
-    found: dict[str, StoredTensor], wanted: Mapping[str, torch.Tensor], model: nn.Module, aliases: Mapping[str, str]
-) -> None:
-    """Ties come from the model, or from what the file records; never from a tensor's being absent."""
+def _tie(found: dict[str, StoredTensor], wanted: Mapping[str, torch.Tensor], model: nn.Module) -> None:
+    """Ties come from the model, never from a tensor's being absent."""
     groups: dict[int, list[str]] = defaultdict(list)
     for name, tensor in wanted.items():
         groups[id(tensor)].append(name)
@@ -191,16 +192,14 @@ def _tie(
         if first is None:
             continue
         for name in names:
-            if name not in found or same_values(found[name], first):
+            if name not in found or _same_values(found[name], first):
                 found[name] = first
             else:
-                _untie(model, name)
-    for alias, name in aliases.items():
-        if alias in wanted and alias not in found and name in found:
-            found[alias] = found[name]
+                inner = _unwrapped(model)
+                untie(inner, next(path for path in inner.state_dict() if clean_name(path) == name))
 
 
-def same_values(one: StoredTensor, other: StoredTensor) -> bool:
+def _same_values(one: StoredTensor, other: StoredTensor) -> bool:
     if one is other:
         return True
     if one.shape != other.shape:
@@ -209,17 +208,7 @@ def same_values(one: StoredTensor, other: StoredTensor) -> bool:
     return all(torch.equal(one.read(end), other.read(end, one.dtype)) for end in ends)
 
 
-def _untie(model: nn.Module, name: str) -> None:
-    inner = _unwrapped(model)
-    path = next(path for path in inner.state_dict() if clean_name(path) == name)
-    owner, _, own = path.rpartition(".")
-    tied = getattr(inner.get_submodule(owner), own)
-    apart = tied.detach().clone()
-    setattr(inner.get_submodule(owner), own, nn.Parameter(apart, tied.requires_grad) if isinstance(tied, nn.Parameter) else apart)
-    getattr(inner, "all_tied_weights_keys", {}).pop(name, None)
-
-
-def _check_extras(extras: list[str], wanted: Mapping[str, torch.Tensor], model: nn.Module, weights: "Weights") -> None:
+def _check_extras(extras: list[str], wanted: Mapping[str, torch.Tensor], model: nn.Module, weights: Weights) -> None:
     """Other heads and towers may be left unread. A tensor of a block or module that the model has may not."""
     inner = _unwrapped(model)
     ignored = getattr(inner, "_keys_to_ignore_on_load_unexpected", None) or ()
@@ -272,5 +261,7 @@ def as_published(tensors: Mapping[str, StoredTensor], model: nn.Module) -> dict[
         names = list(_run(recipe, model, on_meta=True))
         for group in recipe.inputs.values():
             for key, shape in group.items():
-                out[key] = Computed(shape=shape.shape, dtype=shape.dtype, file=shape.file, compute=partial(part, key, names))
+                out[key] = Computed(
+                    shape=shape.shape, dtype=shape.dtype, file=shape.file, compute=partial(part, key, names)
+                )
     return out if out.keys() == published.keys() else dict(tensors)  # transformers reads a model's own names too

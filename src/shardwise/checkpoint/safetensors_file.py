@@ -47,9 +47,12 @@ class _Entry(msgspec.Struct):
 
 
 def read_safetensors(path: Path) -> dict[str, StoredTensor]:
-    """The tensors of a file, from its header, which must account for every byte."""
+    """The tensors of a file, from its header, which must account for every byte.
+
+    A tied tensor's other names, recorded as `safetensors.torch.save_model` does, give the same object.
+    """
     size = file_size(path)
-    entries, start = _header(path, size)
+    entries, metadata, start = _header(path, size)
     tensors: dict[str, StoredTensor] = {}
     end = 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
@@ -63,10 +66,12 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
     if size != start + end:
         state = "is cut short" if size < start + end else "is too long"
         raise BadFileError(path, f"{path} {state}: it has {size:,} bytes, and its header describes {start + end:,}")
-    return tensors
+    return tensors | {
+        alias: tensors[name] for alias, name in metadata.items() if name in tensors and alias not in tensors
+    }
 
 
-def _header(path: Path, size: int) -> tuple[dict[str, _Entry], int]:
+def _header(path: Path, size: int) -> tuple[dict[str, _Entry], dict[str, str], int]:
     with path.open("rb") as stream:
         length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
         if length > MAX_HEADER_BYTES:
@@ -76,8 +81,8 @@ def _header(path: Path, size: int) -> tuple[dict[str, _Entry], int]:
         text = stream.read(length)
     try:
         header = msgspec.json.decode(text, type=dict)
-        header.pop("__metadata__", None)
-        return msgspec.convert(header, dict[str, _Entry]), _LENGTH_BYTES + length
+        metadata = msgspec.convert(header.pop("__metadata__", None) or {}, dict[str, str])
+        return msgspec.convert(header, dict[str, _Entry]), metadata, _LENGTH_BYTES + length
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise BadFileError(path, f"{path} has a damaged header: {error}") from error
 
@@ -97,7 +102,11 @@ def write_safetensors(
         tensor = tensors[name]
         if tensor.dtype not in _CODES:
             raise InputError(f"safetensors cannot hold {name}, which is {dtype_name(tensor.dtype)}", "cast it first")
-        header[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": (end, end + tensor.nbytes)}
+        header[name] = {
+            "dtype": _CODES[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": (end, end + tensor.nbytes),
+        }
         end += tensor.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % _LENGTH_BYTES)

@@ -18,8 +18,8 @@ _AUTO_CLASSES = {  # in order of preference, each with its table of configs
     "AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING",
     "AutoModelForSeq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
     "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
+    "AutoModelForMaskedLM": "MODEL_FOR_MASKED_LM_MAPPING",
 }
-_ATTENTION = {"flash": "flash_attention_2"}
 _TRUST_HINT = "read its code, then pass --trust-remote-code"
 
 
@@ -54,18 +54,24 @@ def config_from_dict(config: Mapping[str, Any]) -> Any:
 
 
 def model_class(config: Any, *, trust_remote_code: bool = False) -> Any:
-    """The Auto class that makes a model which can generate."""
+    """The Auto class that makes the whole model, with its language-model head."""
     remote = [name for name in (*_AUTO_CLASSES, "AutoModel") if name in (getattr(config, "auto_map", None) or {})]
     if remote and trust_remote_code:
         return getattr(transformers, remote[0])
     known = [name for name, table in _AUTO_CLASSES.items() if type(config) in getattr(transformers, table)]
     if getattr(config, "is_encoder_decoder", False) and "AutoModelForSeq2SeqLM" in known:
         return transformers.AutoModelForSeq2SeqLM  # BART has a causal class too, of its decoder alone
+    if "AutoModelForImageTextToText" in known and hasattr(config, "vision_config"):
+        return transformers.AutoModelForImageTextToText  # the causal class would drop the vision tower
+    if "AutoModelForMaskedLM" in known and not getattr(config, "is_decoder", False):
+        return transformers.AutoModelForMaskedLM
     if known:
         return getattr(transformers, known[0])
     if remote:
         raise InputError(f"the model type {shown(config.model_type)} needs the model's own code to run", _TRUST_HINT)
-    raise InputError(f"a {config.model_type} model does not generate text", "give a causal or encoder-decoder model")
+    raise InputError(
+        f"a {config.model_type} model is not a language model", "give a causal, masked or encoder-decoder one"
+    )
 
 
 def build_skeleton(
@@ -80,8 +86,8 @@ def build_skeleton(
     auto = model_class(config, trust_remote_code=trust_remote_code)
     if dtype is not None:
         options["dtype"] = dtype
-    if attention is not None:
-        options["attn_implementation"] = _ATTENTION.get(attention, attention)
+    if attention not in (None, "sdpa"):  # left alone, transformers takes sdpa, or eager where a class has none
+        options["attn_implementation"] = "flash_attention_2" if attention == "flash" else attention
     try:
         with init_empty_weights(include_buffers=False):
             model = auto.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code, **options)
@@ -90,7 +96,22 @@ def build_skeleton(
         hint = "try `--attention eager`" if "attention" in reason.lower() else "check its config"
         raise InputError(f"transformers cannot build this {config.model_type} model: {reason}", hint) from error
     model.tie_weights()  # moving each parameter to the meta device made two of a tied pair
+    if getattr(config, "scale_decoder_outputs", None) is False and hasattr(model, "lm_head"):
+        untie(model, "lm_head.weight")  # all that T5's config keeps of `tie_word_embeddings: false`
     return model
+
+
+def untie(model: nn.Module, name: str) -> None:
+    """Give `name` a tensor of its own."""
+    owner, _, own = name.rpartition(".")
+    tied = getattr(model.get_submodule(owner), own)
+    apart = tied.detach().clone()
+    setattr(
+        model.get_submodule(owner),
+        own,
+        nn.Parameter(apart, tied.requires_grad) if isinstance(tied, nn.Parameter) else apart,
+    )
+    getattr(model, "all_tied_weights_keys", {}).pop(name, None)
 
 
 def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:

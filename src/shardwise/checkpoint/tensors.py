@@ -191,7 +191,9 @@ class Cast(StoredTensor):
     source: StoredTensor
 
     def __init__(self, source: StoredTensor, dtype: torch.dtype) -> None:
-        super().__init__(shape=source.shape, dtype=dtype if source.dtype.is_floating_point else source.dtype, file=source.file)
+        super().__init__(
+            shape=source.shape, dtype=dtype if source.dtype.is_floating_point else source.dtype, file=source.file
+        )
         object.__setattr__(self, "source", source)
 
     @property

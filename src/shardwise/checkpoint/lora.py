@@ -1,0 +1,167 @@
+"""LoRA adapters under peft's names, and merged into their base one tensor at a time."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from shardwise.checkpoint.faults import BadFileError
+from shardwise.checkpoint.source import Weights
+from shardwise.checkpoint.tensors import Computed, Index, StoredTensor, tiles
+from shardwise.spec.errors import InputError, shown
+
+PEFT_PREFIX = "base_model.model."
+_PART = re.compile(r"(?P<module>.+)\.lora_(?P<part>A|B|embedding_A|embedding_B|magnitude_vector)(?P<own>\..+)?")
+_UNMERGEABLE = (
+    "use_qalora",
+    "alora_invocation_tokens",
+    "target_parameters",
+    "layer_replication",
+    "trainable_token_indices",
+)
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq")  # initialisations that leave the adapter a different base
+_TILE_ELEMENTS = 2**21
+_RIGHT_BASE = "give the model that the adapter was trained on, with --base"
+
+
+def is_adapter(name: str) -> bool:
+    return _PART.fullmatch(name) is not None
+
+
+def plain_names(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Without peft's wrappers and the adapter's name, as for the unwrapped model."""
+    plain = {}
+    for name, tensor in tensors.items():
+        if ".original_module." not in name:
+            short = re.sub(r"\.(base_layer|modules_to_save\.[^.]+|default)(?=\.|$)", "", name)
+            plain[short.removeprefix(PEFT_PREFIX)] = tensor
+    return plain
+
+
+def holds_its_base(adapter: Weights) -> bool:
+    """Whether frozen weights were saved with the adapters."""
+    tensors = plain_names(adapter.tensors)
+    return all(f"{match['module']}.weight" in tensors for match in map(_PART.fullmatch, tensors) if match)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Merged(StoredTensor):
+    """base + scale × left × right, summed in fp32 and rounded once."""
+
+    base: StoredTensor
+    left: StoredTensor
+    right: StoredTensor
+    scale: float
+    transposed: bool  # the base is (in, out), as in embeddings and GPT-2
+    magnitude: StoredTensor | None  # DoRA's
+
+    def _read_into(self, out: torch.Tensor, start: Index) -> None:
+        left, right = self.left.read(dtype=torch.float32), self.right.read(dtype=torch.float32)
+        if self.transposed:
+            left, right = right.T, left.T
+
+        def summed(corner: Index, shape: Index) -> torch.Tensor:
+            rows, columns = (slice(at, at + size) for at, size in zip(corner, shape, strict=True))
+            return self.base.read((rows, columns), torch.float32).add_(left[rows] @ right[:, columns] * self.scale)
+
+        factors = None
+        if self.magnitude is not None:
+            norms = summed((0, 0), self.shape).norm(dim=int(not self.transposed), keepdim=True)
+            factors = (self.magnitude.read(dtype=torch.float32).view_as(norms) / norms).expand(self.shape)
+        for (row, column), (rows, columns) in tiles(tuple(out.shape), _TILE_ELEMENTS):
+            top, first = start[0] + row, start[1] + column
+            tile = summed((top, first), (rows, columns))
+            if factors is not None:
+                tile *= factors[top : top + rows, first : first + columns]
+            out[row : row + rows, column : column + columns] = tile.to(self.dtype)
+
+
+def merge(adapter: Weights, base: Weights, stored_names: Mapping[str, str]) -> Weights:
+    """`base` with the adapter merged in. `stored_names` gives the base's key for a name of the model's."""
+    config = adapter.adapter or {}
+    _check_mergeable(config, base)
+    tensors = dict(base.tensors)
+    parts: dict[str, dict[str, StoredTensor]] = {}
+    changed = set()
+
+    def key_of(name: str) -> str:
+        key = stored_names.get(name, name)
+        if key not in base.tensors:
+            raise BadFileError(adapter.path, f"{adapter.path} adapts {name}, which {base.path} lacks", _RIGHT_BASE)
+        return key
+
+    for name, tensor in plain_names(adapter.tensors).items():
+        if match := _PART.fullmatch(name):
+            parts.setdefault(match["module"], {})[match["part"] + (match["own"] or "").removesuffix(".weight")] = tensor
+        elif tensor is not base.tensors.get(name):  # a module that was trained whole
+            changed.add(key_of(name))
+            tensors[key_of(name)] = tensor
+    for module, part in parts.items():
+        key = key_of(f"{module}.weight")
+        changed.add(key)
+        scale = _merge_weight(tensors, key, part, module, adapter)
+        if "B.bias" in part:
+            old, added = tensors[key_of(f"{module}.bias")], part["B.bias"]
+            tensors[key_of(f"{module}.bias")] = _bias(old, added, scale)
+    merged_config = base.config
+    if base.config and any(sum(one is base.tensors[key] for one in base.tensors.values()) > 1 for key in changed):
+        merged_config = {**base.config, "tie_word_embeddings": False}  # only one of the pair has changed
+    return replace(base, tensors=tensors, config=merged_config, adapter=None, step=adapter.step, path=adapter.path)
+
+
+def _bias(old: StoredTensor, added: StoredTensor, scale: float) -> StoredTensor:
+    def compute() -> torch.Tensor:
+        return (old.read(dtype=torch.float32) + scale * added.read(dtype=torch.float32)).to(old.dtype)
+
+    return Computed(shape=old.shape, dtype=old.dtype, file=old.file, compute=compute)
+
+
+def _merge_weight(
+    tensors: dict[str, StoredTensor], key: str, part: dict[str, StoredTensor], module: str, adapter: Weights
+) -> float:
+    config, base = adapter.adapter or {}, tensors[key]
+    embedding = "embedding_A" in part
+    right, left = (part.get(f"embedding_{x}" if embedding else x) for x in "AB")
+    if left is None or right is None:
+        raise BadFileError(adapter.path, f"{adapter.path} has only one of the two LoRA matrices of {module}")
+    rank, shape = right.shape[0], (left.shape[0], right.shape[-1])
+    square = shape[0] == shape[1]
+    transposed = embedding or (bool(config.get("fan_in_fan_out")) if square else base.shape != shape)
+    if len(right.shape) != 2 or left.shape[1:] != (rank,) or base.shape != (shape[::-1] if transposed else shape):
+        message = f"the adapter of {module} is for a weight of shape {list(shape)}, and {key} is {list(base.shape)}"
+        raise BadFileError(adapter.path, message, _RIGHT_BASE)
+    patterns = config.get("alpha_pattern") or {}
+    alpha = next((value for name, value in patterns.items() if re.fullmatch(rf"(.*\.)?({name})", module)), None)
+    alpha = config.get("lora_alpha", 8) if alpha is None else alpha  # peft's default
+    scale: float = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    tensors[key] = _Merged(
+        shape=base.shape,
+        dtype=base.dtype,
+        file=base.file,
+        base=base,
+        left=left,
+        right=right,
+        scale=scale,
+        transposed=transposed,
+        magnitude=part.get("magnitude_vector"),
+    )
+    return scale
+
+
+def _check_mergeable(config: Mapping[str, Any], base: Weights) -> None:
+    options = {name: config[name] for name in _UNMERGEABLE if config.get(name)}
+    if config.get("peft_type", "LORA") != "LORA":
+        options = {"peft_type": config["peft_type"]}
+    elif str(config.get("init_lora_weights")).startswith(_CHANGES_THE_BASE):
+        options = {"init_lora_weights": config["init_lora_weights"]}
+    for name, value in options.items():
+        raise InputError(
+            f"an adapter with `{name}` = {shown(value)} cannot be merged here", "use peft's merge_and_unload"
+        )
+    if (base.config or {}).get("quantization_config"):
+        raise InputError(
+            f"{base.path} is quantized, so an adapter cannot be merged into it", "give unquantized weights with --base"
+        )

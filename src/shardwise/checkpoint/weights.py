@@ -1,0 +1,159 @@
+"""Opening any checkpoint: finding out what a path is, and giving its weights as transformers names them."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from shardwise.checkpoint import lora
+from shardwise.checkpoint.allamo_files import allamo_checkpoints, allamo_file, read_allamo
+from shardwise.checkpoint.allamo_llama import as_transformers
+from shardwise.checkpoint.dcp_folder import METADATA, read_dcp
+from shardwise.checkpoint.faults import BadFileError, DamagedError, noting
+from shardwise.checkpoint.hf_folder import ADAPTER_CONFIG, read_configs, read_file, read_folder, weight_sets
+from shardwise.checkpoint.manifest import EXPORT_MANIFEST, MANIFEST, check_files, read_manifest
+from shardwise.checkpoint.names import cleaned
+from shardwise.checkpoint.run_folder import RunFolder
+from shardwise.checkpoint.source import Weights
+from shardwise.checkpoint.steps import MODEL, OPTIMIZER, Step, is_step
+from shardwise.spec.errors import InputError, nearest
+from shardwise.spec.files import PathLike
+
+__all__ = ["Weights", "open_weights"]
+
+
+def open_weights(path: PathLike, *, verify: bool = True, base: PathLike | None = None) -> Weights:
+    """The whole model at `path`, from headers alone. Adapters come merged into `base`, or the base that they name.
+
+    With `verify`, files that have a recorded checksum are read through and compared with it.
+    """
+    weights = newest(path, checksums=verify)
+    if weights.format == "allamo":
+        return as_transformers(weights)
+    return merged(weights, base) if weights.adapter is not None else weights
+
+
+def existing(path: PathLike) -> Path:
+    found = Path(path).expanduser()
+    try:
+        if str(path) and (found.exists() or found.is_symlink() or allamo_file(found)):
+            return found
+        close = nearest(found.name, [other.name for other in found.parent.glob("*")])
+    except (OSError, ValueError):
+        close = []
+    guess = f"did you mean {found.with_name(close[0])}?" if close else "give a checkpoint's folder or file"
+    raise InputError(f"there is no checkpoint at {str(path)!r}", guess)
+
+
+def newest(path: PathLike, *, checksums: bool) -> Weights:
+    """The checkpoint at `path`, in its own names. Of a run, the newest whole one; of allamo's, the newest."""
+    place = existing(path)
+    run = RunFolder(place)
+    if not (steps := run.steps() if place.is_dir() else []):
+        return survey(place, checksums=checksums)[-1].whole()
+    if (place / EXPORT_MANIFEST).exists():  # it is a third of the step's size, and whole in its files
+        export = _exported(place, checksums=checksums)
+        if not export.faults and (export.step or 0) >= steps[-1].number:
+            return export
+    try:
+        step, warnings = run.newest_whole(checksums=checksums)
+    except DamagedError as error:
+        raise BadFileError(place, error.message, error.hint) from error
+    assert step is not None
+    return replace(step.weights(checksums=False).whole(), warnings=warnings)
+
+
+def survey(path: Path, *, checksums: bool) -> list[Weights]:
+    """Every checkpoint at `path`, oldest first, each with what is wrong with it."""
+    if files := allamo_file(path):
+        return [read_allamo(files, checksums=checksums)]
+    if not path.is_dir():
+        of_step = path.name in (MANIFEST, METADATA) or path.suffix == ".distcp"
+        if of_step or (path.suffix == ".json" and ".index" not in path.name and weight_sets(path.parent)):
+            return survey(path.parent, checksums=checksums)
+        return [read_file(path)]
+    if is_step(path):
+        return [Step(path).weights(checksums=checksums)]
+    if (path / METADATA).is_file() or any(path.glob("*.distcp")):
+        return [_foreign_dcp(path)]
+    found = [step.weights(checksums=checksums) for step in RunFolder(path).steps()]
+    if (path / EXPORT_MANIFEST).exists() and (found or _is_sealed(path)):
+        return sorted([*found, _exported(path, checksums=checksums)], key=lambda one: one.step or 0)
+    if found:
+        return found
+    if not any(name.startswith(("model.", "pytorch_model.")) for name in weight_sets(path)):
+        found = [read_allamo(files, checksums=checksums) for files in allamo_checkpoints(path)]
+    return sorted(found, key=lambda one: (one.step or 0, "last_eval" not in one.path.name)) or [read_folder(path)]
+
+
+def _is_sealed(folder: Path) -> bool:
+    try:
+        read_manifest(folder / EXPORT_MANIFEST)
+    except BadFileError:
+        return False  # another program's file of that name
+    return True
+
+
+def _exported(folder: Path, *, checksums: bool) -> Weights:
+    """The model that a finished run left."""
+    found = Weights(path=folder, format="hf")
+    with noting(found.faults, folder):
+        manifest = read_manifest(folder / EXPORT_MANIFEST)
+        found.step = manifest.step
+        found.faults += check_files(folder / EXPORT_MANIFEST, manifest, checksums=checksums)
+        if not found.faults:
+            found = replace(read_folder(folder), step=manifest.step)
+    return found
+
+
+def _foreign_dcp(folder: Path) -> Weights:
+    found = Weights(path=folder, format="dcp", assets=folder)
+    with noting(found.faults, folder):
+        stored = read_dcp(folder)
+        found.files = (folder / METADATA, *stored.ends)
+        for file in stored.ends:
+            with noting(found.faults, file):
+                stored.check_file(file)
+        flat = any(key.startswith("lm_head.") for key in stored.tensors) or not stored.under(MODEL)
+        found.tensors = cleaned(stored.tensors if flat else stored.under(MODEL))
+        found.optimizer_bytes = sum(one.nbytes for top in (OPTIMIZER, "optim") for one in stored.under(top).values())
+        found.config, _ = read_configs(folder)
+    return found
+
+
+def merged(adapter: Weights, base: PathLike | None = None) -> Weights:
+    from shardwise.checkpoint.structure import stored_names
+
+    if base is None and adapter.config is not None and lora.holds_its_base(adapter):
+        frozen = {name: one for name, one in lora.plain_names(adapter.tensors).items() if not lora.is_adapter(name)}
+        under = replace(adapter, tensors=frozen, adapter=None)
+    else:
+        under = _base_of(adapter, base)
+    names, under = stored_names(under)
+    has_tokenizer = adapter.assets is not None and any(adapter.assets.glob("tokenizer*"))
+    return replace(
+        lora.merge(adapter, under, names),
+        files=(*adapter.files, *under.files),
+        assets=adapter.assets if has_tokenizer else under.assets,
+        warnings=(*adapter.warnings, *under.warnings),
+    )
+
+
+def _base_of(adapter: Weights, given: PathLike | None) -> Weights:
+    from shardwise.models.hub import fetch
+    from shardwise.models.read import read_model
+    from shardwise.spec.settings import ModelRef
+
+    config = adapter.adapter or {}
+    name = given or config.get("base_model_name_or_path")
+    if not name:
+        raise InputError(f"{adapter.path / ADAPTER_CONFIG} names no base model", "give one with --base")
+    if not Path(name).expanduser().exists():
+        try:
+            ref = ModelRef(name=name, revision=None if given else config.get("revision"))
+            name = fetch(read_model(ref), weights=True)
+        except InputError as error:
+            message = f"cannot get {name}, the base of the adapter {adapter.path}: {error.message}"
+            raise InputError(message, "give its folder with --base") from error
+    base = newest(name, checksums=True)
+    if base.adapter is not None:
+        raise InputError(f"the base {name} is an adapter itself", "merge it first, and give the result with --base")
+    return as_transformers(base) if base.format == "allamo" else base
