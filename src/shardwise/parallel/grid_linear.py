@@ -52,11 +52,11 @@ class _Linear(torch.autograd.Function):
             for axis, cut in zip(layer.axes, layer.split.outputs, strict=True):
                 if cut == BATCH:
                     axis.all_reduce(of_bias)
-        gradient = layer.product.shared_gradient(gradient)
-        if ctx.needs_input_grad[0]:
-            of_inputs = layer.product.input_gradient(gradient, weight).view_as(inputs)
-        if ctx.needs_input_grad[1]:
-            of_weight = layer.product.weight_gradient(gradient, inputs.flatten(0, -2))
+        with layer.product.shared(gradient) as shared:
+            if ctx.needs_input_grad[0]:
+                of_inputs = layer.product.input_gradient(shared, weight).view_as(inputs)
+            if ctx.needs_input_grad[1]:
+                of_weight = layer.product.weight_gradient(shared, inputs.flatten(0, -2))
         return of_inputs, of_weight, of_bias, None
 
 

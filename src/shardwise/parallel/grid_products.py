@@ -5,6 +5,8 @@ nothing but a rank's own blocks is kept between the passes.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -14,6 +16,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 CollectiveKind = Literal["broadcast", "reduce", "all_gather", "reduce_scatter", "all_reduce"]
+
+# torch 2.13 renamed these two, and warns about the old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 class Collective(NamedTuple):
@@ -46,12 +52,12 @@ class Axis:
 
     def all_gather(self, block: Tensor) -> Tensor:
         whole = block.new_empty(self.size * block.shape[0], *block.shape[1:])
-        dist.all_gather_into_tensor(whole, block, group=self._group("all_gather", whole))
+        _all_gather(whole, block, group=self._group("all_gather", whole))
         return whole
 
     def reduce_scatter(self, part: Tensor) -> Tensor:
         block = part.new_empty(part.shape[0] // self.size, *part.shape[1:])
-        dist.reduce_scatter_tensor(block, part, group=self._group("reduce_scatter", part))
+        _reduce_scatter(block, part, group=self._group("reduce_scatter", part))
         return block
 
     def _group(self, kind: CollectiveKind, whole: Tensor) -> dist.ProcessGroup:
@@ -60,13 +66,20 @@ class Axis:
         return self._mesh.get_group(self._dim)
 
 
+def _release(*buffers: Tensor) -> None:
+    """Free them now. gloo's thread holds on to a finished collective's tensors until it is next scheduled."""
+    for buffer in buffers:
+        buffer.untyped_storage().resize_(0)
+
+
 class Product(ABC):
     @abstractmethod
     def output(self, inputs: Tensor, weight: Tensor) -> Tensor: ...
 
-    def shared_gradient(self, gradient: Tensor) -> Tensor:
+    @contextmanager
+    def shared(self, gradient: Tensor) -> Iterator[Tensor]:
         """The output's gradient as the two methods below take it."""
-        return gradient
+        yield gradient
 
     @abstractmethod
     def input_gradient(self, gradient: Tensor, weight: Tensor) -> Tensor: ...
@@ -93,6 +106,7 @@ class Summa(Product):
             left = self.columns.broadcast(inputs, spare_inputs, turn)
             right = self.rows.broadcast(weight, spare_weight, turn)
             total.addmm_(left, right.t(), beta=min(turn, 1))
+        _release(spare_inputs, spare_weight)
         return total
 
     def input_gradient(self, gradient: Tensor, weight: Tensor) -> Tensor:
@@ -102,6 +116,7 @@ class Summa(Product):
             part = mine if turn == self.columns.index else others
             torch.mm(gradient, self.rows.broadcast(weight, spare, turn), out=part)
             self.columns.reduce(part, turn)
+        _release(others, spare)
         return mine
 
     def weight_gradient(self, gradient: Tensor, inputs: Tensor) -> Tensor:
@@ -111,6 +126,7 @@ class Summa(Product):
             part = mine if turn == self.rows.index else others
             torch.mm(gradient.t(), self.columns.broadcast(inputs, spare, turn), out=part)
             self.rows.reduce(part, turn)
+        _release(others, spare)
         return self.depth.all_reduce(mine) if self.depth else mine
 
 
@@ -127,13 +143,25 @@ class Cube(Product):
     outputs: Axis
 
     def output(self, inputs: Tensor, weight: Tensor) -> Tensor:
-        return self.outputs.reduce_scatter(self.inputs.all_gather(inputs) @ self.weights.all_gather(weight).t())
+        left, right = self.inputs.all_gather(inputs), self.weights.all_gather(weight)
+        return _scattered(left @ right.t(), self.outputs, spent=(left, right))
 
-    def shared_gradient(self, gradient: Tensor) -> Tensor:
-        return self.outputs.all_gather(gradient)
+    @contextmanager
+    def shared(self, gradient: Tensor) -> Iterator[Tensor]:
+        yield (whole := self.outputs.all_gather(gradient))
+        _release(whole)
 
     def input_gradient(self, gradient: Tensor, weight: Tensor) -> Tensor:
-        return self.inputs.reduce_scatter(gradient @ self.weights.all_gather(weight))
+        right = self.weights.all_gather(weight)
+        return _scattered(gradient @ right, self.inputs, spent=(right,))
 
     def weight_gradient(self, gradient: Tensor, inputs: Tensor) -> Tensor:
-        return self.weights.reduce_scatter(gradient.t() @ self.inputs.all_gather(inputs))
+        right = self.inputs.all_gather(inputs)
+        return _scattered(gradient.t() @ right, self.weights, spent=(right,))
+
+
+def _scattered(part: Tensor, axis: Axis, spent: tuple[Tensor, ...]) -> Tensor:
+    _release(*spent)
+    block = axis.reduce_scatter(part)
+    _release(part)
+    return block

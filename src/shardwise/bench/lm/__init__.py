@@ -1,0 +1,1 @@
+"""A pipelined language model on WikiText-2."""

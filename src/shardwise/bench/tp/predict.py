@@ -1,0 +1,157 @@
+"""Memory and time of one step of the MLP, from its sizes alone."""
+
+from typing import NamedTuple
+
+from shardwise.bench.forecast import Subject, device_memory, matmul, prediction
+from shardwise.bench.tp.grids import EXPANSION, Grid
+from shardwise.cost.segments import Kernel
+from shardwise.cost.spans import Span, change, spike
+from shardwise.cost.timing.passes import collective_seconds, kernels_seconds
+from shardwise.spec.bench import TpBenchmark
+from shardwise.spec.hardware import Cluster
+from shardwise.spec.layout import Layout
+from shardwise.spec.prediction import ModelId, Prediction
+from shardwise.spec.workload import Workload
+
+ELEMENT_BYTES = 4
+
+
+class _Blocks(NamedTuple):
+    """One linear layer on one rank: its share of rows and features at rest, and of the weight."""
+
+    rows: int
+    inputs: int
+    outputs: int
+    weight_bytes: int
+
+    @property
+    def input_bytes(self) -> int:
+        return self.rows * self.inputs * ELEMENT_BYTES
+
+    @property
+    def output_bytes(self) -> int:
+        return self.rows * self.outputs * ELEMENT_BYTES
+
+    @property
+    def bias_bytes(self) -> int:
+        return self.outputs * ELEMENT_BYTES
+
+
+class _Pass(NamedTuple):
+    memory: Span
+    kernels: list[Kernel]
+    collectives: list[tuple[str, int, int]]  # kind, bytes of the whole tensor, ranks
+
+
+def predict_mode(benchmark: TpBenchmark, grid: Grid, cluster: Cluster) -> Prediction:
+    hidden, inner = benchmark.hidden, EXPANSION * benchmark.hidden
+    rows = benchmark.batch * benchmark.seq // grid.batch_parts
+    outer = hidden if grid.mode == "1d" else hidden // grid.side
+    weight_bytes = hidden * inner * ELEMENT_BYTES // grid.side ** {"1d": 1, "3d": 3}.get(grid.mode, 2)
+    up = _Blocks(rows, outer, inner // grid.side, weight_bytes)
+    down = _Blocks(rows, inner // grid.side, outer, weight_bytes)
+    if grid.mode == "1d":
+        passes = _megatron(up, grid, sums="input"), _megatron(down, grid, sums="output")
+    elif grid.mode == "3d":
+        passes = _cube(up, grid, cluster), _cube(down, grid, cluster)
+    else:
+        passes = _summa(up, grid), _summa(down, grid)
+    (up_forward, up_backward), (down_forward, down_backward) = passes
+
+    wide = up.output_bytes
+    weights = 2 * weight_bytes + up.bias_bytes + down.bias_bytes
+    start = change("weights", weights).then(change("activations", 2 * up.input_bytes))  # and the upstream gradient
+    forward = start.then(up_forward.memory, change("activations", wide), down_forward.memory)
+    backward = change("gradients", down.bias_bytes).then(
+        down_backward.memory,
+        change("activations", -wide),
+        spike("temporaries", wide),  # GELU's gradient
+        change("activations", -wide),
+        change("gradients", up.bias_bytes),
+        up_backward.memory,
+    )
+    state = {"weights": weights, "gradients": weights, "optimizer": 0}
+    devices = [
+        device_memory(group.device, {"forward": forward, "backward": backward}, state).replace(ranks=group.count)
+        for group in cluster.groups
+    ]
+
+    biases = [Kernel("memory", 2 * layer.output_bytes) for layer in (up, down)]
+    seconds = {
+        "forward": _seconds([up_forward, down_forward], [*biases, Kernel("memory", 2 * wide)], cluster),
+        "backward": _seconds([up_backward, down_backward], [*biases, Kernel("memory", 3 * wide)], cluster),
+    }
+    subject = Subject(
+        ModelId(name="MLP", model_type="mlp", blocks=1, fingerprint=f"mlp-{hidden}"),
+        Workload(task="train", seq=benchmark.seq, precision="fp32"),
+        Layout(dp=grid.replicas, tp=grid.ranks // grid.replicas, batch=benchmark.batch // grid.replicas),
+        parameters=2 * hidden * inner + hidden + inner,
+        flops_per_token=12 * hidden * inner,
+    )
+    return prediction(subject, devices, {name: value for name, value in seconds.items() if value}, cluster)
+
+
+def _seconds(passes: list[_Pass], others: list[Kernel], cluster: Cluster) -> float | None:
+    local = kernels_seconds([*others, *(kernel for each in passes for kernel in each.kernels)], cluster, "float32")
+    if local is None:
+        return None
+    return local + sum(collective_seconds(*collective, cluster) for each in passes for collective in each.collectives)
+
+
+def _products(rows: int, layer: _Blocks, rounds: int = 1) -> tuple[list[Kernel], list[Kernel]]:
+    """The forward product, and the two of backward."""
+    inputs, outputs = layer.inputs, layer.outputs
+    shapes = (rows, outputs, inputs), (rows, inputs, outputs), (outputs, inputs, rows)
+    forward, *backward = (matmul(*shape, launches=rounds) for shape in shapes)
+    return [forward], backward
+
+
+def _megatron(layer: _Blocks, grid: Grid, *, sums: str) -> tuple[_Pass, _Pass]:
+    forward, backward = _products(layer.rows, layer)
+    on_output = [("all_reduce", layer.output_bytes, grid.ranks)] if sums == "output" else []
+    on_input = [("all_reduce", layer.input_bytes, grid.ranks)] if sums == "input" else []
+    gradients = change("temporaries", layer.input_bytes).then(change("gradients", layer.weight_bytes))
+    return _Pass(change("activations", layer.output_bytes), forward, on_output), _Pass(gradients, backward, on_input)
+
+
+def _summa(layer: _Blocks, grid: Grid) -> tuple[_Pass, _Pass]:
+    forward, backward = _products(layer.rows, layer, grid.side)
+    buffers = spike("temporaries", layer.input_bytes + layer.weight_bytes)
+    # Each block is broadcast or reduced once. Either moves what an all-gather of that block would.
+    rounds = [("all_gather", size, grid.side) for size in (layer.input_bytes, layer.weight_bytes)] * grid.side
+    copies = grid.ranks // grid.side**2
+    sums = [("all_reduce", layer.bias_bytes, ranks) for ranks in (grid.side, copies)]
+    sums.append(("all_reduce", layer.weight_bytes, copies))
+    gradients = change("temporaries", layer.input_bytes).then(change("gradients", layer.weight_bytes), buffers)
+    return (
+        _Pass(change("activations", layer.output_bytes).then(buffers), forward, rounds),
+        _Pass(gradients, backward, rounds * 2 + sums),
+    )
+
+
+def _cube(layer: _Blocks, grid: Grid, cluster: Cluster) -> tuple[_Pass, _Pass]:
+    side = grid.side
+    inputs, weight, outputs = (side * size for size in (layer.input_bytes, layer.weight_bytes, layer.output_bytes))
+    copies = cluster.compute_kind == "cpu"  # gloo reduces a copy of the whole tensor
+
+    def product(operand_bytes: int, result_bytes: int, kept: Span) -> Span:
+        return change("temporaries", operand_bytes + result_bytes).then(
+            change("temporaries", -operand_bytes),
+            kept,
+            spike("temporaries", result_bytes * copies),
+            change("temporaries", -result_bytes),
+        )
+
+    forward, backward = _products(side * layer.rows, layer)
+    gradients = change("temporaries", outputs).then(
+        product(weight, inputs, change("temporaries", layer.input_bytes)),
+        product(inputs, weight, change("gradients", layer.weight_bytes)),
+        change("temporaries", -outputs),
+    )
+    gathers = [("all_gather", size, side) for size in (inputs, weight, outputs)]
+    scatters = [("reduce_scatter", size, side) for size in (inputs, weight, outputs)]
+    output = product(inputs + weight, outputs, change("activations", layer.output_bytes))
+    return (
+        _Pass(output, forward, gathers[:2] + scatters[2:]),
+        _Pass(gradients, backward, gathers + scatters[:2] + [("all_reduce", layer.bias_bytes, side)] * 2),
+    )
