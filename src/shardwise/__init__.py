@@ -31,6 +31,8 @@ _HOMES = {
     "Prediction": "spec.prediction",
     "Settings": "spec.settings",
     "ShardwiseError": "spec.errors",
+    "TrainOptions": "spec.training",
+    "TrainResult": "spec.training",
     "TrainingPlan": "spec.plan",
     "Tuning": "spec.engine",
     "assert_no_regression": "api.gating",
@@ -42,6 +44,7 @@ _HOMES = {
     "pipeline": "api.parallel",
     "plan": "api.planning",
     "read_plan": "api.plan_files",
+    "train": "api.training",
     "write_plan": "api.plan_files",
 }
 
@@ -65,6 +68,8 @@ __all__ = [
     "Prediction",
     "Settings",
     "ShardwiseError",
+    "TrainOptions",
+    "TrainResult",
     "TrainingPlan",
     "Tuning",
     "assert_no_regression",
@@ -78,6 +83,7 @@ __all__ = [
     "pipeline",
     "plan",
     "read_plan",
+    "train",
     "write_plan",
 ]
 
@@ -90,6 +96,7 @@ if TYPE_CHECKING:
     from shardwise.api.parallel import launch, parallelize, pipeline
     from shardwise.api.plan_files import read_plan, write_plan
     from shardwise.api.planning import estimate, plan
+    from shardwise.api.training import train
     from shardwise.spec.engine import Pipelining, Tuning
     from shardwise.spec.errors import DoesNotFitError, InputError, ShardwiseError
     from shardwise.spec.gate import GateResult, GateRules
@@ -97,6 +104,7 @@ if TYPE_CHECKING:
     from shardwise.spec.plan import GenerationPlan, PlanResult, TrainingPlan
     from shardwise.spec.prediction import Overview, Prediction
     from shardwise.spec.settings import Hardware, ModelRef, Settings
+    from shardwise.spec.training import TrainOptions, TrainResult
 else:
 
     def __getattr__(name: str) -> Any:

@@ -51,7 +51,7 @@ def load(tmp_path, tokenizer):
 def learnt(corpus, seq):
     """The labelled tokens of each sample."""
     samples = Samples(corpus, seq)
-    return [row[row != NO_LOSS].tolist() for row in samples.rows(range(len(samples)), len(samples)).labels]
+    return [row[row != NO_LOSS].tolist() for row in samples.rows(range(len(samples))).labels]
 
 
 def chat(*turns):
@@ -182,11 +182,10 @@ def test_token_ids_of_any_type_and_shape(load):
 def test_only_answers_and_their_end_marks_are_learnt(load, tokenizer):
     corpus = load("a.jsonl", chat("Say yes", " yes ", "Again: yes", "yes, é"))
     assert tokenizer.decode(learnt(corpus, 128)[0]) == f"yes{END}yes, é{END}"
-    rows = Samples(corpus, 128).rows([0], 2)
+    rows = Samples(corpus, 128).rows([0])
     assert tokenizer.decode(rows.input_ids[0, : rows.real_tokens]) == (
         f"[user]Say yes{END}\n[assistant]yes{END}\n[user]Again: yes{END}\n[assistant]yes, é{END}\n"
     )
-    assert (rows.labels[1] == NO_LOSS).all()
 
 
 def test_answers_match_those_that_a_template_marks_itself(load, tokenizer):
@@ -239,7 +238,7 @@ def test_memory_does_not_grow_with_the_corpus(load, monkeypatch, tmp_path):
     def peak(copies):
         (tmp_path / f"{copies}.txt").write_text(TEXT * copies, encoding="utf-8")
         tracemalloc.start()
-        Samples(load(f"{copies}.txt"), 8).rows([0], 1)
+        Samples(load(f"{copies}.txt"), 8).rows([0])
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return most

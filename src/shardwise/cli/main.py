@@ -22,6 +22,7 @@ COMMANDS = {
     "gate": "Say whether a run regressed",
     "hardware": "The device catalogue, and this machine",
     "models": "List the presets",
+    "demo": "The whole loop on a built-in tiny model",
 }
 
 EPILOG = """\b

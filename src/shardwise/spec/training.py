@@ -99,8 +99,26 @@ class RunState(Document, frozen=True, kw_only=True, tag="training-run"):
     eval_data: tuple[str, ...] = ()
     eval_digest: str | None = None
     base_digest: str | None = None  # of the frozen weights under LoRA adapters
+    other_tokenizer: bool = False  # the one in the checkpoint came from `--tokenizer`, not from the model
     config: dict[str, Any] = {}
     overrides: dict[str, Any] = {}
+
+
+class StepLog(Record, frozen=True, kw_only=True):
+    """One line of `log.jsonl`. Loss and speed are means over the steps since the line before."""
+
+    step: int
+    loss: float
+    perplexity: float
+    grad_norm: float | None
+    lr: float
+    loss_scale: float | None
+    step_seconds: float
+    tokens_per_second: float
+    tokens_per_second_per_device: float
+    real_tokens_per_second: float
+    mfu: float | None
+    seconds_left: float
 
 
 class Validation(Record, frozen=True, kw_only=True):

@@ -6,7 +6,6 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 END = "<|end|>"
-PROMPT = "A model that does not fit"
 
 TEXT = """\
 A model that does not fit on one device can still be trained on two.
@@ -33,12 +32,15 @@ CONFIG = {
 }
 
 
-def write_demo(model: Path, text: Path) -> None:
-    """A model folder without weights, and a text to train it on."""
-    model.mkdir(parents=True)
-    (model / "config.json").write_text(json.dumps(CONFIG, indent=2) + "\n")
-    write_byte_tokenizer(model)
-    text.write_text(TEXT * REPEATS)
+def write_text(path: Path) -> None:
+    path.write_text(TEXT * REPEATS)
+
+
+def write_model(folder: Path) -> None:
+    """A config and a tokenizer, without weights."""
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(CONFIG, indent=2) + "\n")
+    write_byte_tokenizer(folder)
 
 
 def write_byte_tokenizer(folder: Path) -> None:

@@ -44,11 +44,15 @@ def prepare_corpus(sources: Sequence[Source], tokenizer: Callable[[], Any], voca
 
 
 class Rows(Record, frozen=True, kw_only=True):
-    """Padded on the right, where causal attention never looks, so no mask is needed. Labels are not shifted."""
+    """Samples padded on the right, where causal attention never looks."""
 
     input_ids: Ids
-    labels: Ids
-    real_tokens: int
+    labels: Ids  # in line with the inputs, as transformers takes them
+    present: Ids  # 0 for padding
+
+    @property
+    def real_tokens(self) -> int:
+        return int(self.present.sum())
 
 
 class _Windows:
@@ -120,14 +124,12 @@ class Samples:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def rows(self, indices: Sequence[int], count: int) -> Rows:
-        """These samples, then rows that carry no loss up to `count`."""
-        input_ids = np.zeros((count, self.seq), np.int64)
-        labels = np.full((count, self.seq), NO_LOSS, np.int64)
-        real_tokens = 0
+    def rows(self, indices: Sequence[int]) -> Rows:
+        input_ids = np.zeros((len(indices), self.seq), np.int64)
+        labels = np.full_like(input_ids, NO_LOSS)
+        present = np.zeros_like(input_ids)
         for row, index in enumerate(indices):
             part = bisect_right(self._starts, index) - 1
             ids, targets = self._parts[part].sample(index - self._starts[part])
-            input_ids[row, : len(ids)], labels[row, : len(ids)] = ids, targets
-            real_tokens += len(ids)
-        return Rows(input_ids=input_ids, labels=labels, real_tokens=real_tokens)
+            input_ids[row, : len(ids)], labels[row, : len(ids)], present[row, : len(ids)] = ids, targets, 1
+        return Rows(input_ids=input_ids, labels=labels, present=present)

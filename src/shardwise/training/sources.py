@@ -46,6 +46,11 @@ class Source(Record, frozen=True, kw_only=True):
     name: str  # a path, or `id[:config[:split]]` on the Hub
     split: str = "train"  # taken from a data set that has several, unless the name says which
 
+    @property
+    def lasting_name(self) -> str:
+        """A name that finds it again from any working folder."""
+        return f"hf:{self.name}" if self.kind == "hub" else str(Path(self.name).absolute())
+
 
 class Passage(Record, frozen=True, kw_only=True):
     """A document, or a piece of a long one."""
@@ -174,7 +179,9 @@ def _lines(path: Path, limit: int) -> Iterator[tuple[int, str]]:
                 fresh = line.endswith("\n")
                 number += fresh
     except UnicodeError as error:
-        raise InputError(f"{path}, line {number}: this is not UTF-8 text", "save the file as UTF-8") from error
+        raise InputError(
+            f"{path}, line {number}: this is not UTF-8 text", "save the file as UTF-8, with no NUL bytes"
+        ) from error
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read the data {path}: {reason}", "check that it is whole and readable") from error
@@ -205,7 +212,7 @@ def _between_words(text: str) -> int:
 def _json_rows(path: Path) -> Iterator[tuple[str, Any]]:
     lines = _lines(path, MAX_ROW_CHARS)
     for index, (number, line) in enumerate(lines):
-        if index == 0 and line.lstrip().startswith("[") and _suffix(path) == ".json":
+        if index == 0 and re.match(r"\s*\[\s*(\{|$)", line):  # one array, not a row to a line
             rows = _parse(_rest(path, line, lines), str(path))
             yield from ((f"{path}, item {item}", row) for item, row in enumerate(rows, 1))
         else:

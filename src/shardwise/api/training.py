@@ -1,0 +1,106 @@
+"""Training and fine-tuning under any plan."""
+
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shardwise.api.asking import hardware_of, settings_of
+from shardwise.api.jobs import prepare
+from shardwise.hardware.cluster import describe
+from shardwise.models.read import read_model
+from shardwise.parallel.rank import torchrun_world
+from shardwise.report.progress import warn
+from shardwise.spec.errors import InputError, require_extra
+from shardwise.spec.files import PathLike
+from shardwise.spec.model import Model
+from shardwise.spec.plan import Job, Plan, PlanResult
+from shardwise.spec.settings import Hardware, ModelRef, Settings
+from shardwise.spec.training import Data, TrainOptions, TrainResult, as_names
+
+if TYPE_CHECKING:
+    from shardwise.training.resume import Resumed
+
+
+def train(
+    model: PathLike | ModelRef,
+    data: Data,
+    out: PathLike,
+    options: TrainOptions | None = None,
+    *,
+    settings: Settings | None = None,
+    on: str | Hardware | None = None,
+    plan: Plan | PlanResult | PathLike | None = None,
+) -> TrainResult:
+    """Train `model` on `data`, and leave the result in the folder `out` with its checkpoints and logs.
+
+    `data` is one or more text, JSON Lines, .npy or Parquet files, folders of them, or Hub data sets. Without a `plan`,
+    one is made around `settings` for the devices in `on`. Ranks are started here, unless torchrun has started them.
+    SIGTERM or Ctrl-C saves and returns a result that is not `finished`.
+
+    Raises `InputError` for bad input, `DoesNotFitError` before loading if the run is predicted not to fit, and
+    `RunError` if a rank fails or the loss is no longer finite.
+    """
+    require_extra("run", "training")
+    from shardwise.checkpoint.run_folder import RunFolder
+    from shardwise.training.lead import on_lead
+    from shardwise.training.resume import find_resumed
+    from shardwise.training.run import Request, run_training
+    from shardwise.training.sources import find_sources
+
+    options, folder = options or TrainOptions(), Path(out).expanduser()
+    if not str(out).strip():
+        raise InputError("--out is empty", "name a folder for the run")
+    sources = find_sources(as_names(data))
+    held = ExitStack()
+
+    def begin() -> tuple[Job, "Resumed | None"]:
+        if not options.resume:
+            job = prepare(model, settings, on, plan, task="train", force=options.force)
+            held.enter_context(RunFolder(folder).claim(resume=False))
+            return job, None
+        if folder.is_dir():
+            held.enter_context(RunFolder(folder).claim(resume=True))
+        resumed = find_resumed(folder)
+        for warning in resumed.warnings:
+            warn(warning)
+        known = _resumed_model(model, resumed)
+        if plan is not None:
+            return prepare(known, settings, on, plan, task="train", force=options.force), resumed
+        return _resumed_job(known, settings_of(settings), on, resumed, force=options.force), resumed
+
+    with held:
+        job, resumed = on_lead(begin)
+        return run_training(Request(job=job, sources=sources, out=folder, options=options, resumed=resumed))
+
+
+def _resumed_model(model: PathLike | ModelRef, resumed: "Resumed") -> Model:
+    from shardwise.training.resume import require_same_model
+
+    named = model if isinstance(model, ModelRef) else ModelRef(name=model)
+    known = read_model(named.replace(overrides=resumed.state.overrides | named.overrides))
+    require_same_model(resumed, known)
+    return known
+
+
+def _resumed_job(
+    model: Model, settings: Settings, on: str | Hardware | None, resumed: "Resumed", *, force: bool
+) -> Job:
+    """The run's own plan, unless the flags or this machine rule it out; then a new layout for the same work."""
+    from shardwise.training.resume import kept_settings
+
+    world = torchrun_world()
+    same_ranks = world is None or world[1] == resumed.plan.ranks
+    if same_ranks:
+        with suppress(InputError):
+            return prepare(model, settings, on, resumed.plan, task="train", force=force)
+    wanted = kept_settings(resumed.plan).replace(**settings.given())
+    hardware = hardware_of(on)
+    if same_ranks and not (hardware.on or hardware.num_gpus or settings.dp or settings.tp or settings.pp):
+        with suppress(InputError):
+            same_devices = hardware.replace(on=describe(resumed.plan.cluster))
+            return prepare(model, wanted, same_devices, task="train", force=force)
+    try:
+        return prepare(model, wanted, on, task="train", force=force)
+    except InputError as error:
+        kept = f"--resume keeps the run's global batch of {resumed.plan.global_batch}"
+        raise type(error)(error.message, f"{error.hint} ({kept})" if error.hint else kept) from error

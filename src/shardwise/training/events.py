@@ -1,0 +1,28 @@
+"""What rank 0 tells the launching process while it trains."""
+
+from shardwise.spec.record import Record
+from shardwise.spec.training import Validation
+
+
+class Stepped(Record, frozen=True, kw_only=True):
+    step: int
+    loss: float
+    grad_norm: float | None  # None if fp16 overflowed, and the step was skipped
+    lr: float
+    loss_scale: float | None
+    seconds: float  # from reading the batch to the end of the update
+    typical: bool  # False while warming up or metering memory: such a step says little about speed
+    tokens: int  # of the global batch, with padding
+    real_tokens: int
+
+
+class Saving(Record, frozen=True, kw_only=True):
+    step: int
+    held_seconds: float  # how long training waited
+
+
+class Stopping(Record, frozen=True, kw_only=True):
+    step: int
+
+
+Event = Stepped | Validation | Saving | Stopping

@@ -1,0 +1,100 @@
+"""Everything that a run reads, found and checked before any rank starts."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from shardwise.checkpoint.saver import model_assets
+from shardwise.checkpoint.skeleton import build_skeleton, transformers_config
+from shardwise.checkpoint.weights import open_weights
+from shardwise.inference.prompts import load_tokenizer
+from shardwise.models.hub import fetch
+from shardwise.parallel.launch import is_main
+from shardwise.report.progress import progress, warn
+from shardwise.spec.errors import InputError
+from shardwise.spec.files import PathLike
+from shardwise.spec.model import Model
+from shardwise.training.samples import Corpus, prepare_corpus
+from shardwise.training.sources import Source
+
+_FROM_SCRATCH = "to start from random weights, say --from-scratch"
+
+
+class Inputs:
+    """A model's files. `tokenizer` names a folder or Hub id to take the tokenizer from, in place of its own."""
+
+    def __init__(self, model: Model, tokenizer: PathLike | None) -> None:
+        self.model = model
+        self.folder = fetch(model, weights=False) if model.location else None
+        self.config = transformers_config(model, self.folder)
+        self._tokenizer_name = tokenizer
+        masked = type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        if self.config.is_encoder_decoder or (masked and not getattr(self.config, "is_decoder", False)):
+            raise InputError(
+                f"`train` teaches a model to predict the next token, and {model.id.model_type} is not a decoder",
+                "give a decoder-only model; `estimate` and `measure` do take this one",
+            )
+
+    @property
+    def lasting_name(self) -> str | None:
+        """A name that finds the model again from any working folder."""
+        location = self.model.location
+        return str(Path(location).resolve()) if location and Path(location).is_dir() else location
+
+    def weights(self) -> Path:
+        """The checked weights to start from. Missing ones never turn into random ones."""
+        try:
+            weights = open_weights(fetch(self.model, weights=True))
+        except InputError as error:
+            raise type(error)(error.message, "; or, ".join(filter(None, (error.hint, _FROM_SCRATCH)))) from error
+        for warning in weights.warnings if is_main() else ():
+            warn(warning)
+        return weights.path
+
+    def corpus(self, sources: Sequence[Source], label: str) -> Corpus:
+        vocab = self.config.get_text_config().vocab_size
+        with progress(label, unit="tokens", enabled=is_main()) as bar:
+            return prepare_corpus(sources, self._required_tokenizer, vocab, bar.advance)
+
+    def assets(self) -> dict[str, bytes]:
+        """The files that make saved weights a model that can be loaded and used."""
+        model = build_skeleton(self.config, trust_remote_code=self.model.trust_remote_code)
+        model.config.architectures = [type(model).__name__]
+        assets = model_assets(model.config, self.tokenizer)
+        # Copied, not parsed: transformers refuses to save some that it has published.
+        extras = [self.folder / "generation_config.json"] if self.folder else []
+        extras += self.folder.glob("*.py") if self.folder and self.model.trust_remote_code else ()
+        return assets | {file.name: file.read_bytes() for file in extras if file.is_file()}
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """None if the model has none."""
+        trusted = self.model.trust_remote_code
+        if self._tokenizer_name is None:
+            return self.folder and load_tokenizer(self.folder, trust_remote_code=trusted)
+        name = str(Path(self._tokenizer_name).expanduser())
+        folder = fetch(self.model.replace(location=name, revision=None), weights=False)
+        if (tokenizer := load_tokenizer(folder, trust_remote_code=trusted)) is None:
+            raise InputError(f"{name} holds no tokenizer", "give --tokenizer a folder or Hub id with a tokenizer.json")
+        return tokenizer
+
+    def _required_tokenizer(self) -> Any:
+        if self.tokenizer is None:
+            raise InputError(
+                f"{self.model.id.name} has no tokenizer, and the data is text",
+                "name one with --tokenizer, or give a .npy of token ids",
+            )
+        return self.tokenizer
+
+
+def weights_digest(path: Path) -> str:
+    """Tells one model's weights from another's by the first row of every tensor, without reading the rest."""
+    digest = hashlib.sha256()
+    for _, tensor in sorted(open_weights(path, verify=False).tensors.items()):
+        digest.update(tensor.read([slice(0, 1)] if tensor.shape else [], torch.float32).numpy().tobytes())
+    return digest.hexdigest()

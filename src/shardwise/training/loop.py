@@ -1,0 +1,220 @@
+"""What each rank does: step, validate, save, and stop when asked to or when the loss is no longer finite."""
+
+import math
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from shardwise.checkpoint.saver import Saver, model_assets
+from shardwise.checkpoint.steps import Step
+from shardwise.meter.clock import now
+from shardwise.meter.machine import describe_machine
+from shardwise.meter.memory import MemoryMeter
+from shardwise.parallel.batches import Batch
+from shardwise.parallel.build import Setup, build_engine
+from shardwise.parallel.engine import StepResult
+from shardwise.parallel.launch import Rank
+from shardwise.spec.errors import InputError, RunError
+from shardwise.spec.measurement import Machine
+from shardwise.spec.record import Record
+from shardwise.spec.training import Recipe, Validation, perplexity
+from shardwise.training.events import Saving, Stepped, Stopping
+from shardwise.training.order import sample_at
+from shardwise.training.samples import Corpus, Rows, Samples
+
+
+class Task(Record, frozen=True, kw_only=True):
+    """All that a rank needs to know."""
+
+    setup: Setup
+    recipe: Recipe
+    corpus: Corpus
+    eval_corpus: Corpus | None
+    out: Path
+    assets: dict[str, bytes]  # files for every checkpoint
+    base_model: str | None  # where the weights under LoRA adapters are
+    resume_from: Path | None
+    background_save: bool
+
+
+class Outcome(Record, frozen=True, kw_only=True):
+    """What one rank measured."""
+
+    peak_bytes: int
+    phases: dict[str, int]
+    machine: Machine
+    events: tuple[Stepped | Validation | Saving, ...]  # rank 0's alone
+    checkpoint: Path | None
+
+
+def run_rank(rank: Rank, task: Task) -> Outcome:
+    _require_same_data(rank, task)
+    return _Loop(rank, task).run()
+
+
+def _require_same_data(rank: Rank, task: Task) -> None:
+    """Each machine reads its own copy."""
+    own = [corpus and corpus.digest for corpus in (task.corpus, task.eval_corpus)]
+    digests = [own] * rank.count
+    if rank.count > 1:
+        dist.all_gather_object(digests, own)
+    if odd := [index for index, digest in enumerate(digests) if digest != digests[0]]:
+        raise InputError(
+            f"rank {odd[0]} read other tokens from the data than rank 0 did",
+            "give every machine the same data files and the same tokenizer",
+        )
+
+
+class _Loop:
+    def __init__(self, rank: Rank, task: Task) -> None:
+        self.rank, self.task, self.recipe = rank, task, task.recipe
+        self.batch_size = task.setup.layout.global_batch
+        self.samples = Samples(task.corpus, task.setup.workload.seq)
+        self.eval_samples = task.eval_corpus and Samples(task.eval_corpus, task.setup.workload.seq)
+        self.engine = build_engine(task.setup, rank.device)
+        self.meter = MemoryMeter(rank.device, holding=self.engine)
+        self.events: list[Stepped | Validation | Saving] = []
+        self.first_step, self.position = 1, 0  # the position counts samples, over all epochs
+        self.saved_step: int | None = None
+        if task.resume_from:
+            self._restore(Step(task.resume_from))
+        else:
+            self.engine.state()  # allocates the optimizer's state, so that the first step peaks as later ones do
+        # The first step is too slow to time anyway, so it is the one to meter; but compiling takes memory of its own.
+        self.metered_step = self.first_step + self.recipe.compile
+        # Causal attention needs no mask for padding on the right, and is faster without. A router's statistics do.
+        self.needs_mask = bool(getattr(self.engine.model.config.get_text_config(), "output_router_logits", False))
+
+    def run(self) -> Outcome:
+        task, recipe = self.task, self.recipe
+        with Saver(task.out, keep=recipe.keep, assets=self._assets(), background=task.background_save) as saver:
+            for step in range(self.first_step, recipe.steps + 1):
+                self._step(step)
+                saver.check()
+                stopping = self.rank.should_stop() and step < recipe.steps
+                saving = step == recipe.steps or _due(step, recipe.save_every)
+                if stopping:  # time is short: a scheduler's kill follows its SIGTERM
+                    self._tell(Stopping(step=step))
+                    self._save(saver, step, None)
+                    break
+                validation_loss = self._validate(step) if saving or _due(step, recipe.eval_every) else None
+                if saving:
+                    self._save(saver, step, validation_loss)
+            checkpoint = saver.wait()
+        return Outcome(
+            peak_bytes=self.meter.peak_bytes,
+            phases=self.meter.phases,
+            machine=describe_machine([self.rank.device]),
+            events=tuple(self.events),
+            checkpoint=checkpoint,
+        )
+
+    def _restore(self, saved: Step) -> None:
+        state = self.engine.state()
+        saved.load_into(state)
+        self.engine.load_state(state)
+        self.first_step, self.position, self.saved_step = saved.number + 1, saved.extra()["position"], saved.number
+
+    def _assets(self) -> dict[str, bytes]:
+        if (lora := self.engine.lora_config) is None:
+            return self.task.assets
+        lora.base_model_name_or_path, lora.revision = self.task.base_model, self.task.setup.model.revision
+        return self.task.assets | model_assets(lora)
+
+    def _step(self, step: int) -> None:
+        started = now(self.rank.device)
+        positions = range(self.position, self.position + self.batch_size)
+        rows = self.samples.rows([sample_at(position, len(self.samples), self.recipe.seed) for position in positions])
+        lr = self.recipe.lr_at(step)
+        metered = step <= self.metered_step
+        result = self._metered_update(rows, lr) if metered else self.engine.step(self._batch(rows), lr)
+        seconds = now(self.rank.device) - started
+        if not math.isfinite(result.loss):
+            raise self._diverged(f"the loss is {result.loss} at step {step}")
+        if result.skipped and result.loss_scale is None:
+            raise self._diverged(f"the gradients are not finite at step {step}")
+        self.position += self.batch_size
+        self._tell(
+            Stepped(
+                step=step,
+                loss=result.loss,
+                grad_norm=None if result.skipped else result.grad_norm,
+                lr=lr,
+                loss_scale=result.loss_scale,
+                seconds=seconds,
+                typical=not metered,
+                tokens=rows.input_ids.size,
+                real_tokens=rows.real_tokens,
+            )
+        )
+
+    def _metered_update(self, rows: Rows, lr: float) -> StepResult:
+        self.engine.on_phase = self.meter.mark
+        with self.meter:
+            result = self.engine.step(self._batch(rows), lr)
+        self.engine.on_phase = None
+        return result
+
+    def _batch(self, rows: Rows) -> Batch:
+        mask = torch.from_numpy(rows.present) if self.needs_mask and not rows.present.all() else None
+        return Batch(
+            input_ids=torch.from_numpy(rows.input_ids), labels=torch.from_numpy(rows.labels), attention_mask=mask
+        )
+
+    def _validate(self, step: int) -> float | None:
+        if not self.eval_samples:
+            return None
+        count = total = len(self.eval_samples)
+        if self.recipe.eval_batches:
+            count = min(total, self.recipe.eval_batches * self.batch_size)
+        loss_sum, tokens = 0.0, 0
+        for start in range(0, count, self.batch_size):
+            indices = [index * total // count for index in range(start, min(start + self.batch_size, count))]
+            result = self.engine.evaluate(self._batch(self.eval_samples.rows(indices)))
+            loss_sum, tokens = loss_sum + result.loss * result.tokens, tokens + result.tokens
+            if self.rank.should_stop():
+                return None
+        if not math.isfinite(loss := loss_sum / tokens):
+            raise self._diverged(f"the validation loss is {loss} after step {step}")
+        self._tell(Validation(step=step, loss=loss, perplexity=perplexity(loss)))
+        return loss
+
+    def _save(self, saver: Saver, step: int, validation_loss: float | None) -> None:
+        started = now(self.rank.device)
+        state = self.engine.state()
+        # A step's loss comes before its update, so it does not vouch for the weights that would be saved.
+        if not self._all_finite(state["model"]):
+            raise self._diverged(f"the weights are not finite after step {step}")
+        saver.save(step, state, extra={"position": self.position}, validation_loss=validation_loss)
+        self.saved_step = step
+        self._tell(Saving(step=step, held_seconds=now(self.rank.device) - started))
+
+    @torch.no_grad()
+    def _all_finite(self, tensors: dict[str, torch.Tensor]) -> bool:
+        own = (tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors.values())
+        extremes = [torch.stack(t.aminmax()).float() for t in own if t.numel() and t.is_floating_point()]
+        faults = torch.tensor(int(bool(extremes) and not torch.cat(extremes).isfinite().all()))
+        if self.rank.count > 1:
+            dist.all_reduce(faults)
+        return not faults
+
+    def _diverged(self, fault: str) -> RunError:
+        hint = "lower --lr, add --warmup, or use bf16 or fp32 in place of fp16"
+        if self.saved_step is None:
+            return RunError(f"{fault}: the run is stopped, and nothing is saved", hint)
+        return RunError(
+            f"{fault}: the run is stopped, and nothing past step {self.saved_step} is saved",
+            f"{hint}; --resume carries on from step {self.saved_step}",
+        )
+
+    def _tell(self, event: Stepped | Validation | Saving | Stopping) -> None:
+        if self.rank.index == 0:
+            self.rank.emit(event)
+            if not isinstance(event, Stopping):
+                self.events.append(event)
+
+
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0

@@ -1,0 +1,212 @@
+"""A run as the launching process sees it: check the inputs, start the ranks, keep the journal, export the model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from shardwise.checkpoint.run_folder import RunFolder
+from shardwise.checkpoint.steps import Step
+from shardwise.cost.timing.rates import mfu_warnings
+from shardwise.hardware.host import find_host
+from shardwise.parallel.build import Setup
+from shardwise.parallel.launch import Ranks, is_main, launch
+from shardwise.report.phrases import describe_setup
+from shardwise.report.progress import progress, say, warn
+from shardwise.spec.documents import to_json
+from shardwise.spec.engine import Tuning
+from shardwise.spec.errors import InputError
+from shardwise.spec.measurement import Run
+from shardwise.spec.plan import Job, TrainingPlan
+from shardwise.spec.record import Record
+from shardwise.spec.training import Recipe, RunState, TrainOptions, TrainResult, Validation, as_names
+from shardwise.spec.units import format_figure
+from shardwise.training.events import Saving, Stepped
+from shardwise.training.inputs import Inputs, weights_digest
+from shardwise.training.journal import open_journal
+from shardwise.training.loop import Outcome, Task, run_rank
+from shardwise.training.recipe import settle_recipe
+from shardwise.training.resume import PLAN_FILE, STATE_FILE, Resumed, changes, kept_settings, require_same_run
+from shardwise.training.samples import Samples
+from shardwise.training.sources import Source, find_sources
+from shardwise.training.throughput import throughput, timed_steps
+
+
+class Request(Record, frozen=True, kw_only=True):
+    job: Job
+    sources: Sequence[Source]
+    out: Path
+    options: TrainOptions
+    resumed: Resumed | None
+
+    @property
+    def plan(self) -> TrainingPlan:
+        assert isinstance(self.job.plan, TrainingPlan)
+        return self.job.plan
+
+    @property
+    def first_step(self) -> int:
+        return self.resumed.step + 1 if self.resumed else 1
+
+
+def run_training(request: Request) -> TrainResult:
+    """The caller holds the lock on the run's folder."""
+    task, notes = _prepare(request)
+    outcomes = _train(request, task) if request.first_step <= task.recipe.steps else []
+    result = _result(request, task, outcomes, notes)
+    if result.finished and result.checkpoint and is_main():
+        with progress(f"Writing the model to {request.out}"):
+            RunFolder(request.out).export(Step(Path(result.checkpoint)))
+    return result
+
+
+def _prepare(request: Request) -> tuple[Task, list[str]]:
+    """The ranks' task, and what the user should know of it."""
+    options, resumed, plan, model = request.options, request.resumed, request.plan, request.job.model
+    before = resumed.state if resumed else None
+    eval_names = as_names(options.eval_data) if options.eval_data else before.eval_data if before else ()
+    eval_sources = find_sources(eval_names, split="validation")
+    if not eval_sources and (options.eval_every or options.eval_batches):
+        raise InputError("there is nothing to validate on", "add --eval-data")
+
+    tokenizer = options.tokenizer or (resumed.path if resumed and resumed.state.other_tokenizer else None)
+    inputs = Inputs(model, tokenizer)
+    weights = _starting_weights(request, inputs)
+    corpus = inputs.corpus(request.sources, "Reading the data")
+    eval_corpus = inputs.corpus(eval_sources, "Reading the validation data") if eval_sources else None
+    samples = [Samples(each, plan.workload.seq) for each in (corpus, eval_corpus) if each]
+    recipe = settle_recipe(options, plan, len(samples[0]), before and before.recipe)
+    state = RunState(
+        recipe=recipe,
+        data=corpus.names,
+        data_digest=corpus.digest,
+        eval_data=tuple(source.lasting_name for source in eval_sources),
+        eval_digest=eval_corpus and eval_corpus.digest,
+        base_digest=weights_digest(weights) if plan.workload.lora and weights != "random" else None,
+        other_tokenizer=tokenizer is not None,
+        config=model.config,
+        overrides=model.overrides,
+    )
+    notes = [each.warning for each in samples if each.warning]
+    if plan.workload.lora and recipe.from_scratch:
+        notes.append("the adapters sit on random weights that are not saved, so nothing can load them but --resume")
+    if resumed:
+        require_same_run(resumed, plan, state)
+        notes += changes(resumed, plan, state)
+    if is_main():
+        for note in notes:
+            warn(note)
+        _announce(request, recipe, len(samples[0]))
+
+    task = Task(
+        setup=Setup(
+            model=model,
+            workload=plan.workload,
+            layout=plan.layout,
+            tuning=_tuning(recipe),
+            weights=weights,
+            folder=inputs.folder,
+        ),
+        recipe=recipe,
+        corpus=corpus,
+        eval_corpus=eval_corpus,
+        out=request.out.resolve(),
+        assets=inputs.assets() | {PLAN_FILE: to_json(plan).encode(), STATE_FILE: to_json(state).encode()},
+        base_model=inputs.lasting_name,
+        resume_from=resumed and Path(resumed.path).resolve(),
+        background_save=_has_room_for_copy(request) if recipe.background_save is None else recipe.background_save,
+    )
+    return task, [*(resumed.warnings if resumed else ()), *notes]
+
+
+def _starting_weights(request: Request, inputs: Inputs) -> Path | Literal["random"]:
+    resumed = request.resumed
+    if resumed and not request.plan.workload.lora:
+        return Path(resumed.path).resolve()
+    from_scratch = resumed.state.recipe.from_scratch if resumed else request.options.from_scratch
+    return "random" if from_scratch else inputs.weights().absolute()
+
+
+def _tuning(recipe: Recipe) -> Tuning:
+    shared = set(Tuning.__struct_fields__) & set(Recipe.__struct_fields__)
+    return Tuning(**{name: getattr(recipe, name) for name in shared})
+
+
+def _has_room_for_copy(request: Request) -> bool:
+    """Saving in the background holds a copy of the state in RAM, which must not cost a run that barely fits."""
+    device, plan = request.job.prediction.tightest, request.plan
+    copy_bytes = device.state["optimizer"] + device.state["gradients" if plan.workload.lora else "weights"]
+    if plan.cluster.compute_kind == "cpu":
+        return copy_bytes <= device.spare_bytes
+    return copy_bytes * min(plan.ranks, plan.cluster.gpus_per_node) <= find_host().free_bytes
+
+
+def _announce(request: Request, recipe: Recipe, samples: int) -> None:
+    plan = request.plan
+    if request.resumed:
+        say(f"Resuming from {request.resumed.path}")
+    say(f"Set-up: {describe_setup(request.job.prediction)}")
+    epochs = recipe.steps * plan.global_batch / samples
+    say(f"Data: {samples:,} samples of {plan.workload.seq:,} tokens, {plan.global_batch:,} a step")
+    say(f"Steps: {recipe.steps:,} ({format_figure(epochs)} epochs) at a learning rate of {recipe.lr:g}")
+
+
+def _train(request: Request, task: Task) -> list[Outcome]:
+    ranks = Ranks(count=request.plan.ranks, kind=request.plan.cluster.compute_kind, graceful=True)
+    if not is_main():
+        return launch(run_rank, task, ranks=ranks)
+    with open_journal(request.out, request.first_step, task.recipe, request.job.prediction) as journal:
+        return launch(run_rank, task, ranks=ranks, on_event=journal.record)
+
+
+def _subject(plan: TrainingPlan) -> dict[str, str | int | float | bool | None]:
+    """What two runs must share for `gate` to compare them."""
+    settings = {name: value for name, value in kept_settings(plan).given().items() if name != "lora_targets"}
+    return {"model": plan.model.fingerprint, **settings, "dp": plan.dp, "tp": plan.tp, "pp": plan.pp}
+
+
+def _result(request: Request, task: Task, outcomes: list[Outcome], notes: list[str]) -> TrainResult:
+    plan, prediction = request.plan, request.job.prediction
+    events = outcomes[0].events if outcomes else ()
+    steps = [event for event in events if isinstance(event, Stepped)]
+    last_step = request.first_step + len(steps) - 1
+    checkpoint = outcomes[0].checkpoint if outcomes else task.resume_from
+    result = TrainResult(
+        command="train",
+        subject=_subject(plan),
+        runs=(),
+        prediction=prediction,
+        notes=tuple(notes),
+        first_step=request.first_step,
+        losses=tuple(step.loss for step in steps),
+        grad_norms=tuple(step.grad_norm for step in steps),
+        learning_rates=tuple(step.lr for step in steps),
+        validations=tuple(event for event in events if isinstance(event, Validation)),
+        steps=task.recipe.steps,
+        finished=last_step == task.recipe.steps,
+        out=str(request.out),
+        checkpoint=checkpoint and str(request.out / checkpoint.name),
+        save_seconds=tuple(event.held_seconds for event in events if isinstance(event, Saving)),
+    )
+    if not steps:
+        return result
+    timed = timed_steps(steps)
+    speed = throughput(timed, prediction)
+    run = Run(
+        tokens_per_second=speed.tokens_per_second,
+        peak_bytes=tuple(outcome.peak_bytes for outcome in outcomes),
+        loss=steps[-1].loss,
+        step_seconds=speed.step_seconds,
+        samples_seconds=tuple(step.seconds for step in timed),
+        phases=tuple(outcome.phases for outcome in outcomes),
+    )
+    if not timed[0].typical:
+        notes = [*notes, "the speed is that of a step that was warming up and being metered: take more for a true one"]
+    if skipped := sum(step.grad_norm is None for step in steps):
+        notes = [*notes, f"{skipped} of {len(steps)} steps overflowed in fp16 and were skipped, as the loss scale fell"]
+    return result.replace(
+        runs=(run,),
+        machine=outcomes[0].machine.replace(devices=tuple(outcome.machine.devices[0] for outcome in outcomes)),
+        notes=(*notes, *mfu_warnings(speed.mfu)),
+        real_tokens_per_second=speed.real_tokens_per_second,
+        mfu=speed.mfu,
+    )
