@@ -25,7 +25,7 @@ class Estimator:
             return fitter.room_bytes - fitter.peak_bytes(described_layout(request))
         bare = described_placement(request)
         if bare.device_map:
-            return self.predict(request).tightest.spare_bytes
+            return predict.inference_devices(request.shape, workload, bare, cluster)[0].spare_bytes
         table = pieces(
             request.shape, workload, cluster.compute_kind, batch=bare.batch, prefill_chunk=bare.prefill_chunk
         )

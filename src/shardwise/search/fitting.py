@@ -30,16 +30,15 @@ class Fitter:
     def peak_bytes(self, layout: Layout) -> int:
         """On the fullest rank."""
         profile = self.profile(layout)
-        return max(sum(rank_memory(profile, self.workload, layout, self.kind, rank).peak) for rank in range(layout.pp))
+        stages = [profile.blocks[blocks.start : blocks.stop] for blocks in layout.stage_blocks(len(profile.blocks))]
+        # Of the inner ranks that hold the same blocks, the earliest has the most micro-batches in flight.
+        inner = {tuple(stages[rank :: layout.pp]): rank for rank in range(layout.pp - 2, 0, -1)}
+        ranks = {0, layout.pp - 1, *inner.values()}
+        return max(sum(rank_memory(profile, self.workload, layout, self.kind, rank).peak) for rank in ranks)
 
     def seconds(self, layout: Layout) -> float:
         """Of one step. On cards of unknown speed this only ranks layouts."""
         return relative_step_seconds(self.profile(layout), self.workload, layout, self.cluster)
-
-    def least_seconds(self, layout: Layout) -> float:
-        """A quick floor under `seconds`: perfectly even stages, and nothing but their own work and the bubble."""
-        slots = layout.grad_accum + (layout.pp - 1) / layout.virtual_stages
-        return slots * sum(self._costs(layout)) / layout.pp
 
     def balanced(self, layout: Layout) -> Layout:
         """The layout with its fastest cut into stages, whatever memory that takes."""
@@ -47,7 +46,7 @@ class Fitter:
             return layout
         key = (layout.pp, self.profile(layout))
         if key not in self._cuts:
-            self._cuts[key] = self._sizes(balance(self._costs(layout), layout.pp))
+            self._cuts[key] = self._sizes(balance(self.costs(layout), layout.pp))
         return layout.replace(stages=_interleaved(self._cuts[key], layout.virtual_stages))
 
     def fitted(self, layout: Layout) -> tuple[Layout, int]:
@@ -56,12 +55,12 @@ class Fitter:
         peak = self.peak_bytes(layout)
         if peak <= self.room_bytes or layout.pp == 1 or layout.virtual_stages > 1:
             return layout, peak
-        if cut := balance_within(self._costs(layout), layout.pp, self._stage_fits(layout)):
+        if cut := balance_within(self.costs(layout), layout.pp, self._stage_fits(layout)):
             layout = layout.replace(stages=self._sizes(cut))
             return layout, self.peak_bytes(layout)
         return layout, peak
 
-    def _costs(self, layout: Layout) -> list[float]:
+    def costs(self, layout: Layout) -> list[float]:
         """Of the embedding, each block and the head. A heavy head may get a stage to itself."""
         segments = _segments(self.profile(layout))
         seconds = {each: segment_seconds(each, self.workload, layout, self.cluster) for each in set(segments)}

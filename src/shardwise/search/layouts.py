@@ -6,21 +6,21 @@ slow it down, so the first to come out finished is the best, and most are never 
 """
 
 import heapq
+import math
 from collections.abc import Iterator
-from enum import IntEnum
 from typing import NamedTuple, get_args
 
 from shardwise.search.candidates import Candidates
 from shardwise.search.fitting import Fitter
+from shardwise.search.floors import Floors
 from shardwise.search.limits import largest
 from shardwise.search.request import Request
-from shardwise.spec.layout import Layout, Shard
+from shardwise.spec.layout import Layout, Loss, Recompute, Shard
 
-RUNNERS_UP = 12  # layouts that fit, to find after the best
-MOST_EXTRA_LOOKS = 40  # spent on finding them
 # Recomputing just enough blocks would fill the device to its last byte. This share stays free, for the model's error.
 PARTIAL_HEADROOM = 0.03
-PARTIAL_PIPELINES = 3  # each count of blocks means a new cut into stages, so only the best few pipelines try it
+LOOKS_PER_RUNNER_UP = 4  # at a layout's memory, once the best is known
+CLOSEST_FAMILIES = 3  # where nothing can fit, these are estimated to show how far off it is
 
 
 class Trial(NamedTuple):
@@ -30,95 +30,95 @@ class Trial(NamedTuple):
     seconds: float  # for each sequence, so that layouts compare even where their global batch follows dp
 
 
-class _Known(IntEnum):
-    ALL = 0
-    TIME = 1
-    FLOOR = 2
-
-
 class LayoutSearch:
     def __init__(self, request: Request) -> None:
         self.candidates = Candidates(request)
         self.fitter = Fitter(request.shape, request.workload, request.cluster)
         self.frames = self.candidates.frames()
+        self.floors = Floors(self.fitter, max(frame.batch for frame in self.frames))
         self._trials: dict[Layout, Trial] = {}
-        self._partial_pipelines = PARTIAL_PIPELINES
-        # Of the frames that divide the weights alike, the one that holds the fewest activations.
-        self._leanest: dict[tuple[int, int, int, Shard], Layout] = {}
-        for frame in sorted(self.frames, key=lambda f: (f.batch, not f.sequence_parallel, f.virtual_stages)):
-            self._leanest.setdefault(_family(frame), frame)
+        self._savings: dict[tuple[bool, bool], tuple[list[Loss], list[Recompute]]] = {}
 
     def spare_bytes(self) -> int:
-        """What is left by the first layout found to fit, or by the one that comes closest."""
-        best = None
-        for frame in sorted(self._leanest.values(), key=_simplicity, reverse=True):
-            trial = self._try(self._lean(frame))
-            best = trial if best is None or trial.peak_bytes < best.peak_bytes else best
-            if trial.fits:
+        """What is left by the first layout found to fit. If none does, the figure is below zero, and rough."""
+        room, leanest = self.fitter.room_bytes, self._leanest()
+        spare = room - self.floors.state_bytes(leanest[0])
+        for frame in leanest:
+            if self.floors.state_bytes(frame) > room:
                 break
-        assert best
-        return self.fitter.room_bytes - best.peak_bytes
+            if (spare := room - self.fitter.fitted(self._lean(frame))[1]) >= 0:
+                break
+        return spare
 
-    def run(self) -> list[Trial]:
+    def run(self, runners_up: int = 0) -> list[Trial]:
         """Everything tried: what fits, fastest first, and then the rest, closest first."""
-        queue = [
-            (self.fitter.least_seconds(frame) / frame.global_batch, _Known.FLOOR, _simplicity(frame), index)
-            for index, frame in enumerate(self.frames)
-        ]
+        looks = [self._looks(frame) for frame in self.frames]
+        queue = [(0.0, True, _simplicity(frame), index) for index, frame in enumerate(self.frames)]
         heapq.heapify(queue)
         settled: dict[int, Trial] = {}
-        found: list[Trial] = []
-        extra_looks = 0
-        while queue and len(found) <= RUNNERS_UP and extra_looks < MOST_EXTRA_LOOKS:
-            _, known, simplicity, index = heapq.heappop(queue)
-            frame = self.frames[index]
-            if known is _Known.ALL:
-                found.append(settled[index])
-            elif known is _Known.FLOOR:
-                if not self._hopeless(frame):
-                    seconds = self._seconds(self.fitter.balanced(frame))
-                    heapq.heappush(queue, (seconds, _Known.TIME, simplicity, index))
-            else:
-                extra_looks += bool(found)
-                if trial := min(self._fitting(frame), key=_rank, default=None):
-                    settled[index] = trial
-                    heapq.heappush(queue, (trial.seconds, _Known.ALL, simplicity, index))
-        trials = {*settled.values(), *(trial for trial in self._trials.values() if not trial.fits)}
-        return sorted(trials, key=_rank)
+        found, most_trials = 0, math.inf
+        while queue and found <= runners_up and len(self._trials) <= most_trials:
+            _, is_open, simplicity, index = heapq.heappop(queue)
+            if not is_open:
+                found += 1
+                most_trials = min(most_trials, len(self._trials) + runners_up * LOOKS_PER_RUNNER_UP)
+            elif isinstance(seen := next(looks[index], math.inf), Trial):
+                settled[index] = seen
+                heapq.heappush(queue, (seen.seconds, False, simplicity, index))
+            elif seen < math.inf:
+                heapq.heappush(queue, (seen, True, simplicity, index))
+        if not settled:
+            for frame in self._leanest()[:CLOSEST_FAMILIES]:
+                self._try(self._lean(frame))
+        too_large = (trial for trial in self._trials.values() if not trial.fits)
+        return sorted({*settled.values(), *too_large}, key=_rank)
 
-    def _hopeless(self, frame: Layout) -> bool:
-        """Whether even the leanest frame of its family does not fit. Without accumulation it may yet need less."""
-        leanest = self._leanest[_family(frame)]
-        return frame.grad_accum > 1 and frame != leanest and not self._try(self._lean(leanest)).fits
-
-    def _lean(self, frame: Layout) -> Layout:
-        losses, recomputes = self.candidates.savings(frame)
-        return frame.replace(loss=losses[-1], recompute=recomputes[-1])
-
-    def _fitting(self, frame: Layout) -> Iterator[Trial]:
-        """The ways to make a frame fit. None of them saves more than it has to."""
-        losses, recomputes = self.candidates.savings(frame)
+    def _looks(self, frame: Layout) -> Iterator[float | Trial]:
+        """Ever higher floors on a frame's time, and at last its best trial that fits."""
+        losses, recomputes = self._open_savings(frame)
+        yield (floor := self.floors.seconds(frame))
+        yield floor + (added := self.floors.recompute_seconds(frame, recomputes))
+        yield self._seconds(self.fitter.balanced(frame)) + added
+        fitting: list[Trial] = []
         for loss in losses:
             layouts = [frame.replace(loss=loss, recompute=what) for what in recomputes]
-            if (first := self._try(layouts[0])).fits:
-                yield first
-                return
+            if not added and (first := self._try(layouts[0])).fits:
+                fitting.append(first)
+                break
             if (last := self._try(layouts[-1])).fits:
-                yield from (trial for trial in map(self._try, layouts[1:-1]) if trial.fits)
-                yield self._fewest_recomputed(last)
+                fitting += [trial for trial in map(self._try, layouts[1:-1]) if trial.fits and not added]
+                fitting.append(self._fewest_recomputed(last) if len(layouts) > 1 else last)
+        if fitting:
+            yield min(fitting, key=_rank)
+
+    def _open_savings(self, frame: Layout) -> tuple[list[Loss], list[Recompute]]:
+        key = (frame.tp > 1, frame.pp > 1)
+        if key not in self._savings:
+            losses, (first, *more) = self.candidates.savings(frame)
+            useful = [what for what in more if what == "full" or self.floors.saves_memory(frame, what)]
+            self._savings[key] = losses, [first, *useful]
+        return self._savings[key]
+
+    def _leanest(self) -> list[Layout]:
+        """For each way to divide the weights, the frame that holds the fewest activations. The least state first."""
+        frames: dict[tuple[int, int, int, Shard], Layout] = {}
+        for frame in sorted(self.frames, key=lambda f: (f.batch, not f.sequence_parallel, f.virtual_stages)):
+            frames.setdefault((frame.dp, frame.tp, frame.pp, frame.shard), frame)
+        # All the state of a stage is the same to within rounding, so tensor parallelism, which divides the rest, leads.
+        return sorted(frames.values(), key=lambda f: (round(math.log2(self.floors.state_bytes(f)), 1), f.pp, -f.tp))
+
+    def _lean(self, frame: Layout) -> Layout:
+        losses, recomputes = self._open_savings(frame)
+        return frame.replace(loss=losses[-1], recompute=recomputes[-1])
 
     def _fewest_recomputed(self, whole: Trial) -> Trial:
         layout, blocks = whole.layout, len(self.fitter.shape.blocks)
-        if layout.pp > 1:
-            self._partial_pipelines -= 1
-            if self._partial_pipelines < 0:
-                return whole
         room = int(self.fitter.room_bytes * (1 - PARTIAL_HEADROOM))
 
         def spare(kept: int) -> int:
             return room - self.fitter.peak_bytes(self.fitter.balanced(layout.replace(recompute=blocks - kept)))
 
-        kept = largest(spare, 1, blocks - 1)
+        kept = largest(spare, blocks // 2, blocks - 1) if whole.peak_bytes < room else 0
         return min(whole, self._try(layout.replace(recompute=blocks - kept)), key=_rank) if kept else whole
 
     def _try(self, frame: Layout) -> Trial:
@@ -129,10 +129,6 @@ class LayoutSearch:
 
     def _seconds(self, layout: Layout) -> float:
         return self.fitter.seconds(layout) / layout.global_batch
-
-
-def _family(frame: Layout) -> tuple[int, int, int, Shard]:
-    return frame.dp, frame.tp, frame.pp, frame.shard
 
 
 def _simplicity(layout: Layout) -> tuple[int, ...]:

@@ -13,6 +13,8 @@ from shardwise.search.request import Request
 from shardwise.spec.plan import Alternative
 from shardwise.spec.prediction import Prediction
 
+RUNNERS_UP = 8
+
 
 class Planner:
     searches = True
@@ -35,7 +37,7 @@ class Planner:
         if request.task != "train":
             return _best_placement(request), ()
         search = LayoutSearch(request)
-        best, *others = search.run()
+        best, *others = search.run(RUNNERS_UP)
         prediction = predict.predict_training(request.model, request.workload, best.layout, request.cluster)
         return prediction, alternatives(search.fitter, best, others, prediction)
 
