@@ -24,6 +24,7 @@ _HOMES = {
     "Linear2D": "api.layers",
     "Linear2p5D": "api.layers",
     "Linear3D": "api.layers",
+    "Measurement": "spec.measurement",
     "ModelRef": "spec.settings",
     "Overview": "spec.prediction",
     "Pipelining": "spec.engine",
@@ -40,10 +41,12 @@ _HOMES = {
     "export_plan": "api.export",
     "gate": "api.gating",
     "launch": "api.parallel",
+    "measure": "api.measuring",
     "parallelize": "api.parallel",
     "pipeline": "api.parallel",
     "plan": "api.planning",
     "read_plan": "api.plan_files",
+    "trace": "api.tracing",
     "train": "api.training",
     "write_plan": "api.plan_files",
 }
@@ -61,6 +64,7 @@ __all__ = [
     "Linear2D",
     "Linear2p5D",
     "Linear3D",
+    "Measurement",
     "ModelRef",
     "Overview",
     "Pipelining",
@@ -79,10 +83,12 @@ __all__ = [
     "generate",
     "launch",
     "load",
+    "measure",
     "parallelize",
     "pipeline",
     "plan",
     "read_plan",
+    "trace",
     "train",
     "write_plan",
 ]
@@ -93,14 +99,17 @@ if TYPE_CHECKING:
     from shardwise.api.generation import generate
     from shardwise.api.layers import Linear2D, Linear2p5D, Linear3D
     from shardwise.api.loading import load
+    from shardwise.api.measuring import measure
     from shardwise.api.parallel import launch, parallelize, pipeline
     from shardwise.api.plan_files import read_plan, write_plan
     from shardwise.api.planning import estimate, plan
+    from shardwise.api.tracing import trace
     from shardwise.api.training import train
     from shardwise.spec.engine import Pipelining, Tuning
     from shardwise.spec.errors import DoesNotFitError, InputError, ShardwiseError
     from shardwise.spec.gate import GateResult, GateRules
     from shardwise.spec.generation import Completion, Decoding, Generation
+    from shardwise.spec.measurement import Measurement
     from shardwise.spec.plan import GenerationPlan, PlanResult, TrainingPlan
     from shardwise.spec.prediction import Overview, Prediction
     from shardwise.spec.settings import Hardware, ModelRef, Settings

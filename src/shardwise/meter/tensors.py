@@ -45,6 +45,13 @@ def local_tensors(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         yield tensor
 
 
+def held_tensors(*roots: object) -> Iterator[torch.Tensor]:
+    """The plain tensors that `roots` lead to. Gradients count."""
+    for item in _reachable(roots):
+        if issubclass(type(item), torch.Tensor):
+            yield from local_tensors(item)  # type: ignore[arg-type]
+
+
 def _on(tensor: torch.Tensor, device: torch.device | None) -> bool:
     if device is None:
         return not tensor.is_meta

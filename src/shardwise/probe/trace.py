@@ -1,0 +1,242 @@
+"""Predictions from a trace: the same records as `cost.predict` gives, for any model that transformers can build."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from shardwise.cost import offload
+from shardwise.cost import predict as modelled
+from shardwise.cost.segments import Kernel, Piece, Profile, Segment, Weight
+from shardwise.cost.spans import Span
+from shardwise.cost.timing.passes import kernels_seconds
+from shardwise.cost.timing.rates import basis_of
+from shardwise.cost.timing.training import training_time
+from shardwise.probe.figures import LEAD_IN, Figures
+from shardwise.probe.passes import transformers_quiet
+from shardwise.probe.traced_inference import Request, trace_request
+from shardwise.probe.traced_module import Example, trace_example
+from shardwise.probe.traced_training import Step, trace_step, traced_micro_batches
+from shardwise.spec.documents import to_json
+from shardwise.spec.errors import InputError, RunError, ShardwiseError
+from shardwise.spec.hardware import Cluster, Device, DeviceKind
+from shardwise.spec.layout import Layout, Placement
+from shardwise.spec.model import Model
+from shardwise.spec.prediction import DeviceMemory, ModelId, Prediction, Timing
+from shardwise.spec.workload import DTYPE_BYTES, Workload
+
+Run = TypeVar("Run", Step, Request)
+
+_READING = ("forward", LEAD_IN, "prefill")
+_REMEMBERED = 16
+_traces: dict[tuple[str, object], Figures] = {}
+
+TRACED = "Traced on fake tensors, so a branch on computed values goes one way, and experts share the tokens evenly"
+CUDA_RULES = "CUDA's choice of kernels is emulated on the CPU, and has not been confirmed on a GPU"
+
+
+def predict_training(model: Model, workload: Workload, layout: Layout, cluster: Cluster) -> Prediction:
+    device = _smallest(cluster)
+    stages = [_traced(model, Step(workload, layout, device.kind, stage), trace_step) for stage in range(layout.pp)]
+    ranges = layout.stage_blocks(stages[0].counts["blocks"])
+    devices = tuple(
+        _memory(figures, device, sum(map(len, ranges[stage :: layout.pp]))).replace(ranks=layout.dp * layout.tp)
+        for stage, figures in enumerate(stages)
+    )
+    first, micro_batches = stages[0], traced_micro_batches(layout)
+    flops = sum(figures.flops.get(phase, 0) for figures in stages for phase in ("forward", "backward")) * layout.tp
+    per_token = flops / (micro_batches * layout.batch * workload.seq)
+    prediction = _prediction(model.id, workload, cluster, first, devices, per_token).replace(layout=layout)
+    prediction = prediction.replace(assumptions=(*model.assumptions, *_storage_notes(model), *prediction.assumptions))
+    if model.shape:
+        return modelled.with_time(prediction, modelled.predict_training(model, workload, layout, cluster).timing)
+    profile = _profile(first, workload, micro_batches)
+    return modelled.with_time(prediction, training_time(profile, workload, layout, cluster))
+
+
+def predict_inference(model: Model, workload: Workload, placement: Placement, cluster: Cluster) -> Prediction:
+    if placement.tp > 1:
+        raise InputError(f"--task {workload.task} does not run under --tp, so it cannot be traced", "leave out --tp")
+    request = Request(workload, cluster.compute_kind, placement.batch, placement.prefill_chunk)
+    figures = _traced(model, request, trace_request)
+    places = offload.device_places(placement.device_map, cluster)
+    streams = offload.offloads(placement.device_map, cluster)
+    if len(places) > 1 or streams:
+        devices = offload.device_memories(figures.pieces, placement.device_map, cluster)
+    else:
+        device = offload.device_at(places[0], cluster) if places else None
+        devices = (_memory(figures, device or cluster.main, figures.counts["blocks"]),)
+    prediction = _prediction(model.id, workload, cluster, figures, devices, _inference_flops(figures, request))
+    in_memory = devices[:-1] if "disk" in places and len(devices) > 1 else devices
+    prediction = prediction.replace(
+        placement=placement,
+        peak_bytes=max(device.peak_bytes for device in in_memory),
+        kv_cache_bytes=figures.counts["cache_bytes"],
+        assumptions=(*model.assumptions, *_storage_notes(model), *prediction.assumptions),
+    )
+    if model.shape:
+        return modelled.with_time(prediction, modelled.predict_inference(model, workload, placement, cluster).timing)
+    if streams:
+        return prediction.replace(assumptions=(*prediction.assumptions, "A trace gives no times for offloading"))
+    return modelled.with_time(prediction, _inference_time(figures, request, cluster))
+
+
+def pieces(model: Model, workload: Workload, kind: DeviceKind, *, batch: int, prefill_chunk: int) -> tuple[Piece, ...]:
+    """What a placement moves, with the memory that the trace saw each piece use."""
+    figures = _traced(model, Request(workload, kind, batch, prefill_chunk), trace_request)
+    if figures.pieces:
+        return figures.pieces
+    weight_bytes = figures.parts["weights"]  # with no repeated block, it moves as a whole
+    return (
+        Piece(role="block", modules=("",), weight_bytes=weight_bytes, working_bytes=figures.peak_bytes - weight_bytes),
+    )
+
+
+def predict_module(example: Example, workload: Workload, batch: int, cluster: Cluster) -> Prediction:
+    """For any module, on the first device of `cluster`."""
+    name = type(example.module).__name__
+    with _explained(name):
+        figures = trace_example(example, workload, cluster.compute_kind)
+    identity = ModelId(name=name, model_type=name, blocks=0, fingerprint="")
+    per_token = sum(figures.flops.get(phase, 0) for phase in ("forward", "backward")) / (batch * workload.seq)
+    prediction = _prediction(identity, workload, cluster, figures, (_memory(figures, cluster.main, 0),), per_token)
+    if workload.task == "train":
+        layout = Layout(batch=batch)
+        timing = training_time(_profile(figures, workload, 1), workload, layout, cluster)
+        return modelled.with_time(prediction.replace(layout=layout), timing)
+    placement = Placement(device_map={"": 0 if cluster.compute_kind == "gpu" else "cpu"}, batch=batch)
+    timing = _inference_time(figures, Request(workload, cluster.compute_kind, batch, 0), cluster)
+    return modelled.with_time(prediction.replace(placement=placement), timing)
+
+
+def _traced(model: Model, run: Run, trace: Callable[[Model, Run], Figures]) -> Figures:
+    key = to_json(model), run
+    if key not in _traces:
+        _require_traceable(run.workload, run.kind)
+        with _explained(f"this {model.id.model_type} model"), transformers_quiet():
+            _traces[key] = trace(model, run)
+        if len(_traces) > _REMEMBERED:
+            del _traces[next(iter(_traces))]
+    return _traces[key]
+
+
+def _require_traceable(workload: Workload, kind: DeviceKind) -> None:
+    if workload.kernels == "fused":
+        raise InputError("--kernels fused describes another trainer, which cannot be traced", "use --kernels stock")
+    if workload.quantize == "int8":
+        raise InputError(
+            "--quantize int8 cannot be traced: its kernels size their buffers by the outliers in real activations",
+            "use --quantize nf4, or `shardwise measure`",
+        )
+
+
+@contextlib.contextmanager
+def _explained(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except ShardwiseError:
+        raise
+    except Exception as error:  # the model's own code ran, and may raise anything
+        reason = next(iter(str(error).splitlines()), "")
+        raise RunError(
+            f"the trace of {subject} failed: {type(error).__name__}: {reason}",
+            "a real run may fail alike: check the sizes; --debug shows where",
+        ) from error
+
+
+def _storage_notes(model: Model) -> list[str]:
+    stored = model.config.get("quantization_config") or (model.config.get("text_config") or {}).get(
+        "quantization_config"
+    )
+    if not isinstance(stored, dict):
+        return []
+    method = stored.get("quant_method", "quantized")
+    return [f"Its {method} weights are counted unpacked, at the workload's precision: as stored they take less"]
+
+
+def _smallest(cluster: Cluster) -> Device:
+    devices = (group.device for group in cluster.groups if group.device.kind == cluster.compute_kind)
+    return min(devices, key=offload.room_bytes)
+
+
+def _memory(figures: Figures, device: Device, blocks: int) -> DeviceMemory:
+    return DeviceMemory(
+        name=device.name,
+        blocks=blocks,
+        peak_bytes=figures.peak_bytes,
+        parts=figures.parts,
+        state=figures.state,
+        reserve_bytes=device.reserve_bytes,
+        capacity_bytes=device.capacity_bytes,
+        peak_phase=figures.peak_phase,
+        phases=figures.phases,
+    )
+
+
+def _prediction(
+    model: ModelId,
+    workload: Workload,
+    cluster: Cluster,
+    figures: Figures,
+    devices: tuple[DeviceMemory, ...],
+    flops_per_token: float,
+) -> Prediction:
+    return Prediction(
+        fits=all(device.fits for device in devices),
+        peak_bytes=max(device.peak_bytes for device in devices),
+        parameters=figures.counts["parameters"],
+        active_parameters=figures.counts["active"],
+        flops_per_token=round(flops_per_token),
+        devices=devices,
+        assumptions=(TRACED, *[CUDA_RULES] * (cluster.compute_kind == "gpu"), *figures.notes),
+        method="trace",
+        model=model,
+        workload=workload,
+        cluster=cluster,
+    )
+
+
+def _inference_flops(figures: Figures, request: Request) -> float:
+    """Per token read, or in generation per token written."""
+    if decodes := figures.counts["decodes"]:
+        return figures.flops["decode"] / decodes / request.batch
+    return sum(figures.flops.get(phase, 0) for phase in _READING) / (request.batch * request.workload.seq)
+
+
+def _kernels(figures: Figures, *phases: str, share: int = 1) -> tuple[Kernel, ...]:
+    counted = sum((figures.kernels.get(phase, Counter()) for phase in phases), Counter[Kernel]())
+    return tuple(kernel for kernel, count in counted.items() if kernel.launches for _ in range(round(count / share)))
+
+
+def _inference_time(figures: Figures, request: Request, cluster: Cluster) -> Timing | None:
+    workload = request.workload
+    reading, decoding = (
+        kernels_seconds(_kernels(figures, *phases), cluster, workload.compute_dtype)
+        for phases in (_READING, ["decode"])
+    )
+    if not reading or decoding is None:
+        return None
+    if workload.task != "generate":
+        return Timing(parts={"compute": reading}, basis=basis_of(cluster))
+    step = decoding / (figures.counts["decodes"] or 1)
+    return Timing(
+        parts={"prefill": reading, "decode": step * (workload.new_tokens - 1)},
+        basis=basis_of(cluster),
+        first_token_seconds=reading,
+        decode_tokens_per_second=request.batch / step if step else None,
+    )
+
+
+def _profile(figures: Figures, workload: Workload, micro_batches: int) -> Profile:
+    """The whole model as one block, which is all that a time without a pipeline needs."""
+    size = DTYPE_BYTES[workload.weight_dtype]
+    total, trained = figures.counts["parameters"], figures.counts["trained"]
+    counts = ((trained, True), (max(total - trained, 0), False))
+    whole = Segment(
+        weights=tuple(Weight(count, count, count * size, trains, size) for count, trains in counts if count),
+        forward=Span(),
+        forward_kernels=_kernels(figures, "forward", share=micro_batches),
+        backward_kernels=_kernels(figures, "backward", share=micro_batches),
+    )
+    nothing = Segment(weights=(), forward=Span(), forward_kernels=())
+    return Profile(embedding=nothing, context=nothing, blocks=(whole,), head=nothing)

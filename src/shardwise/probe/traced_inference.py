@@ -1,0 +1,164 @@
+"""Traces a forward pass or a generation."""
+
+import contextlib
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from shardwise.cost.segments import Piece
+from shardwise.inference.structure import weight_pieces
+from shardwise.meter.tensors import held_tensors
+from shardwise.probe import passes
+from shardwise.probe.census import census
+from shardwise.probe.depth import Watch, trace_at_depth
+from shardwise.probe.figures import LEAD_IN, UNCOUNTED, Books, Figures
+from shardwise.probe.flash import traceable
+from shardwise.probe.ledger import Block, Ledger
+from shardwise.probe.tracer import Tracer, tracing
+from shardwise.spec.hardware import DeviceKind
+from shardwise.spec.model import Model
+from shardwise.spec.workload import Workload
+
+_EARLY_TOKENS = 3  # by the third, no cache is still a view of the prompt's keys
+_LATE_CHUNKS = 3  # a chunk holds more than those before it, but the last may be short
+
+
+class Request(NamedTuple):
+    workload: Workload
+    kind: DeviceKind
+    batch: int
+    prefill_chunk: int
+
+
+def trace_request(model: Model, request: Request) -> Figures:
+    figures = trace_at_depth(model, lambda model, watch: _trace(model, request, watch))
+    pieces = figures.pieces
+    if pieces and (missing := figures.counts["blocks"] - sum(piece.role == "block" for piece in pieces)):
+        pieces = _lengthened(pieces, missing)
+    return figures.replace(pieces=pieces)
+
+
+def _trace(model: Model, request: Request, watch: Watch) -> Books:
+    workload = request.workload
+    with tracing(request.kind) as tracer:
+        module = passes.skeleton(model, traceable(workload))
+        books = census(tracer, module, workload)
+        passes.fill(module, workload, torch.device("cpu"))
+        pieces = weight_pieces(module) if books.counts["blocks"] else ()
+        weight_bytes = tracer.ledger.label(held_tensors(module), "weights")
+        books.state = {"weights": weight_bytes, "gradients": 0, "optimizer": 0}
+        watch(tracer, module)
+        turns = _watch_turns(tracer.ledger, module, pieces)
+        tracer.restart()
+        with _cache_labelled(tracer.ledger, module) as cache:
+            if workload.task == "generate":
+                books.counts["decodes"] = _generate(tracer, module, request)
+            else:
+                tracer.mark("forward")
+                passes.run_forward(module, passes.random_tokens(module, request.batch, workload.seq), workload)
+    books.counts["cache_bytes"] = sum(block.size_bytes for block in cache)
+    books.pieces = _filled(pieces, tracer.ledger, turns, cache)
+    return books
+
+
+def _generate(tracer: Tracer, module: Any, request: Request) -> int:
+    """Traces the prompt, the first steps and the last, and returns how many steps of decoding were counted.
+
+    Memory only grows between them. One more step, uncounted, leaves the cache at its full length.
+    """
+    workload = request.workload
+    crossed = module.config.is_encoder_decoder
+    chunks = passes.prefill_chunks(workload.seq, 0 if crossed else request.prefill_chunk)
+    reading = ["prefill"] * len(chunks)
+    if len(chunks) > _LATE_CHUNKS + 1:
+        chunks = [sum(chunks[:-_LATE_CHUNKS]), *chunks[-_LATE_CHUNKS:]]
+        reading = [LEAD_IN, *reading[:_LATE_CHUNKS]]
+
+    def run(length: int, chunks: list[int], phases: list[str], **options: Any) -> None:
+        tracer.mark(phases[0])
+        steps = workload.replace(new_tokens=len(phases) - len(chunks) + 1)
+        with passes.passes_marked(module, phases, tracer.mark):
+            passes.run_generation(module, passes.random_tokens(module, request.batch, length), steps, chunks, **options)
+        tracer.mark(UNCOUNTED)
+
+    early = ["decode"] * (min(workload.new_tokens, _EARLY_TOKENS) - 1)
+    if workload.new_tokens <= _EARLY_TOKENS:
+        run(workload.seq, chunks, [*reading, *early, UNCOUNTED])
+        return len(early)
+    run(workload.seq, chunks, [*reading, *early])
+    # As many late steps as early ones, so that their mean is that of all steps.
+    late, written = [UNCOUNTED, UNCOUNTED, *early, UNCOUNTED], workload.new_tokens - _EARLY_TOKENS - 1
+    if crossed:
+        start = module.generation_config.decoder_start_token_id or 0
+        run(workload.seq, chunks, late, decoder_input_ids=torch.full((request.batch, written + 1), start))
+    else:
+        run(workload.seq + written, [workload.seq + written], late)
+    return 2 * len(early)
+
+
+@contextlib.contextmanager
+def _cache_labelled(ledger: Ledger, module: torch.nn.Module) -> Iterator[list[Block]]:
+    """Labels the cache after each pass. Yields a list that holds the blocks of the latest."""
+    latest: list[Block] = []
+
+    def label(_: object, inputs: object, output: Any) -> None:
+        values = output.values() if isinstance(output, dict) else ()
+        tensors = list(held_tensors(*(value for value in values if not isinstance(value, torch.Tensor))))
+        ledger.label(tensors, "cache")
+        blocks = {ledger.block_of(tensor.untyped_storage()) for tensor in tensors}
+        latest[:] = [block for block in blocks if block and block.part == "cache"]
+
+    with module.register_forward_hook(label):
+        yield latest
+
+
+Turns = list[tuple[int, int]]  # from this time on, the piece of this index runs
+
+
+def _watch_turns(ledger: Ledger, module: torch.nn.Module, pieces: tuple[Piece, ...]) -> Turns:
+    turns = [(0, 0)]
+    blocks = [(index, piece.modules[0]) for index, piece in enumerate(pieces) if piece.role == "block"]
+    for index, name in [(0, ""), *blocks]:
+        module.get_submodule(name).register_forward_pre_hook(lambda *_, i=index: turns.append((len(ledger.blocks), i)))
+    if blocks:
+        last = module.get_submodule(blocks[-1][1])
+        last.register_forward_hook(lambda *_: turns.append((len(ledger.blocks), len(pieces) - 1)))
+    return turns
+
+
+def _filled(pieces: tuple[Piece, ...], ledger: Ledger, turns: Turns, cache: list[Block]) -> tuple[Piece, ...]:
+    """The pieces with their caches, and the most that is alive while each runs."""
+    if not pieces:
+        return ()
+    times = [time for time, _ in turns]
+
+    def owner(block: Block) -> int:
+        return turns[bisect_right(times, block.born) - 1][1]
+
+    cached = [0] * len(pieces)
+    for block in cache:
+        cached[owner(block)] += block.size_bytes
+    working = list(cached)  # a cache grows by being copied
+    live, freed = 0, [0] * (len(ledger.blocks) + 1)
+    for block in ledger.blocks:
+        live -= freed[block.born]
+        if block.part not in ("weights", "cache"):
+            live += block.size_bytes
+            freed[min(block.died, len(ledger.blocks))] += block.size_bytes
+        if block.phase not in (UNCOUNTED, LEAD_IN):
+            index = owner(block)
+            working[index] = max(working[index], live)
+    return tuple(
+        piece.replace(cache_bytes=kept, working_bytes=used)
+        for piece, kept, used in zip(pieces, cached, working, strict=True)
+    )
+
+
+def _lengthened(pieces: tuple[Piece, ...], missing: int) -> tuple[Piece, ...]:
+    """The pieces of a shortened model, with its last block repeated."""
+    end = max(index for index, piece in enumerate(pieces) if piece.role == "block")
+    stack, _, number = pieces[end].modules[0].rpartition(".")
+    more = (pieces[end].replace(modules=(f"{stack}.{int(number) + step}",)) for step in range(1, missing + 1))
+    return (*pieces[: end + 1], *more, *pieces[end + 1 :])
