@@ -77,6 +77,7 @@ __all__ = [
     "TrainingPlan",
     "Tuning",
     "assert_no_regression",
+    "checkpoint",
     "estimate",
     "export_plan",
     "gate",
@@ -94,6 +95,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from shardwise import checkpoint
     from shardwise.api.export import export_plan
     from shardwise.api.gating import assert_no_regression, gate
     from shardwise.api.generation import generate
@@ -117,6 +119,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
+        if name == "checkpoint":  # a namespace of its own
+            return import_module("shardwise.checkpoint")
         if name not in _HOMES:
             raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
         return getattr(import_module(f"shardwise.{_HOMES[name]}"), name)

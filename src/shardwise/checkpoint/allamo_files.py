@@ -12,7 +12,7 @@ from shardwise.checkpoint.manifest import digest
 from shardwise.checkpoint.names import cleaned
 from shardwise.checkpoint.source import Weights
 from shardwise.checkpoint.tensors import StoredTensor
-from shardwise.checkpoint.torch_file import leaves, load_values, read_torch_file
+from shardwise.checkpoint.torch_file import check_crcs, leaves, load_values, read_torch_file
 from shardwise.spec.checkpoint import Fault
 from shardwise.spec.errors import InputError
 from shardwise.spec.files import read_json
@@ -134,6 +134,8 @@ def offering_prev(found: Weights, files: AllamoFiles) -> Weights:
     if files.copy or not previous.model.exists():
         return found
     earlier = _read(previous, checksums=True)
+    with noting(earlier.faults, previous.model):
+        check_crcs(previous.model)
     if not earlier.faults:
         step = f" (step {earlier.step:,})" if earlier.step is not None and previous.config != files.config else ""
         hint = f"the copy before it{step} is whole: use {previous.model}"

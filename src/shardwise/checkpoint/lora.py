@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -12,6 +12,8 @@ from shardwise.checkpoint.faults import BadFileError
 from shardwise.checkpoint.source import Weights
 from shardwise.checkpoint.tensors import Computed, Index, StoredTensor, tiles
 from shardwise.spec.errors import InputError, shown
+
+T = TypeVar("T")
 
 PEFT_PREFIX = "base_model.model."
 _PART = re.compile(r"(?P<module>.+)\.lora_(?P<part>A|B|embedding_A|embedding_B|magnitude_vector)(?P<own>\..+)?")
@@ -31,7 +33,7 @@ def is_adapter(name: str) -> bool:
     return _PART.fullmatch(name) is not None
 
 
-def plain_names(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+def plain_names(tensors: Mapping[str, T]) -> dict[str, T]:
     """Without peft's wrappers and the adapter's name, as for the unwrapped model."""
     plain = {}
     for name, tensor in tensors.items():

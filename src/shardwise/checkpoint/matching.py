@@ -65,7 +65,8 @@ def match_weights(weights: Weights, model: nn.Module) -> dict[str, StoredTensor]
         if name in wanted and tensor.shape != tuple(wanted[name].shape):
             raise BadFileError(
                 tensor.file,
-                f"{name} has the shape {list(tensor.shape)} in {tensor.file}, and {list(wanted[name].shape)} in the model",
+                f"{name} has the shape {list(tensor.shape)} in {tensor.file}, "
+                f"and {list(wanted[name].shape)} in the model",
                 _RIGHT_CONFIG,
             )
     _tie(found, wanted, model)

@@ -136,7 +136,7 @@ class RunFolder:
 
     def export(self, step: Step) -> Path:
         """Write the step's model into this folder, for `from_pretrained` or peft."""
-        from shardwise.checkpoint.conversion import export_step
+        from shardwise.checkpoint.hf_writer import export_step  # brings in transformers, which saving does not need
 
         export_step(step, self.path)
         return self.path

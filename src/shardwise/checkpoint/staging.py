@@ -5,12 +5,13 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from shardwise.spec.errors import RunError
+from shardwise.spec.errors import InputError, RunError
+from shardwise.spec.units import format_bytes
 
 _LEFTOVER = re.compile(r"\.(?P<name>.+)\.[0-9a-f]{8}\.partial")
 
@@ -29,20 +30,20 @@ def leftovers(folder: Path, name: str | None = None) -> list[Path]:
 @contextmanager
 def staged(destination: Path) -> Iterator[Path]:
     """Yields a draft folder, which becomes `destination` on success. That must be absent or an empty folder."""
-    with drafted(destination) as draft:
+    with _drafted(destination, destination) as draft:
         yield draft
         publish(draft, destination)
 
 
 @contextmanager
-def drafted(destination: Path) -> Iterator[Path]:
+def _drafted(destination: Path, shown_as: Path) -> Iterator[Path]:
     """Yields a draft folder beside `destination`, and removes what is left of it afterwards."""
     draft = draft_path(destination)
     try:
         draft.mkdir(parents=True)
         yield draft
     except OSError as error:
-        raise write_error(destination, error) from error
+        raise write_error(shown_as, error) from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -90,3 +91,36 @@ def write_error(destination: Path, error: OSError) -> RunError:
             "what was there before is unharmed; free some space, or write to another disk",
         )
     return RunError(f"cannot write {destination}: {error.strerror or error}", "what was there before is unharmed")
+
+
+@contextmanager
+def filling(folder: Path, needed_bytes: int) -> Iterator[Path]:
+    """Yields a draft on the disk of `folder`, which may exist, for `move_in`."""
+    destination = folder / "output" if folder.is_dir() else folder
+    nearest = next(parent for parent in destination.absolute().parents if parent.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"cannot write {folder}", "give a place that you can write to")
+    for path in leftovers(nearest, destination.name):  # of an earlier attempt that was killed
+        discard(path)
+    if (free := shutil.disk_usage(nearest).free) < needed_bytes:
+        raise RunError(
+            f"cannot write {folder}: the disk is too full, with {format_bytes(free)} free and {format_bytes(needed_bytes)} needed",
+            "free some space, or write to another disk",
+        )
+    with _drafted(destination, folder) as draft:
+        yield draft
+
+
+def move_in(draft: Path, folder: Path, *, last: Sequence[str] = ()) -> None:
+    """Publish a draft from `filling`. Into a folder that exists, files go one by one; readers look for `last`."""
+    if draft.parent != folder:
+        publish(draft, folder)
+        return
+    for path in draft.rglob("*"):
+        flush(path)
+    order = {name: place for place, name in enumerate(last, 1)}
+    for path in sorted(draft.iterdir(), key=lambda path: order.get(path.name, 0)):
+        if path.is_dir() and (folder / path.name).exists():
+            discard(folder / path.name)
+        path.replace(folder / path.name)
+    flush(folder)

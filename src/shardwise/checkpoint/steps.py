@@ -121,7 +121,8 @@ class Step:
         for key, holder, own in wanted:
             if key in self.tensors and torch.is_tensor(holder[own]) and holder[own].shape != self.tensors[key].shape:
                 raise InputError(
-                    f"{key} has the shape {list(self.tensors[key].shape)} in {self.path}, not {list(holder[own].shape)}",
+                    f"{key} has the shape {list(self.tensors[key].shape)} in {self.path}, "
+                    f"not {list(holder[own].shape)}",
                     "use the model and optimizer that it was saved from",
                 )
         for key, holder, own in wanted:

@@ -76,7 +76,7 @@ def load_values(path: Path, span: tuple[int, int], device: str = "cpu") -> Any:
             raise BadFileError(
                 path,
                 f"{path} holds more than tensors and plain values: loading it would run {needed[1]}",
-                "only `weights_only=True` is used. If you trust the file, load it yourself and save its state dict alone",
+                "only `weights_only=True` is used. If you trust the file, load it and save its state dict alone",
             ) from error
         raise BadFileError(path, f"{path} is damaged, cut short, or not a file of torch.save") from error
 

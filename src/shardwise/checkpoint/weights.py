@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardwise.checkpoint import lora
-from shardwise.checkpoint.allamo_files import allamo_checkpoints, allamo_file, read_allamo
+from shardwise.checkpoint.allamo_files import allamo_checkpoints, allamo_file, offering_prev, read_allamo
 from shardwise.checkpoint.allamo_llama import as_transformers
 from shardwise.checkpoint.dcp_folder import METADATA, read_dcp
 from shardwise.checkpoint.faults import BadFileError, DamagedError, noting
@@ -14,6 +14,7 @@ from shardwise.checkpoint.names import cleaned
 from shardwise.checkpoint.run_folder import RunFolder
 from shardwise.checkpoint.source import Weights
 from shardwise.checkpoint.steps import MODEL, OPTIMIZER, Step, is_step
+from shardwise.checkpoint.torch_file import check_crcs
 from shardwise.spec.errors import InputError, nearest
 from shardwise.spec.files import PathLike
 
@@ -157,3 +158,16 @@ def _base_of(adapter: Weights, given: PathLike | None) -> Weights:
     if base.adapter is not None:
         raise InputError(f"the base {name} is an adapter itself", "merge it first, and give the result with --base")
     return as_transformers(base) if base.format == "allamo" else base
+
+
+def check_archives(weights: Weights) -> set[Path]:
+    """Read the files of torch.save through, add what is wrong to `weights`, and return those that have CRCs."""
+    faulty = {fault.file for fault in weights.faults}
+    checked = set()
+    for file in weights.files if weights.format not in ("shardwise", "dcp") else ():
+        if str(file) not in faulty and not {".json", ".safetensors", ".distcp"} & {*file.suffixes}:
+            with noting(weights.faults, file):
+                checked |= {file} if check_crcs(file) else set()
+    if weights.faults and weights.format == "allamo" and (files := allamo_file(weights.path)):
+        offering_prev(weights, files)
+    return checked

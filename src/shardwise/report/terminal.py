@@ -10,6 +10,9 @@ WIDTH = 80
 # Record class -> "module:function" under `shardwise.report`. A view takes the record and returns a rich renderable.
 # Names, not imports, so that a command loads only the view that it uses.
 VIEWS = {
+    "Conversion": "checkpoint:conversion_view",
+    "Inspection": "checkpoint:inspection_view",
+    "Verification": "checkpoint:verification_view",
     "TrainResult": "training:training_view",
     "Calibrations": "hardware:calibrations_view",
     "Catalogue": "hardware:catalogue_view",

@@ -1,8 +1,9 @@
-"""What `checkpoint inspect`, `verify` and `convert` answer."""
+"""What the `checkpoint` functions take and answer."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from shardwise.spec.documents import Document
+from shardwise.spec.files import PathLike
 from shardwise.spec.record import Record
 
 Format = Literal["shardwise", "hf", "peft", "allamo", "torch", "dcp"]
@@ -73,3 +74,21 @@ class Conversion(Document, frozen=True, kw_only=True, tag="checkpoint-conversion
     bytes: int
     files: tuple[str, ...]  # names in `destination`
     notes: tuple[str, ...] = ()
+
+
+class ConvertOptions(Record, frozen=True, kw_only=True):
+    """What `convert` is seldom told."""
+
+    base: PathLike | None = None  # the model to merge an adapter into, if not the one that it names
+    merge: bool = True  # False writes an adapter as a peft folder
+    config: PathLike | None = None  # a config.json for weights that have none beside them
+    name: str | None = None  # the X of allamo's model_X.pt; by default the source's, or `ckpt`
+
+
+class Loaded(Record, frozen=True, kw_only=True):
+    """What `load` found."""
+
+    path: str
+    step: int | None
+    extra: Any = None
+    warnings: tuple[str, ...] = ()  # also printed to stderr
