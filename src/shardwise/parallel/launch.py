@@ -4,20 +4,33 @@ import atexit
 import os
 import sys
 import tempfile
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import cloudpickle
 
-from shardwise.parallel.rank import Rank, Ranks, is_main, join_group, on_stop_signal, take_device, torchrun_world
+from shardwise.parallel.rank import (
+    Rank,
+    Ranks,
+    Stop,
+    is_main,
+    join_group,
+    launched_device,
+    on_stop_signal,
+    running,
+    take_device,
+    torchrun_world,
+)
 from shardwise.parallel.supervisor import Supervisor
 from shardwise.parallel.worker import Assignment, describe_failure
 from shardwise.spec.errors import InputError, ShardwiseError
 
-__all__ = ["Rank", "Ranks", "is_main", "join_torchrun", "launch", "torchrun_world"]
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["Rank", "Ranks", "is_main", "launch", "own_device", "torchrun_world"]
 
 Result = TypeVar("Result")
 OnEvent = Callable[[Any], None]
@@ -39,7 +52,22 @@ def launch(function: Callable[..., Result], *args: Any, ranks: Ranks, on_event: 
         return Supervisor(job, emit).run(preload=[home] if home.startswith("shardwise.") else [])
 
 
-def join_torchrun(ranks: Ranks) -> int:
+def own_device() -> "torch.device":
+    """Where this process computes, however it was started. Under torchrun, it joins the other ranks if it has not."""
+    import torch
+    import torch.distributed as dist
+
+    if (device := launched_device()) is not None:
+        return device
+    on_gpu = torch.cuda.is_available() and (not dist.is_initialized() or "nccl" in dist.get_backend_config())
+    if world := torchrun_world():
+        ranks = Ranks(count=world[1], kind="gpu" if on_gpu else "cpu")
+        _join_torchrun(ranks)
+        return take_device(ranks.kind, _local_index())
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
+def _join_torchrun(ranks: Ranks) -> int:
     """Join the ranks that torchrun started, if this process has not yet, and return its rank."""
     import torch.distributed as dist
 
@@ -72,15 +100,15 @@ def _run_here(function: Callable[..., Result], args: tuple[Any, ...], ranks: Ran
     import torch
     import torch.distributed as dist
 
-    stop = threading.Event()
+    stop = Stop()
 
-    def interrupt() -> None:
+    def interrupt(number: int) -> None:
         # torchrun repeats the terminal's Ctrl-C, so there a second signal does not mean "at once".
-        if stop.is_set() and ranks.count == 1:
+        if stop.signal and ranks.count == 1:
             raise KeyboardInterrupt
-        stop.set()
+        stop.request(number)
 
-    index = join_torchrun(ranks) if torchrun_world() else 0
+    index = _join_torchrun(ranks) if torchrun_world() else 0
     with ExitStack() as stack:
         if ranks.graceful:
             stack.enter_context(on_stop_signal(interrupt))
@@ -89,8 +117,10 @@ def _run_here(function: Callable[..., Result], args: tuple[Any, ...], ranks: Ran
         if ranks.threads:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(ranks.threads)
+        rank = Rank(index, ranks.count, take_device(ranks.kind, _local_index()), emit, stop)
+        stack.enter_context(running(ranks, rank))
         try:
-            results = [function(Rank(index, ranks.count, take_device(ranks.kind, _local_index()), emit, stop), *args)]
+            results = [function(rank, *args)]
             if ranks.count > 1:
                 own, results = results[0], results * ranks.count
                 dist.all_gather_object(results, own)

@@ -49,6 +49,16 @@ class Ranks(Record, frozen=True, kw_only=True):
         return self.threads or (int(limit) if limit.isdecimal() else cores // self.count) or 1
 
 
+@dataclass
+class Stop:
+    """A request to stop."""
+
+    signal: int = 0  # the one that made it; 0 until then
+
+    def request(self, number: int) -> None:
+        self.signal = self.signal or number
+
+
 @dataclass(frozen=True)
 class Rank:
     """One process of a job: the first argument of a launched function."""
@@ -57,17 +67,23 @@ class Rank:
     count: int
     device: "torch.device"
     emit: Callable[[Any], None] = field(repr=False)  # hands an event to the launcher's `on_event`
-    stop: threading.Event = field(repr=False, default_factory=threading.Event)
+    stop: Stop = field(repr=False, default_factory=Stop)
+
+    @property
+    def stop_signal(self) -> int | None:
+        """The signal that asked for a stop. All ranks know it once `should_stop` has said yes."""
+        return self.stop.signal or None
 
     def should_stop(self) -> bool:
         """Whether any rank was asked to stop. All ranks must call it together, and get the same answer."""
         if self.count == 1:
-            return self.stop.is_set()
+            return bool(self.stop.signal)
         import torch
         import torch.distributed as dist
 
-        asked = torch.tensor(int(self.stop.is_set()))
-        dist.all_reduce(asked)
+        asked = torch.tensor(self.stop.signal)
+        dist.all_reduce(asked, dist.ReduceOp.MAX)
+        self.stop.request(int(asked))
         return bool(asked)
 
 
@@ -90,37 +106,52 @@ def is_main() -> bool:
 def take_device(kind: DeviceKind, local_index: int) -> "torch.device":
     import torch
 
-    if kind != "gpu":
-        return torch.device("cpu")
-    if local_index >= (visible := torch.cuda.device_count()):
-        raise InputError(f"local rank {local_index} has no GPU: torch sees {visible}", "start one rank for each GPU")
-    torch.cuda.set_device(local_index)
-    return torch.device("cuda", local_index)
+    if kind == "gpu":
+        if local_index >= (visible := torch.cuda.device_count()):
+            raise InputError(f"local rank {local_index} has no GPU: torch sees {visible}", "start a rank for each GPU")
+        torch.cuda.set_device(local_index)
+    return torch.device("cuda", local_index) if kind == "gpu" else torch.device("cpu")
 
 
 def join_group(ranks: Ranks, index: int, address: str = "env://") -> None:
     """Start the default process group. CPU tensors go over gloo on GPUs too."""
+    import torch
     import torch.distributed as dist
 
-    backend = "cpu:gloo,cuda:nccl" if ranks.kind == "gpu" else "gloo"
+    # torchrun's group is made once, and a later launch in the same process may be for its GPUs.
+    may_use_gpus = ranks.kind == "gpu" or (address == "env://" and torch.cuda.is_available())
+    backend = "cpu:gloo,cuda:nccl" if may_use_gpus and dist.is_nccl_available() else "gloo"
     timeout = timedelta(seconds=ranks.timeout)
     dist.init_process_group(backend, init_method=address, rank=index, world_size=ranks.count, timeout=timeout)
-    _timeouts[:] = [timeout]
 
 
-_timeouts: list[timedelta] = []
-
-
-def group_timeout() -> timedelta | None:
-    """The timeout that this job's default group was given. torch does not pass it on to new groups."""
-    return _timeouts[0] if _timeouts else None
+_running: list[tuple[Ranks, Rank]] = []
 
 
 @contextmanager
-def on_stop_signal(handle: Callable[[], None]) -> Iterator[None]:
+def running(ranks: Ranks, rank: Rank) -> Iterator[Rank]:
+    """Mark this process as a launched rank."""
+    _running.append((ranks, rank))
+    try:
+        yield rank
+    finally:
+        _running.pop()
+
+
+def launched_device() -> "torch.device | None":
+    return _running[-1][1].device if _running else None
+
+
+def group_timeout() -> timedelta | None:
+    """The running job's timeout, which torch does not pass on from the default group to new ones."""
+    return timedelta(seconds=_running[-1][0].timeout) if _running else None
+
+
+@contextmanager
+def on_stop_signal(handle: Callable[[int], None]) -> Iterator[None]:
     """Call `handle` on Ctrl-C or SIGTERM. Only the main thread can: elsewhere this does nothing."""
     signals = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, lambda *_: handle()) for number in signals}
+    previous = {number: signal.signal(number, lambda number, frame: handle(number)) for number in signals}
     try:
         yield
     finally:

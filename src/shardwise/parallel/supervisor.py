@@ -30,7 +30,7 @@ class Supervisor:
         self._lines: list[Connection] = []
         self._results: dict[int, Any] = {}
         self._failures: dict[int, Failure] = {}
-        self._stopping = False
+        self._stop_signal = 0
 
     def run(self, preload: Sequence[str]) -> list[Any]:
         """Each rank's result. No rank outlives this call."""
@@ -61,16 +61,16 @@ class Supervisor:
                 self._lines.append(ours)
         self._pass_stop_on()
 
-    def _interrupt(self) -> None:
-        if self._stopping or not self._job.ranks.graceful:
+    def _interrupt(self, number: int) -> None:
+        if self._stop_signal or not self._job.ranks.graceful:
             raise KeyboardInterrupt
-        self._stopping = True
+        self._stop_signal = number
         self._pass_stop_on()
 
     def _pass_stop_on(self) -> None:
-        for line in self._lines if self._stopping else ():
+        for line in self._lines if self._stop_signal else ():
             with suppress(OSError):
-                line.send_bytes(b"stop")
+                line.send(self._stop_signal)
 
     def _watch(self) -> None:
         deadline = float("inf")

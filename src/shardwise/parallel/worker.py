@@ -10,13 +10,14 @@ import time
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
 import cloudpickle
 
-from shardwise.parallel.rank import STOP_SIGNALS, Rank, Ranks, join_group, take_device
+from shardwise.parallel.rank import STOP_SIGNALS, Rank, Ranks, Stop, join_group, running, take_device
 from shardwise.spec.errors import RunError, ShardwiseError
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -52,9 +53,9 @@ def describe_failure(index: int, error: BaseException) -> Failure:
 
 
 def serve(job: Assignment, index: int, launcher: Connection) -> NoReturn:
-    stop, sending = threading.Event(), threading.Lock()
+    stop, sending = Stop(), threading.Lock()
     for number in STOP_SIGNALS:
-        signal.signal(number, (lambda *_: stop.set()) if job.ranks.graceful else signal.SIG_DFL)
+        signal.signal(number, (lambda number, frame: stop.request(number)) if job.ranks.graceful else signal.SIG_DFL)
     threading.Thread(target=_listen, args=(launcher, stop, job.folder), daemon=True).start()
 
     def send(kind: str, value: Any) -> None:
@@ -67,7 +68,8 @@ def serve(job: Assignment, index: int, launcher: Connection) -> NoReturn:
         function, args = pickle.loads(job.call_file.read_bytes())
         device = take_device(job.ranks.kind, index)
         join_group(job.ranks, index, f"file://{job.folder / 'store'}")
-        outcome = function(Rank(index, job.ranks.count, device, lambda event: send("event", event), stop), *args)
+        with running(job.ranks, Rank(index, job.ranks.count, device, partial(send, "event"), stop)) as rank:
+            outcome = function(rank, *args)
         _flush()
         send("result", outcome)
     except BaseException as error:
@@ -89,11 +91,11 @@ def _prepare_process(job: Assignment) -> None:
     torch.set_num_threads(job.ranks.threads_each)
 
 
-def _listen(launcher: Connection, stop: threading.Event, folder: Path) -> NoReturn:
+def _listen(launcher: Connection, stop: Stop, folder: Path) -> NoReturn:
     """Take stop requests, and end this rank when the launcher is gone, however it went."""
     with suppress(EOFError, OSError):
-        while launcher.recv_bytes():
-            stop.set()
+        while True:
+            stop.request(launcher.recv())
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 

@@ -1,10 +1,13 @@
 """Settings and constants of the training step, which the engine runs by and the cost model predicts from."""
 
 import math
+from typing import get_args
 
-from shardwise.spec.errors import InputError, shown
+from shardwise.spec.errors import InputError, shown, unknown
 from shardwise.spec.hardware import DeviceKind
+from shardwise.spec.layout import Schedule
 from shardwise.spec.record import Record
+from shardwise.spec.workload import Optimizer, Precision
 
 # Positions whose logits the chunked loss holds at once. Each chunk reads the whole head and updates its whole
 # gradient, so a chunk must be long enough for the arithmetic to outweigh that traffic.
@@ -41,6 +44,25 @@ class Tuning(Record, frozen=True, kw_only=True):
             raise InputError(f"betas must be two numbers from 0 to below 1, not {shown(self.betas)}")
         if not _within(self.loss_scale, 0, math.inf) or not self.loss_scale:
             raise InputError(f"loss_scale must be a positive number, not {shown(self.loss_scale)}")
+
+
+class Pipelining(Record, frozen=True, kw_only=True):
+    """How an `nn.Sequential` is pipelined."""
+
+    balance: tuple[int, ...] | None = None  # layers in each stage; by default, parameters are shared out evenly
+    micro_batches: int | None = None  # by default one for each stage
+    schedule: Schedule = "1f1b"
+    precision: Precision = "fp32"
+    optimizer: Optimizer = "adamw"
+    loss_in_last: bool = False  # call `loss(last_layer, its_input, targets)`, so that the two can be fused
+
+    def __post_init__(self) -> None:
+        for name, kind in (("schedule", Schedule), ("precision", Precision), ("optimizer", Optimizer)):
+            if getattr(self, name) not in get_args(kind):
+                raise unknown(name, getattr(self, name), get_args(kind))
+        for count in (*(self.balance or ()), 1 if self.micro_batches is None else self.micro_batches):
+            if not isinstance(count, int) or count < 1:
+                raise InputError(f"balance and micro_batches take whole numbers of at least 1, not {shown(count)}")
 
 
 def _within(value: object, least: float, limit: float) -> bool:

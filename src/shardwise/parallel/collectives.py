@@ -1,0 +1,86 @@
+"""Collectives along one axis of the grid, and the differentiable ones that tensor parallelism is made of."""
+
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise.parallel.grid import Axis
+
+# Renamed in torch 2.13.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+def share_rows(tensor: Tensor, axis: Axis) -> None:
+    """Fill `tensor`, of which each rank holds its own rows, with the other ranks' rows."""
+    own = tensor[axis.part(len(tensor))]
+    if len(tensor) % axis.size == 0:
+        _all_gather(tensor, own, group=axis.group)
+        return
+    step = -(-len(tensor) // axis.size)
+    padded = tensor.new_empty((step * axis.size, *tensor.shape[1:]))
+    padded[axis.index * step :][: len(own)] = own
+    _all_gather(padded, padded[axis.part(len(padded))], group=axis.group)
+    tensor.copy_(padded[: len(tensor)])
+
+
+def sum_values(partial: Tensor, axis: Axis) -> Tensor:
+    """Sum in place, unseen by autograd: each rank's term has the sum's own gradient. Nothing may have saved it."""
+    axis.sum_(partial.detach())
+    return partial
+
+
+def sum_gradients(whole: Tensor, axis: Axis) -> Tensor:
+    """`whole` as it is, for ranks that each use it for a part of the work."""
+    return cast(Tensor, _SumGradients.apply(whole, axis))
+
+
+def gather_sequence(part: Tensor, axis: Axis) -> Tensor:
+    """From [batch, seq / ranks, width] to [batch, seq, width]."""
+    return cast(Tensor, _Exchange.apply(part, axis, _gather, _scatter))
+
+
+def scatter_sequence(partial: Tensor, axis: Axis) -> Tensor:
+    """Sum [batch, seq, width] over the ranks, and keep this rank's positions."""
+    return cast(Tensor, _Exchange.apply(partial, axis, _scatter, _gather))
+
+
+def _gather(part: Tensor, axis: Axis) -> Tensor:
+    batch, length, width = part.shape
+    stacked = part.new_empty((axis.size * batch, length, width))
+    _all_gather(stacked, part.contiguous(), group=axis.group)
+    return stacked.view(axis.size, batch, length, width).transpose(0, 1).reshape(batch, -1, width)
+
+
+def _scatter(partial: Tensor, axis: Axis) -> Tensor:
+    batch, length, width = partial.shape
+    stacked = partial.reshape(batch, axis.size, -1, width).transpose(0, 1).contiguous().flatten(0, 1)
+    part = partial.new_empty((batch, length // axis.size, width))
+    _reduce_scatter(part, stacked, group=axis.group)
+    return part
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, axis: Axis, there: Any, back: Any) -> Any:
+        ctx.axis, ctx.back = axis, back
+        return there(tensor, axis)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return ctx.back(gradient, ctx.axis), None, None, None
+
+
+class _SumGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, axis: Axis) -> Tensor:
+        ctx.axis = axis
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        total = gradient.clone(memory_format=torch.contiguous_format)  # autograd may hand the same tensor to others
+        ctx.axis.sum_(total)
+        return total, None
