@@ -111,7 +111,9 @@ def predicted(config, workload, layout, on="cpu:8GiB"):
     model, cluster = model_from_config(config), resolve_cluster(on, workload.task)
     if workload.task == "train":
         return predict_training(model, workload, layout, cluster)
-    return predict_inference(model, workload, Placement(device_map={"": "cpu"}, batch=layout.batch), cluster)
+    return predict_inference(
+        model, workload, Placement(device_map={"": 0 if cluster.count("gpu") else "cpu"}, batch=layout.batch), cluster
+    )
 
 
 def real_model(config, workload, layout, **options):

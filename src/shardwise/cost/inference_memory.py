@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from shardwise.cost.profile import base_pass, profile_of
-from shardwise.cost.replay.attention import cache_width, cached_elements
+from shardwise.cost.replay.attention import cached_bytes
 from shardwise.cost.replay.state import Pass
 from shardwise.cost.segments import Piece, Profile, Segment
 from shardwise.cost.spans import INDEX, Bytes, Span, chain, change, named, plus
@@ -20,6 +20,7 @@ _CACHE = INDEX["cache"]
 _ID_BYTES, _SCORE_BYTES = 8, 4
 _ID_COPIES = 3  # `generate` keeps the token ids, a mask and the positions
 _SCORE_COPIES = 2  # and the last logits in fp32, before and after its processors
+_PROCESSING_COPIES = 4  # alive while two processors run, as for a minimum length or for sampling
 
 
 class _Stop(NamedTuple):
@@ -45,6 +46,7 @@ def _stops(shape: Shape, workload: Workload, kind: DeviceKind, placement: Placem
     prefill = [(chunk, (full - 1) * chunk, chunk * (full > 1)), *[(rest, full * chunk, chunk)] * (rest > 0)]
     decode = [(1, seq, rest or chunk), (1, seq + workload.new_tokens - 2, 1)][: max(workload.new_tokens - 1, 0)]
     scores = batch * shape.vocab * _SCORE_BYTES
+    processing = _PROCESSING_COPIES * scores + shape.vocab * (_ID_BYTES + 1)  # with a mask over the token ids
     stops = []
     for phase, passes in (("prefill", prefill), ("decode", decode)):
         for tokens, past, previous in passes:
@@ -53,14 +55,12 @@ def _stops(shape: Shape, workload: Workload, kind: DeviceKind, placement: Placem
             beside = change("activations", _ID_COPIES * batch * max(seq, past + 1) * _ID_BYTES).then(
                 change("logits", held)
             )
-            stops.append(
-                _Stop(phase, of, profile_of(shape, of), beside, change("logits", scores if held else 3 * scores))
-            )
+            stops.append(_Stop(phase, of, profile_of(shape, of), beside, change("logits", processing - held // 2)))
     return stops
 
 
 def _layer_cache(attention: Attention, of: Pass, positions: int) -> int:
-    return of.batch * positions * cached_elements(attention, of.tp) * cache_width(attention, of) * of.cached
+    return of.batch * positions * sum(cached_bytes(attention, of)) * of.cached
 
 
 def _attentions(shape: Shape) -> Iterator[tuple[Attention, int]]:

@@ -1,9 +1,11 @@
 """Files from the Hugging Face Hub, with errors that say what to do."""
 
 import contextlib
+import os
+import re
 from collections.abc import Iterator
-from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from shardwise.models.presets import presets
 from shardwise.spec.errors import InputError, nearest
@@ -12,7 +14,8 @@ from shardwise.spec.model import Model
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja"]
 # In order of preference. Repositories often hold the same weights several times over.
 _WEIGHTS = [
-    "model*.safetensors",
+    "model.safetensors",
+    "model-*.safetensors",
     "adapter_model.safetensors",
     "pytorch_model*.bin",
     "adapter_model.bin",
@@ -20,18 +23,18 @@ _WEIGHTS = [
 ]
 
 
-def hub_file(hub_id: str, name: str, revision: str | None) -> Path | None:
-    """One file of a repository that can be reached, or None if it has no such file."""
+def hub_file(hub_id: str, name: str, revision: str | None, **options: Any) -> Path | None:
+    """One file of a repository that can be reached, or None if it has no such file. `options` go to the Hub client."""
     from huggingface_hub import errors, hf_hub_download
 
     with _explained(hub_id, revision):
         try:
-            return Path(hf_hub_download(hub_id, name, revision=revision))
+            return Path(hf_hub_download(hub_id, name, revision=revision, **options))
         except errors.RemoteEntryNotFoundError:
             return None
 
 
-def fetch(model: Model, *, weights: bool) -> Path:
+def fetch(model: Model, *, weights: bool, **options: Any) -> Path:
     """The local folder with a model's config and tokenizer, and its weights if asked. Downloads what is missing."""
     if model.location is None:
         raise InputError(
@@ -42,19 +45,44 @@ def fetch(model: Model, *, weights: bool) -> Path:
         return Path(model.location)
     from huggingface_hub import snapshot_download
 
-    patterns = _SMALL_FILES + ["*.py"] * model.trust_remote_code
-    for extra in [[pattern] for pattern in _WEIGHTS] if weights else [[]]:
+    def download(patterns: list[str]) -> Path:
+        assert model.location
         with _explained(model.location, model.revision):
-            folder = Path(
-                snapshot_download(
-                    model.location, revision=model.revision, allow_patterns=patterns + extra, ignore_patterns="*/*"
-                )
+            folder = snapshot_download(
+                model.location, revision=model.revision, allow_patterns=patterns, ignore_patterns="*/*", **options
             )
-        if not extra or any(fnmatch(file.name, extra[0]) for file in folder.iterdir()):
+        return Path(folder)
+
+    with _without_bars():
+        folder = download(_SMALL_FILES + ["*.py"] * model.trust_remote_code)
+    if not weights:
+        return folder
+    for pattern in sorted(_WEIGHTS, key=lambda pattern: not any(folder.glob(pattern))):  # what is cached comes first
+        with _without_bars() if _is_cached(folder, pattern) else contextlib.nullcontext():
+            folder = download([pattern])
+        if any(folder.glob(pattern)):
             return folder
-    raise InputError(
-        f"{model.location} has no safetensors or .bin weights", "give a repository that transformers loads"
-    )
+    raise InputError(f"{model.location} has no safetensors or .bin weights", "give one that transformers loads")
+
+
+def _is_cached(folder: Path, pattern: str) -> bool:
+    names = [file.name for file in folder.glob(pattern)]
+    shards = re.search(r"-of-(\d+)", " ".join(names))
+    return len(names) >= (int(shards[1]) if shards else 1)
+
+
+@contextlib.contextmanager
+def _without_bars() -> Iterator[None]:
+    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    if "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ or are_progress_bars_disabled():  # the user has decided
+        yield
+        return
+    disable_progress_bars()
+    try:
+        yield
+    finally:
+        enable_progress_bars()
 
 
 def unknown_model(name: str, cause: str) -> InputError:

@@ -121,8 +121,8 @@ def repeated(config: Config, block: Block, key: str = "num_hidden_layers") -> tu
     return (block,) * config.depth(key)
 
 
-def windowed(config: Config, block: Block, window: int | None, slides: Callable[[int], bool]) -> tuple[Block, ...]:
-    """Sliding and full layers: as `layer_types` lists them, or else by the family's rule."""
+def windowed(config: Config, block: Block, window: int | None, slides: Callable[[int], bool]) -> Shape:
+    """A model of sliding and full layers: as `layer_types` lists them, or else by the family's rule."""
     depth, listed = config.depth("num_hidden_layers"), config.get("layer_types")
     kinds = ("full_attention", "sliding_attention")
     if listed is not None:
@@ -131,7 +131,8 @@ def windowed(config: Config, block: Block, window: int | None, slides: Callable[
         if any(kind not in kinds for kind in listed):
             raise NotDescribedError("layer_types")
     sliding = block.replace(attention=block.attention.replace(window=window))
-    return tuple(sliding if (listed[i] == kinds[1] if listed else slides(i)) else block for i in range(depth))
+    blocks = tuple(sliding if (listed[i] == kinds[1] if listed else slides(i)) else block for i in range(depth))
+    return decoder(config, blocks, block.norms[0], mask_windows=(None, window))
 
 
 def decoder(config: Config, blocks: tuple[Block, ...], final_norm: Norm, **changes: Any) -> Shape:

@@ -10,6 +10,7 @@ WIDTH = 80
 # Record class -> "module:function" under `shardwise.report`. A view takes the record and returns a rich renderable.
 # Names, not imports, so that a command loads only the view that it uses.
 VIEWS = {
+    "Listing": "listing:listing_view",
     "Conversion": "checkpoint:conversion_view",
     "Inspection": "checkpoint:inspection_view",
     "Verification": "checkpoint:verification_view",

@@ -162,6 +162,7 @@ class Shape(Record, frozen=True, kw_only=True, cache_hash=True):
     head_bias: bool = False
     logits: Literal["plain", "scaled", "capped"] = "plain"
     buffer_bytes: int = 0
+    mask_windows: tuple[int | None, ...] = ()  # masks that the model makes even if no layer uses them
     rotary_per_window: bool = False  # sliding and full layers have rotary tables of their own
     other_parameters: int = 0  # held but not run on text: a vision tower
     quantization: Quantization | None = None

@@ -10,17 +10,14 @@ from shardwise.cost.replay.tape import BY_HEAD, BY_TOKEN, Tensor
 from shardwise.spec.shape import Attention
 
 
-def cached_elements(spec: Attention, tp: int = 1) -> int:
-    """What one position of one sequence adds to this layer's cache, on one rank."""
+def cached_bytes(spec: Attention, of: Pass) -> tuple[int, int]:
+    """What one position of one sequence adds to this layer's two cached tensors, on one rank."""
+    # Under autocast, fp32 rotary tables and norms promote what they touch.
+    rotated = of.width if spec.rotary_dim and spec.rotary not in ("halves-fp32", "complex") else of.compute_width
     if spec.latent:
-        return spec.latent.kv_rank + spec.rotary_dim
-    return share(spec.kv_heads, tp) * (spec.head_dim + spec.value_dim)
-
-
-def cache_width(spec: Attention, of: Pass) -> int:
-    """Under autocast the rotary tables promote the keys to fp32, and the cache takes their type."""
-    promoted = spec.rotary_dim and spec.rotary not in ("halves-fp32", "complex")
-    return of.width if promoted or spec.norms else of.compute_width
+        return spec.latent.kv_rank * of.width, spec.rotary_dim * rotated
+    heads = share(spec.kv_heads, of.tp)
+    return heads * spec.head_dim * rotated, heads * spec.value_dim * of.compute_width
 
 
 def attention(run: Replay, x: Tensor, spec: Attention, positions: Positions) -> tuple[Tensor, Tensor | None]:
@@ -90,18 +87,16 @@ def _gated(run: Replay, both: Tensor, named: list[Tensor]) -> Tensor:
 
 def _through_cache(run: Replay, fresh: list[Tensor], spec: Attention) -> list[Tensor]:
     """The cache grows by concatenation, so for a moment it exists twice. It outlives the pass."""
-    of, width = run.of, cache_width(spec, run.of)
-    per_position = [tensor.count // of.tokens for tensor in fresh]
-    grown = []
-    for elements in per_position:
-        count = elements * of.visible(spec.window)
-        run.ledger.take(CACHE, count * width)
-        run.launch(2 * count * width)
-        grown.append(Tensor(None, count, width, BY_HEAD))
+    of, grown = run.of, []
+    visible, held = of.batch * of.visible(spec.window), of.batch * of.held(spec.window)
+    for tensor, size_bytes in zip(fresh, cached_bytes(spec, of), strict=True):
+        run.ledger.take(CACHE, visible * size_bytes)
+        run.launch(2 * visible * size_bytes)
+        grown.append(Tensor(None, tensor.count // of.rows * visible, tensor.width, BY_HEAD))
         if not spec.window:
-            run.ledger.take(CACHE, -elements * of.held(None) * width)
+            run.ledger.take(CACHE, -held * size_bytes)
     if spec.window:
-        run.ledger.take(CACHE, -sum(per_position) * of.held(spec.window) * width)
+        run.ledger.take(CACHE, -held * sum(cached_bytes(spec, of)))
     return grown
 
 

@@ -14,6 +14,14 @@ from shardwise.spec.shape import Block, Experts
 
 def block(run: Replay, x: Tensor, spec: Block, positions: Positions, returned: list[Tensor]) -> Tensor:
     """`returned` takes what the family's code hands back beside the output."""
+    first = len(run.weights)
+    out = _wired(run, x, spec, positions, returned)
+    if spec.norms[0].kind != "layer" and spec.wiring != "post":
+        run.weights.append(run.weights.pop(first))  # an optimizer meets these families' matrices first
+    return out
+
+
+def _wired(run: Replay, x: Tensor, spec: Block, positions: Positions, returned: list[Tensor]) -> Tensor:
     norms = iter(spec.norms)
     named: list[Tensor | None] = []  # alive until the block returns
 

@@ -64,15 +64,16 @@ def _matrices(run: Replay, spec: Linear) -> tuple[Tensor, Tensor | None]:
 
 def _mix(run: Replay, x: Tensor, shares: Tensor, spec: Experts) -> Tensor:
     up, down = spec.mlp.inputs[0], spec.mlp.output
-    (up_weight, up_bias), (down_weight, down_bias) = _matrices(run, up), _matrices(run, down)
     picks = shares.count
     run.launch(0, _SORTING_KERNELS)
     sorted_ids, order = run.indices(picks), run.indices(picks)
     selected = run.gather(x, x.count * spec.active, run.indices(picks))
-    bias = up_bias and run.gather(up_bias, picks * run.sides(up)[1], sorted_ids)
+    up_weight, bias = _matrices(run, up)
+    bias = bias and run.gather(bias, picks * run.sides(up)[1], sorted_ids)
     rows = _grouped(run, selected, up_weight, bias, up)
     rows = gate(run, rows, spec.mlp)
-    bias = down_bias and run.gather(down_bias, picks * down.outputs, sorted_ids)
+    down_weight, bias = _matrices(run, down)
+    bias = bias and run.gather(bias, picks * down.outputs, sorted_ids)
     rows = _grouped(run, rows, down_weight, bias, down)
     rows = run.record(run.map(rows), (rows,), lambda gradient: (run.map(gradient),), (order, rows))
     return run.cast(_weighted_sum(run, rows, shares, x.count), x.width)

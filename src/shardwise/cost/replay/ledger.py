@@ -10,6 +10,8 @@ from shardwise.cost.spans import INDEX, ZERO, Bytes, Span
 GRADIENTS, ACTIVATIONS, LOGITS = INDEX["gradients"], INDEX["activations"], INDEX["logits"]
 CACHE, TEMPORARIES = INDEX["cache"], INDEX["temporaries"]
 
+Bookmark = tuple[int, int, Bytes, int, Bytes, int]
+
 
 class Stretch(NamedTuple):
     span: Span
@@ -44,6 +46,14 @@ class Ledger:
     def store_gradient(self, size_bytes: int) -> None:
         self.stored += size_bytes
         self.take(GRADIENTS, size_bytes)
+
+    def bookmark(self) -> Bookmark:
+        return len(self.kernels), self.height, self.peak, self.other_height, self.other_peak, self.stored_at_peak
+
+    def rewind(self, bookmark: Bookmark) -> None:
+        """Forget the kernels and the peaks since `bookmark`: that work never ran."""
+        kernels, self.height, self.peak, self.other_height, self.other_peak, self.stored_at_peak = bookmark
+        del self.kernels[kernels:]
 
     def cut(self) -> Stretch:
         """End a stretch and begin the next."""

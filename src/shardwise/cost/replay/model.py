@@ -6,12 +6,13 @@ from typing import NamedTuple
 from shardwise.cost.replay.blocks import block
 from shardwise.cost.replay.ends import embed, finish, head, token_table
 from shardwise.cost.replay.ledger import TEMPORARIES, Stretch
+from shardwise.cost.replay.linear import is_adapted
 from shardwise.cost.replay.positions import Positions, make_positions
 from shardwise.cost.replay.state import Pass, Replay
 from shardwise.cost.replay.tape import FP32, Node, Tensor
 from shardwise.cost.segments import Segment, Weight
 from shardwise.cost.spans import Span
-from shardwise.spec.shape import Block, Shape
+from shardwise.spec.shape import Block, Experts, Shape
 
 
 class Kind(NamedTuple):
@@ -118,12 +119,24 @@ def _step(run: Replay, x: Tensor, kind: Kind, positions: Positions) -> tuple[Ten
             lambda again: block(run, again, kind.block, sizes, [] if run.recording else returned),
             (x,),
             positions.tensors(),
+            _early_bytes(run.of, kind.block, x),
         )
     else:
         out = block(run, x, kind.block, positions, returned)
     beside = [] if run.of.pipelined else list(returned)
     returned.clear()
     return out, beside, bool(x.storage and x.storage.saved)
+
+
+def _early_bytes(of: Pass, spec: Block, x: Tensor) -> int:
+    """An adapter on the block's last matrix splits and scales the gradient before it needs anything saved."""
+    if isinstance(spec.mlp, Experts) or spec.wiring not in ("pre", "parallel") or spec.residual_dropout:
+        return 0
+    if not is_adapted(spec.mlp.output, of.lora):
+        return 0
+    if of.autocast:
+        return x.count * 2 * of.compute_width
+    return x.count * (of.adapter_width + (of.width if of.width != of.adapter_width else 0))
 
 
 def _idle(count: int, width: int) -> Weight:

@@ -83,7 +83,7 @@ class Ops(Tape):
         return self.record(self._binary(a, b), (a, b), lambda gradient: (gradient, gradient))
 
     def mul(self, a: Tensor, b: Tensor) -> Tensor:
-        out = self._binary(a, b)
+        saved_at, out = self.ledger.bookmark(), self._binary(a, b)
         if not self.tracks(a, b):
             return out
         # The other factor, where a gradient is needed: sizes only, so as not to keep it alive.
@@ -94,7 +94,9 @@ class Ops(Tape):
             of_b = by_b and self._binary(gradient, by_b)
             return by_a and self._binary(gradient, by_a), of_b
 
-        return self.record(out, (a, b), backward, (a.node and b, b.node and a))
+        self.record(out, (a, b), backward, (a.node and b, b.node and a))
+        self.last_save = saved_at
+        return out
 
     def reduce(self, x: Tensor, count: int, *, mean: bool = False) -> Tensor:
         """A sum or a mean. A sum's gradient is only a view."""
@@ -184,7 +186,7 @@ class Ops(Tape):
         """`a @ b + bias`, of operands that are ready for it. `count` is the output's, where `dims` are rounded."""
         products, m, n, k = dims
         width = a.width
-        saved_at = len(self.ledger.kernels)
+        saved_at = self.ledger.bookmark()
         out = self.new(products * m * n if count is None else count, width, BY_HEAD if products > 1 else BY_TOKEN)
         flops = 2 * out.count * k
         self.multiply(dims, width, flops)

@@ -22,7 +22,8 @@ def make_positions(run: Replay, shape: Shape, kinds: list[Attention], width: int
     of, by_window = run.of, {attention.window: attention for attention in kinds}
     rows = of.rows if of.cached else of.tokens  # generation gives each sequence positions of its own
     ids = run.indices(rows)
-    masks = {window: _mask(run, attention, width) for window, attention in by_window.items()}
+    unused = {window: kinds[0].replace(window=window) for window in shape.mask_windows}
+    masks = {window: _mask(run, attention, width) for window, attention in (unused | by_window).items()}
     if kinds[0].scores == "biased":
         ids = run.new(of.batch * share(kinds[0].heads, of.tp) * of.visible(None), width)
     elif kinds[0].scores == "filled":
@@ -33,7 +34,7 @@ def make_positions(run: Replay, shape: Shape, kinds: list[Attention], width: int
         if attention.rotary_dim and (table is None or shape.rotary_per_window):
             table = _table(run, attention, rows, width)
         made[window] = Positions(masks[window], table, ids)
-    return made
+    return {window: Positions(mask, None, ids) for window, mask in masks.items()} | made
 
 
 def _table(run: Replay, attention: Attention, rows: int, width: int) -> Tensor:

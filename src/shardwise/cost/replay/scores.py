@@ -33,10 +33,13 @@ def attend(run: Replay, qkv: tuple[Tensor, ...], mask: Tensor | None, heads: Hea
     if run.of.attention != "eager":
         return _by_token(run, _sdpa(run, query, key, value, mask, heads), heads), None
     key, value = _repeat(run, key, heads), _repeat(run, value, heads)
-    weights = (_fused_weights if run.of.fused else _weights)(run, query, key, mask, heads)
-    if not run.of.fused:
-        plain = heads.spec.scores != "fp32" or heads.spec.sinks
-        weights = run.cast(weights, value.width if plain else query.width)
+    named: list[Tensor] = []  # what the family's code keeps a name for until attention returns
+    if heads.spec.scores == "biased":
+        query, key, value = (_batched(run, tensor, heads).view(BY_HEAD) for tensor in (query, key, value))
+    if run.of.fused:  # scale, mask and softmax in one kernel
+        weights = run.unary(_compare(run, query, key, heads), saves_output=True)
+    else:
+        weights = _weights(run, (query, key, value), mask, heads, named)
     weights = run.dropout(weights, run.rate(heads.spec.dropout), fused=run.of.fused)
     return _by_token(run, _mix(run, weights, value, heads), heads), weights
 
@@ -75,13 +78,15 @@ def _dense(run: Replay, gradient: Tensor, heads: Heads) -> Tensor:
     return run.map(gradient) if heads.batch > 1 and heads.count > 1 else gradient
 
 
-def _weights(run: Replay, query: Tensor, key: Tensor, mask: Tensor | None, heads: Heads) -> Tensor:
+def _weights(run: Replay, qkv: tuple[Tensor, ...], mask: Tensor | None, heads: Heads, named: list[Tensor]) -> Tensor:
     spec = heads.spec
     if spec.scores == "fp32-product":
-        query, key = run.cast(query, FP32), run.cast(key, FP32)
-    scores = _compare(run, query, key, heads)
-    del query, key
-    if spec.scores != "biased":
+        scores = _compare(run, run.cast(qkv[0], FP32), run.cast(qkv[1], FP32), heads)
+    else:
+        scores = _compare(run, qkv[0], qkv[1], heads)
+    if spec.scores == "biased":
+        named.append(scores)
+    else:
         scores = run.scale(scores)
     if spec.softcap:
         scores = run.scale(scores)
@@ -91,21 +96,20 @@ def _weights(run: Replay, query: Tensor, key: Tensor, mask: Tensor | None, heads
         scores = run.add(scores, Tensor(None, heads.count * heads.keys, FP32))
         scores = run.record(run.map(scores), (scores,), lambda gradient: (run.map(gradient),), (mask,))
     elif mask:
-        unmasked = scores if spec.scores == "biased" else None  # BLOOM's code keeps a name for it
         scores = run.add(scores, mask)
-        if unmasked:
-            return run.softmax(scores, fp32=True)
+    if spec.scores in ("biased", "filled"):
+        named.append(scores)
+    if spec.scores == "native":
+        scores = run.softmax(scores)
+        return run.cast(scores, qkv[2].width)
     if not spec.sinks:
-        return run.softmax(scores, fp32=spec.scores in ("fp32", "filled"))
+        in_fp32 = spec.scores != "fp32-product"
+        return run.cast(run.softmax(scores, fp32=in_fp32), qkv[0 if spec.scores == "fp32" else 2].width)
     rows = heads.products * heads.queries
     joined = run.cat((scores, run.expand(run.parameter(heads.count), rows)))
     joined = run.add(joined, run.gather(joined, rows, run.indices(rows)))
-    return run.slice(run.softmax(joined), scores.count)
-
-
-def _fused_weights(run: Replay, query: Tensor, key: Tensor, mask: Tensor | None, heads: Heads) -> Tensor:
-    """Scale, mask and softmax in one kernel."""
-    return run.unary(_compare(run, query, key, heads), saves_output=True)
+    named += [joined, run.softmax(joined)]
+    return run.cast(run.slice(named[-1], scores.count), qkv[2].width)
 
 
 def _sdpa(run: Replay, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, heads: Heads) -> Tensor:

@@ -57,7 +57,7 @@ class Tape:
         self.recording = recording
         self.nodes: list[Node] = []
         self.fp32_gradients = False  # each gradient is added to an fp32 one, and freed
-        self.last_save = 0  # how many kernels had run when a tensor was last saved
+        self.last_save = self.ledger.bookmark()  # when a tensor was last saved for backward
 
     def new(self, count: int, width: int, order: int = BY_TOKEN, part: int | None = None) -> Tensor:
         ledger = self.ledger
@@ -97,7 +97,7 @@ class Tape:
                 target.uses += 1
         if saved:
             node.saved = storages = [tensor.storage for tensor in saved if tensor and tensor.storage]
-            self.last_save = len(self.ledger.kernels)
+            self.last_save = self.ledger.bookmark()
             for storage in storages:
                 storage.saved = True
         self.nodes.append(node)
@@ -150,8 +150,13 @@ class Tape:
             self.ledger.store_gradient(leaf.count * leaf.width)
         leaf.gradient = None
 
-    def checkpoint(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], held: Sequence[Tensor]) -> Tensor:
-        """Keep only `inputs` and `held`, and run `function(*inputs)` again in backward."""
+    def checkpoint(
+        self, function: Callable[..., Tensor], inputs: Sequence[Tensor], held: Sequence[Tensor], early_bytes: int = 0
+    ) -> Tensor:
+        """Keep only `inputs` and `held`, and run `function(*inputs)` again in backward.
+
+        `early_bytes` of gradients are made by steps that need nothing saved, so before the recomputation starts.
+        """
         if not self.recording:
             return function(*inputs)
         state = None if self.cuda else self.new(CPU_RANDOM_STATE_BYTES, 1)
@@ -161,10 +166,12 @@ class Tape:
         kept = list(inputs)
 
         def recompute(gradient: Tensor) -> Gradients:
-            self.ledger.part, self.last_save = ACTIVATIONS, len(self.ledger.kernels)
+            early = self.scratch(early_bytes)
+            self.ledger.part, self.last_save = ACTIVATIONS, self.ledger.bookmark()
             again = function(*kept)
             self.ledger.part = TEMPORARIES
-            del self.ledger.kernels[self.last_save :]  # torch stops once it has all that was saved
+            self.ledger.rewind(self.last_save)  # torch stops once it has all that was saved
+            del early
             if again.node:
                 again.node.gradient = gradient
             kept.clear()

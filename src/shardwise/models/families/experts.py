@@ -66,8 +66,8 @@ def gpt_oss(config: Config) -> Shape:
     mlp = gated_mlp(config, bias=True, act="clamped-swiglu")
     experts = _experts(config, "num_local_experts", mlp, routing="top-softmax")
     block = pre_norm(attention, experts.replace(router=experts.router.replace(name="router")), rms(config, "rms-late"))
-    blocks = parts.windowed(config, block, config.optional("sliding_window"), lambda index: index % 2 == 0)
-    return decoder(config, blocks, rms(config, "rms-late"), has_sdpa=False)
+    shape = parts.windowed(config, block, config.optional("sliding_window"), lambda index: index % 2 == 0)
+    return shape.replace(has_sdpa=False)
 
 
 def _dense_first(config: Config, attention: Attention, routing: str, *, bias: bool = False) -> Shape:

@@ -20,9 +20,9 @@ def _block(config: Config, activation_key: str) -> Block:
 
 def _sandwiched(config: Config, block: Block, period: int) -> Shape:
     block = block.replace(wiring="sandwich", norms=block.norms * 2)
-    blocks = windowed(config, block, config.optional("sliding_window"), lambda index: (index + 1) % period != 0)
+    shape = windowed(config, block, config.optional("sliding_window"), lambda index: (index + 1) % period != 0)
     logits = "plain" if config.get("final_logit_softcapping") is None else "capped"
-    return decoder(config, blocks, block.norms[0], embedding_scaled=True, logits=logits)
+    return shape.replace(embedding_scaled=True, logits=logits)
 
 
 @family("gemma", "Gemma", sizes(256000, 3072, 24576, 28, 16, 16, 8192) | _COMMON, tensor_parallel=True)

@@ -94,7 +94,7 @@ def gptj(config: Config) -> Shape:
     )
 
 
-@family("gpt_neox", "GPT-NeoX and Pythia", parts.sizes(50432, 6144, 24576, 44, 64, None, 2048))
+@family("gpt_neox", "GPT-NeoX and Pythia", parts.sizes(50432, 6144, 24576, 44, 64, None, 2048), tensor_parallel=True)
 def gpt_neox(config: Config) -> Shape:
     hidden, dropout = config.size("hidden_size"), config.fraction("hidden_dropout")
     attention = _attention(config, ("hidden_size", "num_attention_heads"), bias=config.flag("attention_bias", True))

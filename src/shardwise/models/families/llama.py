@@ -38,7 +38,7 @@ def _qwen(config: Config, attention: Attention) -> Shape:
     window = config.optional("sliding_window") if config.flag("use_sliding_window") else None
     first = config.size("max_window_layers", least=0) if window else 0
     block = pre_norm(attention, gated_mlp(config), rms(config))
-    return decoder(config, windowed(config, block, window, lambda index: index >= first), rms(config))
+    return windowed(config, block, window, lambda index: index >= first).replace(mask_windows=(None,))
 
 
 @family("qwen2", "Qwen 2 and 2.5", _QWEN, tensor_parallel=True)
@@ -79,11 +79,16 @@ def olmo2(config: Config) -> Shape:
 
 @family("olmo3", "OLMo 3", _OLMO | {"sliding_window": 4096})
 def olmo3(config: Config) -> Shape:
-    blocks = windowed(config, _olmo_block(config), config.optional("sliding_window"), lambda index: index % 4 != 3)
-    return decoder(config, blocks, rms(config, "rms-late"), rotary_per_window=True)
+    shape = windowed(config, _olmo_block(config), config.optional("sliding_window"), lambda index: index % 4 != 3)
+    return shape.replace(rotary_per_window=True)
 
 
-@family("starcoder2", "StarCoder2", sizes(49152, 3072, 12288, 30, 24, 2, 4096) | {"tie_word_embeddings": True})
+@family(
+    "starcoder2",
+    "StarCoder2",
+    sizes(49152, 3072, 12288, 30, 24, 2, 4096) | {"tie_word_embeddings": True},
+    tensor_parallel=True,
+)
 def starcoder2(config: Config) -> Shape:
     hidden, bias = config.size("hidden_size"), config.flag("use_bias", True)
     act = parts.activation(config, default="gelu")

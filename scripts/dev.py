@@ -1,0 +1,102 @@
+"""Sets up all that a task needs in `.venv`, at pinned versions, and runs it. Needs only Python 3.11 or 3.12.
+
+python scripts/dev.py demo    estimate, plan, train and generate, on a built-in tiny model
+python scripts/dev.py test    lint, types, the import contract and the tests; more arguments go to pytest
+python scripts/dev.py gpu     the GPU tests and benchmarks, with this Python's own packages and no network
+"""
+
+import argparse
+import hashlib
+import os
+import subprocess
+import sys
+import time
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
+BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
+PINS, TEST_REQUIREMENTS = ROOT / "requirements/pins.txt", ROOT / "requirements/test.txt"
+
+GPU_SECONDS = 8 * 60
+GPU_BENCHMARKS = ("gpu_memory.py", "trainer.py", "offload.py")
+
+
+def run(*command: object) -> None:
+    if status := subprocess.run([str(word) for word in command], cwd=ROOT, check=False).returncode:
+        sys.exit(status)
+
+
+def install(task: str, *requirements: object) -> None:
+    """Does nothing if the same was installed before."""
+    inputs = b"".join(path.read_bytes() for path in (PINS, TEST_REQUIREMENTS, ROOT / "pyproject.toml"))
+    stamp = VENV / f"installed-{task}-{hashlib.sha256(inputs + bytes(ROOT)).hexdigest()[:12]}"
+    if stamp.exists():
+        return
+    print(f"Installing into {VENV}. The first time takes a few minutes.", file=sys.stderr)
+    if not any(BIN.glob("pip*")):
+        venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+    run(BIN / "python", "-m", "pip", "install", "--quiet", "--constraint", PINS, *requirements)
+    stamp.touch()
+
+
+def demo(arguments: list[str]) -> None:
+    install("demo", "--editable", ".[run]")
+    run(BIN / "shardwise", "demo", *arguments)
+
+
+def test(arguments: list[str]) -> None:
+    install("test", "--editable", ".[run,report]", "--requirement", TEST_REQUIREMENTS)
+    run(BIN / "ruff", "check")
+    run(BIN / "ruff", "format", "--check")
+    run(BIN / "lint-imports")
+    run(BIN / "mypy")
+    run(BIN / "pytest", "-q", "--numprocesses=2", "--dist=loadfile", *arguments)
+
+
+def gpu(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="dev.py gpu")
+    parser.add_argument("--wheels", type=Path, help="a folder of wheels for the packages that this Python lacks")
+    parser.add_argument("--out", type=Path, default=ROOT / "build/gpu", help="where logs and measurements go")
+    options = parser.parse_args(arguments)
+    out, extra = options.out.resolve(), ROOT / "build/gpu-packages"
+    out.mkdir(parents=True, exist_ok=True)
+    if options.wheels:
+        wheels = options.wheels.resolve().glob("*.whl")
+        run(sys.executable, "-m", "pip", "install", "-qU", "--no-index", "--no-deps", "--target", extra, *wheels)
+    paths = [ROOT / "src", extra, *filter(None, [os.environ.get("PYTHONPATH")])]
+    os.environ.update(PYTHONPATH=os.pathsep.join(map(str, paths)), HF_HUB_OFFLINE="1", PYTHONUNBUFFERED="1")
+    run(sys.executable, "-c", "import shardwise.api.planning, torch; torch.cuda.is_available() or exit('no GPU here')")
+    jobs = {"tests": ["-m", "pytest", "-q", "-m", "gpu"]}
+    jobs |= {Path(name).stem: [str(ROOT / "benchmarks" / name), "--quick"] for name in GPU_BENCHMARKS}
+    deadline = time.monotonic() + GPU_SECONDS
+    failed = [name for name, command in jobs.items() if not _logged(command, out / f"{name}.log", deadline)]
+    sys.exit(f"failed or out of time: {', '.join(failed)}" if failed else 0)
+
+
+def _logged(command: list[str], log: Path, deadline: float) -> bool:
+    with log.open("w") as file:
+        try:
+            status = subprocess.run(
+                [sys.executable, *command],
+                cwd=ROOT,
+                env=os.environ | {"SHARDWISE_RESULTS": str(log.parent)},
+                stdout=file,
+                stderr=subprocess.STDOUT,
+                timeout=max(deadline - time.monotonic(), 0),
+                check=False,
+            ).returncode
+        except subprocess.TimeoutExpired:
+            status = 1
+    print(log.read_text(), flush=True)
+    return status == 0
+
+
+if __name__ == "__main__":
+    tasks = {"demo": demo, "test": test, "gpu": gpu}
+    if len(sys.argv) < 2 or sys.argv[1] not in tasks:
+        sys.exit(__doc__)
+    if sys.version_info < (3, 11):  # noqa: UP036 (this script runs before anything checks the version)
+        sys.exit(f"shardwise needs Python 3.11 or newer, and this is {sys.version.split()[0]}")
+    tasks[sys.argv[1]](sys.argv[2:])

@@ -1,0 +1,60 @@
+"""The replay against the CPU allocator and torch's FLOP counter, under a plain transformers loop."""
+
+import random
+import statistics
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from shardwise.spec.layout import Layout
+from shardwise.spec.workload import Lora, Workload
+from tests.cost.cases import FAMILIES, draw_case, draw_config, measured, predicted, real_model
+from tests.tiny import TINY_LLAMA
+
+
+def error(config, workload, layout):
+    return abs(predicted(config, workload, layout).peak_bytes / measured(config, workload, layout).peak_bytes - 1)
+
+
+def test_drawn_cases_match_the_allocator():
+    errors = {}
+    for seed, family in enumerate(FAMILIES * 2):
+        config, workload, layout = draw_case(family, random.Random(f"test {seed}"))
+        errors[family, seed] = error(config, workload.replace(seq=min(workload.seq, 33)), layout)
+    assert {case: size for case, size in errors.items() if size > 0.02} == {}
+    assert statistics.median(errors.values()) < 0.001
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("precision", ["fp32", "bf16-mixed"])
+def test_each_phase_matches_under_accumulation(tied, precision):
+    config = TINY_LLAMA | {"tie_word_embeddings": tied, "vocab_size": 1000}
+    case = config, Workload(task="train", seq=16, precision=precision), Layout(batch=2, grad_accum=3)
+    assert predicted(*case).devices[0].phases == pytest.approx(measured(*case).phases, rel=0.005)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_flops_equal_the_flop_counter(family):
+    rng = random.Random(family)
+    config = draw_config(family, rng)
+    lora = Lora(rank=4) if rng.random() < 0.3 and "num_experts_per_tok" not in config else None
+    ids = torch.randint(3, 100, (1, 12))
+    for task in ("train", "forward"):
+        workload = Workload(task=task, seq=12, precision="fp32", attention="eager", lora=lora)
+        model = real_model(config, workload, Layout(), experts_implementation="eager")
+        with FlopCounterMode(display=False) as counter, torch.set_grad_enabled(task == "train"):
+            loss = model(input_ids=ids, labels=ids).loss
+            if task == "train":
+                loss.backward()
+        assert predicted(config, workload, Layout()).flops_per_token == round(counter.get_total_flops() / 12)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_bigcode", "falcon", "deepseek_v3", "gemma3_text"])
+def test_the_cache_is_as_large_as_the_real_one(family):
+    config = draw_config(family, random.Random(family)) | {"sliding_window": 4096}
+    workload = Workload(task="generate", seq=9, new_tokens=3, precision="bf16-true")
+    output = real_model(config, workload, Layout())(input_ids=torch.randint(3, 100, (2, 12)))
+    cache = output.get("cache") or output.get("past_key_values")
+    real = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+    assert predicted(config, workload, Layout(batch=2)).kv_cache_bytes == real
