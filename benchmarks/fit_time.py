@@ -33,7 +33,8 @@ from shardwise.spec.layout import Placement
 TYPICAL_ERROR = 0.05  # log errors beyond this count less and less, so outliers cannot steer the fit
 PRIOR_WEIGHT = 0.03
 CONTENDER_SHARE = 0.7  # of a group's best speed: the layouts whose order matters to a plan
-AT_MOST_ONE = ("_share", "_overlap", "_exposed")
+ORDER_WEIGHT = 2  # of errors relative to the other contenders, which decide a pick, over absolute ones
+LIMITS = {"_share": 1, "_exposed": 1, "_overlap": 0.9}  # collectives always take some cores and bandwidth from compute
 ALL_REDUCE_NETWORK = "3200Gbit/s"  # of the measured B200 nodes
 LEAST_ALL_REDUCE_BYTES = 2**17  # the two smaller payloads between nodes took ten times as long as larger ones
 
@@ -63,7 +64,7 @@ def solve(entries: dict, values: dict, target: str, errors: Callable[[Constants]
     """`values`, with those that are fitted to `target` set to make the weighted log errors small."""
     names = [name for name, entry in entries.items() if entry.get("fitted_to") == target]
     start = np.log([entries[name]["start"] for name in names])
-    most = [0.0 if any(word in name for word in AT_MOST_ONE) else np.inf for name in names]
+    most = np.log([next((limit for word, limit in LIMITS.items() if word in name), np.inf) for name in names])
 
     def chosen(logs: np.ndarray) -> dict:
         return values | dict(zip(names, np.exp(logs).tolist(), strict=True))
@@ -105,18 +106,28 @@ def fit_runs(entries: dict, values: dict, cases: list[tuple[Run, Predictor]]) ->
     best = defaultdict(float)
     for run, _ in cases:
         best[run.group] = max(best[run.group], run.tokens_per_second)
-    cases = [(r, p) for r, p in cases if not r.rank_only or r.tokens_per_second > CONTENDER_SHARE * best[r.group]]
+
+    def usable(run: Run) -> bool:
+        """The noisy runs' trainer chose its own stages, which are not recorded, so its pipelines are left out."""
+        return not run.rank_only or (
+            "--pp 1 " in run.flags and run.tokens_per_second > CONTENDER_SHARE * best[run.group]
+        )
+
+    cases = [(run, predict) for run, predict in cases if usable(run)]
     sizes = Counter(run.set for run, _ in cases)
     # A set counts by the root of its size: its runs share a cluster and a trainer, so they are far from independent.
     weights = np.array([sizes[run.set] ** -0.25 for run, _ in cases])
     measured = np.log([run.tokens_per_second for run, _ in cases])
-    noisy = [[i for i, (run, _) in enumerate(cases) if run.rank_only and run.group == group] for group in best]
+    timed = np.array([not run.rank_only for run, _ in cases])
+    contenders = defaultdict(list)
+    for index, (run, _) in enumerate(cases):
+        if run.group and run.tokens_per_second > CONTENDER_SHARE * best[run.group]:
+            contenders[run.group].append(index)
 
     def errors(known: Constants) -> np.ndarray:
         logs = np.log([predict(known) for _, predict in cases]) - measured
-        for members in filter(None, noisy):  # only their order is to be trusted
-            logs[members] -= logs[members].mean()
-        return robust(logs) * weights
+        orders = [ORDER_WEIGHT * robust(logs[rows] - logs[rows].mean()) * weights[rows] for rows in contenders.values()]
+        return np.concatenate([(robust(logs) * weights)[timed], *orders])
 
     return solve(entries, values, "runs", errors)
 

@@ -10,14 +10,12 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that the command starts fast and a plain install never touches torch.
 _HOMES = {
-    "DoesNotFitError": "spec.errors",
     "Completion": "spec.generation",
     "Decoding": "spec.generation",
-    "Generation": "spec.generation",
-    "generate": "api.generation",
-    "load": "api.loading",
+    "DoesNotFitError": "spec.errors",
     "GateResult": "spec.gate",
     "GateRules": "spec.gate",
+    "Generation": "spec.generation",
     "GenerationPlan": "spec.plan",
     "Hardware": "spec.settings",
     "InputError": "spec.errors",
@@ -37,10 +35,15 @@ _HOMES = {
     "TrainingPlan": "spec.plan",
     "Tuning": "spec.engine",
     "assert_no_regression": "api.gating",
+    "calibrate_hardware": "api.hardware",
+    "detect_hardware": "api.hardware",
     "estimate": "api.planning",
     "export_plan": "api.export",
     "gate": "api.gating",
+    "generate": "api.generation",
     "launch": "api.parallel",
+    "list_hardware": "api.hardware",
+    "load": "api.loading",
     "measure": "api.measuring",
     "parallelize": "api.parallel",
     "pipeline": "api.parallel",
@@ -77,12 +80,15 @@ __all__ = [
     "TrainingPlan",
     "Tuning",
     "assert_no_regression",
+    "calibrate_hardware",
     "checkpoint",
+    "detect_hardware",
     "estimate",
     "export_plan",
     "gate",
     "generate",
     "launch",
+    "list_hardware",
     "load",
     "measure",
     "parallelize",
@@ -99,6 +105,7 @@ if TYPE_CHECKING:
     from shardwise.api.export import export_plan
     from shardwise.api.gating import assert_no_regression, gate
     from shardwise.api.generation import generate
+    from shardwise.api.hardware import calibrate_hardware, detect_hardware, list_hardware
     from shardwise.api.layers import Linear2D, Linear2p5D, Linear3D
     from shardwise.api.loading import load
     from shardwise.api.measuring import measure

@@ -14,7 +14,7 @@ from shardwise.spec.errors import InputError, shown
 from shardwise.spec.files import read_json
 from shardwise.spec.home import config_folder
 from shardwise.spec.limits import MAX_CONFIG_BYTES
-from shardwise.spec.units import parse_bytes
+from shardwise.spec.units import KiB, parse_bytes
 
 GENERIC_NAMES = ("gpu", "cpu", "disk")
 
@@ -75,6 +75,14 @@ def match_typed_name(name: str) -> Card | None:
     )
 
 
+def parse_memory(text: str, what: str) -> int:
+    """A device's memory. A small bare number is gigabytes with the unit left out, and must not pass for bytes."""
+    size = parse_bytes(text, what)
+    if size < KiB and not text.strip()[-1].isalpha():
+        raise InputError(f"{what} has no unit", f"write it like {text.strip()}GiB")
+    return size
+
+
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name.lower())
 
@@ -123,5 +131,5 @@ def _own_card(entry: Any, known: dict[str, Card], where: str) -> Card:
         card = msgspec.convert(merged, Card)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InputError(f"{where} ({card_id}) cannot be used: {error}", _EXAMPLE) from error
-    parse_bytes(card.memory, f"the memory of {where}")
+    parse_memory(card.memory, f"the memory of {where}")
     return card

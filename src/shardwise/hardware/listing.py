@@ -3,12 +3,12 @@
 import re
 from typing import NamedTuple
 
-from shardwise.hardware.catalogue import GENERIC_NAMES, catalogue, match_typed_name
+from shardwise.hardware.catalogue import GENERIC_NAMES, catalogue, match_typed_name, parse_memory
 from shardwise.spec.catalogue import Card
 from shardwise.spec.errors import InputError, nearest, shown
 from shardwise.spec.hardware import DeviceKind
 from shardwise.spec.limits import MAX_DEVICES
-from shardwise.spec.units import parse_bytes, parse_count
+from shardwise.spec.units import parse_count
 
 _MAX_ITEMS = 1024
 _MAX_ITEM_LENGTH = 200
@@ -48,7 +48,7 @@ def _item(text: str) -> Item:
     card = None if name.lower() in _KINDS else match_typed_name(name)
     if card is None and name.lower() not in _KINDS:
         raise _unknown(name)
-    cap = None if match["size"] is None else parse_bytes(match["size"], f"the size in --on {shown(text)}")
+    cap = None if match["size"] is None else parse_memory(match["size"], f"the size in --on {shown(text)}")
     return Item(_KINDS.get(name.lower(), "gpu"), card, copies, cap)
 
 

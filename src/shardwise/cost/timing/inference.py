@@ -1,20 +1,18 @@
 """The time of a generation or a forward pass under a placement."""
 
-from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
-from itertools import accumulate
+from itertools import islice
 from math import sqrt
 
 from shardwise.cost.inference_memory import pieces
-from shardwise.cost.offload import is_streamed, main_place, places_of, streamed_bytes
+from shardwise.cost.offload import Streamed, is_streamed, main_place, places_of, streamed_bytes
 from shardwise.cost.profile import inference_profile
-from shardwise.cost.segments import Piece, Profile
+from shardwise.cost.segments import Profile
 from shardwise.cost.timing.constants import Constants, fitted
 from shardwise.cost.timing.passes import PART_NAMES, Kind, Work, segment_work, worker_of
 from shardwise.cost.timing.rates import basis_of, disk_bytes_per_s, speeds_are_known, upload_bytes_per_s
 from shardwise.spec.hardware import Cluster, Device
-from shardwise.spec.layout import Placement
+from shardwise.spec.layout import Place, Placement
 from shardwise.spec.prediction import Timing
 from shardwise.spec.shape import Shape
 from shardwise.spec.workload import Workload
@@ -37,9 +35,7 @@ class Request:
     def __init__(self, shape: Shape, workload: Workload, placement: Placement, cluster: Cluster) -> None:
         self.workload, self.cluster, self.placement = workload, cluster, placement
         kind = cluster.compute_kind
-        table = pieces(shape, workload, kind, batch=placement.batch, prefill_chunk=placement.prefill_chunk)
-        self.streamed = streamed_bytes(table, placement.device_map, cluster)
-        self.devices = _runners(table, placement, cluster)
+        self.devices, self.streamed = _runners(shape, workload, placement, cluster)
         prefill, decode = _samples(workload, placement.prefill_chunk)
         self.prefill, self.decode = (
             [
@@ -91,17 +87,22 @@ class Request:
         return (*Work(), traffic) if traffic > sum(work) else (*work, 0.0)
 
 
-def _runners(table: Sequence[Piece], placement: Placement, cluster: Cluster) -> list[Device]:
-    """For the embedding, each block and the head."""
-    gpus = [group for group in cluster.groups if group.device.kind == "gpu"]
-    ends = list(accumulate(group.count for group in gpus))
-    main = main_place(placement.device_map, cluster)
-    places = [main if is_streamed(place, cluster) else place for place in places_of(table, placement.device_map)]
+def _runners(shape: Shape, workload: Workload, placement: Placement, cluster: Cluster) -> tuple[list[Device], Streamed]:
+    """The device that runs the embedding, each block and the head; and what is streamed in each pass."""
+    device_map = placement.device_map
+    used = set(device_map.values())
+    if len(used) <= 1 and not any(is_streamed(place, cluster) for place in used):
+        return [_device(next(iter(used), "cpu"), cluster)] * (len(shape.blocks) + 2), Streamed(from_disk=0, to_gpu=0)
+    table = pieces(shape, workload, cluster.compute_kind, batch=placement.batch, prefill_chunk=placement.prefill_chunk)
+    main = main_place(device_map, cluster)
+    places = [main if is_streamed(place, cluster) else place for place in places_of(table, device_map)]
     blocks = [place for piece, place in zip(table, places, strict=True) if piece.role == "block"]
-    return [
-        gpus[bisect_right(ends, place)].device if isinstance(place, int) else cluster.main
-        for place in (places[0], *blocks, places[-1])
-    ]
+    devices = [_device(place, cluster) for place in (places[0], *blocks, places[-1])]
+    return devices, streamed_bytes(table, device_map, cluster)
+
+
+def _device(place: Place, cluster: Cluster) -> Device:
+    return next(islice(cluster.devices("gpu"), place, None), cluster.main) if isinstance(place, int) else cluster.main
 
 
 def _samples(workload: Workload, chunk: int) -> tuple[list[_Sample], list[_Sample]]:

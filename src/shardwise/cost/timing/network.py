@@ -13,6 +13,7 @@ from shardwise.hardware.catalogue import card_by_id
 from shardwise.spec.hardware import Cluster, Device
 
 _FULL_NODE = 8  # GPUs: what a mesh's links and a switch's gain are stated for
+_FEW_NODES = 4  # so many reach the network's full rate in the published all-reduces
 
 
 class Group(NamedTuple):
@@ -26,6 +27,7 @@ class Group(NamedTuple):
     send_latency: float = 0.0
     send_bytes_per_s: float = 1.0
     blend: float = 0.0
+    spans_nodes: bool = False
 
     def seconds(self, kind: str, size_bytes: float, launches: int = 1) -> float:
         """`launches` collectives on tensors that hold `size_bytes` together, when whole."""
@@ -59,18 +61,19 @@ def group_of(cluster: Cluster, ranks: int, stride: int, known: Constants) -> Gro
         return _within_node(slowest, ranks, known)
     nodes = min(ranks, max(2, ceil(span / node)))
     inside = _within_node(slowest, max(2, min(ranks, node)), known)
-    crowding = 1 + known["network_contention"] * (node_doublings(cluster) - 1)
-    network = network_bytes_per_s(cluster, known) * known["network_share"] / crowding
+    crowding = 1 + known["network_contention"] * max(0, log2(nodes / _FEW_NODES))
+    network = network_bytes_per_s(cluster, known) * known["network_share"]
     hop = known["network_hop_seconds"]
     return Group(
         ranks=ranks,
         # The groups that share a node share its network.
-        bus_bytes_per_s=min(inside.bus_bytes_per_s, network / min(stride, node)),
+        bus_bytes_per_s=min(inside.bus_bytes_per_s, network / min(stride, node), network / crowding),
         reduce_latency=inside.reduce_latency + 2 * hop * log2(nodes),  # up and down a tree of nodes
         ring_latency=hop + (ranks - 1) * known["network_ring_seconds"],
         send_latency=hop,
         send_bytes_per_s=min(inside.send_bytes_per_s, network / node),
         blend=inside.blend,
+        spans_nodes=True,
     )
 
 

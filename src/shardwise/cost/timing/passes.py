@@ -43,6 +43,7 @@ class Worker(NamedTuple):
     peers: Group
     exposed_share: float  # of tensor-parallel traffic
     collective_host_seconds: float
+    resplit_seconds: float  # the host's, for a gather or scatter of sequence parallelism
     pass_host_seconds: float
     sharpness: float  # 1 where the host does the arithmetic too, and the two times add
 
@@ -50,16 +51,20 @@ class Worker(NamedTuple):
         """`kernels` comes with the number of times that each is launched."""
         compute = memory = collectives = host = 0.0
         for kernel, count in kernels:
-            host += count * kernel.launches * self.speeds.host_seconds
+            launches = count * kernel.launches
             if kernel.kind == "memory":
+                host += launches * self.speeds.host_seconds
                 memory += count * self.speeds.elementwise(kernel.moved_bytes, kernel.launches)
             elif kernel.kind in ("matmul", "attention"):
                 arithmetic, traffic = (self.speeds.matmul if kernel.kind == "matmul" else self.speeds.attention)(kernel)
                 compute += count * arithmetic
                 memory += count * traffic
+                host += launches * self.speeds.product_host_seconds
             else:
                 collectives += count * self.peers.seconds(kernel.kind, kernel.moved_bytes, kernel.launches)
-                host += count * kernel.launches * self.collective_host_seconds
+                host += launches * (
+                    self.collective_host_seconds if kernel.kind == "all_reduce" else self.resplit_seconds
+                )
         return Work(compute, memory, collectives * self.exposed_share, host)
 
     def overlapped(self, work: Work) -> Work:
@@ -88,12 +93,14 @@ class Kind(NamedTuple):
 def worker_of(device: Device, cluster: Cluster, kind: Kind, known: Constants) -> Worker:
     on_gpu = device.kind == "gpu"
     sharpness = known["host_sharpness.coupled" if kind.tp > 1 else "host_sharpness"]
+    collective = known["host_collective_seconds"]
     return Worker(
         speeds=speeds_of(device, kind.dtype, kind.style, cluster.given_peak_flops, known),
         peers=group_of(cluster, kind.tp, 1, known),
         exposed_share=known.of("tensor_exposed", kind.style, default=1.0),
-        collective_host_seconds=known["host_collective_seconds"] * on_gpu,
-        pass_host_seconds=known["host_pass_seconds"],
+        collective_host_seconds=collective * on_gpu,
+        resplit_seconds=known.of("host_resplit_seconds", kind.style, default=collective) * on_gpu,
+        pass_host_seconds=known["host_pass_seconds"] * on_gpu,
         sharpness=sharpness if on_gpu else 1.0,
     )
 

@@ -70,12 +70,12 @@ def upload_bytes_per_s(device: Device, known: Constants) -> float:
 def time_assumptions(workload: Workload, cluster: Cluster) -> tuple[str, ...]:
     """What the times and the MFU of an answer rest on."""
     if not speeds_are_known(cluster):
-        return ("no times: the GPU's speed is unknown (give --peak-tflops, or run `shardwise hardware calibrate`)",)
+        return ("No times: the GPU's speed is unknown (give --peak-tflops, or run `shardwise hardware calibrate`)",)
     notes = list(dict.fromkeys(map(_basis, _computing(cluster))))
     gpus = cluster.count("gpu")
     if workload.task == "train" and gpus > cluster.gpus_per_node and cluster.network_bytes_per_s is None:
         rate = network_bytes_per_s(cluster, fitted()) * 8 / 1e9
-        notes.append(f"nodes of {cluster.gpus_per_node} GPUs with {rate:,.0f} Gbit/s each (see --network)")
+        notes.append(f"Nodes of {cluster.gpus_per_node} GPUs with {rate:,.0f} Gbit/s each (see --network)")
     if peak := cluster.peak_flops(workload.compute_dtype):
         source = (
             "the given peak" if cluster.given_peak_flops else f"the dense {_SHORT_DTYPES[workload.compute_dtype]} peak"
@@ -87,12 +87,12 @@ def time_assumptions(workload: Workload, cluster: Cluster) -> tuple[str, ...]:
 
 def _basis(device: Device) -> str:
     if calibration := calibration_of(device):
-        return f"times use this machine's calibration of {calibration.measured_at[:10]}"
+        return f"Times use this machine's calibration of {calibration.measured_at[:10]}"
     if device.kind == "cpu":
-        return "times are rough, from generic CPU rates (`shardwise hardware calibrate` measures this machine)"
+        return "Times are rough, from generic CPU rates (`shardwise hardware calibrate` measures this machine)"
     if not (device.memory_bytes_per_s and (device.fp16_flops or device.fp32_flops)):
-        return "times are rough: the GPU's peak is known, and its bandwidth is taken as typical for that"
-    return "times come from datasheets, with efficiencies fitted to published runs"
+        return "Times are rough: the GPU's peak is known, and its bandwidth is taken as typical for that"
+    return "Times come from datasheets, with efficiencies fitted to published runs"
 
 
 def _computing(cluster: Cluster) -> list[Device]:

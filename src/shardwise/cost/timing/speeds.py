@@ -15,6 +15,8 @@ from shardwise.spec.hardware import Device
 from shardwise.spec.workload import DType, Kernels
 
 _OLDER_HOSTS = ("volta", "turing", "ampere")
+_LARGEST_HEAD = 256
+_FEW_HEADS = 64  # over all sequences: the most in the published runs, which decode one sequence
 
 
 class Speeds(Protocol):
@@ -24,6 +26,8 @@ class Speeds(Protocol):
     def stream_bytes_per_s(self) -> float: ...
     @property
     def host_seconds(self) -> float: ...
+    @property
+    def product_host_seconds(self) -> float: ...
     def matmul(self, kernel: Kernel) -> tuple[float, float]: ...
     def attention(self, kernel: Kernel) -> tuple[float, float]: ...
     def elementwise(self, moved_bytes: float, launches: int = 1) -> float: ...
@@ -39,19 +43,26 @@ class Datasheet:
     stream_bytes_per_s: float
     elementwise_bytes_per_s: float
     host_seconds: float
+    product_host_factor: float = 1.0
     kernel_seconds: float = 0.0
     tail_elements: float = 0.0
-    ramp_depth: float = 0.0
+    blend: float = 1.0
+    thin_share: float = 1.0
     ramp_keys: float = 0.0
-    cache_passes: float = 1.0
+    cache_passes: float = 0.0
+
+    @property
+    def product_host_seconds(self) -> float:
+        return self.host_seconds * self.product_host_factor
 
     def matmul(self, kernel: Kernel) -> tuple[float, float]:
         products, m, n, k = kernel.dims
         outputs = products * m * n
         # Products too small to fill the device are split along k, so the tail at most doubles their time.
         tail = self.tail_elements / (outputs + self.tail_elements or 1)
-        arithmetic = kernel.flops / self._flops(kernel) * (1 + tail) * (1 + self.ramp_depth / max(k, 1))
-        return self._roofline(kernel, arithmetic, kernel.moved_bytes)
+        arithmetic = kernel.flops / self._flops(kernel) * (1 + tail)
+        thin = products > 1 and min(m, n, k) <= _LARGEST_HEAD
+        return self._roofline(kernel, arithmetic, kernel.moved_bytes / (self.thin_share if thin else 1))
 
     def attention(self, kernel: Kernel) -> tuple[float, float]:
         rate = self._flops(kernel) * self.attention_share
@@ -66,7 +77,9 @@ class Datasheet:
 
     def _roofline(self, kernel: Kernel, arithmetic: float, moved_bytes: float) -> tuple[float, float]:
         traffic, least = moved_bytes / self.stream_bytes_per_s, kernel.launches * self.kernel_seconds
-        return (arithmetic + least, 0.0) if arithmetic > traffic else (0.0, traffic + least)
+        if arithmetic > traffic:
+            return arithmetic + least, self.blend * traffic
+        return self.blend * arithmetic, traffic + least
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +96,10 @@ class Measured:
     @property
     def stream_bytes_per_s(self) -> float:
         return self.rates.update_bytes_per_s * self.scale
+
+    @property
+    def product_host_seconds(self) -> float:
+        return self.host_seconds  # measured as a mean over all kinds of kernel
 
     def matmul(self, kernel: Kernel) -> tuple[float, float]:
         curve = self.rates.matmul_flops[self._dtype(kernel)]
@@ -106,11 +123,11 @@ class Measured:
 
 
 def _attention_bytes(kernel: Kernel, cache_passes: float) -> float:
-    """In decoding each query head reads its keys and values for itself, even where heads share them."""
+    """Decoding a few heads leaves most of a GPU idle, which costs as much as more traffic would."""
     heads, queries, keys, head_dim = kernel.dims
     if queries > 1:
         return kernel.moved_bytes
-    return max(kernel.moved_bytes, cache_passes * 2 * heads * keys * head_dim * kernel.element_bytes)
+    return max(kernel.moved_bytes, cache_passes * 2 * min(heads, _FEW_HEADS) * keys * head_dim * kernel.element_bytes)
 
 
 def calibration_of(device: Device) -> Calibration | None:
@@ -151,7 +168,7 @@ def _datasheet(device: Device, dtype: DType, style: Kernels, given: float | None
     if dtype == "bfloat16" and not device.has_bf16:  # emulated without tensor cores
         best = single * known["best_matmul_share"]
     sustained = known.of("matmul_share", family)
-    older = known[f"older_host_factor.{style}"] if family in _OLDER_HOSTS else 1.0
+    older = known["older_host_factor"] if family in _OLDER_HOSTS else 1.0
     return Datasheet(
         half_flops=best * sustained,
         single_flops=single * known["best_matmul_share"] * sustained,
@@ -159,9 +176,11 @@ def _datasheet(device: Device, dtype: DType, style: Kernels, given: float | None
         stream_bytes_per_s=bandwidth * known["stream_share"],
         elementwise_bytes_per_s=bandwidth * known[f"elementwise_share.{style}"],
         host_seconds=known[f"host_seconds.{style}"] * older,
+        product_host_factor=known["host_product_factor"],
         kernel_seconds=known["kernel_seconds"],
         tail_elements=known["matmul_tail_elements"],
-        ramp_depth=known["matmul_ramp_depth"],
+        blend=known["roofline_blend"],
+        thin_share=known["thin_matmul_share"],
         ramp_keys=known["attention_ramp_keys"],
         cache_passes=known["decode_cache_passes"],
     )
@@ -177,7 +196,6 @@ def _generic_cpu(cores: float, style: Kernels, known: Constants) -> Datasheet:
         stream_bytes_per_s=bandwidth,
         elementwise_bytes_per_s=bandwidth,
         host_seconds=known[f"host_seconds.{style}"] / min(cores, 1.0),
-        ramp_depth=known["matmul_ramp_depth"],
     )
 
 
@@ -191,7 +209,7 @@ def _measured(calibration: Calibration, device: Device, dtype: DType, style: Ker
         rates=rates,
         half="bfloat16" if dtype == "float32" else dtype,
         scale=threads / rates.threads,
-        cache_passes=known["decode_cache_passes"] if on_gpu else 1.0,
+        cache_passes=known["decode_cache_passes"] * on_gpu,
         host_seconds=rates.launch_seconds * style_factor / min(cores, 1.0),
         kernel_seconds=known["kernel_seconds"] * on_gpu,
     )

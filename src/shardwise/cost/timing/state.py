@@ -76,11 +76,12 @@ def segment_state(
     else:
         # Our engine reduces each gradient where it lies; fused trainers reduce buckets, and only as far as they must.
         kind = "reduce_scatter" if shard == "optimizer" and not stock else "all_reduce"
+        reduced = made_bytes if workload.compute_dtype == "float16" and not stock else kept_bytes  # as Megatron-LM
         added = (made_bytes + 2 * kept_bytes) / stream
         state = State(
             accumulate=added * (not workload.master_weights),
             copies=added * workload.master_weights * stock,  # fused trainers add inside the gradient's matmul
-            reduce=replicas.seconds(kind, kept_bytes, len(trained) if stock else bool(trained)),
+            reduce=replicas.seconds(kind, reduced, len(trained) if stock else bool(trained)),
             gather=replicas.seconds("all_gather", made_bytes, len(trained) * (shard == "optimizer")),
         )
 

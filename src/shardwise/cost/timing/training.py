@@ -129,7 +129,7 @@ def _rank(job: _Job, profile: Profile, holding: _Holding, device: Device) -> _Ra
     added = state.copies + state.accumulate * (1 - 1 / layout.grad_accum)
     work = worker.overlapped(work.plus(Work(memory=added, host=state.host)))
     hidden_sharding = job.overlap("sharding_overlap") * min(state.sharding - unhidden.sharding, sum(work))
-    hidden_reduce = job.overlap("gradient_overlap") * min(
+    hidden_reduce = job.overlap("gradient_overlap" + ".network" * replicas.spans_nodes) * min(
         state.reduce - unhidden.reduce, window / layout.virtual_stages
     )
     return _Rank(
