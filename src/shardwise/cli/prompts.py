@@ -51,7 +51,7 @@ def decoded(data: bytes, origin: str) -> str:
 
 
 def read_prompts(name: str) -> list[Any]:
-    """A prompt a line; in a .jsonl file a JSON value a line; in a .json file a list of them. Blank lines are skipped."""
+    """A prompt a line; in a .jsonl file a JSON value a line; in a .json file a list of them."""
     path = Path(name).expanduser()
     try:
         with path.open("rb") as file:

@@ -26,6 +26,7 @@ Reading = Literal["mmap", "direct", "buffered"]
 READERS = 4  # reads in flight; each has a buffer of CAST_BYTES, within `cost.offload`'s read window
 READ_BYTES = 4 * MiB
 MAPPED_CAST_BYTES = 4 * MiB  # with a folio on either side, this fills the read window
+REGROUP_BYTES_PER_S = 250 * MiB  # huge pages save 0.1 s a GiB in each pass: from here, 40 tokens repay the read
 COLD_PASSES = 2  # in a row, mostly from the disk: then the page cache is not keeping the weights
 
 
@@ -59,10 +60,10 @@ def _is_cast(weight: Weight) -> bool:
     return _extent(weight).dtype != weight.dtype
 
 
-def _runs(unit: Unit) -> list[Run]:
+def _runs(unit: Unit, *, casts_too: bool = False) -> list[Run]:
     """The whole sectors that hold a unit's uncast weights. Neighbours in a file share a run."""
     runs: list[Run] = []
-    extents = [_extent(weight) for weight in unit.weights if not _is_cast(weight)]
+    extents = [_extent(weight) for weight in unit.weights if casts_too or not _is_cast(weight)]
     for extent in sorted(extents, key=lambda extent: (extent.file.path, extent.offset)):
         start, stop = extent.offset - extent.offset % SECTOR_BYTES, round_up(extent.stop, SECTOR_BYTES)
         if runs and runs[-1].file is extent.file and start <= runs[-1].stop:
@@ -85,7 +86,10 @@ def _parts(weight: Weight, out: torch.Tensor, size_bytes: int) -> Iterator[tuple
 
 
 class MappedFeed:
-    """Maps a unit in just before it runs, and out just after. Weights of another dtype are cast into one buffer."""
+    """Lends views of mapped files, and maps them out after use. Weights of another dtype are cast into one buffer.
+
+    Pages are left to fault in, which all compute threads do at once. That beat populating them beforehand.
+    """
 
     def __init__(self, units: Sequence[Unit], staging: Staging) -> None:
         # Nothing is fetched ahead here, so the room for that keeps a block for good.
@@ -98,6 +102,9 @@ class MappedFeed:
         self._runs = {unit: _runs(unit) for unit in units}
         self._casts: dict[Unit, list[tuple[Extent, torch.Tensor, torch.Tensor]]] = {unit: [] for unit in units}
         self._tensors = {unit: list(self._views(unit)) for unit in units}
+        for run in (run for unit in units for run in _runs(unit, casts_too=True)):
+            if (rate := run.file.regroup(run.start, run.stop)) is not None and rate < REGROUP_BYTES_PER_S:
+                break
 
     def _views(self, unit: Unit) -> Iterator[torch.Tensor]:
         offset = 0
@@ -113,11 +120,8 @@ class MappedFeed:
         if unit is self._kept:
             return self._kept_tensors
         for part, stored, out in self._casts[unit]:
-            part.file.map_in(part.offset, part.stop)
             out.copy_(stored)
             part.file.map_out(part.offset, part.stop)
-        for run in self._runs[unit]:
-            run.file.map_in(run.start, run.stop)
         return self._tensors[unit]
 
     def give_back(self, unit: Unit) -> None:

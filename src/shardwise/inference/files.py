@@ -8,6 +8,7 @@ import mmap
 import os
 import sys
 import threading
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from shardwise.spec.units import MiB
 
 SECTOR_BYTES = 4096  # direct reads start, end and land on multiples of this
 FOLIO_BYTES = 2 * MiB  # Linux may map this much of a file around a page that is touched
-_MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23  # Linux 5.14; Python has no names for them
+_MADV_POPULATE_WRITE = 23  # Linux 5.14; Python has no name for it
 
 
 def round_up(count: int, unit: int) -> int:
@@ -71,22 +72,53 @@ class WeightFile:
         if sys.platform != "linux":
             return None
         try:
-            return mmap.mmap(self._descriptors[0], 0, access=mmap.ACCESS_COPY)
+            mapping = mmap.mmap(self._descriptors[0], 0, access=mmap.ACCESS_COPY)
         except OSError:
             return None
-
-    def map_in(self, start: int, stop: int) -> None:
-        """One call in place of a fault for every few pages. Older kernels refuse, and take the faults."""
-        self._advise(_MADV_POPULATE_READ, start, stop, mmap.PAGESIZE)
+        with contextlib.suppress(OSError):  # what is first read through it then maps 512 pages at a time
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        return mapping
 
     def map_out(self, start: int, stop: int) -> None:
-        self._advise(mmap.MADV_DONTNEED, start, stop, FOLIO_BYTES)
-
-    def _advise(self, advice: int, start: int, stop: int, unit: int) -> None:
+        """Give mapped pages back. They stay in the page cache."""
         assert self.mapping is not None
-        start -= start % unit
-        with contextlib.suppress(OSError):
-            self.mapping.madvise(advice, start, round_up(stop, unit) - start)
+        start -= start % FOLIO_BYTES
+        self.mapping.madvise(mmap.MADV_DONTNEED, start, round_up(stop, FOLIO_BYTES) - start)
+
+    def regroup(self, start: int, stop: int) -> float | None:
+        """Have the page cache hold a stretch in huge pages, by reading it again. Gives the rate, or None if it did not.
+
+        A file that was written in small pieces is cached in small pages. Mapping those in and out took longer than
+        the arithmetic on them, on every pass.
+        """
+        assert self.mapping is not None
+        folios = range(round_up(start, FOLIO_BYTES), stop - FOLIO_BYTES + 1, FOLIO_BYTES)
+        if not folios or self._is_huge(sample := folios[len(folios) // 2]):
+            return None
+        try:
+            os.fdatasync(self._descriptors[0])  # pages that are not on disk yet cannot be dropped
+            os.posix_fadvise(self._descriptors[0], sample, FOLIO_BYTES, os.POSIX_FADV_DONTNEED)
+            if not self._is_huge(sample):  # the file system has no such pages
+                return None
+            began = time.perf_counter()
+            os.posix_fadvise(self._descriptors[0], folios[0], len(folios) * FOLIO_BYTES, os.POSIX_FADV_DONTNEED)
+        except OSError:
+            return None
+        for folio in folios:
+            self._is_huge(folio)
+        return len(folios) * FOLIO_BYTES / (time.perf_counter() - began)
+
+    def _is_huge(self, folio: int) -> bool:
+        """Whether one fault maps all of it. Reads it if it is not cached."""
+        import resource
+
+        assert self.mapping is not None
+        self.mapping[folio]
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        self.mapping[folio + FOLIO_BYTES // 2]
+        faults = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+        self.map_out(folio, folio + FOLIO_BYTES)
+        return not faults
 
     def read(self, target: memoryview, offset: int) -> None:
         """Fill `target`, through the page cache."""

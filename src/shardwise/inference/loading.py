@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from accelerate import dispatch_model
+from transformers import PreTrainedModel
 
 from shardwise.checkpoint.matching import match_weights
 from shardwise.checkpoint.skeleton import build_skeleton, transformers_config
@@ -40,7 +41,7 @@ _CPU = torch.device("cpu")
 
 
 class Loaded(NamedTuple):
-    model: Any
+    model: PreTrainedModel
     streamer: Streamer | None  # None where transformers read the weights itself
     target: Target
 

@@ -125,7 +125,7 @@ class Streamer:
         """Read the resident weights, and hook the streamed ones in."""
         device = self._target.devices[self._target.main]
         feed = self._feed(reading, device)
-        for unit, members in self._groups.items():
+        for unit in self._groups:
             if isinstance(feed, UploadFeed) and not self._on_disk(unit):
                 for weight, tensor in zip(unit.weights, feed.hold(unit), strict=True):
                     self._loaded[id(weight), _CPU] = tensor

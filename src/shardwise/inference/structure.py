@@ -102,10 +102,10 @@ def _runs(model: nn.Module) -> Iterator[list[str]]:
         alike: dict[object, list[str]] = {}
         listed = isinstance(parent, nn.ModuleList)
         for name, child in parent.named_children():
-            if shapes := tuple(tensor.shape for tensor in child.parameters()):
-                if not isinstance(child, nn.Embedding):
-                    build = None if listed else (type(child), shapes)
-                    alike.setdefault(build, []).append(f"{prefix}.{name}".lstrip("."))
+            shapes = tuple(tensor.shape for tensor in child.parameters())
+            if shapes and not isinstance(child, nn.Embedding):
+                build = None if listed else (type(child), shapes)
+                alike.setdefault(build, []).append(f"{prefix}.{name}".lstrip("."))
         yield from (run for run in alike.values() if listed or len(run) > 1)
 
 
