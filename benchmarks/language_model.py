@@ -62,7 +62,8 @@ def fairscale_side(args):
         import resource
 
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(json.dumps({"losses": losses, "runs": [{"samples_seconds": seconds, "peak_bytes": [peak]}]}))
+    print(json.dumps({"losses": losses, "runs": [{"samples_seconds": seconds, "peak_bytes": [peak]}]}), flush=True)
+    os._exit(0)  # Pipe's worker threads can abort an ordinary exit
 
 
 def child(command, allocator):

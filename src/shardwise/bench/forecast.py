@@ -11,7 +11,7 @@ from shardwise.spec.layout import Layout
 from shardwise.spec.prediction import DeviceMemory, ModelId, Prediction, Timing
 from shardwise.spec.workload import Workload
 
-_WORKSPACES = "a GPU's measured peak also holds cuBLAS's workspaces, tens of MiB that the prediction leaves out"
+_WORKSPACES = "peaks leave out cuBLAS's workspaces, tens of MiB that a GPU's measured peak holds"
 
 
 class Subject(NamedTuple):
@@ -73,3 +73,8 @@ def prediction(
         layout=subject.layout,
         cluster=cluster,
     )
+
+
+def prediction_notes(predicted: Prediction) -> list[str]:
+    """What the predicted figures rest on. The views show no MFU, so its convention is left out."""
+    return [f"Predicted: {assumption}." for assumption in predicted.assumptions if not assumption.startswith("MFU")]

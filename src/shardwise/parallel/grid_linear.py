@@ -38,7 +38,7 @@ class _Linear(torch.autograd.Function):
         output = layer.product.output(inputs.flatten(0, -2), weight)
         if bias is not None:
             output += bias
-        return output.unflatten(0, (-1, *inputs.shape[1:-1]))
+        return output.view(-1, *inputs.shape[1:-1], output.shape[1])
 
     @staticmethod
     @once_differentiable
@@ -97,7 +97,7 @@ class GridLinear(nn.Module):
         if inputs.placements != wanted or inputs.device_mesh != self.mesh:
             inputs = inputs.redistribute(self.mesh, wanted)
         blocks = [_local(tensor) for tensor in (inputs, self.weight, self.bias)]
-        output = _Linear.apply(*blocks, self)
+        output = _Linear.apply(*blocks, self)  # type: ignore[no-untyped-call]
         return DTensor.from_local(output, self.mesh, self.output_placements(inputs.ndim))
 
     def extra_repr(self) -> str:

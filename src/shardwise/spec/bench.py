@@ -18,7 +18,7 @@ from shardwise.spec.units import parse_count, parse_number
 
 MODES = ("1d", "2d", "2.5d", "3d")
 MAX_RUNS = 1000
-_MOST = {"runs": MAX_RUNS, "layers": MAX_LAYERS, "seed": 2**63 - 1}
+_MOST = {"runs": MAX_RUNS, "layers": MAX_LAYERS, "seq": 2**18, "seed": 2**63 - 1}
 _LM_PRECISIONS = {"fp32": "fp32", "fp16": "fp16-true", "fp16-true": "fp16-true"}
 
 

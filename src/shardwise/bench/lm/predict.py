@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from shardwise.bench.forecast import Subject, device_memory, matmul, prediction
 from shardwise.bench.lm.job import Job
+from shardwise.bench.lm.loss import NARROW_CHUNK_ROWS
 from shardwise.cost.segments import Kernel
 from shardwise.cost.spans import Span, change, spike
 from shardwise.cost.timing.passes import collective_seconds, kernels_seconds
@@ -17,7 +18,8 @@ from shardwise.spec.workload import DTYPE_BYTES, Workload
 _ID_BYTES = 8
 _FP32_BYTES = 4
 _ADAM_PASSES = 8  # the norm reads each gradient; the update reads four tensors and writes three
-_LOSS_PASSES = 12  # reads and writes of each logit outside the matrix products, in `parallel.losses`
+# Reads and writes of each logit outside the matrix products: in `bench.lm.loss`, and in `parallel.losses`.
+_NARROW_PASSES, _GENERAL_PASSES = 6, 12
 
 
 class _Layer(NamedTuple):
@@ -83,19 +85,25 @@ def _transformer(job: Job) -> _Layer:
 
 
 def _decoder(job: Job, kind: DeviceKind) -> _Layer:
+    """Its gradients are made with the loss. The last stage's backward pass follows at once, so all is counted there."""
     width, tokens, size = job.benchmark.width, job.rows * job.length, _element_bytes(job)
-    rows = min(tokens, LOSS_CHUNK_ROWS[kind])
-    chunks = -(-tokens // rows)
-    walk = spike("logits", rows * job.vocabulary * (_FP32_BYTES + size * (size < _FP32_BYTES)))
+    parameters, hidden = job.vocabulary * (width + 1), _hidden_bytes(job)
+    narrow = kind == "cpu" and size == _FP32_BYTES
+    rows = min(tokens, NARROW_CHUNK_ROWS if narrow else LOSS_CHUNK_ROWS[kind])
+    chunks, passes = -(-tokens // rows), _NARROW_PASSES if narrow else _GENERAL_PASSES
     kernels = [
         *_linear(rows, job.vocabulary, width, size, chunks),
-        Kernel("memory", _LOSS_PASSES * tokens * job.vocabulary * _FP32_BYTES, launches=_LOSS_PASSES * chunks),
+        Kernel("memory", passes * tokens * job.vocabulary * _FP32_BYTES, launches=passes * chunks),
     ]
-    gradient = change("temporaries", _hidden_bytes(job))
+    logit_bytes = _FP32_BYTES
     if size < _FP32_BYTES:  # fp16 waits for the loss scale, and so works the logits out twice
         kernels += [kernels[0], kernels[-1]]
-    # The gradients are made with the loss, and the last stage's backward pass follows at once.
-    return _Layer(job.vocabulary * (width + 1), Span(), gradient.then(walk), kernels, keeps_input=True)
+        logit_bytes += size
+    copies = hidden + 2 * parameters * size if narrow else 0  # inputs and table with the bias; a chunk's gradient
+    walk = change("temporaries", hidden + copies).then(
+        spike("logits", rows * job.vocabulary * logit_bytes), change("temporaries", -copies)
+    )
+    return _Layer(parameters, Span(), walk, kernels, keeps_input=True)
 
 
 def _linear(rows: int, outputs: int, inputs: int, size: int, launches: int = 1) -> list[Kernel]:

@@ -1,24 +1,24 @@
 """What each stage does in one run: warm up and meter on a model that is thrown away, then train and evaluate."""
 
-import gc
 import math
 from array import array
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwise.bench.lm.corpus import Corpus
 from shardwise.bench.lm.job import Job
+from shardwise.bench.lm.loss import decoder_loss
 from shardwise.bench.lm.model import build_model, windows
 from shardwise.meter.clock import now
 from shardwise.meter.memory import MemoryMeter
+from shardwise.parallel.engine import Engine
 from shardwise.parallel.launch import Rank
-from shardwise.parallel.losses import Chunking, chunked_cross_entropy
 from shardwise.parallel.sequential import Pipelining, pipeline_sequential
-from shardwise.spec.engine import LOSS_CHUNK_ROWS, Tuning
+from shardwise.spec.engine import Tuning
 from shardwise.spec.errors import RunError
 
 
@@ -44,7 +44,7 @@ def run_rank(rank: Rank, job: Job, corpus: Corpus, evaluate: bool) -> Findings:
     for batch in _training_batches(job, corpus):
         start = now(rank.device)
         result = engine.step(batch)
-        steps.append(Step(now(rank.device) - start, batch[1].numel(), float(result.loss), result.loss_scale))
+        steps.append(Step(now(rank.device) - start, batch[1].numel(), result.loss, result.loss_scale))
         if not math.isfinite(steps[-1].loss):
             raise RunError(f"the loss is {steps[-1].loss} at step {len(steps)}", "use a lower --lr")
         if rank.index == 0:
@@ -53,14 +53,8 @@ def run_rank(rank: Rank, job: Job, corpus: Corpus, evaluate: bool) -> Findings:
     return Findings(steps, peak_bytes, tuple(_evaluate(engine, job, words) for words in texts))
 
 
-def _engine(rank: Rank, job: Job) -> Any:
+def _engine(rank: Rank, job: Job) -> Engine:
     benchmark = job.benchmark
-    rows = LOSS_CHUNK_ROWS["cpu" if rank.device.type == "cpu" else "gpu"]
-
-    def loss(decoder: Any, hidden: Tensor, targets: Tensor) -> Tensor:
-        chunking = Chunking(rows=rows, scale=1 / targets.numel())
-        return chunked_cross_entropy(hidden.flatten(0, 1), decoder.weight, decoder.bias, targets.flatten(), chunking)
-
     pipelining = Pipelining(
         balance=job.balance,
         micro_batches=job.micro_batches,
@@ -69,7 +63,7 @@ def _engine(rank: Rank, job: Job) -> Any:
         loss_in_last=True,
     )
     tuning = Tuning(lr=benchmark.lr, clip=None, seed=benchmark.seed)
-    return pipeline_sequential(build_model(benchmark, job.vocabulary), loss, pipelining, tuning, rank.device)
+    return pipeline_sequential(build_model(benchmark, job.vocabulary), decoder_loss, pipelining, tuning, rank.device)
 
 
 def _training_batches(job: Job, corpus: Corpus) -> Iterator[tuple[Tensor, Tensor]]:
@@ -84,16 +78,14 @@ def _rehearse(rank: Rank, job: Job, corpus: Corpus) -> int:
     engine.step(batch)
     with MemoryMeter(rank.device, holding=(engine, batch)) as meter:
         engine.step(batch)
-    del engine
-    gc.collect()
     return meter.peak_bytes
 
 
-def _evaluate(engine: Any, job: Job, words: "array[int]") -> float:
+def _evaluate(engine: Engine, job: Job, words: "array[int]") -> float:
     benchmark = job.benchmark
     rows = min(benchmark.eval_batch, len(words) // 2)
     total = count = 0.0
     for batch in islice(windows(words, rows, benchmark.seq), benchmark.eval_steps):
-        total += float(engine.evaluate(batch).loss) * batch[1].numel()
+        total += engine.evaluate(batch).loss * batch[1].numel()
         count += batch[1].numel()
     return total / count

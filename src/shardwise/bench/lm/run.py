@@ -1,10 +1,12 @@
 """Decides how the language model is split, runs it, and gathers the result."""
 
 import math
+import os
 from collections.abc import Iterator
 from statistics import fmean
 
 from shardwise.bench.devices import first_devices, machine_of, require_fit
+from shardwise.bench.forecast import prediction_notes
 from shardwise.bench.lm.corpus import Corpus, load_corpus
 from shardwise.bench.lm.job import Job
 from shardwise.bench.lm.predict import layer_costs, predict_job
@@ -48,7 +50,7 @@ def train_language_model(benchmark: LmBenchmark, cluster: Cluster, data: PathLik
         runs=tuple(map(_run, launches)),
         prediction=prediction,
         machine=machine_of(cluster),
-        notes=tuple(_notes(job, first, cluster, devices)),
+        notes=(*_notes(job, first, cluster, devices), *prediction_notes(prediction)),
         vocabulary=corpus.vocabulary,
         balance=job.balance,
         losses=tuple(step.loss for step in first.steps),
@@ -105,9 +107,14 @@ def decide(benchmark: LmBenchmark, corpus: Corpus, cluster: Cluster) -> Job:
         job = job.replace(balance=tuple(map(len, cut)))
     else:
         job = job.replace(balance=tuple(benchmark.balance))
-    # Stages of one CPU share its cores by their work: an equal share would leave most of them idle beside the decoder.
-    cores = (cluster.main.cores or 1) * stages
-    return job.replace(threads=tuple(max(1, round(cores * sum(costs[stage]) / sum(costs))) for stage in job.stages))
+    shares = [sum(costs[stage]) / sum(costs) for stage in job.stages]
+    return job.replace(threads=tuple(_threads(share, (cluster.main.cores or 1) * stages) for share in shares))
+
+
+def _threads(share: float, cores: float) -> int:
+    """Stages share a CPU's cores by their work: equal shares would leave most of them idle beside the decoder."""
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, round(min(share * cores, int(limit) if limit.isdecimal() else cores)))
 
 
 class _Log:

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 
 from shardwise.bench.devices import first_devices, machine_of, require_fit
+from shardwise.bench.forecast import prediction_notes
 from shardwise.bench.tp.grids import Grid, choose_grids, dividing_flags, undivided
-from shardwise.bench.tp.predict import predict_mode
+from shardwise.bench.tp.predict import predict_check, predict_mode
 from shardwise.bench.tp.rank import Findings, run_rank
 from shardwise.meter.clock import noise_note
 from shardwise.parallel.launch import Ranks, is_main, launch
@@ -33,8 +34,8 @@ def compare_modes(benchmark: TpBenchmark, cluster: Cluster) -> TpResult:
     notes += _device_notes(cluster, ranks)
     cluster = first_devices(cluster, ranks)
     predictions = [predict_mode(benchmark, grid, cluster) for grid in grids]
-    for prediction in predictions:
-        require_fit(prediction, "use a smaller --bs, --seq-len or --hid-dim, or more devices")
+    for prediction in (*predictions, predict_check(benchmark, cluster)):
+        require_fit(prediction, "use a smaller --bs, --seq-len or --hid-dim: each rank also runs the unsplit MLP once")
 
     launches = []
     with progress("Timing", benchmark.runs * len(grids), unit="modes", enabled=is_main()) as bar:
@@ -54,7 +55,7 @@ def compare_modes(benchmark: TpBenchmark, cluster: Cluster) -> TpResult:
         skipped=skipped,
         cluster=cluster,
         machine=machine_of(cluster),
-        notes=(*notes, *_fairness_notes(modes, by_speed, cluster)),
+        notes=(*notes, *_fairness_notes(modes, by_speed, cluster), *prediction_notes(predictions[0])),
     )
 
 

@@ -91,6 +91,11 @@ def predict_mode(benchmark: TpBenchmark, grid: Grid, cluster: Cluster) -> Predic
     return prediction(subject, devices, {name: value for name, value in seconds.items() if value}, cluster)
 
 
+def predict_check(benchmark: TpBenchmark, cluster: Cluster) -> Prediction:
+    """The unsplit MLP that each rank checks its part against."""
+    return predict_mode(benchmark, Grid("1d", (1,)), cluster)
+
+
 def _seconds(passes: list[_Pass], others: list[Kernel], cluster: Cluster) -> float | None:
     local = kernels_seconds([*others, *(kernel for each in passes for kernel in each.kernels)], cluster, "float32")
     if local is None:

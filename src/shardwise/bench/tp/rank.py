@@ -129,5 +129,5 @@ def _timed_step(case: Case, rank: Rank) -> tuple[float, float]:
 def _together(rank: Rank) -> float:
     """The time once all ranks are here, so that waiting for a slow rank's last pass is not charged to the next."""
     if rank.count > 1:
-        dist.barrier()
+        dist.all_reduce(torch.zeros(1, device=rank.device))
     return now(rank.device)
