@@ -46,6 +46,8 @@ def _notes(module: Any, workload: Workload) -> list[str]:
         notes.append("Encoder and decoder each read --seq tokens")
     if config.get_text_config() is not config and not config.is_encoder_decoder:
         notes.append("Run on text alone: the other towers are counted as weights, and get no input")
+    if config.model_type.startswith("llama4"):
+        notes.append("transformers runs every expert of this model on every token, and FLOPs count them all")
     attends = any("attention" in type(part).__name__.lower() for part in module.modules())
     if attends and workload.attention != "eager" and config.get_text_config()._attn_implementation == "eager":
         notes.append("transformers runs this model with eager attention")

@@ -50,7 +50,7 @@ def _stop_if_long(tracer: Tracer, module: Any) -> None:
         return
     builds = {(type(block), *(weight.shape for weight in block.parameters())) for block in blocks}
     kinds = set(getattr(module.config, "layer_types", None) or ())
-    if len(builds) > 1 or len(kinds) > 1 or not sum(_DEPTHS) < len(blocks) == getattr(module.config, _DEPTH_KEY):
+    if len(builds) > 1 or len(kinds) > 1 or not sum(_DEPTHS) < len(blocks) == getattr(module.config, _DEPTH_KEY, 0):
         return
     started = 0
 

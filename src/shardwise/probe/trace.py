@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from shardwise.checkpoint.skeleton import model_class, transformers_config
 from shardwise.cost import offload
 from shardwise.cost import predict as modelled
 from shardwise.cost.segments import Kernel, Piece, Profile, Segment, Weight
@@ -17,6 +18,7 @@ from shardwise.probe.passes import transformers_quiet
 from shardwise.probe.traced_inference import Request, trace_request
 from shardwise.probe.traced_module import Example, trace_example
 from shardwise.probe.traced_training import Step, trace_step, traced_micro_batches
+from shardwise.search.defaults import length_limit
 from shardwise.spec.documents import to_json
 from shardwise.spec.errors import InputError, RunError, ShardwiseError
 from shardwise.spec.hardware import Cluster, Device, DeviceKind
@@ -92,6 +94,12 @@ def pieces(model: Model, workload: Workload, kind: DeviceKind, *, batch: int, pr
     )
 
 
+def generates(model: Model) -> bool:
+    """False for an encoder such as BERT."""
+    auto = model_class(transformers_config(model), trust_remote_code=model.trust_remote_code)
+    return "MaskedLM" not in auto.__name__
+
+
 def predict_module(example: Example, workload: Workload, batch: int, cluster: Cluster) -> Prediction:
     """For any module, on the first device of `cluster`."""
     name = type(example.module).__name__
@@ -112,15 +120,23 @@ def predict_module(example: Example, workload: Workload, batch: int, cluster: Cl
 def _traced(model: Model, run: Run, trace: Callable[[Model, Run], Figures]) -> Figures:
     key = to_json(model), run
     if key not in _traces:
-        _require_traceable(run.workload, run.kind)
-        with _explained(f"this {model.id.model_type} model"), transformers_quiet():
-            _traces[key] = trace(model, run)
+        _require_traceable(run.workload)
+        try:
+            with _explained(f"this {model.id.model_type} model"), transformers_quiet():
+                _traces[key] = trace(model, run)
+        except RunError as error:
+            if (limit := length_limit(model)) and (length := run.workload.seq + run.workload.new_tokens) > limit:
+                message = f"{length:,} tokens are past the model's limit of {limit:,}, and it fails on them"
+                raise InputError(
+                    message, f"use a --seq of at most {max(limit - run.workload.new_tokens, 1)}"
+                ) from error
+            raise
         if len(_traces) > _REMEMBERED:
             del _traces[next(iter(_traces))]
     return _traces[key]
 
 
-def _require_traceable(workload: Workload, kind: DeviceKind) -> None:
+def _require_traceable(workload: Workload) -> None:
     if workload.kernels == "fused":
         raise InputError("--kernels fused describes another trainer, which cannot be traced", "use --kernels stock")
     if workload.quantize == "int8":

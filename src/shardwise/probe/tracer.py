@@ -114,7 +114,7 @@ class Tracer(internals.Interceptor):
         self.ledger.recomputing = backward and torch.is_grad_enabled()
         self.calls[self.ledger.phase, effect, self.ledger.recomputing] += 1
 
-        name = internals.name_of(op)
+        name, made_before = internals.name_of(op), len(self.ledger.blocks)
         if effect.small and (name in _FILLED_LIKE or not any(map(is_hollow, tensors))) and name not in UNFILLED:
             result = self._really(op, args, kwargs, tensors)
         else:
@@ -125,8 +125,10 @@ class Tracer(internals.Interceptor):
 
         if backward and name in _REALLY_IN_PLACE and (first := self._overwritable(name, args, result)):
             self._doubtful = first, effect, self.ledger.now()
-        else:
+        elif effect.scratch_bytes:
             self._reach(effect, effect.scratch_bytes)
+        elif len(self.ledger.blocks) > made_before:
+            self.ledger.reach(effect, self.ledger.now())
         return result
 
     def _reach(self, site: Hashable, scratch_bytes: int = 0) -> None:
@@ -230,6 +232,10 @@ class Tracer(internals.Interceptor):
         self._reach("resize")
         return storage
 
+    def _random_state(self, real: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """Recomputation keeps the generator's state for each block."""
+        return self.adopt(real()) if self.ledger.phase else real()
+
     def _storage_size(self, storage: torch.UntypedStorage) -> int:
         block = self.ledger.block_of(storage)
         return block.size_bytes if block else storage.nbytes()
@@ -269,8 +275,8 @@ def tracing(kind: DeviceKind) -> Iterator[Tracer]:
         stack.enter_context(mock.patch.object(storage, "size", lambda self: tracer._storage_size(self)))
         if kind == "gpu":
             stack.enter_context(cuda_rules())
-        else:  # recomputation keeps the generator's state for each block
-            stack.enter_context(mock.patch.object(torch, "get_rng_state", lambda: tracer.adopt(real_state())))
+        else:
+            stack.enter_context(mock.patch.object(torch, "get_rng_state", lambda: tracer._random_state(real_state)))
         stack.callback(tracer.ledger.close)
         stack.callback(tracer._settle)
         yield stack.enter_context(tracer)
