@@ -67,15 +67,7 @@ class HfFolder:
 def hf_folder(weights: Weights) -> HfFolder:
     """How to write `weights`, once they have been checked against the model that their config describes."""
     if weights.adapter is not None:
-        plain = lora.plain_names(weights.tensors)
-        saved_whole = tuple(f".{name}." for name in weights.adapter.get("modules_to_save") or ())
-        kept = {
-            f"{lora.PEFT_PREFIX}{name}": tensor
-            for name, tensor in plain.items()
-            if lora.is_adapter(name) or any(part in f".{name}" for part in saved_whole)
-        }
-        tensors = weights.tensors if weights.format == "peft" else kept
-        return HfFolder(tensors=tensors, adapter=weights.adapter, assets=weights.assets)
+        return HfFolder(tensors=lora.as_peft_saves(weights), adapter=weights.adapter, assets=weights.assets)
     tensors, aliases = split_aliases(weights.tensors)
     config = weights.config
     if (model := own_model(weights)) is not None:

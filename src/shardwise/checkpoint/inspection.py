@@ -14,7 +14,7 @@ from shardwise.checkpoint.staging import leftovers
 from shardwise.checkpoint.steps import Step
 from shardwise.checkpoint.tensors import dtype_name
 from shardwise.checkpoint.weights import check_archives, existing, survey
-from shardwise.spec.checkpoint import FileInfo, Inspection, StepInfo, TensorInfo, Verification
+from shardwise.spec.checkpoint import Check, FileInfo, Inspection, StepInfo, TensorInfo, Verification
 from shardwise.spec.errors import InputError, unknown
 from shardwise.spec.files import PathLike
 
@@ -75,7 +75,7 @@ def verify(path: PathLike, *, digest: Literal["md5", "sha256"] | None = None) ->
 
 
 def _checked_files(weights: Weights, algorithm: str | None) -> list[FileInfo]:
-    checks: dict[Path, Literal["sha256", "md5", "crc32"]] = dict.fromkeys(check_archives(weights), "crc32")
+    checks: dict[Path, Check] = dict.fromkeys(check_archives(weights), "crc32")
     if weights.format == "shardwise" or (
         weights.step is not None and (weights.path / manifest.EXPORT_MANIFEST).exists()
     ):
@@ -86,9 +86,10 @@ def _checked_files(weights: Weights, algorithm: str | None) -> list[FileInfo]:
     for file in filter(Path.is_file, weights.files):
         with noting(weights.faults, file):
             digest = manifest.digest(file, algorithm) if algorithm else None
-            checked = checks[file] if file in checks else None
             infos.append(
-                FileInfo(path=str(file), bytes=file.stat().st_size, checked=checked or "structure", digest=digest)
+                FileInfo(
+                    path=str(file), bytes=file.stat().st_size, checked=checks.get(file, "structure"), digest=digest
+                )
             )
     return infos
 

@@ -117,7 +117,7 @@ def load(path: PathLike, model: nn.Module, optimizer: torch.optim.Optimizer | No
         _load_adapters(weights, model)
     else:
         weights = open_weights(step.path if step else place, verify=step is None)
-        sources = match_weights(weights, model)
+        sources = match_weights(weights, model, may_untie=False)
         targets = cleaned(model.state_dict(keep_vars=True))
         for name in {id(targets[name]): name for name in sources}.values():
             sources[name].fill(targets[name])
@@ -182,7 +182,7 @@ def _assets(model: nn.Module, tokenizer: Any) -> dict[str, bytes]:
     adapter = _peft_config(model)
     outer = {"own", "base_model.model.own"} if adapter else {"own"}
     inner = [part for name, part in model.named_modules() if clean_name(f"{name}.own".lstrip(".")) in outer]
-    config = copy.deepcopy(getattr(inner[-1], "config", None))
+    config: Any = copy.deepcopy(getattr(inner[-1], "config", None))
     if not hasattr(config, "save_pretrained"):
         return model_assets(None, tokenizer)
     config.architectures = [type(inner[-1]).__name__.removeprefix("FSDP")]  # fully_shard makes a subclass

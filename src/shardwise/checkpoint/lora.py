@@ -15,7 +15,8 @@ from shardwise.spec.errors import InputError, shown
 
 T = TypeVar("T")
 
-PEFT_PREFIX = "base_model.model."
+_PEFT_PREFIX = "base_model.model."
+_ADAPTER_NAME = re.compile(r"(\.modules_to_save)?\.default(?=\.|$)")
 _PART = re.compile(r"(?P<module>.+)\.lora_(?P<part>A|B|embedding_A|embedding_B|magnitude_vector)(?P<own>\..+)?")
 _UNMERGEABLE = (
     "use_qalora",
@@ -38,9 +39,19 @@ def plain_names(tensors: Mapping[str, T]) -> dict[str, T]:
     plain = {}
     for name, tensor in tensors.items():
         if ".original_module." not in name:
-            short = re.sub(r"\.(base_layer|modules_to_save\.[^.]+|default)(?=\.|$)", "", name)
-            plain[short.removeprefix(PEFT_PREFIX)] = tensor
+            plain[_ADAPTER_NAME.sub("", name).replace(".base_layer.", ".").removeprefix(_PEFT_PREFIX)] = tensor
     return plain
+
+
+def as_peft_saves(adapter: Weights) -> dict[str, StoredTensor]:
+    """What was trained, under the names in peft's own files."""
+    with_base = adapter.format != "peft" and holds_its_base(adapter)
+    biases = (adapter.adapter or {}).get("bias", "none") != "none"
+    return {
+        _PEFT_PREFIX + _ADAPTER_NAME.sub("", name).removeprefix(_PEFT_PREFIX): tensor
+        for name, tensor in adapter.tensors.items()
+        if not with_base or is_adapter(name) or ".modules_to_save." in name or (biases and name.endswith(".bias"))
+    }
 
 
 def holds_its_base(adapter: Weights) -> bool:

@@ -22,6 +22,7 @@ RESTORE = "restore it from a copy, or use an earlier step"
 _SEAL_START = b'{\n  "sha256": "'
 _SEAL_END = len(_SEAL_START) + 64
 _HASHING_THREADS = 8  # hashlib releases the GIL, and one thread is slower than a fast disk
+_THREADED_FROM_BYTES = 2**24
 
 
 class NewerFormatError(InputError):
@@ -86,8 +87,10 @@ def check_files(path: Path, manifest: Manifest, *, checksums: bool) -> list[Faul
             check_file(inside(path, name), manifest.files[name], checksums=checksums)
         return faults
 
+    large = checksums and sum(entry.bytes for entry in manifest.files.values()) > _THREADED_FROM_BYTES
     with ThreadPoolExecutor(_HASHING_THREADS) as pool:
-        return [fault for faults in (pool.map if checksums else map)(faults_of, manifest.files) for fault in faults]
+        found = pool.map(faults_of, manifest.files) if large else map(faults_of, manifest.files)
+        return [fault for faults in found for fault in faults]
 
 
 def check_file(file: Path, entry: Entry, *, checksums: bool) -> None:

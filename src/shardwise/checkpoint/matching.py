@@ -1,4 +1,4 @@
-"""Which stored tensors make each of a model's. Uses headers only, and leaves no parameter without a source.
+"""Which stored tensors make each of a model's. Goes by headers, and leaves no parameter without a source.
 
 transformers' conversion tables are not public API. They are used here alone; tried on transformers 5.27.1.
 """
@@ -21,7 +21,7 @@ from shardwise.checkpoint.faults import BadFileError, listed
 from shardwise.checkpoint.names import clean_name, cleaned, natural
 from shardwise.checkpoint.skeleton import untie
 from shardwise.checkpoint.source import Weights
-from shardwise.checkpoint.tensors import Computed, Index, Joined, StoredTensor
+from shardwise.checkpoint.tensors import BUFFER_BYTES, Computed, Index, Joined, StoredTensor, tiles
 from shardwise.spec.errors import InputError
 
 # Masks and tables that older versions of transformers saved, and that models now compute.
@@ -31,7 +31,6 @@ _HARMLESS = re.compile(
 )
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _RIGHT_CONFIG = "check that the config belongs to these weights, and any --set"
-_SAMPLED_ROWS = 64  # at each end of a tied pair; two tensors that were trained apart differ in all of them
 
 
 @dataclass
@@ -43,7 +42,7 @@ class _Recipe:
     inputs: dict[str, dict[str, StoredTensor]] = field(default_factory=lambda: defaultdict(dict))  # by pattern
 
 
-def match_weights(weights: Weights, model: nn.Module) -> dict[str, StoredTensor]:
+def match_weights(weights: Weights, model: nn.Module, *, may_untie: bool = True) -> dict[str, StoredTensor]:
     """A source for every name in the model's state dict. Tied names share one.
 
     Where the file holds two different tensors for a tied pair, the model is untied, as transformers would do.
@@ -69,7 +68,15 @@ def match_weights(weights: Weights, model: nn.Module) -> dict[str, StoredTensor]
                 f"and {list(wanted[name].shape)} in the model",
                 _RIGHT_CONFIG,
             )
-    _tie(found, wanted, model)
+    for name in _tie(found, wanted):
+        if not may_untie:
+            raise BadFileError(
+                weights.path,
+                f"the model ties {name} to another tensor, and {weights.path} holds different values for the two",
+                "build the model without that tie",
+            )
+        inner = _unwrapped(model)
+        untie(inner, next(path for path in inner.state_dict() if clean_name(path) == name))
     if missing := [name for name in wanted if name not in found]:
         raise BadFileError(
             weights.path,
@@ -183,8 +190,9 @@ def _on_meta(stored: StoredTensor) -> torch.Tensor:
     return torch.empty(stored.shape, dtype=stored.dtype, device="meta")
 
 
-def _tie(found: dict[str, StoredTensor], wanted: Mapping[str, torch.Tensor], model: nn.Module) -> None:
-    """Ties come from the model, never from a tensor's being absent."""
+def _tie(found: dict[str, StoredTensor], wanted: Mapping[str, torch.Tensor]) -> list[str]:
+    """Ties come from the model, never from a tensor's being absent. Returns the names that are stored apart."""
+    apart = []
     groups: dict[int, list[str]] = defaultdict(list)
     for name, tensor in wanted.items():
         groups[id(tensor)].append(name)
@@ -196,17 +204,17 @@ def _tie(found: dict[str, StoredTensor], wanted: Mapping[str, torch.Tensor], mod
             if name not in found or _same_values(found[name], first):
                 found[name] = first
             else:
-                inner = _unwrapped(model)
-                untie(inner, next(path for path in inner.state_dict() if clean_name(path) == name))
+                apart.append(name)
+    return apart
 
 
 def _same_values(one: StoredTensor, other: StoredTensor) -> bool:
-    if one is other:
-        return True
-    if one.shape != other.shape:
-        return False
-    ends = [(slice(_SAMPLED_ROWS),), (slice(-_SAMPLED_ROWS, None),)] if one.shape else [()]
-    return all(torch.equal(one.read(end), other.read(end, one.dtype)) for end in ends)
+    """Reads only as far as the first difference."""
+    return one is other or all(
+        torch.equal(one.read(region), other.read(region, one.dtype))
+        for start, shape in tiles(one.shape, BUFFER_BYTES // one.dtype.itemsize)
+        for region in [[slice(at, at + size) for at, size in zip(start, shape, strict=True)]]
+    )
 
 
 def _check_extras(extras: list[str], wanted: Mapping[str, torch.Tensor], model: nn.Module, weights: Weights) -> None:

@@ -104,7 +104,8 @@ def filling(folder: Path, needed_bytes: int) -> Iterator[Path]:
         discard(path)
     if (free := shutil.disk_usage(nearest).free) < needed_bytes:
         raise RunError(
-            f"cannot write {folder}: the disk is too full, with {format_bytes(free)} free and {format_bytes(needed_bytes)} needed",
+            f"cannot write {folder}: the disk is too full, "
+            f"with {format_bytes(free)} free and {format_bytes(needed_bytes)} needed",
             "free some space, or write to another disk",
         )
     with _drafted(destination, folder) as draft:

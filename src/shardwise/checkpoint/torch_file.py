@@ -4,6 +4,7 @@ Such a file is a zip archive of a pickle and uncompressed storages. Loading it t
 offset (`_checkpoint_offset`, which is private; tried on torch 2.13), so tensors can stay on disk.
 """
 
+import errno
 import io
 import pickle
 import re
@@ -153,28 +154,33 @@ def check_crcs(path: Path) -> bool:
 def write_torch_file(path: Path, value: Any, *, advance: Callable[[int], None] | None = None) -> None:
     """As `torch.save`, for a value with `StoredTensor`s in it, which are streamed and never all in memory."""
     tensors = list(leaves(value, StoredTensor))  # torch numbers storages in this order
-    outline = path.with_name(f"{path.name}.outline")
-    with torch.serialization.skip_data():  # these tensors are never touched, so they take no memory
-        torch.save(
-            mapped(value, StoredTensor, lambda one: torch.empty(one.shape, dtype=one.dtype, device="cpu")), outline
-        )
-    with zipfile.ZipFile(outline) as source, path.open("wb") as stream, zipfile.ZipFile(stream, "w") as archive:
-        for record in source.infolist():
-            if record.filename.endswith("/.format_version"):  # it would promise torch's own spacing of records
-                continue
-            storage = _STORAGE.fullmatch(record.filename)
-            with archive.open(_aligned(record.filename, stream), "w", force_zip64=True) as out:
-                if storage is None:
-                    out.write(source.read(record))
-                    continue
-                tensor = tensors[int(storage[1])]
-                assert tensor.nbytes == record.file_size
-                for part in tensor.parts():
+    outline = _outline(value, path.with_name(f"{path.name}.outline"))
+    with path.open("wb") as stream, zipfile.ZipFile(stream, "w") as archive:
+        for name, content in outline.items():
+            with archive.open(_aligned(name, stream), "w", force_zip64=True) as out:
+                out.write(content)
+                storage = _STORAGE.fullmatch(name)
+                for part in tensors[int(storage[1])].parts() if storage else ():
                     out.write(raw_bytes(part))
                     write_behind(stream, part.nbytes)
                     if advance:
                         advance(part.nbytes)
-    outline.unlink()
+
+
+def _outline(value: Any, scratch: Path) -> dict[str, bytes]:
+    """The records that `torch.save` would write, with storages left empty."""
+    blank = mapped(value, StoredTensor, lambda one: torch.empty(one.shape, dtype=one.dtype, device="cpu"))
+    try:
+        with torch.serialization.skip_data():  # the blank tensors are never touched, so they take no memory
+            torch.save(blank, scratch)
+    except RuntimeError as error:  # all that torch tells of a failed write
+        raise OSError(errno.EIO, "the disk is full, or refuses the file") from error
+    with zipfile.ZipFile(scratch) as archive:
+        # `.format_version` would promise torch's own spacing of records.
+        names = [name for name in archive.namelist() if not name.endswith("/.format_version")]
+        records = {name: b"" if _STORAGE.fullmatch(name) else archive.read(name) for name in names}
+    scratch.unlink()
+    return records
 
 
 def _aligned(name: str, stream: IO[bytes]) -> zipfile.ZipInfo:

@@ -53,7 +53,8 @@ def _table(*columns: str, rows: Iterable[tuple[str, ...]], right: tuple[str, ...
 
 def inspection_view(found: Inspection) -> RenderableType:
     facts = [_FORMATS[found.format], found.model_type, None if found.step is None else f"step {found.step:,}"]
-    sizes = f"{format_count(found.parameters)} parameters in {_counted(len(found.tensors), 'tensor')}, {format_bytes(found.bytes)}"
+    sizes = f"{format_count(found.parameters)} parameters in {_counted(len(found.tensors), 'tensor')}"
+    sizes += f", {format_bytes(found.bytes)}"
     if found.optimizer_bytes:
         sizes += f"; optimizer state {format_bytes(found.optimizer_bytes)}"
     parts: list[RenderableType] = [_plain(f"{found.path}: {', '.join(filter(None, facts))}", "bold")]

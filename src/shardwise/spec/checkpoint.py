@@ -7,6 +7,7 @@ from shardwise.spec.files import PathLike
 from shardwise.spec.record import Record
 
 Format = Literal["shardwise", "hf", "peft", "allamo", "torch", "dcp"]
+Check = Literal["sha256", "md5", "crc32", "structure"]
 
 
 class Fault(Record, frozen=True, kw_only=True):
@@ -27,7 +28,7 @@ class TensorInfo(Record, frozen=True, kw_only=True):
 class FileInfo(Record, frozen=True, kw_only=True):
     path: str
     bytes: int
-    checked: Literal["sha256", "md5", "crc32", "structure"] = "structure"  # the strongest check made of it
+    checked: Check = "structure"  # the strongest check made of it
     digest: str | None = None  # when one was asked for
 
 
