@@ -31,7 +31,8 @@ RULE_OF_THUMB = {"train": 4.0, "forward": 1.2, "generate": 1.2}
 def summary(errors: list[float]) -> str:
     ordered = sorted(map(abs, errors))
     ninetieth = ordered[int(0.9 * len(ordered))]
-    return f"{len(errors):4} cases  median {statistics.median(ordered):7.3%}  p90 {ninetieth:6.2%}  worst {ordered[-1]:6.2%}"
+    median = statistics.median(ordered)
+    return f"{len(errors):4} cases  median {median:7.3%}  p90 {ninetieth:6.2%}  worst {ordered[-1]:6.2%}"
 
 
 def drawn(cases: int, seed: int) -> None:

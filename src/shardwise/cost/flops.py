@@ -1,4 +1,4 @@
-"""Model FLOPs: matrix products only, attention counted in full, nothing recomputed. As torch's FLOP counter has them."""
+"""Model FLOPs, as torch's counter has them: matrix products only, attention in full, nothing recomputed."""
 
 from collections import Counter
 

@@ -64,6 +64,7 @@ def with_time(prediction: Prediction, timing: Timing | None) -> Prediction:
     """Add the figures that follow from a time."""
     workload, cluster = prediction.workload, prediction.cluster
     split = prediction.layout or prediction.placement
+    prediction = prediction.replace(assumptions=(*prediction.assumptions, *rates.time_assumptions(workload, cluster)))
     if timing is None or split is None:
         return prediction
     speed = rates.tokens_per_step(workload, split) / timing.total_seconds
@@ -81,7 +82,6 @@ def with_time(prediction: Prediction, timing: Timing | None) -> Prediction:
         peak_flops=peak,
         bottleneck=timing.bottleneck,
         timing=timing,
-        assumptions=(*prediction.assumptions, *rates.time_assumptions(workload, cluster)),
         warnings=(*prediction.warnings, *rates.mfu_warnings(mfu)),
     )
 

@@ -52,7 +52,7 @@ def training_profile(shape: Shape, workload: Workload, layout: Layout, kind: Dev
         sequence_parallel=layout.sequence_parallel and layout.tp > 1,
         recompute_attention=layout.recompute == "attention",
         chunked_loss=layout.loss == "chunked",
-        deferred_loss=layout.loss == "chunked" and layout.pp > 1 and layout.schedule == "gpipe",
+        deferred_loss=layout.pp > 1 and layout.schedule == "gpipe",
         pipelined=layout.pp > 1,
     )
     return profile_of(shape, of, layout.recomputed_blocks(len(shape.blocks)))
@@ -83,7 +83,9 @@ def profile_of(shape: Shape, of: Pass, recomputed: int = 0) -> Profile:
     kinds, places = _kinds(shape, recomputed)
     embedding, context, *blocks, head = _segments(shape, kinds, of)
     each = tuple([blocks[place] for place in places])
-    return Profile(embedding=embedding, context=context, blocks=each, head=head, buffer_bytes=shape.buffer_bytes)
+    return Profile(
+        embedding=embedding, context=context, blocks=each, head=head, buffer_bytes=shape.buffer_bytes, cuda=of.cuda
+    )
 
 
 @lru_cache(_CACHED_REPLAYS)

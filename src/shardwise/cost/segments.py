@@ -67,6 +67,7 @@ class Profile(Record, frozen=True, kw_only=True, eq=False):
     head: Segment
     context: Segment = Segment(weights=(), forward=Span(), forward_kernels=())  # masks and rotary tables
     buffer_bytes: int = 0
+    cuda: bool = True
 
     __hash__ = object.__hash__
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shardwise.cost.holdings import Holding, holding, sharding_of
 from shardwise.cost.segments import Profile, Segment
-from shardwise.cost.spans import INDEX, Repeats, Span, change
+from shardwise.cost.spans import INDEX, Repeats, Span, change, spike
 from shardwise.spec.layout import Layout
 from shardwise.spec.workload import Workload
 
@@ -116,27 +116,31 @@ class Stage:
                 arrive = _temporary(size).then(_temporary(prefetched - size))
                 made = member.segment.backward.net[_GRADIENTS]
                 spans.append(
-                    (arrive.then(member.segment.backward, _reduce(member.holding, made, buffer, fresh)), count)
+                    (arrive.then(member.segment.backward, self._reduce(member.holding, made, buffer, fresh)), count)
                 )
                 buffer = member.holding.reduced or buffer
         spans += [(self.profile.context.backward, 1), *((member.segment.backward, 1) for member in self.before)]
         made = sum(member.segment.backward.net[_GRADIENTS] for member in (*self.before, *self.after))
-        return [*spans, (_reduce(self._root, made, buffer, fresh), 1), (_temporary(-(self._root.reduced or buffer)), 1)]
+        return [
+            *spans,
+            (self._reduce(self._root, made, buffer, fresh), 1),
+            (_temporary(-(self._root.reduced or buffer)), 1),
+        ]
+
+    def _reduce(self, group: Holding, made_bytes: int, older_buffer: int, fresh: bool) -> Span:
+        """Drop a group's gathered weights, and turn its whole gradients into this rank's share."""
+        dropped = _temporary(-group.gathered)
+        if not group.reduced:
+            return dropped
+        return dropped.then(
+            _temporary(-older_buffer),
+            _temporary(group.reduced),
+            change("gradients", -made_bytes),
+            change("gradients", group.gradients),
+            spike("temporaries", 0 if self.profile.cuda else group.reduced),  # gloo all-reduces a copy
+            change("gradients", 0 if fresh else -group.gradients),
+        )
 
 
 def _temporary(size_bytes: int) -> Span:
     return change("temporaries", size_bytes)
-
-
-def _reduce(group: Holding, made_bytes: int, older_buffer: int, fresh: bool) -> Span:
-    """Drop a group's gathered weights, and turn its whole gradients into this rank's share."""
-    dropped = _temporary(-group.gathered)
-    if not group.reduced:
-        return dropped
-    return dropped.then(
-        _temporary(-older_buffer),
-        _temporary(group.reduced),
-        change("gradients", -made_bytes),
-        change("gradients", group.gradients),
-        change("gradients", 0 if fresh else -group.gradients),
-    )

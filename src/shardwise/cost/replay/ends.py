@@ -48,7 +48,8 @@ def head(run: Replay, shape: Shape, x: Tensor, table: Tensor) -> list[Tensor]:
     bias = run.parameter(share(shape.vocab, of.tp)) if shape.head_bias else None
     x = enter_ranks(run, x.view(count=of.batch * hidden) if of.cached else x) if of.training or of.cached else x
     if of.chunked_loss:
-        return [_chunked_loss(run, shape, x, (table, bias))]
+        operands = run.lowered(x), run.lowered_weight(table, cached=False)
+        return [_chunked_loss(run, shape, operands[0], (operands[1], bias and run.lowered(bias)))]
     table = run.lowered_weight(table)
     lowered = run.lowered(x)
     run.ledger.part = LOGITS
@@ -119,18 +120,15 @@ def _chunked_loss(run: Replay, shape: Shape, x: Tensor, weights: tuple[Tensor, T
     chunk = min(rows, LOSS_CHUNK_ROWS["gpu" if of.cuda else "cpu"])
     chunks = share(rows, chunk)
     sizes = [tensor and tensor.node and tensor.count for tensor in (x, *weights)]
-    cast_bytes = (x.count + table.count) * width * of.autocast
     per_logit = FP32 * (1 + (shape.logits == "capped")) + (width if width < FP32 else 0)
 
     def sweep(*, gradients: bool) -> list[Tensor | None]:
-        casts = run.scratch(cast_bytes)
         made = [run.new(size, width, part=TEMPORARIES) if size and gradients else None for size in sizes]
         run.new(chunk * vocab, per_logit, part=LOGITS)
         products = [(chunk, vocab, hidden), made[0] and (chunk, hidden, vocab), made[1] and (vocab, hidden, chunk)]
         for sides in filter(None, products):
             run.multiply((1, *sides), width, 2 * rows * vocab * hidden, chunks)
         run.launch(rows * vocab * (6 * FP32 + 2 * width), 10 * chunks)
-        del casts
         return made
 
     kept = sweep(gradients=not of.deferred_loss)
@@ -140,4 +138,4 @@ def _chunked_loss(run: Replay, shape: Shape, x: Tensor, weights: tuple[Tensor, T
         kept.clear()
         return found
 
-    return run.record(run.new(1, FP32), (x, *weights), backward, (x,) if of.deferred_loss else ())
+    return run.record(run.new(1, FP32), (x, *weights), backward, (x, table) if of.deferred_loss else ())

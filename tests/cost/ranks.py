@@ -1,0 +1,71 @@
+"""Freshly drawn splits of small models, and each real rank's peak memory under them."""
+
+from shardwise.hardware.cluster import resolve_cluster
+from shardwise.models.read import model_from_config
+from shardwise.parallel.launch import Ranks, launch
+from shardwise.search.validity import layout_problems
+from shardwise.spec.layout import Layout
+from shardwise.spec.workload import Lora, Workload
+from tests.cost.cases import FAMILIES, draw_config
+
+
+def draw_split(rng, dp, tp, pp):
+    """A config, a workload and a layout that shardwise runs."""
+    while True:
+        config = draw_config(rng.choice([*FAMILIES, *["llama"] * 8]), rng) | {"num_hidden_layers": rng.choice([4, 5])}
+        schedule = rng.choice(["gpipe", "1f1b", "1f1b", "interleaved"]) if pp > 1 else "1f1b"
+        workload = Workload(
+            task="train",
+            seq=rng.choice([16, 32, 64]),
+            precision=rng.choice(["fp32", "fp32", "fp32", "bf16-mixed", "bf16-true", "bf16-master"]),
+            optimizer_impl=rng.choice(["fused", "foreach"]),
+            lora=Lora(rank=8) if rng.random() < 0.2 else None,
+        )
+        layout = Layout(
+            dp=dp,
+            tp=tp,
+            pp=pp,
+            batch=rng.choice([1, 2]),
+            grad_accum=rng.choice([1, 2, 4]),
+            shard=rng.choice(["none", "optimizer", "gradients", "full", "full"]) if dp > 1 else "none",
+            sequence_parallel=tp > 1 and rng.random() < 0.5,
+            schedule=schedule,
+            virtual_stages=2 if schedule == "interleaved" else 1,
+            recompute=rng.choice(["none", "none", "full", "attention", 2]),
+            loss=rng.choice(["plain", "chunked"]),
+        )
+        cluster = resolve_cluster(f"{layout.ranks}xcpu:1GiB", "train")
+        if not layout_problems(model_from_config(config), workload, layout, cluster, to_run=True):
+            return config, workload, layout
+
+
+def _meter_each(rank, cases):
+    import torch
+
+    from shardwise.meter.memory import MemoryMeter, reference_kernels
+    from shardwise.parallel.batches import Batch
+    from shardwise.parallel.build import Setup, build_engine
+
+    found = []
+    for config, workload, layout in cases:
+        engine = build_engine(Setup(model=model_from_config(config), workload=workload, layout=layout), rank.device)
+        tokens = torch.randint(3, 100, (layout.global_batch, workload.seq), generator=torch.Generator().manual_seed(0))
+        with reference_kernels():
+            engine.step(Batch(input_ids=tokens))
+            with MemoryMeter(rank.device, holding=(engine, tokens)) as meter:
+                engine.on_phase = meter.mark
+                engine.step(Batch(input_ids=tokens))
+        found.append((meter.peak_bytes, meter.phases))
+    return found
+
+
+def measured_on_ranks(cases):
+    """For each case, each rank's peak and its peaks by phase. The cases must need equally many ranks."""
+    return list(zip(*launch(_meter_each, cases, ranks=Ranks(count=cases[0][2].ranks)), strict=True))
+
+
+def rank_errors(prediction, readings):
+    return [
+        prediction.devices[rank // prediction.devices[0].ranks].peak_bytes / peak - 1
+        for rank, (peak, _) in enumerate(readings)
+    ]
