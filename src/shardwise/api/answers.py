@@ -4,6 +4,7 @@ from shardwise.api.asking import wants_any
 from shardwise.search.estimator import Estimator, with_limits
 from shardwise.search.fixes import find_fixes, find_savings
 from shardwise.search.notes import annotated
+from shardwise.search.options import MOST_SPREAD, fewest_cards, least_cards, option_of
 from shardwise.search.request import Request, Solver
 from shardwise.spec.errors import InputError
 from shardwise.spec.plan import PlanResult, plan_of
@@ -28,7 +29,7 @@ def plan_result(request: Request, *, limits: bool = True) -> PlanResult:
     from shardwise.search.planner import Planner
 
     solver = Planner()
-    request, options = _on_chosen_cards(request, solver)
+    request, options = _on_chosen_cards(request, Planner("quick"))
     if request.model.shape is None:
         from shardwise.api.traced import traced_plan
 
@@ -39,6 +40,8 @@ def plan_result(request: Request, *, limits: bool = True) -> PlanResult:
             prediction = prediction.replace(fixes=find_fixes(request, prediction, solver))
         elif limits and prediction.placement:
             prediction = with_limits(request, prediction)
+    if options:  # the first has now had the full search
+        options = (option_of(request, prediction), *options[1:])
     prediction = annotated(request, prediction.replace(options=options), searched=True)
     return PlanResult(
         fits=prediction.fits,
@@ -55,7 +58,6 @@ def _on_chosen_cards(request: Request, solver: Solver) -> tuple[Request, tuple[O
         return request, ()
     from shardwise.hardware.catalogue import catalogue
     from shardwise.report.progress import progress
-    from shardwise.search.options import fewest_cards, least_cards, option_of
 
     if request.model.shape is None:
         raise InputError(
@@ -67,7 +69,8 @@ def _on_chosen_cards(request: Request, solver: Solver) -> tuple[Request, tuple[O
     slow = solver.searches and request.task == "train"
     with progress("Trying each card", len(cards), enabled=slow) as bar:
         for card in cards:  # a smaller card needs at least as many
-            sized = fewest_cards(request, card, solver, at_least=found[-1][1].count if found else 1)
+            counts = range(found[-1][1].count, MOST_SPREAD * found[0][1].count + 1) if found else None
+            sized = fewest_cards(request, card, solver, counts)
             if sized is None:
                 break
             found.append((sized, option_of(sized, solver.predict(sized))))

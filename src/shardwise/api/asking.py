@@ -5,7 +5,7 @@ from typing import Any
 from shardwise.hardware.cluster import resolve_cluster
 from shardwise.models.read import read_model
 from shardwise.search.defaults import with_model_defaults
-from shardwise.search.request import Request
+from shardwise.search.request import Request, cluster_for
 from shardwise.spec.errors import InputError
 from shardwise.spec.files import PathLike
 from shardwise.spec.model import Model
@@ -50,7 +50,7 @@ def make_request(
         if hardware.on is None and hardware.num_gpus is None:
             changes, notes = _this_machine(settings, task, searches)
             hardware = hardware.replace(**changes)
-        cluster = resolve_cluster(hardware, task, to_run=to_run)
+        cluster = cluster_for(model, hardware, task, to_run=to_run)
     merged = with_model_defaults(model, settings)
     return Request(
         model=model, asked=settings, settings=merged, task=task, hardware=hardware, cluster=cluster, notes=notes

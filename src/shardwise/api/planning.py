@@ -56,12 +56,12 @@ def plan(
     >>> plan("llama-3.1-8b", Settings(task="train", global_batch=64), on="8xh100").plan.global_batch
     64
     """
-    settings = settings_of(settings)
+    settings, read = settings_of(settings), model_of(model)
     trains = settings.given().keys() & {*UNUSED["generate"], *_ADAPTERS, "tokens"}
-    task = cast(Task, settings.task or ("train" if trains else "generate"))
-    request = make_request(model_of(model), settings, hardware_of(on), task, searches=True).replace(offload=offload)
+    task = cast(Task, settings.task or ("train" if trains else _inference_task(read)))
+    request = make_request(read, settings, hardware_of(on), task, searches=True).replace(offload=offload)
     if settings.task is None:
-        request = request.replace(notes=(f"--task {task}, as none was given", *request.notes))
+        request = request.replace(notes=(f"The task is {task}, as no --task names one", *request.notes))
     return plan_result(request)
 
 
@@ -73,4 +73,14 @@ def _overview(model: Model, settings: Settings, hardware: Hardware, trace: bool)
     # Quantized weights can only be trained through adapters.
     adapters = {"lora": LORA_RANK} if settings.quantize and not settings.lora else {}
     train = half("train", UNUSED["train"], **adapters)
-    return Overview(generate=half("generate", (*UNUSED["generate"], *_ADAPTERS, "tokens", "price")), train=train)
+    task = _inference_task(model)
+    return Overview(generate=half(task, (*UNUSED[task], *_ADAPTERS, "tokens", "price")), train=train)
+
+
+def _inference_task(model: Model) -> Task:
+    """An encoder cannot generate, so a forward pass takes that place."""
+    if model.shape:
+        return "generate"
+    from shardwise.api.traced import generates
+
+    return "generate" if generates(model) else "forward"

@@ -9,7 +9,7 @@ from shardwise.search.estimator import described_layout, described_placement
 from shardwise.search.losers import alternative
 from shardwise.search.placement import place
 from shardwise.search.request import Request
-from shardwise.spec.errors import require_extra
+from shardwise.spec.errors import require_extra, shown
 from shardwise.spec.layout import Layout, Placement
 from shardwise.spec.model import Model
 from shardwise.spec.plan import Alternative
@@ -55,9 +55,21 @@ def traced_plan(request: Request) -> tuple[Prediction, tuple[Alternative, ...]]:
     return best, tuple(alternative(other.layout, other.peak_bytes, room) for other in others if other.layout)
 
 
+def generates(model: Model) -> bool:
+    """False for an encoder such as BERT."""
+    _require_torch(model)
+    from shardwise.probe import trace
+
+    return trace.generates(model)
+
+
+def _require_torch(model: Model) -> None:
+    kind = shown(model.id.model_type)
+    require_extra("run", "--trace" if model.shape else f"the model type {kind} has to be traced, which")
+
+
 @contextmanager
 def _tracing(model: Model) -> Iterator[None]:
-    kind = model.id.model_type
-    require_extra("run", "--trace" if model.shape else f"the model type {kind!r} has to be traced, which")
+    _require_torch(model)
     with progress("Tracing on fake tensors"):
         yield

@@ -9,7 +9,7 @@ from rich.text import Text
 from shardwise.report import phrases
 from shardwise.report.memory import add_breakdown, add_devices, part_bars
 from shardwise.report.phrases import describe_setup, verdict
-from shardwise.report.sheet import Cell, Page, Sheet
+from shardwise.report.sheet import Cell, Page, Sheet, in_phrases
 from shardwise.spec.prediction import PARTS, Fix, Overview, Prediction
 from shardwise.spec.units import format_bytes, format_figure
 
@@ -37,18 +37,24 @@ def prediction_view(prediction: Prediction) -> RenderableType:
 
 
 def overview_view(overview: Overview) -> RenderableType:
-    halves = {"generation": overview.generate, "training": overview.train}
+    generates = overview.generate.workload.task == "generate"
+    halves = {"generation" if generates else "inference": overview.generate, "training": overview.train}
 
     def fill(sheet: Sheet) -> None:
         for name, prediction in halves.items():
             sheet.line(verdict(prediction, name), _verdict_style(prediction))
+        sheet.line(phrases.model_words(overview.train))
         sheet.gap()
         _add_both_peaks(sheet, halves)
-        for label, prediction in zip(("Generate", "Train"), halves.values(), strict=True):
-            sheet.gap()
+        sheet.gap()
+        for label, prediction in zip(("Generate" if generates else "Forward", "Train"), halves.values(), strict=True):
             sheet.labelled(label, *_summary(prediction))
-        both = (*overview.generate.assumptions, *overview.train.assumptions)
-        add_assumptions(sheet, [phrases.model_words(overview.train), *dict.fromkeys(both)])
+        both = [
+            text.replace("Defaults:", f"Defaults for {name}:")
+            for name, prediction in halves.items()
+            for text in prediction.assumptions
+        ]
+        add_assumptions(sheet, sorted(dict.fromkeys(both), key=lambda text: not text.startswith("Defaults")))
 
     return Page(fill)
 
@@ -60,11 +66,12 @@ def add_verdict(sheet: Sheet, prediction: Prediction) -> None:
 
 def add_figures(sheet: Sheet, prediction: Prediction, setup_label: str) -> None:
     sheet.gap()
-    if (setup := describe_setup(prediction)) != "batch 1" or setup_label != "Set-up":
-        sheet.labelled(setup_label, setup)
+    whole = setup_label == "Plan" and prediction.placement and len(prediction.devices) == 1
+    setup = ("all on one device, " if whole and prediction.devices[0].ranks == 1 else "") + describe_setup(prediction)
+    sheet.labelled(setup_label, in_phrases(f"{setup}; {phrases.flops_words(prediction)}"))
     speed = phrases.speed_words(prediction)
     aside = " if it fitted" if prediction.timing and not prediction.fits else ""
-    sheet.labelled("Time", speed + aside, phrases.bottleneck_words(prediction))
+    sheet.labelled("Time", speed + aside, in_phrases(phrases.bottleneck_words(prediction)))
     if prediction.bill:
         sheet.labelled("Cost", phrases.bill_words(prediction.bill, prediction))
     sheet.labelled("Room for", phrases.limit_words(prediction))
@@ -135,7 +142,7 @@ def _add_both_peaks(sheet: Sheet, halves: dict[str, Prediction]) -> None:
 def _summary(prediction: Prediction) -> list[str]:
     """A half of the overview, in a few lines."""
     setup = describe_setup(prediction)
-    lines = [phrases.task_words(prediction) + ("" if setup == "batch 1" else f", {setup}")]
+    lines = [in_phrases(phrases.task_words(prediction) + ("" if setup == "batch 1" else f", {setup}"))]
     if prediction.options:
         smallest = [next(equal).on for _, equal in groupby(prediction.options, key=lambda option: option.count)]
         lines.append(f"smallest set-ups: {', '.join(smallest[:4])}")

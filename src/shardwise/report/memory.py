@@ -2,6 +2,7 @@
 
 from rich.text import Text
 
+from shardwise.hardware.cluster import ANY_DISK_BYTES
 from shardwise.report.phrases import deciding_device, usable_bytes
 from shardwise.report.sheet import Cell, Sheet, bar
 from shardwise.spec.prediction import PARTS, DeviceMemory, Prediction
@@ -18,7 +19,7 @@ COLORS = {
     "cache": "bright_cyan",
     "temporaries": "bright_black",
 }
-_BESIDE_BAR = 30  # columns that a row's label and figure take
+_BESIDE_BAR = 19  # columns that a row's figure and the gaps take
 
 
 def part_bars(device: DeviceMemory, cells: int) -> dict[str, Text]:
@@ -35,14 +36,15 @@ def part_bars(device: DeviceMemory, cells: int) -> dict[str, Text]:
 
 def add_breakdown(sheet: Sheet, prediction: Prediction) -> None:
     device = deciding_device(prediction)
-    bars = part_bars(device, sheet.width - _BESIDE_BAR)
+    peak = f"peak ({device.peak_phase})" if device.peak_phase else "peak"
+    bars = part_bars(device, sheet.width - _BESIDE_BAR - max(len(peak), len("temporaries")))
     rows: list[list[Cell]] = []
     for part in PARTS:
         if size := device.parts.get(part, 0):
             rows.append(["KV cache" if part == "cache" else part, format_bytes(size), bars[part]])
         elif later := device.state.get(part, 0):
-            rows.append([part, "0 B", Text(f"{format_bytes(later)} at another point of the step", "dim")])
-    rows.append([Text("peak", "bold"), Text(format_bytes(device.peak_bytes), "bold"), bars["peak"]])
+            rows.append([part, "0 B", Text(f"{format_bytes(later)} at full size, later in the step", "dim")])
+    rows.append([Text(peak, "bold"), Text(format_bytes(device.peak_bytes), "bold"), bars["peak"]])
     left = f"leaves {format_bytes(usable_bytes(device))} of {format_bytes(device.capacity_bytes)} usable (│)"
     rows.append(["allowance", format_bytes(device.reserve_bytes), Text(left, "dim")])
     sheet.columns(rows, right=(1,))
@@ -62,7 +64,8 @@ def add_devices(sheet: Sheet, prediction: Prediction) -> None:
             limit = usable_bytes(device)
             fill = bar(0, device.peak_bytes, limit, max(device.peak_bytes, limit, 1), sheet.width // 4, "green")
             name = f"stage {index}" if prediction.layout else device.name
-            rows.append([name, str(device.blocks), format_bytes(device.peak_bytes), format_bytes(limit), fill])
+            sized: list[Cell] = [format_bytes(limit), fill] if limit != ANY_DISK_BYTES else ["", ""]
+            rows.append([name, str(device.blocks), format_bytes(device.peak_bytes), *sized])
         elif index - 1 in shown:
             rows.append(["...", "", "", "", ""])
     sheet.gap()

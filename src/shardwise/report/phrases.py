@@ -91,6 +91,7 @@ def describe_setup(prediction: Prediction) -> str:
     assert placement
     words = (
         f"tp {placement.tp}" if placement.tp > 1 else "",
+        f"spread over {len(prediction.devices)} devices" if len(prediction.devices) > 1 else "",
         f"batch {placement.batch:,}",
         f"prompt read in chunks of {placement.prefill_chunk:,}" if placement.prefill_chunk else "",
     )
@@ -100,8 +101,8 @@ def describe_setup(prediction: Prediction) -> str:
 def speed_words(prediction: Prediction) -> str:
     timing, rate = prediction.timing, prediction.tokens_per_second
     if timing is None or rate is None:
-        known = "traced models" if prediction.method == "trace" else "this card; --on takes the names of known ones"
-        return f"not known for {known}"
+        known = "a traced model" if prediction.method == "trace" else "a card of unknown speed"
+        return f"unknown for {known}"
     if timing.first_token_seconds is not None and prediction.workload.task == "generate":
         decode = timing.decode_tokens_per_second
         words = f"first token in {format_seconds(timing.first_token_seconds)}"
@@ -116,9 +117,14 @@ def bottleneck_words(prediction: Prediction) -> str:
     if (timing := prediction.timing) is None or not timing.total_seconds:
         return ""
     shares = sorted(((seconds / timing.total_seconds, part) for part, seconds in timing.parts.items()), reverse=True)
-    (share, first), *rest = ((share, part.replace("_", " ")) for share, part in shares)
-    others = ", ".join(f"{part} {share:.0%}" for share, part in rest if share >= LEAST_SHARE)
-    return f"bound by {first} ({share:.0%}){'; ' if others else ''}{others}"
+    first, *rest = (f"{part} {share:.0%}" for share, part in shares if share >= LEAST_SHARE)
+    return f"bottleneck: {first}{', then ' if rest else ''}{', '.join(rest)}"
+
+
+def flops_words(prediction: Prediction) -> str:
+    flops = prediction.flops_per_token
+    unit, size = next((pair for pair in (("T", 1e12), ("G", 1e9)) if flops >= pair[1]), ("M", 1e6))
+    return f"{format_figure(flops / size)} {unit}FLOP a token"
 
 
 def bill_words(bill: Bill, prediction: Prediction) -> str:

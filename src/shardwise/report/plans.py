@@ -4,7 +4,7 @@ from rich.console import RenderableType
 
 from shardwise.report.answer import add_assumptions, add_figures, add_fixes, add_options, add_verdict
 from shardwise.report.memory import add_breakdown, add_devices
-from shardwise.report.sheet import Cell, Page, Sheet
+from shardwise.report.sheet import Cell, Page, Sheet, in_phrases
 from shardwise.spec.plan import Alternative, PlanResult
 from shardwise.spec.units import format_bytes
 
@@ -34,7 +34,7 @@ def _add_runners_up(sheet: Sheet, result: PlanResult) -> None:
     if not (result.fits and result.alternatives):
         return
     rows: list[list[Cell]] = [[f"Runners-up, of {len(result.alternatives):,} tried", "peak", "why it lost"]]
-    rows += [[each.summary, format_bytes(each.peak_bytes), each.reason] for each in _telling(result)]
+    rows += [[in_phrases(each.summary), format_bytes(each.peak_bytes), each.reason] for each in _telling(result)]
     sheet.gap()
     sheet.columns(rows, right=(1,), heading=True)
 

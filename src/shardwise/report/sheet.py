@@ -85,6 +85,11 @@ def bar(start: float, stop: float, limit: float, scale: float, cells: int, style
     return Text.assemble((within.ljust(mark), style), ("│", "dim"), (beyond, "red"))
 
 
+def in_phrases(text: str) -> str:
+    """The text, to be wrapped only after its commas."""
+    return re.sub(r"(?<![,;]) ", NO_BREAK, text)
+
+
 def printable(text: str) -> str:
     return _CONTROLS.sub("?", text)
 

@@ -9,12 +9,14 @@ from shardwise.search.request import Request
 from shardwise.spec.layout import Layout
 from shardwise.spec.limits import MAX_DEVICES
 from shardwise.spec.prediction import Part, Prediction
+from shardwise.spec.units import GiB, KiB, MiB, format_bytes
 
 LORA_RANK = 16  # a common choice; the rank hardly moves the peak
 PREFILL_CHUNK = 512
 SHORTEST_SEQ = 16
 MOST_HALVINGS = 6  # a context that is shorter still is another job
 MOST_DOUBLINGS = 10
+ROUNDED_UNITS = 20  # a size is rounded up to a unit that it holds this many times
 
 
 class Change(NamedTuple):
@@ -117,6 +119,18 @@ def _generation_ladders(request: Request, current: Prediction) -> Iterator[list[
             Change(f"offload to {'RAM' if more[-1] == 'cpu' else 'disk'}", {"on": ",".join([listed, *more])})
             for more in tiers
         ]
+
+
+def larger_cap(request: Request, capacity_bytes: int) -> Change | None:
+    """A larger SIZE in `--on`, where the user chose one for a CPU or a nameless GPU."""
+    first, *rest = request.cluster.groups
+    capped = ":" in (request.hardware.on or "").partition(",")[0]
+    if not (capped and first.device.id in ("cpu", "gpu") and first.count == request.devices):
+        return None
+    unit = next((unit for unit in (GiB, MiB, KiB) if capacity_bytes >= ROUNDED_UNITS * unit), 1)
+    device = first.device.replace(capacity_bytes=-(-capacity_bytes // unit) * unit)
+    on = describe(request.cluster.replace(groups=(first.replace(device=device), *rest)))
+    return Change(f"allow {format_bytes(device.capacity_bytes)}", {"on": on})
 
 
 def larger_clusters(request: Request, current: Prediction, *, searches: bool) -> list[Change]:

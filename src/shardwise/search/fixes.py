@@ -5,7 +5,7 @@ from itertools import combinations
 from typing import Any
 
 from shardwise.search import wording
-from shardwise.search.changes import Change, free_changes, larger_clusters, major_changes, smaller_batches
+from shardwise.search.changes import Change, free_changes, larger_cap, larger_clusters, major_changes, smaller_batches
 from shardwise.search.defaults import resolve_layout
 from shardwise.search.request import Request, Solver
 from shardwise.search.runnable import split_problems
@@ -13,6 +13,7 @@ from shardwise.spec.errors import InputError
 from shardwise.spec.prediction import Fix, Prediction
 
 WORTHWHILE = 0.1  # the share of the peak that a change must save to be suggested for a run that fits already
+MOST_CAP_ROUNDS = 12
 
 Changes = tuple[Change, ...]
 
@@ -51,6 +52,7 @@ class _Fixer:
     def fitting(self) -> Iterator[Changes]:
         harmless = list(self._fewest_free())
         yield from harmless
+        yield from self._more_memory()
         helpers = () if harmless else self.free
         clusters = larger_clusters(self.request, self.current, searches=self.solver.searches)
         for ladder in (clusters, *major_changes(self.request, self.current)):
@@ -59,6 +61,18 @@ class _Fixer:
                 found = self._first_fitting(((ladder[0], step) for step in clusters), helpers)
             if found:
                 yield found
+
+    def _more_memory(self) -> Iterator[Changes]:
+        """The smallest cap that works. The allowance grows with the cap, so it takes a few rounds to find."""
+        request, change = self.request, None
+        for _ in range(MOST_CAP_ROUNDS):
+            if (spare := self.solver.spare_bytes(request)) >= 0:
+                break
+            if (change := larger_cap(self.request, request.cluster.main.capacity_bytes - spare)) is None:
+                return
+            request = self.request.changed(**change.values)
+        if change:
+            yield (change,)
 
     def _fewest_free(self) -> Iterator[Changes]:
         """Every set of free changes that fits, and has no part that does."""

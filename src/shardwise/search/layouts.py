@@ -8,7 +8,7 @@ slow it down, so the first to come out finished is the best, and most are never 
 import heapq
 import math
 from collections.abc import Iterator
-from typing import NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 from shardwise.search.candidates import Candidates
 from shardwise.search.fitting import Fitter
@@ -19,8 +19,14 @@ from shardwise.spec.layout import Layout, Loss, Recompute, Shard
 
 # Recomputing just enough blocks would fill the device to its last byte. This share stays free, for the model's error.
 PARTIAL_HEADROOM = 0.03
+# In a pipeline each count of blocks means a new cut into stages, so only the most promising pipelines try it.
+PARTIAL_PIPELINES = 6
 LOOKS_PER_RUNNER_UP = 4  # at a layout's memory, once the best is known
-CLOSEST_FAMILIES = 3  # where nothing can fit, these are estimated to show how far off it is
+# Where memory is very tight the floors say little. The search then ends after this many looks, with the best so far.
+MOST_LOOKS = {"full": 150, "quick": 6}
+LEAN_FAMILIES = 4  # the ways of dividing the weights that are tried for whether anything fits at all
+
+Effort = Literal["full", "quick"]  # a quick search also leaves out the refinements that gain a few percent
 
 
 class Trial(NamedTuple):
@@ -31,19 +37,24 @@ class Trial(NamedTuple):
 
 
 class LayoutSearch:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, effort: Effort = "full") -> None:
+        self.effort = effort
         self.candidates = Candidates(request)
         self.fitter = Fitter(request.shape, request.workload, request.cluster)
         self.frames = self.candidates.frames()
+        if effort == "quick":
+            plain = [f for f in self.frames if f.virtual_stages == 1 and f.sequence_parallel == (f.tp > 1)]
+            self.frames = plain or self.frames
         self.floors = Floors(self.fitter, max(frame.batch for frame in self.frames))
         self._trials: dict[Layout, Trial] = {}
+        self._partial_pipelines = PARTIAL_PIPELINES if effort == "full" else 0
         self._savings: dict[tuple[bool, bool], tuple[list[Loss], list[Recompute]]] = {}
 
     def spare_bytes(self) -> int:
         """What is left by the first layout found to fit. If none does, the figure is below zero, and rough."""
         room, leanest = self.fitter.room_bytes, self._leanest()
         spare = room - self.floors.state_bytes(leanest[0])
-        for frame in leanest:
+        for frame in leanest[:LEAN_FAMILIES]:
             if self.floors.state_bytes(frame) > room:
                 break
             if (spare := room - self.fitter.fitted(self._lean(frame))[1]) >= 0:
@@ -56,7 +67,7 @@ class LayoutSearch:
         queue = [(0.0, True, _simplicity(frame), index) for index, frame in enumerate(self.frames)]
         heapq.heapify(queue)
         settled: dict[int, Trial] = {}
-        found, most_trials = 0, math.inf
+        found, most_trials = 0, MOST_LOOKS[self.effort]
         while queue and found <= runners_up and len(self._trials) <= most_trials:
             _, is_open, simplicity, index = heapq.heappop(queue)
             if not is_open:
@@ -68,8 +79,10 @@ class LayoutSearch:
             elif seen < math.inf:
                 heapq.heappush(queue, (seen, True, simplicity, index))
         if not settled:
-            for frame in self._leanest()[:CLOSEST_FAMILIES]:
-                self._try(self._lean(frame))
+            for index, frame in enumerate(self._leanest()[:LEAN_FAMILIES]):
+                if (lean := self._try(self._lean(frame))).fits:
+                    *_, last = self._looks(frame)
+                    settled[index] = last if isinstance(last, Trial) else lean
         too_large = (trial for trial in self._trials.values() if not trial.fits)
         return sorted({*settled.values(), *too_large}, key=_rank)
 
@@ -79,16 +92,23 @@ class LayoutSearch:
         yield (floor := self.floors.seconds(frame))
         yield floor + (added := self.floors.recompute_seconds(frame, recomputes))
         yield self._seconds(self.fitter.balanced(frame)) + added
+        if not added and (plain := self._try(frame)).fits:
+            yield plain
+            return
+        partial = len(recomputes) > 1 and (frame.pp == 1 or self._partial_pipelines > 0)
+        if added and not partial:
+            yield self._seconds(self.fitter.balanced(frame.replace(recompute=recomputes[-1])))
         fitting: list[Trial] = []
         for loss in losses:
-            layouts = [frame.replace(loss=loss, recompute=what) for what in recomputes]
-            if not added and (first := self._try(layouts[0])).fits:
+            *milder, leanest = (frame.replace(loss=loss, recompute=what) for what in recomputes)
+            if not added and (first := next((trial for trial in map(self._try, milder) if trial.fits), None)):
                 fitting.append(first)
-                break
-            if (last := self._try(layouts[-1])).fits:
-                fitting += [trial for trial in map(self._try, layouts[1:-1]) if trial.fits and not added]
-                fitting.append(self._fewest_recomputed(last) if len(layouts) > 1 else last)
+                if first.layout.recompute == frame.recompute:
+                    break
+            if (last := self._try(leanest)).fits:
+                fitting.append(self._fewest_recomputed(last) if partial else last)
         if fitting:
+            self._partial_pipelines -= frame.pp > 1
             yield min(fitting, key=_rank)
 
     def _open_savings(self, frame: Layout) -> tuple[list[Loss], list[Recompute]]:

@@ -9,12 +9,13 @@ from shardwise.spec.errors import InputError
 from shardwise.spec.prediction import Option, Prediction
 
 MOST_CARDS = 16_384  # the cluster that trained Llama 3.1 405B
+MOST_SPREAD = 16  # a set-up of more than this many times the fewest cards is not listed
 
 
-def fewest_cards(request: Request, card: Card, solver: Solver, at_least: int = 1) -> Request | None:
+def fewest_cards(request: Request, card: Card, solver: Solver, counts: range | None = None) -> Request | None:
     """The request on as few of `card` as do the job."""
     for count in _counts(request):
-        if count >= at_least:
+        if counts is None or count in counts:
             sized = request.changed(on=f"{count}x{card.id}" if count > 1 else card.id)
             try:
                 if solver.spare_bytes(sized) >= 0:

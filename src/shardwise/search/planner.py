@@ -6,7 +6,7 @@ from shardwise.cost import predict
 from shardwise.cost.inference_memory import pieces
 from shardwise.cost.segments import Piece
 from shardwise.search.estimator import Estimator, described_placement
-from shardwise.search.layouts import LayoutSearch
+from shardwise.search.layouts import Effort, LayoutSearch
 from shardwise.search.losers import alternatives
 from shardwise.search.placement import choose_placement, prefill_chunks
 from shardwise.search.request import Request
@@ -19,16 +19,19 @@ RUNNERS_UP = 8
 class Planner:
     searches = True
 
+    def __init__(self, effort: Effort = "full") -> None:
+        self.effort = effort
+
     def spare_bytes(self, request: Request) -> int:
         if request.task == "train":
-            return LayoutSearch(request).spare_bytes()
+            return LayoutSearch(request, self.effort).spare_bytes()
         chunk = request.settings.prefill_chunk
         leanest = prefill_chunks(request.workload)[-1] if chunk is None else chunk
         return Estimator().spare_bytes(request.changed(prefill_chunk=leanest))
 
     def predict(self, request: Request) -> Prediction:
         if request.task == "train":
-            best = LayoutSearch(request).run()[0]
+            best = LayoutSearch(request, self.effort).run()[0]
             return predict.predict_training(request.model, request.workload, best.layout, request.cluster)
         return _best_placement(request)
 
@@ -36,7 +39,7 @@ class Planner:
         """The best set-up, and the layouts that lost to it."""
         if request.task != "train":
             return _best_placement(request), ()
-        search = LayoutSearch(request)
+        search = LayoutSearch(request, self.effort)
         best, *others = search.run(RUNNERS_UP)
         prediction = predict.predict_training(request.model, request.workload, best.layout, request.cluster)
         return prediction, alternatives(search.fitter, best, others, prediction)

@@ -4,6 +4,7 @@ from typing import Any, Protocol
 
 from shardwise.hardware.cluster import resolve_cluster
 from shardwise.search.defaults import resolve_workload
+from shardwise.search.host_allowance import with_host_allowance
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.model import Model
 from shardwise.spec.prediction import Prediction
@@ -43,7 +44,12 @@ class Request(Record, frozen=True, kw_only=True):
         if on is None:
             return request
         hardware = self.hardware.replace(on=on, num_gpus=None)
-        return request.replace(hardware=hardware, cluster=resolve_cluster(hardware, self.task))
+        return request.replace(hardware=hardware, cluster=cluster_for(self.model, hardware, self.task))
+
+
+def cluster_for(model: Model, hardware: Hardware, task: Task, *, to_run: bool = False) -> Cluster:
+    cluster = resolve_cluster(hardware, task, to_run=to_run)
+    return with_host_allowance(cluster, model) if task == "generate" and hardware.reserve is None else cluster
 
 
 class Solver(Protocol):

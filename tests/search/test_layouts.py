@@ -1,0 +1,146 @@
+"""The search against trying every layout in turn."""
+
+from itertools import product
+
+import pytest
+
+from shardwise import InputError, Settings, estimate, plan
+from shardwise.cost.predict import predict_training
+from shardwise.models.read import model_from_config
+from shardwise.search.validity import layout_problems
+from shardwise.spec.layout import Layout
+from tests.tiny import TINY_LLAMA
+
+SMALL = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 6, "num_attention_heads": 8}
+MODEL = model_from_config({**TINY_LLAMA, **SMALL, "vocab_size": 32_000})
+TRAIN = Settings(task="train", seq=2048, global_batch=8)
+
+
+def every_prediction(chosen):
+    """Each valid layout with even stages, with no pruning of any kind."""
+    workload, cluster = chosen.workload, chosen.cluster
+    shards, savings = ("none", "optimizer", "gradients", "full"), product(("none", "full"), ("plain", "chunked"))
+    for (tp, pp), batch, shard, (recompute, loss) in product(((1, 1), (2, 1), (1, 2)), (1, 2, 4, 8), shards, savings):
+        dp = 2 // (tp * pp)
+        if batch * dp <= 8 and (dp > 1 or shard == "none"):
+            layout = Layout(
+                dp=dp,
+                tp=tp,
+                pp=pp,
+                batch=batch,
+                grad_accum=8 // (batch * dp),
+                shard=shard,
+                recompute=recompute,
+                loss=loss,
+            )
+            yield predict_training(MODEL, workload, layout, cluster)
+
+
+@pytest.mark.parametrize("card", ["h100", "rtx-4090"])
+@pytest.mark.parametrize("gib", [2.5, 3, 4, 6, 9, 20])
+def test_no_layout_that_fits_is_faster(card, gib):
+    result = plan(MODEL, TRAIN, f"2x{card}:{gib}GiB")
+    fitting = [each for each in every_prediction(result.prediction) if each.fits]
+    # A saving that the layout does not need is never offered, even if the model of time should favour it.
+    plain = {each.layout for each in fitting if each.layout.loss == "plain"}
+    fitting = [each for each in fitting if each.layout in plain or each.layout.replace(loss="plain") not in plain]
+
+    assert result.fits or not fitting
+    assert result.prediction.tokens_per_second >= max((each.tokens_per_second for each in fitting), default=0)
+    assert result.plan.global_batch == 8
+    assert layout_problems(MODEL, result.plan.workload, result.plan.layout, result.plan.cluster, to_run=True) == []
+
+
+def test_with_room_to_spare_nothing_is_recomputed_or_chunked():
+    result = plan(MODEL, TRAIN, "4xh100")
+    assert (result.plan.recompute, result.plan.loss) == ("none", "plain")
+    assert not any("recompute full" in each.flags or "chunked" in each.flags for each in result.alternatives)
+
+
+def test_only_as_many_blocks_are_recomputed_as_must_be():
+    fixed = TRAIN.replace(batch=8, loss="chunked")
+    none, full = (estimate(MODEL, fixed.replace(recompute=what), "h100").peak_bytes for what in ("none", "full"))
+    result = plan(MODEL, fixed, f"h100:{(none + full) // 2 + 2**29}")
+    assert result.fits
+    assert result.plan.recompute in (2, 3, 4)
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        {"tp": 2, "sequence_parallel": True},
+        {"pp": 2, "schedule": "gpipe", "loss": "chunked"},
+        {"pp": 2, "virtual_stages": 3},
+        {"dp": 4, "shard": "gradients", "recompute": 2},
+        {"batch": 2, "grad_accum": 4},
+        {"recompute": "attention"},
+    ],
+)
+def test_a_flag_that_is_given_is_held(held):
+    chosen = plan(MODEL, TRAIN.replace(**held), "4xa100").plan
+    assert {name: getattr(chosen, name) for name in held} == held
+    assert (chosen.ranks, chosen.global_batch) == (4, 8)
+
+
+def test_runners_up_are_slower_say_why_and_can_be_asked_for(cli, tmp_path):
+    flags = ("plan", "llama-3.1-8b", "--on", "8xa100", "--global-batch", 16, "--json")
+    answer = cli(*flags).json
+    fitting = [each for each in answer["alternatives"] if each["fits"]]
+    rates = [answer["prediction"]["tokens_per_second"], *(each["tokens_per_second"] for each in fitting)]
+
+    assert len(fitting) >= 3
+    assert rates == sorted(rates, reverse=True)
+    assert all(each["reason"] for each in answer["alternatives"])
+    again = cli(*flags, *fitting[2]["flags"].split()).json["prediction"]
+    assert again["peak_bytes"] == fitting[2]["peak_bytes"]
+    assert again["tokens_per_second"] == pytest.approx(fitting[2]["tokens_per_second"])
+
+
+def test_a_heavy_head_lightens_the_last_stage():
+    heavy = model_from_config({**MODEL.config, "vocab_size": 64_000, "num_hidden_layers": 12})
+    settings = TRAIN.replace(pp=2, schedule="1f1b", batch=1)
+    result = plan(heavy, settings, "2xa100")
+    first, last = result.plan.stages
+
+    assert first > last
+    assert result.prediction.tokens_per_second > estimate(heavy, settings, "2xa100").tokens_per_second
+
+
+def test_memory_moves_blocks_off_the_stage_that_has_most_in_flight():
+    deep = model_from_config({**MODEL.config, "vocab_size": 256, "num_hidden_layers": 16})
+    settings = TRAIN.replace(pp=4, schedule="1f1b", batch=1, recompute="none", loss="plain")
+    even = estimate(deep, settings, "4xa100")
+    on = f"4xa100:{even.peak_bytes + even.tightest.reserve_bytes // 2}"
+    result = plan(deep, settings, on)
+
+    assert not estimate(deep, settings, on).fits
+    assert result.fits
+    assert result.plan.stages[0] == 3
+
+
+def test_without_a_global_batch_one_is_chosen_for_all_and_named():
+    result = plan(MODEL, Settings(task="train"), "4xh100")
+    assert (
+        {each.dp * each.batch * each.grad_accum for each in result.alternatives} == {result.plan.global_batch} == {32}
+    )
+    assert any("global batch of 32" in text for text in result.prediction.assumptions)
+
+
+def test_cards_of_unknown_speed_get_a_sensible_plan_and_no_times():
+    result = plan(MODEL, TRAIN, "2xgpu:24GiB")
+    assert (result.fits, result.plan.recompute, result.plan.tp) == (True, "none", 1)
+    assert result.prediction.tokens_per_second is None
+    assert {each.tokens_per_second for each in result.alternatives} == {None}
+
+
+def test_only_another_trainer_gets_a_split_that_we_do_not_run():
+    with pytest.raises(InputError, match="--tp 2 is not tested on gpt2"):
+        plan("gpt2", Settings(task="train", tp=2), "2xa100")
+    result = plan("gpt2", Settings(task="train", tp=2, kernels="fused"), "2xa100")
+    assert "another trainer" in result.prediction.warnings[0]
+
+
+def test_a_global_batch_below_the_devices_is_met_by_splitting_the_model():
+    assert plan(MODEL, TRAIN.replace(global_batch=1), "4xa100").plan.dp == 1
+    with pytest.raises(InputError, match="--global-batch 3 does not divide"):
+        plan(MODEL, TRAIN.replace(global_batch=3, tp=1, pp=1), "4xa100")
