@@ -17,7 +17,7 @@ from torch.nn import functional
 from shardwise.cost.profile import training_profile
 from shardwise.meter.clock import sample, timed
 from shardwise.models.read import model_from_config
-from shardwise.spec.calibration import Curve, Rates, matmul_size
+from shardwise.spec.calibration import MOVED_PER_OUTPUT, Curve, Rates, matmul_size
 from shardwise.spec.layout import Layout
 from shardwise.spec.units import KiB, MiB
 from shardwise.spec.workload import DType, Workload
@@ -149,7 +149,7 @@ def _attention(device: torch.device, dtype: DType, matmul_flops: float) -> _Tria
 
 
 def _elementwise(device: torch.device) -> Iterator[_Trial]:
-    """A gated activation and a residual sum: four kernels that move ten tensors' worth, two of them kept."""
+    """A gated activation and a residual sum: four kernels, two of whose outputs are kept."""
     scale = _SCALES[device.type]
     for size in scale.tensor_bytes:
         start = torch.randn(size // 4, device=device)
@@ -162,7 +162,7 @@ def _elementwise(device: torch.device) -> Iterator[_Trial]:
                 kept += [gate, (gate * start + start) * 0.5]
             return kept
 
-        yield _Trial(("memory", "float32"), 2.5 * size, 10 * size * rounds, chain)
+        yield _Trial(("memory", "float32"), MOVED_PER_OUTPUT * size, 4 * MOVED_PER_OUTPUT * size * rounds, chain)
 
 
 def _update(device: torch.device) -> _Trial:

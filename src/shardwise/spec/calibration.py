@@ -12,6 +12,8 @@ from shardwise.spec.workload import DType
 
 Positive = Annotated[float, Meta(ge=1e-12, le=1e24)]
 
+MOVED_PER_OUTPUT = 2.5  # bytes that the timed element-wise kernels read and write, for each byte of their outputs
+
 
 class Curve(Record, frozen=True, kw_only=True):
     """A rate that depends on the size of the work."""

@@ -81,7 +81,7 @@ class Request:
     def _with_offload(self, work: Work, known: Constants) -> tuple[float, ...]:
         """Reading, uploading and computing run side by side, so the slowest of them takes the whole pass."""
         traffic = max(
-            self.streamed.from_disk and self.streamed.from_disk / disk_bytes_per_s(self.cluster, known),
+            self.streamed.from_disk and self.streamed.from_disk / disk_bytes_per_s(known),
             self.streamed.to_gpu and self.streamed.to_gpu / upload_bytes_per_s(self.cluster.main, known),
         )
         return (*Work(), traffic) if traffic > sum(work) else (*work, 0.0)

@@ -9,7 +9,7 @@ from shardwise.hardware.calibration import load_calibration
 from shardwise.hardware.host import processor_name
 from shardwise.spec.hardware import Cluster, Device
 from shardwise.spec.layout import Layout, Placement
-from shardwise.spec.prediction import Bill
+from shardwise.spec.prediction import Bill, Timing
 from shardwise.spec.units import format_figure
 from shardwise.spec.workload import Workload
 
@@ -56,7 +56,7 @@ def basis_of(cluster: Cluster) -> Literal["datasheet", "calibration"]:
     return "calibration" if all(map(calibration_of, _computing(cluster))) else "datasheet"
 
 
-def disk_bytes_per_s(cluster: Cluster, known: Constants) -> float:
+def disk_bytes_per_s(known: Constants) -> float:
     calibration = load_calibration(processor_name())
     return (calibration and calibration.disk_bytes_per_s) or known["disk_bytes_per_s"]
 
@@ -67,7 +67,7 @@ def upload_bytes_per_s(device: Device, known: Constants) -> float:
     return (calibration and calibration.host_bytes_per_s) or rated * known["upload_share"]
 
 
-def time_assumptions(workload: Workload, cluster: Cluster) -> tuple[str, ...]:
+def time_assumptions(workload: Workload, cluster: Cluster, timing: Timing | None = None) -> tuple[str, ...]:
     """What the times and the MFU of an answer rest on."""
     if not speeds_are_known(cluster):
         return ("No times: the GPU's speed is unknown (give --peak-tflops, or run `shardwise hardware calibrate`)",)
@@ -76,6 +76,9 @@ def time_assumptions(workload: Workload, cluster: Cluster) -> tuple[str, ...]:
     if workload.task == "train" and gpus > cluster.gpus_per_node and cluster.network_bytes_per_s is None:
         rate = network_bytes_per_s(cluster, fitted()) * 8 / 1e9
         notes.append(f"Nodes of {cluster.gpus_per_node} GPUs with {rate:,.0f} Gbit/s each (see --network)")
+    if timing and "offload" in timing.parts and cluster.count("disk"):
+        rate = disk_bytes_per_s(fitted()) / 1e9
+        notes.append(f"Weights on disk are read at {rate:.1f} GB/s; they come faster if the page cache holds them")
     if peak := cluster.peak_flops(workload.compute_dtype):
         source = (
             "the given peak" if cluster.given_peak_flops else f"the dense {_SHORT_DTYPES[workload.compute_dtype]} peak"

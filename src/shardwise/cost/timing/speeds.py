@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from math import log
+from math import inf, log
 from typing import Protocol
 
 from shardwise.cost.segments import Kernel
@@ -10,11 +10,13 @@ from shardwise.cost.timing.constants import Constants
 from shardwise.hardware.calibration import load_calibration
 from shardwise.hardware.catalogue import card_by_id
 from shardwise.hardware.host import processor_name
-from shardwise.spec.calibration import Calibration, Rates, matmul_size
+from shardwise.spec.calibration import MOVED_PER_OUTPUT, Calibration, Rates, matmul_size
 from shardwise.spec.hardware import Device
+from shardwise.spec.units import MiB
 from shardwise.spec.workload import DType, Kernels
 
 _OLDER_HOSTS = ("volta", "turing", "ampere")
+_MAPPED_BYTES = 32 * MiB  # from here up, glibc's malloc always asks the system for new pages
 _LARGEST_HEAD = 256
 _FEW_HEADS = 64  # over all sequences: the most in the published runs, which decode one sequence
 
@@ -49,7 +51,7 @@ class Datasheet:
     blend: float = 1.0
     thin_share: float = 1.0
     ramp_keys: float = 0.0
-    cache_passes: float = 0.0
+    heads_bytes_per_s: float = inf
 
     @property
     def product_host_seconds(self) -> float:
@@ -67,7 +69,8 @@ class Datasheet:
     def attention(self, kernel: Kernel) -> tuple[float, float]:
         rate = self._flops(kernel) * self.attention_share
         arithmetic = kernel.flops / rate * (1 + self.ramp_keys / max(kernel.dims[2], 1))
-        return self._roofline(kernel, arithmetic, _attention_bytes(kernel, self.cache_passes))
+        walked = _decoding_seconds(kernel, self.heads_bytes_per_s) * self.stream_bytes_per_s
+        return self._roofline(kernel, arithmetic, max(kernel.moved_bytes, walked))
 
     def elementwise(self, moved_bytes: float, launches: int = 1) -> float:
         return moved_bytes / self.elementwise_bytes_per_s + launches * self.kernel_seconds
@@ -89,9 +92,10 @@ class Measured:
     rates: Rates
     half: DType  # the 16-bit type in use
     scale: float  # this device's share of the cores that were measured
-    cache_passes: float
+    heads_bytes_per_s: float
     host_seconds: float
     kernel_seconds: float
+    maps_pages: bool  # a large output is new memory, each page of which faults when first written
 
     @property
     def stream_bytes_per_s(self) -> float:
@@ -107,11 +111,14 @@ class Measured:
         rate = curve.at(size) * min(1.0, size / curve.sizes[0])
         seconds = kernel.flops / (rate * self.scale)
         arithmetic = kernel.flops / (max(curve.rates) * self.scale)
+        products, m, n, _ = kernel.dims
+        if self.maps_pages and (output := products * m * n * kernel.element_bytes) >= _MAPPED_BYTES:
+            seconds += kernel.launches * self.elementwise(MOVED_PER_OUTPUT * output)
         return arithmetic, seconds - arithmetic + kernel.launches * self.kernel_seconds
 
     def attention(self, kernel: Kernel) -> tuple[float, float]:
         arithmetic = kernel.flops / (self.rates.attention_flops[self._dtype(kernel)] * self.scale)
-        traffic = _attention_bytes(kernel, self.cache_passes) / self.stream_bytes_per_s
+        traffic = max(kernel.moved_bytes / self.stream_bytes_per_s, _decoding_seconds(kernel, self.heads_bytes_per_s))
         return arithmetic, max(0.0, traffic - arithmetic) + kernel.launches * self.kernel_seconds
 
     def elementwise(self, moved_bytes: float, launches: int = 1) -> float:
@@ -122,12 +129,12 @@ class Measured:
         return self.half if kernel.element_bytes < 4 and self.half in self.rates.matmul_flops else "float32"
 
 
-def _attention_bytes(kernel: Kernel, cache_passes: float) -> float:
-    """Decoding a few heads leaves most of a GPU idle, which costs as much as more traffic would."""
+def _decoding_seconds(kernel: Kernel, heads_bytes_per_s: float) -> float:
+    """The least time of attention for one new token, where each query head walks the cache for itself."""
     heads, queries, keys, head_dim = kernel.dims
     if queries > 1:
-        return kernel.moved_bytes
-    return max(kernel.moved_bytes, cache_passes * 2 * min(heads, _FEW_HEADS) * keys * head_dim * kernel.element_bytes)
+        return 0.0
+    return 2 * min(heads, _FEW_HEADS) * keys * head_dim * kernel.element_bytes / heads_bytes_per_s
 
 
 def calibration_of(device: Device) -> Calibration | None:
@@ -167,7 +174,7 @@ def _datasheet(device: Device, dtype: DType, style: Kernels, given: float | None
     best = min(half, measured * 1e12) if measured else half * known["best_matmul_share"]
     if dtype == "bfloat16" and not device.has_bf16:  # emulated without tensor cores
         best = single * known["best_matmul_share"]
-    sustained = known.of("matmul_share", family)
+    sustained = known.of("matmul_share", family) if measured else known["matmul_share"]
     older = known["older_host_factor"] if family in _OLDER_HOSTS else 1.0
     return Datasheet(
         half_flops=best * sustained,
@@ -182,7 +189,7 @@ def _datasheet(device: Device, dtype: DType, style: Kernels, given: float | None
         blend=known["roofline_blend"],
         thin_share=known["thin_matmul_share"],
         ramp_keys=known["attention_ramp_keys"],
-        cache_passes=known["decode_cache_passes"],
+        heads_bytes_per_s=known["decode_heads_bytes_per_s"],
     )
 
 
@@ -209,7 +216,8 @@ def _measured(calibration: Calibration, device: Device, dtype: DType, style: Ker
         rates=rates,
         half="bfloat16" if dtype == "float32" else dtype,
         scale=threads / rates.threads,
-        cache_passes=known["decode_cache_passes"] * on_gpu,
+        heads_bytes_per_s=known["decode_heads_bytes_per_s"] if on_gpu else inf,
         host_seconds=rates.launch_seconds * style_factor / min(cores, 1.0),
         kernel_seconds=known["kernel_seconds"] * on_gpu,
+        maps_pages=not on_gpu,
     )
