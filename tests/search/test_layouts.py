@@ -74,6 +74,8 @@ def test_only_as_many_blocks_are_recomputed_as_must_be():
         {"dp": 4, "shard": "gradients", "recompute": 2},
         {"batch": 2, "grad_accum": 4},
         {"recompute": "attention"},
+        {"sequence_parallel": True},
+        {"schedule": "gpipe"},
     ],
 )
 def test_a_flag_that_is_given_is_held(held):

@@ -1,6 +1,6 @@
 """`estimate` describes the set-up that it is given; `plan` finds the best one."""
 
-from typing import cast
+from typing import Any, cast
 
 from shardwise.api.answers import estimate_of, plan_result
 from shardwise.api.asking import ModelLike, hardware_of, make_request, model_of, settings_of
@@ -17,6 +17,7 @@ from shardwise.spec.workload import Task
 __all__ = ["estimate", "plan", "prepare"]
 
 _ADAPTERS = ("lora", "lora_targets", "lora_dropout")
+_TRAINER: dict[str, Any] = {"tp": 1, "pp": 1, "loss": "plain"}  # all that transformers' Trainer has
 
 
 def estimate(
@@ -46,12 +47,18 @@ def estimate(
 
 
 def plan(
-    model: ModelLike, settings: Settings | None = None, on: str | Hardware | None = None, *, offload: bool = True
+    model: ModelLike,
+    settings: Settings | None = None,
+    on: str | Hardware | None = None,
+    *,
+    offload: bool = True,
+    exportable: bool = False,
 ) -> PlanResult:
     """The fastest set-up that fits, with whatever `settings` gives held fixed.
 
     If none fits, `fits` is false and `fixes` lists the changes that would. With `offload=False`, a generation plan
-    keeps every weight on the devices that compute.
+    keeps every weight on the devices that compute. With `exportable`, a training plan keeps to what `export_plan`
+    can hand to the Trainer.
 
     >>> plan("llama-3.1-8b", Settings(task="train", global_batch=64), on="8xh100").plan.global_batch
     64
@@ -59,6 +66,8 @@ def plan(
     settings, read = settings_of(settings), model_of(model)
     trains = settings.given().keys() & {*UNUSED["generate"], *_ADAPTERS, "tokens"}
     task = cast(Task, settings.task or ("train" if trains else _inference_task(read)))
+    if exportable and task == "train":
+        settings = Settings(**_TRAINER | settings.given())
     request = make_request(read, settings, hardware_of(on), task, searches=True).replace(offload=offload)
     if settings.task is None:
         request = request.replace(notes=(f"The task is {task}, as no --task names one", *request.notes))

@@ -25,7 +25,13 @@ Exit status: 0 if a set-up fits, and 1 if none does."""
 @flag("--no-offload", group="Hardware", is_flag=True, help="Refuse, in place of keeping weights in RAM or on disk.")
 @settings_flags()
 @flag("-o", "--output", "path", group="Output", metavar="FILE", help="Save the plan, for --plan.")
-@flag("--export", "folder", group="Output", metavar="DIR", help="Write it for transformers and accelerate.")
+@flag(
+    "--export",
+    "folder",
+    group="Output",
+    metavar="DIR",
+    help="Plan for transformers and accelerate, and write their files.",
+)
 @output_flags(html=True)
 def command(
     model: ModelRef,
@@ -49,7 +55,7 @@ def command(
     for target in (path, folder and Path(folder, "from_pretrained.json")):
         if target is not None:
             check_writable(target)
-    result = plan(model, settings, hardware, offload=not no_offload)
+    result = plan(model, settings, hardware, offload=not no_offload, exportable=folder is not None)
     output.emit(result)
     for warning in result.prediction.warnings:
         warn(warning)

@@ -112,12 +112,16 @@ def _verdict_style(prediction: Prediction) -> str:
     return "bold green" if prediction.fits else "bold red"
 
 
+def speed_change(fix: Fix, prediction: Prediction) -> str:
+    if not (fix.tokens_per_second and prediction.tokens_per_second):
+        return ""
+    ratio = fix.tokens_per_second / prediction.tokens_per_second
+    return f"{ratio - 1:+z.0%}" if 0.1 <= ratio < 2 else f"×{format_figure(ratio)}"
+
+
 def _fix_row(fix: Fix, prediction: Prediction) -> Sequence[Cell]:
-    speed = ""
-    if fix.tokens_per_second and prediction.tokens_per_second:
-        ratio = fix.tokens_per_second / prediction.tokens_per_second
-        speed = f"{ratio - 1:+z.0%}" if 0.1 <= ratio < 2 else f"×{format_figure(ratio)}"
-    return fix.flags, format_bytes(fix.peak_bytes), speed, Text("alters result" if fix.changes_result else "", "dim")
+    note = Text("alters result" if fix.changes_result else "", "dim")
+    return fix.flags, format_bytes(fix.peak_bytes), speed_change(fix, prediction), note
 
 
 def _elsewhere(prediction: Prediction) -> str:

@@ -36,7 +36,16 @@ class Candidates:
         frames = [frame for mesh in self._meshes() for frame in self._frames_of(mesh)]
         if not frames:
             raise self._refusal()
-        return frames
+        return [frame for frame in frames if self._puts_flags_to_use(frame)] or frames
+
+    def _puts_flags_to_use(self, frame: Layout) -> bool:
+        """Whoever asks for sharding wants replicas to shard over, and likewise for the other two degrees."""
+        settings = self.settings
+        return not (
+            (frame.dp == 1 and settings.shard not in (None, "none"))
+            or (frame.tp == 1 and settings.sequence_parallel)
+            or (frame.pp == 1 and (settings.schedule not in (None, "1f1b") or (settings.virtual_stages or 1) > 1))
+        )
 
     def savings(self, frame: Layout) -> tuple[list[Loss], list[Recompute]]:
         """The losses and recomputations that are open to a frame, from the fastest to the leanest."""

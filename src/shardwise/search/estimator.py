@@ -53,7 +53,7 @@ def described_placement(request: Request) -> Placement:
     """With an empty device map where there is a choice of devices to make."""
     settings, cluster = request.settings, request.cluster
     tp = settings.tp or 1
-    problems = [*workload_problems(request.model, request.workload), *tensor_problems(request.model, tp)]
+    problems = [*workload_problems(request.workload), *tensor_problems(request.model, tp)]
     if tp > request.devices:
         message = f"--tp {tp} takes {tp} devices, and the list has {request.devices}"
         problems.append(Problem(message=message, hint=f"use --on {tp}x{cluster.main.id}"))

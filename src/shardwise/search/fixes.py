@@ -68,9 +68,10 @@ class _Fixer:
         for _ in range(MOST_CAP_ROUNDS):
             if (spare := self.solver.spare_bytes(request)) >= 0:
                 break
-            if (change := larger_cap(self.request, request.cluster.main.capacity_bytes - spare)) is None:
+            change = larger_cap(self.request, request.cluster.main.capacity_bytes - spare)
+            if change is None or (larger := self._changed((change,))) is None:
                 return
-            request = self.request.changed(**change.values)
+            request = larger
         if change:
             yield (change,)
 
@@ -126,8 +127,11 @@ class _Fixer:
         )
 
     def _changed(self, changes: Changes) -> Request | None:
-        """None if the changes would turn a set-up that shardwise runs into one that it does not."""
-        request = self.request.changed(**_merged(changes))
+        """None if the changes pass a limit, or turn a set-up that shardwise runs into one that it does not."""
+        try:
+            request = self.request.changed(**_merged(changes))
+        except InputError:
+            return None
         return request if self.solver.searches or not self._must_run or self._runs(request) else None
 
     def _runs(self, request: Request) -> bool:

@@ -107,7 +107,8 @@ class Floors:
 
 def _sequences_held(frame: Layout) -> list[float]:
     """How many sequences' activations each rank holds at most, for each of its blocks."""
-    pipeline = Pipeline(frame.schedule, frame.pp, frame.virtual_stages, frame.grad_accum)
+    enough = frame.grad_accum if frame.schedule == "gpipe" else min(frame.grad_accum, 4 * frame.pp)  # to fill the pipe
+    pipeline = Pipeline(frame.schedule, frame.pp, frame.virtual_stages, enough)
     return [frame.batch * passes / frame.virtual_stages for passes in _passes_held(pipeline)]
 
 

@@ -124,8 +124,8 @@ class LayoutSearch:
         frames: dict[tuple[int, int, int, Shard], Layout] = {}
         for frame in sorted(self.frames, key=lambda f: (f.batch, not f.sequence_parallel, f.virtual_stages)):
             frames.setdefault((frame.dp, frame.tp, frame.pp, frame.shard), frame)
-        # All the state of a stage is the same to within rounding, so tensor parallelism, which divides the rest, leads.
-        return sorted(frames.values(), key=lambda f: (round(math.log2(self.floors.state_bytes(f)), 1), f.pp, -f.tp))
+        # Among those with much the same state, tensor parallelism leads: it divides the activations too.
+        return sorted(frames.values(), key=lambda f: (round(math.log2(self.floors.state_bytes(f) + 1), 1), f.pp, -f.tp))
 
     def _lean(self, frame: Layout) -> Layout:
         losses, recomputes = self._open_savings(frame)

@@ -48,6 +48,8 @@ def _assumptions(request: Request, prediction: Prediction, searched: bool) -> It
         yield f"Defaults: {wording.listed(defaults)}"
     if implied := {name: value for name, value in values.items() if name in given and name not in asked}:
         yield f"From the model's config: {wording.listed(implied)}"
+    if prediction.placement and 1 < split.tp < request.devices:
+        yield f"One replica runs, on {split.tp} of the {request.devices:,} devices"
     if layout := prediction.layout:
         if searched and not (given.keys() >= {"batch", "grad_accum"} or "global_batch" in given):
             yield f"A global batch of {layout.global_batch:,}, as none was given; --global-batch sets it"

@@ -17,7 +17,7 @@ def layout_problems(
 ) -> list[Problem]:
     """Why this training layout cannot be described or, with `to_run`, run by shardwise. Empty if it can."""
     problems = [
-        *workload_problems(model, workload),
+        *workload_problems(workload),
         *tensor_problems(model, layout.tp),
         *_stage_problems(model, layout),
         *_device_problems(model, layout, cluster),
@@ -32,17 +32,11 @@ def require_valid(model: Model, workload: Workload, layout: Layout, cluster: Clu
         raise problem.error()
 
 
-def workload_problems(model: Model, workload: Workload) -> Iterator[Problem]:
+def workload_problems(workload: Workload) -> Iterator[Problem]:
     if workload.quantize and workload.task == "train" and not workload.lora:
         yield Problem(
             message=f"weights that are quantized to {workload.quantize} cannot be trained themselves",
             hint="train adapters on them with --lora 16, or leave out --quantize",
-        )
-    if workload.quantize and model.shape and model.shape.quantization:
-        yield Problem(
-            message=f"--quantize {workload.quantize} cannot be applied to weights that are already stored as "
-            f"{model.shape.quantization.method}",
-            hint="leave out --quantize, or add --set quantization_config=null to start from 16-bit weights",
         )
 
 
