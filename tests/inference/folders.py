@@ -59,7 +59,7 @@ def squeezed(folder, share=0.8, width=1):
 def logits_of(model, ids=PROMPT):
     """Of a prefill and three greedy steps."""
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    ids = ids.to(model.device)
+    ids = ids if model.device.type == "meta" else ids.to(model.device)
     out = model.generate(ids, attention_mask=torch.ones_like(ids), min_new_tokens=4, max_new_tokens=4, **options)
     return torch.stack(out.logits).cpu()
 

@@ -1,4 +1,4 @@
-"""Models that we know nothing about, and several devices. Without a GPU, the devices and their streams are simulated."""
+"""Models that we know nothing about, and several devices. Without a GPU, those are simulated."""
 
 import copy
 import json
@@ -175,7 +175,7 @@ def test_a_models_own_code_runs_when_trusted_and_only_then(tmp_path, cli, monkey
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.syspath_prepend(tmp_path / "modules")
     model = with_own_code(folder)
-    args = ("generate", folder, "--prompt", "abc", "--new-tokens", 4, "--reserve", 0, "--json")
+    args = ("generate", folder, "--prompt", "abc", "d", "--new-tokens", 4, "--reserve", 0, "--json")
     refused = cli(*args)
     assert refused.status == 2
     assert "--trust-remote-code" in refused.err
@@ -184,7 +184,9 @@ def test_a_models_own_code_runs_when_trusted_and_only_then(tmp_path, cli, monkey
         result = cli(*args, "--trust-remote-code", "--on", on)
         assert result.status == 0, result.err
         assert "Each StackingBlock stays whole" in result.err
-        assert result.json["outputs"][0]["token_ids"] == greedy(model, [64, 65, 66], 4)
+        assert [each["token_ids"] for each in result.json["outputs"]] == [
+            greedy(model, ids, 4) for ids in ([64, 65, 66], [67])
+        ]
         assert (result.json["reading"] is None) == (on == "cpu")
 
 
@@ -217,7 +219,7 @@ class LateLink:
 
 def with_buffers():
     """The tiny Llama, with a computed buffer of 1 MiB in every layer that its output depends on."""
-    model = build().eval()
+    model = build(num_hidden_layers=6).eval()
     for index, layer in enumerate(model.model.layers):
         layer.mlp.register_buffer("table", torch.full((MiB // 4,), 1.0 + index), persistent=False)
         layer.mlp.register_forward_hook(lambda mlp, args, out: out * mlp.table[-1])
@@ -239,9 +241,7 @@ def placed(model, devices, gpu, folder):
     return target
 
 
-@pytest.mark.parametrize(
-    ("ram", "tiers"), [(AMPLE, {0, "cpu"}), (int(4.7 * MiB), {0, "cpu", "disk"}), (None, {0, "disk"})]
-)
+@pytest.mark.parametrize(("ram", "tiers"), [(AMPLE, {0, "cpu"}), (5 * MiB, {0, "cpu", "disk"}), (None, {0, "disk"})])
 def test_buffers_are_counted_and_move_with_their_layer(ram, tiers, tmp_path, monkeypatch):
     monkeypatch.setattr(streaming, "Link", LateLink)
     model = with_buffers()
@@ -255,7 +255,7 @@ def test_buffers_are_counted_and_move_with_their_layer(ram, tiers, tmp_path, mon
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("ram", [AMPLE, int(4.7 * MiB), None])
+@pytest.mark.parametrize("ram", [AMPLE, 5 * MiB, None])
 def test_a_gpu_holds_no_more_than_planned_while_it_streams(ram, tmp_path):
     model, gpu = with_buffers(), torch.device("cuda", 0)
     expected = logits_of(copy.deepcopy(model).to(gpu))  # also makes cuBLAS's workspace

@@ -124,7 +124,7 @@ def test_chunks_and_prompt_lookup_keep_the_greedy_tokens(generate, answer, monke
     text = "abcabcabcabcabcabcab"
     args = ("--prompt", text, "--raw", "--json", "--new-tokens", 30, *TIGHT)
     expected = [answer(text, 30)]
-    for flags in (("--prefill-chunk", 8), ("--prompt-lookup", 4), ("--prefill-chunk", 8, "--prompt-lookup", 4)):
+    for flags in (("--prefill-chunk", 8), ("--prompt-lookup", 4)):
         lengths.clear()
         assert ids_of(generate(*args, *flags)) == expected
         assert (lengths[:2] == [8, 8]) == ("--prefill-chunk" in flags)
@@ -192,6 +192,7 @@ def test_too_small_a_budget_is_refused_with_one_that_works(generate, answer):
         (("--prompt", "a", "--top-p", "2"), "--top-p"),
         (("--prompt", "a", "--raw", "--system", "s"), "--raw"),
         (("--prompt", "a", "b", "--batch", 2, "--prompt-lookup", 3), "--prompt-lookup"),
+        (("--prompt", "a", "--prefill-chunk", 8, "--prompt-lookup", 3), "--prefill-chunk 0"),
         (("--prompt-file", "absent.txt"), "absent.txt"),
         (("--chat", "--raw"), "chat template"),
     ],

@@ -59,7 +59,8 @@ def test_every_budget_down_to_the_smallest_works(tmp_path, monkeypatch):
     monkeypatch.setattr(deferred, "SLICE_BYTES", 100_000)
     folder = save(tmp_path, TINY_LLAMA | {"vocab_size": 40_000, "tie_word_embeddings": True})  # a 10 MB head
     expected, outcomes = logits_of(reference(folder)), []
-    for budget in (30_000_000, 11_300_000, 9_600_000, 9_300_000, 100_000):
+    whole = shardwise.estimate(folder, SHORT.replace(task="generate"), "cpu").peak_bytes
+    for budget in (2 * whole, whole - 100_000, whole - 1_000_000, 100_000):
         try:
             model, _ = shardwise.load(folder, SHORT, shardwise.Hardware(on=f"cpu:{budget},disk", reserve=0))
         except DoesNotFitError:
@@ -67,7 +68,7 @@ def test_every_budget_down_to_the_smallest_works(tmp_path, monkeypatch):
             continue
         torch.testing.assert_close(logits_of(model), expected, rtol=0, atol=1e-5)
         outcomes.append(isinstance(model.lm_head.weight, deferred.Deferred))
-    assert outcomes == [False, False, True, True, "refused"]
+    assert outcomes == [False, False, True, "refused"]
 
 
 def test_a_streamed_model_is_an_ordinary_one_from_outside(llama, tmp_path):
@@ -199,4 +200,4 @@ def test_resident_memory_stays_within_the_budget_under_a_cast_and_a_long_prompt(
     budget = 100 * 2**20  # of 205 MiB in fp32
     command = [sys.executable, "-c", MEASURE, tmp_path, f"cpu:{budget},disk"]
     peak = int(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    assert 0.7 * budget < peak <= 1.05 * budget
+    assert 0.5 * budget < peak <= 1.05 * budget

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwise.api.answers import plan_result
@@ -20,12 +21,14 @@ from shardwise.spec.model import Model
 from shardwise.spec.plan import GenerationPlan, Job, PlanResult
 from shardwise.spec.prediction import Prediction
 from shardwise.spec.settings import Hardware, Settings
+from shardwise.spec.units import format_bytes
 
 if TYPE_CHECKING:
     from shardwise.inference.decoding import Decoded
     from shardwise.inference.prompts import Prompt
 
 MAX_BATCH = 64  # unless asked for more; by then arithmetic, not the weights' traffic, sets the pace
+BUDGET_TOLERANCE = 1.05
 
 OnText = Callable[[int, str], None]
 
@@ -67,17 +70,19 @@ def answer(request: Request, prompts: "Prompt | Sequence[Prompt]", on_text: OnTe
     encoded = [session.encode(prompt) for prompt in _listed(prompts)]
     longest = max(map(len, encoded))
     session.start(Settings(seq=longest, batch=_batch(request, session.model, len(encoded), longest)))
-    # Prompts of like length go together, so that little is padding. The longest go first, to fail early if at all.
-    size = session.plan.batch
-    order = sorted(range(len(encoded)), key=lambda index: -len(encoded[index]) if len(encoded) > size > 1 else 0)
+    batches = session.decoder.batches([len(ids) for ids in encoded], session.plan.batch)
     outputs: dict[int, Completion] = {}
-    with session.measured(), progress("Generating", len(order), unit="prompts", enabled=len(order) > size) as bar:
-        for start in range(0, len(order), size):
-            indices = order[start : start + size]
-            relay = on_text and (lambda row, text, indices=indices: on_text(indices[row], text))
+    shows = len(batches) > 1 and request.on_plan is not None
+    with session.measured(), progress("Generating", len(encoded), unit="prompts", enabled=shows) as bar:
+        for indices in batches:
+            relay = partial(_relay, on_text, indices) if on_text else None
             outputs |= zip(indices, session.run([encoded[index] for index in indices], relay), strict=True)
             bar.advance(len(indices))
     return session.result([outputs[index] for index in range(len(encoded))])
+
+
+def _relay(on_text: OnText, indices: Sequence[int], row: int, text: str) -> None:
+    on_text(indices[row], text)
 
 
 class Chat:
@@ -126,7 +131,7 @@ class _Session:
         self._tokenizer = prompts.load_tokenizer(folder, trust_remote_code=self.model.trust_remote_code)
         self._batches: list[Decoded] = []
         self._peaks: dict[Any, int] = {}
-        self._resident_bytes = self._grown_bytes = 0
+        self._resident_bytes = 0
 
     def encode(self, prompt: "Prompt") -> list[int]:
         from shardwise.inference.prompts import encode
@@ -148,6 +153,8 @@ class _Session:
         request, settings = self._request, settings_of(self._request.settings)
         if request.decoding.stop and self._tokenizer is None:
             raise InputError("--stop needs a tokenizer, and the model's folder holds none")
+        if request.decoding.prompt_lookup and not settings.prefill_chunk:
+            actual = actual.replace(prefill_chunk=0)
         self._job: Job = prepare(
             self.model,
             settings,
@@ -160,6 +167,8 @@ class _Session:
         )
         assert isinstance(self._job.plan, GenerationPlan)
         self.plan = self._job.plan
+        if request.decoding.prompt_lookup and self.plan.prefill_chunk:
+            raise InputError("--prompt-lookup reads the prompt whole, not in chunks", "plan with --prefill-chunk 0")
         if request.on_plan:
             request.on_plan(self._job.prediction)
         started = time.perf_counter()
@@ -169,12 +178,12 @@ class _Session:
             raise InputError(
                 f"{type(self._loaded.model).__name__} has no `generate`", "its class must inherit GenerationMixin"
             )
-        self._decoder = Decoder(self._loaded.model, self._tokenizer, request.decoding, self.plan.workload.new_tokens)
+        self.decoder = Decoder(self._loaded.model, self._tokenizer, request.decoding, self.plan.workload.new_tokens)
         if request.decoding.seed is not None:
             torch.manual_seed(request.decoding.seed)
 
     def run(self, prompts: Sequence[Sequence[int]], on_text: OnText | None) -> list[Completion]:
-        self._batches.append(self._decoder.run(prompts, on_text))
+        self._batches.append(self.decoder.run(prompts, on_text))
         return self._batches[-1].completions
 
     @contextlib.contextmanager
@@ -212,6 +221,7 @@ class _Session:
             runs=(Run(tokens_per_second=tokens / seconds, peak_bytes=peaks),) if batches else (),
             prediction=self._job.prediction,
             machine=describe_machine(self._loaded.target.devices.values()),
+            notes=self._overshoot(),
             outputs=tuple(outputs),
             load_seconds=self._load_seconds,
             first_token_seconds=longest.first_token_seconds if longest else None,
@@ -219,6 +229,12 @@ class _Session:
             resident_bytes=self._resident_bytes,
             reading=streamer.disk.reading if streamer and streamer.disk else None,
         )
+
+    def _overshoot(self) -> tuple[str, ...]:
+        ram = self.plan.cluster.main
+        if ram.kind != "cpu" or self._resident_bytes <= BUDGET_TOLERANCE * ram.capacity_bytes:
+            return ()
+        return (f"That is over the budget of {format_bytes(ram.capacity_bytes)}: --reserve sets more of it aside.",)
 
 
 def _listed(prompts: Any) -> list[Any]:

@@ -3,12 +3,14 @@
 import copy
 import time
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 
 from shardwise.inference.spreading import home
+from shardwise.inference.structure import has_own_code
 from shardwise.spec.generation import Completion, Decoding
 
 OnText = Callable[[int, str], None]  # the row, and the text that has been added to it
@@ -28,16 +30,24 @@ class Decoder(NamedTuple):
     decoding: Decoding
     new_tokens: int
 
+    def batches(self, lengths: Sequence[int], size: int) -> list[list[int]]:
+        """Which prompts go together: those of like length, so that little is padding. The longest go first.
+
+        A model's own code may ignore padding masks, and then be wrong without a word, so its batches are never padded.
+        """
+        order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+        runs = groupby(order, key=lambda index: lengths[index] if has_own_code(self.model) else 0)
+        return [run[at : at + size] for run in (list(run) for _, run in runs) for at in range(0, len(run), size)]
+
     def run(self, prompts: Sequence[Sequence[int]], on_text: OnText | None = None) -> Decoded:
-        config = self._config(max(map(len, prompts)))
+        config = self._config()
         inputs = self._padded(prompts, config.pad_token_id)
         ends = config.eos_token_id
         rows = [_Row(self, {ends} if isinstance(ends, int) else set(ends or ())) for _ in prompts]
         recorder = _Recorder(rows, on_text)
         stopping = transformers.StoppingCriteriaList([recorder] if self.decoding.stop else [])
         start = time.perf_counter()
-        with torch.inference_mode(self.model.device.type == "cpu"), torch.no_grad():
-            self.model.generate(**inputs, generation_config=config, streamer=recorder, stopping_criteria=stopping)
+        self.model.generate(**inputs, generation_config=config, streamer=recorder, stopping_criteria=stopping)
         recorder.end()
         completions = [
             Completion(
@@ -50,7 +60,7 @@ class Decoder(NamedTuple):
         ]
         return Decoded(completions, recorder.times[0] - start, recorder.times[-1] - recorder.times[0])
 
-    def _config(self, longest: int) -> Any:
+    def _config(self) -> Any:
         config, asked = copy.deepcopy(self.model.generation_config), self.decoding
         given = {name: value for name in (*_SAMPLING, "temperature") if (value := getattr(asked, name)) is not None}
         config.do_sample = asked.temperature != 0 and (bool(given) or bool(config.do_sample))
@@ -76,7 +86,8 @@ class Decoder(NamedTuple):
             start = 0 if self.model.config.is_encoder_decoder else longest - len(prompt)
             ids[row, start : start + len(prompt)] = torch.tensor(prompt)
             mask[row, start : start + len(prompt)] = 1
-        return {"input_ids": ids.to(home(self.model)), "attention_mask": mask.to(home(self.model))}
+        inputs = {"input_ids": ids} if has_own_code(self.model) else {"input_ids": ids, "attention_mask": mask}
+        return {name: tensor.to(home(self.model)) for name, tensor in inputs.items()}
 
 
 class _Row:

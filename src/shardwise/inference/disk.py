@@ -219,6 +219,9 @@ class DiskFeed:
     def take(self, unit: Unit) -> Tensors:
         for file in self._files[unit]:
             file.check()
+        if self.reading == "direct" and isinstance(self.feed, MappedFeed):
+            del self.feed  # first, so that the two are never in memory together
+            self.feed = ReadFeed(self._units, self._staging, direct=True)
         return self.feed.take(unit)
 
     def give_back(self, unit: Unit) -> None:
@@ -236,9 +239,6 @@ class DiskFeed:
         self.reading, self._watching = "direct", False
         if isinstance(self.feed, ReadFeed):
             self.feed.direct = True
-        else:
-            del self.feed  # first, so that the two are never in memory together
-            self.feed = ReadFeed(self._units, self._staging, direct=True)
 
 
 def _bytes_from_disk() -> int:

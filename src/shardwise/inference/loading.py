@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ from shardwise.inference.files import Extent
 from shardwise.inference.sources import Weight
 from shardwise.inference.spreading import home, prove, spread
 from shardwise.inference.streaming import Streamer, Target, complete, slots
-from shardwise.inference.structure import find_blocks
+from shardwise.inference.structure import find_blocks, has_own_code
 from shardwise.meter.tensors import held_bytes
 from shardwise.report.progress import progress, say, warn
 from shardwise.spec.errors import InputError
@@ -33,9 +34,11 @@ from shardwise.spec.home import cache_folder
 from shardwise.spec.layout import Place
 from shardwise.spec.limits import MAX_CONFIG_BYTES
 from shardwise.spec.plan import GenerationPlan, Job
+from shardwise.spec.prediction import DeviceMemory
 
-# Left to itself, malloc was seen to keep up to twice what is alive beside the weights. With more room it does no harm.
-SLACK_FACTOR = 4
+# Generous bounds on what malloc keeps if left alone. Where there is that much room, it does no harm and saves time.
+SLACK_FACTOR = 4  # times the caches and activations
+SLACK_SHARE = 0.5  # of the weights, for the holes left while casting them
 PROBE_TOKENS = 2  # the second step is the first that reads a cache
 _CPU = torch.device("cpu")
 
@@ -83,7 +86,7 @@ def load_model(job: Job, path: Path, options: Mapping[str, Any], *, quiet: bool 
             cache = cache_for(files.files, job.model.config, plan.workload.quantize and (plan.workload.quantize, dtype))
             loaded = _Loader(job, skeleton, options, quiet).load(stored, target, cache)
     _set_generation_config(loaded.model, folder, plan, options)
-    if len(target.devices) > 1 and not type(loaded.model).__module__.startswith("transformers.models."):
+    if len(target.devices) > 1 and has_own_code(loaded.model):
         tokens = torch.zeros((1, PROBE_TOKENS), dtype=torch.long, device=home(loaded.model))
         lengths = {"min_new_tokens": PROBE_TOKENS, "max_new_tokens": PROBE_TOKENS}
         prove(loaded.model, target, lambda: loaded.model.generate(tokens, do_sample=False, **lengths))
@@ -102,19 +105,14 @@ class _Loader(NamedTuple):
         streams = any(place not in target.devices for place in target.device_map.values())
         if method:
             quantized.require_bitsandbytes()
-        if method and not streams:
+        if (method or "quantization_config" in self.options) and not streams:
             return Loaded(self._quantized_by_transformers(stored, target), None, target)
         if "quantization_config" in self.options:
             raise InputError(
                 "a `quantization_config` cannot be applied to weights that are streamed",
                 'use Settings(quantize="nf4") or "int8", or devices that hold the whole model',
             )
-        # transformers builds the model around placeholders that take no memory. So its options, dtypes and computed
-        # buffers are what they would be under `from_pretrained`, and the weights are read with nothing held twice.
-        marks = enumerate(self._distinct().items())  # unequal values, or it would tie what the files keep apart
-        model = self._built(
-            {name: torch.full((), at % 128).to(like.dtype).expand(like.shape) for at, (name, like) in marks}
-        )
+        model = self._built(dict(self._placeholders()))
         if method:
             stored = quantized.pack_blocks(model, stored, method, target.devices[target.main])
         weights = complete(model, with_extents(stored, {slot.name: slot.like.dtype for slot in slots(model)}), target)
@@ -131,6 +129,17 @@ class _Loader(NamedTuple):
             dispatch_model(model, dict(target.device_map), skip_keys=model._skip_keys_device_placement)
         model.hf_device_map = dict(target.device_map)
         return Loaded(model, streamer, target)
+
+    def _placeholders(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Tensors that take no memory, for transformers to build the model around.
+
+        So its options, dtypes and computed buffers are those of `from_pretrained`, and nothing is ever held twice.
+        """
+        kept = getattr(self.skeleton, "_get_dtype_plan", lambda dtype: {})(self.options["dtype"])  # some stay in fp32
+        for index, (name, like) in enumerate(self._distinct().items()):
+            dtype = next((kept[pattern] for pattern in kept if fnmatch(name, f"*{pattern}*")), like.dtype)
+            # Unequal values, or transformers would tie what the files keep apart.
+            yield name, torch.full((), index % torch.iinfo(torch.int8).max).to(dtype).expand(like.shape)
 
     def _distinct(self) -> dict[str, torch.Tensor]:
         """The skeleton's saved tensors, a tied one under its first name only."""
@@ -149,12 +158,11 @@ class _Loader(NamedTuple):
 
     def _quantized_by_transformers(self, stored: dict[str, StoredTensor], target: Target) -> Any:
         method = self.job.plan.workload.quantize
-        assert method
         state: dict[str, torch.Tensor] = {
             name: Deferred(Weight(stored[name], stored[name].shape, stored[name].dtype), _CPU)
             for name in self._distinct()
         }
-        settings = quantized.bitsandbytes_config(method, self.options["dtype"])
+        settings = method and quantized.bitsandbytes_config(method, self.options["dtype"])
         return self._built(state, device_map=dict(target.device_map), quantization_config=settings)
 
     def _with_untied_tables_on_disk(self, target: Target) -> Target:
@@ -166,8 +174,7 @@ class _Loader(NamedTuple):
         if table is head or not getattr(self.skeleton.config, "tie_word_embeddings", False):
             return target
         names = [name for name, each in self.skeleton.named_parameters(remove_duplicate=False) if each is table]
-        places = device_places(target.device_map, self.job.plan.cluster)
-        if self.job.prediction.devices[places.index(place_of(names[0], target.device_map))].spare_bytes >= table.nbytes:
+        if _memories(self.job)[place_of(names[0], target.device_map)].spare_bytes >= table.nbytes:
             return target
         on_disk: dict[str, Place] = {name.rpartition(".")[0]: "disk" for name in names}
         return target._replace(device_map={**target.device_map, **on_disk})
@@ -179,41 +186,34 @@ class _Loader(NamedTuple):
             for name, weight in weights.items()
             if isinstance(weight.source, Extent) and place_of(name, target.device_map) == "disk"
         }
-        places = device_places(self.job.prediction.placement.device_map, self.job.plan.cluster)  # type: ignore[union-attr]
-        ours = sum(
-            d.peak_bytes + d.reserve_bytes
-            for d, at in zip(self.job.prediction.devices, places, strict=True)
-            if at == "cpu"
-        )
-        return (
-            "mmap"
-            if sum(extent.stop - extent.offset for extent in extents) <= find_host().free_bytes - ours
-            else "direct"
-        )
+        ram = _memories(self.job).get("cpu")
+        free_bytes = find_host().free_bytes - (ram.peak_bytes + ram.reserve_bytes if ram else 0)
+        return "mmap" if sum(extent.stop - extent.offset for extent in extents) <= free_bytes else "direct"
+
+
+def _memories(job: Job) -> dict[Place, DeviceMemory]:
+    assert isinstance(job.plan, GenerationPlan)
+    return dict(zip(device_places(job.plan.device_map, job.plan.cluster), job.prediction.devices, strict=True))
 
 
 def _target(job: Job, plan: GenerationPlan) -> Target:
-    places = device_places(plan.device_map, plan.cluster)
+    places = _memories(job)
     main = main_place(plan.device_map, plan.cluster)
     gpus: dict[Place, torch.device] = {place: torch.device("cuda", place) for place in places if isinstance(place, int)}
     if gpus and not torch.cuda.is_available():
         raise InputError(
             "the plan uses a GPU, and this build of torch has no CUDA", "install one that has, or use --on cpu"
         )
-    rooms = {
-        place: memory.parts["temporaries"] + max(memory.spare_bytes, 0)
-        for place, memory in zip(places, job.prediction.devices, strict=True)
-    }
+    rooms = {place: memory.parts.get("temporaries", 0) + max(memory.spare_bytes, 0) for place, memory in places.items()}
     return Target(plan.device_map, gpus or {"cpu": _CPU}, main, rooms)
 
 
 def _is_tight(job: Job, plan: GenerationPlan) -> bool:
-    memories = dict(zip(device_places(plan.device_map, plan.cluster), job.prediction.devices, strict=True))
-    if (ram := memories.get("cpu")) is None:
+    if (ram := _memories(job).get("cpu")) is None:
         return False
-    return offloads(plan.device_map, plan.cluster) or ram.spare_bytes < SLACK_FACTOR * (
-        ram.peak_bytes - ram.parts["weights"]
-    )
+    weights = ram.parts["weights"]
+    slack_bytes = SLACK_FACTOR * (ram.peak_bytes - weights) + SLACK_SHARE * weights
+    return offloads(plan.device_map, plan.cluster) or ram.spare_bytes < slack_bytes
 
 
 def _attention(plan: GenerationPlan) -> str | None:

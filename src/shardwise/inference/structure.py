@@ -35,7 +35,7 @@ def find_blocks(model: nn.Module, block_class: str | None = None) -> list[str]:
     if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         apart = (run for run in runs if not _inside(run[0], chosen) and not _inside(chosen[0], run))
         chosen = chosen + next(apart, [])
-    return [name for name in modules if name in set(chosen)]
+    return list(filter(set(chosen).__contains__, modules))
 
 
 def weight_pieces(model: nn.Module, block_class: str | None = None) -> tuple[Piece, ...]:
@@ -54,6 +54,10 @@ def weight_pieces(model: nn.Module, block_class: str | None = None) -> tuple[Pie
         ),
     ]
     return tuple(piece for piece in pieces if piece.modules)
+
+
+def has_own_code(model: nn.Module) -> bool:
+    return not type(model).__module__.startswith("transformers.models.")
 
 
 def find_head(model: nn.Module, blocks: list[str]) -> str | None:

@@ -50,7 +50,7 @@ def generation_view(generation: Generation) -> RenderableType:
         return Text("Nothing was generated.")
     rate = format_figure(generation.runs[0].tokens_per_second)
     loaded = format_seconds(generation.load_seconds)
-    notes = [f"Resident memory rose {format_bytes(generation.resident_bytes)} above the imports."]
+    notes = [f"Resident memory rose {format_bytes(generation.resident_bytes)} above the imports.", *generation.notes]
     if generation.reading:
         notes.append(f"Weights on disk were {_READINGS[generation.reading]}.")
     if cut := sum(output.finish_reason == "length" for output in generation.outputs):
@@ -61,7 +61,7 @@ def generation_view(generation: Generation) -> RenderableType:
             f"Generated {tokens:,} token{'s' * (tokens != 1)} at {rate} a second, after {loaded} to load.", style="bold"
         ),
         beside(_rows(generation, generation.prediction)),
-        *(Text(note, style="dim") for note in (*notes, *generation.notes)),
+        *(Text(note, style="dim") for note in notes),
         machine_line(generation.machine),
     )
 
