@@ -20,7 +20,7 @@ BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
 PINS, TEST_REQUIREMENTS = ROOT / "requirements/pins.txt", ROOT / "requirements/test.txt"
 
 GPU_SECONDS = 8 * 60
-GPU_BENCHMARKS = ("gpu_memory.py", "trainer.py", "offload.py")
+GPU_BENCHMARKS = ("gpu_memory.py", "beside_trainer.py", "offload.py")
 
 
 def run(*command: object) -> None:
@@ -38,6 +38,7 @@ def install(task: str, *requirements: object) -> None:
     if not any(BIN.glob("pip*")):
         venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
     run(BIN / "python", "-m", "pip", "install", "--quiet", "--constraint", PINS, *requirements)
+    run(BIN / "python", "-m", "compileall", "-q", "src")  # pip does not, for an editable install
     stamp.touch()
 
 

@@ -51,6 +51,7 @@ _HOMES = {
     "read_plan": "api.plan_files",
     "trace": "api.tracing",
     "train": "api.training",
+    "write_html": "api.pages",
     "write_plan": "api.plan_files",
 }
 
@@ -97,6 +98,7 @@ __all__ = [
     "read_plan",
     "trace",
     "train",
+    "write_html",
     "write_plan",
 ]
 
@@ -109,6 +111,7 @@ if TYPE_CHECKING:
     from shardwise.api.layers import Linear2D, Linear2p5D, Linear3D
     from shardwise.api.loading import load
     from shardwise.api.measuring import measure
+    from shardwise.api.pages import write_html
     from shardwise.api.parallel import launch, parallelize, pipeline
     from shardwise.api.plan_files import read_plan, write_plan
     from shardwise.api.planning import estimate, plan

@@ -68,7 +68,9 @@ def _override(text: str) -> tuple[str, Any]:
 
 def _model(name: str, revision: str | None, overrides: tuple[str, ...], trust_remote_code: bool) -> ModelRef:
     changes = dict(map(_override, overrides))
-    return ModelRef(name=name, revision=revision, overrides=changes, trust_remote_code=trust_remote_code)
+    model = ModelRef(name=name, revision=revision, overrides=changes, trust_remote_code=trust_remote_code)
+    click.get_current_context().meta["model"] = model  # for the charts of `--html`
+    return model
 
 
 def _complete_model(ctx: click.Context, param: click.Parameter, start: str) -> list[Any]:

@@ -63,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     args = list(sys.argv[1:] if argv is None else argv)
     try:
-        return int(cli.main(args, prog_name="shardwise", standalone_mode=False) or 0)
+        return int(cli.main(args, prog_name="shardwise", obj=tuple(args), standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message())
         return 0

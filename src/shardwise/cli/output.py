@@ -1,5 +1,6 @@
 """Where a command's result goes: the terminal, JSON, or a page."""
 
+import shlex
 from typing import Any
 
 import click
@@ -18,9 +19,7 @@ class Output(Record, frozen=True, kw_only=True):
     def emit(self, result: Any) -> None:
         emit(result, as_json=self.as_json)
         if self.html:
-            from shardwise.report.page import write_page
-
-            write_page(self.html, result)
+            _write_page(self.html, result)
 
 
 def emit(result: Any, *, as_json: bool) -> None:
@@ -31,6 +30,15 @@ def emit(result: Any, *, as_json: bool) -> None:
         from shardwise.report.terminal import show
 
         show(result)
+
+
+def _write_page(path: str, result: Any) -> None:
+    from shardwise.api.pages import write_html
+    from shardwise.report.progress import say
+
+    context = click.get_current_context()
+    write_html(path, result, model=context.meta.get("model"), command=shlex.join(["shardwise", *context.obj]))
+    say(f"Wrote {path}")
 
 
 def _output(as_json: bool, html: str | None = None) -> Output:

@@ -11,6 +11,11 @@ from shardwise.spec.shape import Experts, Shape
 from shardwise.spec.units import format_bytes
 from shardwise.spec.workload import Lora, Workload
 
+_NOT_MODELLED = {
+    "train": "Not modelled: FP8 training, context or expert parallelism, optimizer offload",
+    "other": "Not modelled: serving engines with paged or quantized caches",
+}
+
 
 def check_targets(shape: Shape, lora: Lora | None) -> None:
     """A LoRA target that matches nothing would silently train less."""
@@ -44,7 +49,7 @@ def memory_assumptions(shape: Shape, workload: Workload, kind: DeviceKind) -> li
     if workload.kernels == "fused":
         notes.append("Fused kernels, as Megatron-LM or nanotron run them")
     if kind == "gpu":
-        notes.append("Not modelled: FP8 training, context or expert parallelism, optimizer offload, paged caches")
+        notes.append(_NOT_MODELLED["train" if workload.task == "train" else "other"])
     return notes
 
 

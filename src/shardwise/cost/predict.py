@@ -18,13 +18,19 @@ from shardwise.spec.workload import Workload
 
 
 def predict_training(model: Model, workload: Workload, layout: Layout, cluster: Cluster) -> Prediction:
-    shape, device = _shape(model, workload), _smallest(cluster)
+    shape, device = _shape(model, workload), smallest_device(cluster)
     profile = training_profile(shape, workload, layout, device.kind)
-    devices = tuple(Rank.of(profile, workload, layout, device.kind, rank).memory(device) for rank in range(layout.pp))
+    devices = training_devices(shape, workload, layout, cluster)
     prediction = _prediction(
         model, workload, cluster, devices, sharding_assumptions(shape, workload, layout, device.kind)
     )
     return with_time(prediction.replace(layout=layout), training_time(profile, workload, layout, cluster))
+
+
+def training_devices(shape: Shape, workload: Workload, layout: Layout, cluster: Cluster) -> tuple[DeviceMemory, ...]:
+    device = smallest_device(cluster)
+    profile = training_profile(shape, workload, layout, device.kind)
+    return tuple(Rank.of(profile, workload, layout, device.kind, rank).memory(device) for rank in range(layout.pp))
 
 
 def predict_inference(model: Model, workload: Workload, placement: Placement, cluster: Cluster) -> Prediction:
@@ -92,7 +98,7 @@ def _shape(model: Model, workload: Workload) -> Shape:
     return model.shape
 
 
-def _smallest(cluster: Cluster) -> Device:
+def smallest_device(cluster: Cluster) -> Device:
     """Ranks do equal work, so the device with the least room decides."""
     devices = (group.device for group in cluster.groups if group.device.kind == cluster.compute_kind)
     return min(devices, key=lambda device: device.capacity_bytes - device.reserve_bytes)
@@ -101,7 +107,7 @@ def _smallest(cluster: Cluster) -> Device:
 def _only_device(placement: Placement, cluster: Cluster) -> Device | None:
     """The device that holds the whole model, or a tensor-parallel slice of the whole, if there is one."""
     if placement.tp > 1:
-        return _smallest(cluster)
+        return smallest_device(cluster)
     places = set(placement.device_map.values())
     if len(places) > 1 or any(offload.is_streamed(place, cluster) for place in places):
         return None

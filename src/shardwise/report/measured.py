@@ -51,11 +51,11 @@ def machine_line(machine: Machine) -> Text:
     return Text(f"On {', '.join(map(str, facts))}." if facts else "", style="dim")
 
 
-def _peaks(runs: Sequence[Run]) -> list[int]:
+def highest_peaks(runs: Sequence[Run]) -> list[int]:
     return [max(peaks) for peaks in zip(*(run.peak_bytes for run in runs), strict=False)]
 
 
-def _expected(prediction: Prediction | None, count: int) -> list[DeviceMemory | None]:
+def expected_devices(prediction: Prediction | None, count: int) -> list[DeviceMemory | None]:
     """The prediction for each measured rank or device."""
     devices: list[DeviceMemory | None] = list(prediction.devices) if prediction else []
     if prediction and len(devices) < count:
@@ -65,18 +65,18 @@ def _expected(prediction: Prediction | None, count: int) -> list[DeviceMemory | 
 
 def _headline(prediction: Prediction | None, runs: Sequence[Run]) -> Text:
     rate = f"{format_figure(statistics.median(run.tokens_per_second for run in runs))} tokens/s"
-    if not (peaks := _peaks(runs)):
+    if not (peaks := highest_peaks(runs)):
         return Text(f"Measured {rate}.", style="bold")
     rank = peaks.index(max(peaks))
-    device = _expected(prediction, len(peaks))[rank]
+    device = expected_devices(prediction, len(peaks))[rank]
     aside = f" ({format_bytes(device.peak_bytes)} predicted)" if device else ""
     return Text(f"Measured a peak of {format_bytes(peaks[rank])}{aside}, at {rate}.", style="bold")
 
 
 def _memory_rows(prediction: Prediction | None, runs: Sequence[Run]) -> Iterator[Row]:
-    peaks = _peaks(runs)
+    peaks = highest_peaks(runs)
     shown = None
-    for rank, (peak, device) in enumerate(zip(peaks, _expected(prediction, len(peaks)), strict=True)):
+    for rank, (peak, device) in enumerate(zip(peaks, expected_devices(prediction, len(peaks)), strict=True)):
         placed = device is not None and prediction is not None and prediction.placement is not None
         name = device.name if device and placed else f"rank {rank}"
         label = Text("Peak memory" + (f", {name}" if len(peaks) > 1 else ""), style="bold")

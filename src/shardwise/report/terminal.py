@@ -1,5 +1,6 @@
 """Finds the view of a record, and prints it."""
 
+import io
 from importlib import import_module
 from typing import Any
 
@@ -43,6 +44,27 @@ def view(record: Any) -> RenderableType:
     )
     rendered: RenderableType = getattr(import_module(f"shardwise.report.{module}"), function)(record)
     return rendered
+
+
+def has_view(record: Any) -> bool:
+    return any(cls.__name__ in VIEWS for cls in type(record).__mro__)
+
+
+def _recorded(record: Any) -> Console:
+    made = Console(
+        file=io.StringIO(), record=True, width=WIDTH, markup=False, highlight=False, emoji=False, force_jupyter=False
+    )
+    made.print(view(record))
+    return made
+
+
+def plain_text(record: Any) -> str:
+    return "\n".join(line.rstrip() for line in _recorded(record).export_text().splitlines())
+
+
+def notebook_html(record: Any) -> str:
+    frame = '<pre style="font-family:ui-monospace,monospace;line-height:1.25;white-space:pre">{code}</pre>'
+    return _recorded(record).export_html(inline_styles=True, code_format=frame)
 
 
 def show(record: Any, *, stderr: bool = False) -> None:

@@ -1,0 +1,104 @@
+"""Puts the page together. The verdict comes first."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from jinja2 import Environment, StrictUndefined
+from plotly.offline import get_plotlyjs
+
+from shardwise import __version__
+from shardwise.report import phrases
+from shardwise.report.answer import speed_change
+from shardwise.report.page.charts import Chart
+from shardwise.report.page.measured import measured_charts, mode_charts
+from shardwise.report.page.memory import memory_charts
+from shardwise.report.page.speed import layouts_chart, schedule_chart, time_chart
+from shardwise.report.terminal import plain_text
+from shardwise.spec.bench import TpResult
+from shardwise.spec.errors import InputError
+from shardwise.spec.measurement import Measurement
+from shardwise.spec.pictures import Pictures
+from shardwise.spec.plan import PlanResult
+from shardwise.spec.prediction import Overview, Prediction
+from shardwise.spec.record import Record
+from shardwise.spec.units import format_bytes
+
+
+class Section(NamedTuple):
+    headline: str
+    tone: str = "plain"  # or "good", "bad"
+    subtitle: str = ""
+    facts: Sequence[tuple[str, str]] = ()
+    fixes: Sequence[tuple[str, str, str]] = ()
+    figures: str = ""  # as the terminal shows them
+    charts: Sequence[Chart] = ()
+    assumptions: Sequence[str] = ()
+
+
+def predictions_in(result: Record) -> list[Prediction]:
+    if isinstance(result, Overview):
+        return [result.generate, result.train]
+    if isinstance(result, PlanResult | Measurement):
+        return [result.prediction] if result.prediction else []
+    if isinstance(result, Prediction | TpResult):
+        return [result] if isinstance(result, Prediction) else []
+    raise InputError(f"there is no page for a {type(result).__name__}", "give an estimate, a plan or a measurement")
+
+
+def page(result: Record, pictures: Sequence[Pictures], command: str) -> str:
+    """`pictures` go with `predictions_in(result)`."""
+    sections = [
+        _predicted(prediction, drawn, result)
+        for prediction, drawn in zip(predictions_in(result), pictures, strict=True)
+    ]
+    if isinstance(result, Measurement | TpResult):
+        headline, _, figures = plain_text(result).partition("\n\n")
+        charts = mode_charts(result) if isinstance(result, TpResult) else measured_charts(result)
+        sections.insert(0, Section(" ".join(headline.split()), figures=figures, charts=list(charts)))
+    template = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    ).from_string(Path(__file__).with_name("page.html.j2").read_text(encoding="utf-8"))
+    return template.render(
+        sections=sections,
+        lead=sections if isinstance(result, Overview) else sections[:1],
+        figures=[chart.figure for section in sections for chart in section.charts],
+        command=command,
+        version=__version__,
+        plotly=get_plotlyjs(),
+    )
+
+
+def _predicted(prediction: Prediction, pictures: Pictures, result: Record) -> Section:
+    charts = list(memory_charts(prediction, pictures))
+    if isinstance(result, PlanResult) and (layouts := layouts_chart(result)):
+        charts.append(layouts)
+    if prediction.layout and pictures.schedule:
+        charts.append(schedule_chart(prediction.layout, pictures.schedule))
+    if prediction.timing:
+        charts.append(time_chart(prediction.timing))
+    facts = {
+        "Set-up": phrases.describe_setup(prediction),
+        "Time": phrases.speed_words(prediction) + " if it fitted" * bool(prediction.timing and not prediction.fits),
+        "Cost": phrases.bill_words(prediction.bill, prediction) if prediction.bill else "",
+        "Room for": phrases.limit_words(prediction),
+        "Smallest set-ups": ", ".join(option.on for option in prediction.options[:8]),
+        "Warning": " ".join(prediction.warnings),
+    }
+    subject = {"train": "training", "generate": "generation"}.get(prediction.workload.task, "inference")
+    return Section(
+        headline=phrases.verdict(prediction, subject if isinstance(result, Overview) else ""),
+        tone="good" if prediction.fits else "bad",
+        subtitle=f"{phrases.model_words(prediction)}: {phrases.task_words(prediction)}",
+        facts=[(name, words) for name, words in facts.items() if words],
+        fixes=[
+            (
+                fix.flags,
+                format_bytes(fix.peak_bytes),
+                speed_change(fix, prediction) + ", alters result" * fix.changes_result,
+            )
+            for fix in prediction.fixes
+        ],
+        charts=charts,
+        assumptions=prediction.assumptions,
+    )

@@ -1,0 +1,164 @@
+"""Charts of predicted memory."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from shardwise.report import phrases
+from shardwise.report.page import charts
+from shardwise.report.page.charts import INK, Chart, Figure, bars, figure, rows_axis, rows_height, text, titled
+from shardwise.spec.pictures import FitMap, Pictures
+from shardwise.spec.prediction import PARTS, Moment, Prediction
+from shardwise.spec.units import byte_unit, format_bytes
+
+_COLOURS = dict(
+    zip(
+        PARTS, (charts.BLUE, charts.SKY, charts.GREEN, charts.ORANGE, charts.RED, charts.PINK, charts.GREY), strict=True
+    )
+)
+_FITS, _FAILS = "#bfe5d6", "#f6d3bd"
+_DIVIDER = {"color": "rgba(0,0,0,0.25)", "width": 1}
+_MOST_DIVIDED = 6  # phases; a pipeline alternates too often to mark each change
+_NEAR = 4  # a limit further off than this many times the peak would flatten the chart
+
+
+def memory_charts(prediction: Prediction, pictures: Pictures) -> Iterator[Chart]:
+    if pictures.timeline:
+        yield _through_a_step(prediction, pictures.timeline)
+    yield _devices(prediction)
+    if pictures.homes:
+        yield _homes(pictures.homes)
+    if pictures.fit_map:
+        yield _fit_map(prediction, pictures.fit_map)
+
+
+def _label(part: str) -> str:
+    return "KV cache" if part == "cache" else part
+
+
+def _through_a_step(prediction: Prediction, moments: tuple[Moment, ...]) -> Chart:
+    usable, totals = phrases.usable_bytes(prediction.tightest), [sum(moment.parts.values()) for moment in moments]
+    peak = max(totals)
+    unit, size = byte_unit(peak)
+    traces: list[Figure] = [
+        {
+            "name": _label(part),
+            "y": [round(moment.parts[part] / size, 3) for moment in moments],
+            "stackgroup": "parts",
+            "line": {"width": 0},
+            "fillcolor": colour,
+            "hovertemplate": f"%{{y:.2f}} {unit}",
+        }
+        for part, colour in _COLOURS.items()
+        if any(moment.parts[part] for moment in moments)
+    ]
+    at = totals.index(peak)
+    side = 1 if at < len(totals) / 2 else -1
+    notes = [{"x": at, "y": peak / size, "text": f"peak {format_bytes(peak)}", "ax": 70 * side, "ay": -8}]
+    lines: list[Figure] = []
+    is_near = usable < _NEAR * peak
+    if is_near:
+        level = {"y0": usable / size, "y1": usable / size}
+        lines.append(
+            {"type": "line", "xref": "paper", "x0": 0, "x1": 1, **level, "line": {"color": INK, "dash": "dash"}}
+        )
+        place = {"xref": "paper", "x": int(side > 0), "y": usable / size, "yanchor": "bottom", "showarrow": False}
+        notes.append(place | {"text": f"{format_bytes(usable)} usable", "bgcolor": "rgba(255,255,255,0.8)"})
+    runs = [
+        (phase, [index for index, _ in run]) for phase, run in groupby(enumerate(moments), lambda pair: pair[1].phase)
+    ]
+    named = [(phase, run) for phase, run in runs if len(run) > len(moments) / 8 or len(runs) <= 3]
+    ticks = {"tickvals": [(run[0] + run[-1]) / 2 for _, run in named], "ticktext": [phase for phase, _ in named]}
+    for _, run in runs[1:] if len(runs) <= _MOST_DIVIDED else ():
+        lines.append({"type": "line", "yref": "paper", "x0": run[0], "x1": run[0], "y0": 0, "y1": 1, "line": _DIVIDER})
+    top = max(peak, usable * is_near) * 1.15 / size
+    caption = "Layer by layer, not to scale in time, on the fullest device."
+    return Chart(
+        "Memory through one step",
+        caption + ("" if is_near else f" It has {format_bytes(usable)} usable, far above this chart."),
+        figure(
+            traces,
+            x=ticks | {"showgrid": False, "tickangle": 0},
+            y=titled(unit, range=[0, top]),
+            height=380,
+            annotations=notes,
+            shapes=lines,
+            hovermode="x",
+        ),
+    )
+
+
+def _devices(prediction: Prediction) -> Chart:
+    devices = prediction.devices
+    is_pipeline = prediction.layout is not None and len(devices) > 1
+    labels = [
+        f"rank {i}" if is_pipeline else text(f"{i}: " * (len(devices) > 1) + d.name) for i, d in enumerate(devices)
+    ]
+    fullest = max(device.peak_bytes for device in devices)
+    unit, size = byte_unit(fullest)
+    traces = [
+        bars(_label(part), labels, [device.parts.get(part, 0) / size for device in devices], colour)
+        | {"hovertemplate": f"%{{x:.2f}} {unit}"}
+        for part, colour in _COLOURS.items()
+        if any(device.parts.get(part) for device in devices)
+    ]
+    limits = {label: phrases.usable_bytes(device) for label, device in zip(labels, devices, strict=True)}
+    if near := {label: limit / size for label, limit in limits.items() if limit < _NEAR * fullest}:
+        marker = {"symbol": "line-ns", "size": 26, "line": {"width": 3, "color": INK}}
+        traces.append({"name": "usable", "mode": "markers", "y": [*near], "x": [*near.values()], "marker": marker})
+    made = figure(traces, x=titled(unit, rangemode="tozero"), y=rows_axis(), height=rows_height(len(devices), 40))
+    made["layout"] |= {"barmode": "stack", "showlegend": True}
+    return Chart("The peak on each device", "What is alive at each device's own highest point.", made)
+
+
+def _homes(homes: tuple[str, ...]) -> Chart:
+    runs = [(home, [index for index, _ in run]) for home, run in groupby(enumerate(homes), lambda pair: pair[1])]
+    colours = {home: charts.SERIES[index % 4] for index, home in enumerate(dict.fromkeys(homes))}
+    trace = bars(
+        "blocks",
+        [home for home, _ in runs],
+        [len(run) for _, run in runs],
+        INK,
+        base=[run[0] for _, run in runs],
+        text=[f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for _, run in runs],
+        hoverinfo="y+text",
+        insidetextanchor="middle",
+        textangle=0,
+        marker={"color": [colours[home] for home, _ in runs]},
+    )
+    made = figure([trace], x=titled("block"), y=rows_axis(), height=rows_height(len(colours)) - 40, barmode="overlay")
+    return Chart("Which blocks sit where", f"The model's {len(homes)} blocks, in the order that they run.", made)
+
+
+def _fit_map(prediction: Prediction, found: FitMap) -> Chart:
+    split = prediction.layout or prediction.placement
+    assert split
+    column, row = found.lengths.index(prediction.workload.seq), found.batches.index(split.batch)
+    trace = {
+        "type": "heatmap",
+        "x": [f"{length // 1024}k" if length % 1024 == 0 else str(length) for length in found.lengths],
+        "y": [str(batch) for batch in found.batches],
+        "z": [[int(share > 1) for share in shares] for shares in found.shares],
+        "text": [[_share_words(share) for share in shares] for shares in found.shares],
+        "texttemplate": "%{text}",
+        "textfont": {"color": INK, "size": 11},
+        "colorscale": [[0, _FITS], [1, _FAILS]],
+        "zmin": 0,
+        "zmax": 1,
+        "showscale": False,
+        "xgap": 2,
+        "ygap": 2,
+        "hoverinfo": "skip",
+    }
+    asked = {"type": "rect", "x0": column - 0.5, "x1": column + 0.5, "y0": row - 0.5, "y1": row + 0.5}
+    axis = {"type": "category", "showgrid": False}
+    return Chart(
+        "What else fits",
+        "The peak as a share of usable memory, with all else as it is. Green fits; the frame is what was asked.",
+        figure(
+            [trace], x=titled("length", **axis), y=titled("batch", **axis), shapes=[asked | {"line": {"color": INK}}]
+        ),
+    )
+
+
+def _share_words(share: float) -> str:
+    return f"{share:.0%}" if share <= 1 else f"{share:.1f}×" if 1.1 <= share < 10 else f"{share:.{2 * (share < 10)}f}×"
