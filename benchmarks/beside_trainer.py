@@ -105,6 +105,8 @@ def run_shardwise(case: Case, *, compile: bool = False, **fixed: object) -> Figu
             settings=shardwise.Settings(seq=case.seq, global_batch=case.batch, **fixed),
             on=shardwise.Hardware(on="cpu") if case.device == "cpu" else shardwise.Hardware(num_gpus=1),
         )
+    if not result.finished:
+        raise KeyboardInterrupt
     [run] = result.runs
     remark = describe_setup(result.prediction) + (f"; MFU {result.mfu:.1%}" if result.mfu else "")
     return Figures(list(run.samples_seconds), run.peak_bytes[0], peak_rss(), remark)
@@ -124,6 +126,7 @@ def main() -> None:
             contenders["shardwise --compile"] = partial(run_shardwise, compile=True)
     else:
         case = Case("smollm2-135m", batch=2, seq=128 if args.quick else 1024, steps=3, device="cpu")
+        contenders["shardwise, lean"] = partial(run_shardwise, batch=1, loss="chunked")
     case = replace(case, steps=args.steps or case.steps)
 
     turns: dict[str, list[Figures]] = {name: [] for name in contenders}

@@ -1,6 +1,18 @@
 import pytest
+import torch
 
 from tests.training.runs import train_args, write_inputs
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """The same sums in every process, and no threads that spin against each other on a busy machine."""
+    threads = torch.get_num_threads()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        torch.set_num_threads(1)
+        yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import signal
@@ -17,7 +18,6 @@ from tests import tiny
 from tests.training.runs import COMMAND, SEQ, log_of, same_weights, saved_steps, train_args
 
 ROOT = Path(__file__).parents[2]
-FIXTURES = Path(__file__).parent / "fixtures"
 SMALL = f"--on cpu --seq {SEQ} --global-batch 4 --lr 1e-3"
 
 
@@ -191,8 +191,6 @@ def test_a_signal_saves_and_exits_and_a_live_run_is_locked(train, inputs, tmp_pa
 
 
 def test_two_torchrun_nodes_resume_a_run_of_one_rank(inputs, stopped, six_losses, tmp_path):
-    import json
-
     out = stopped(tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -119,7 +119,7 @@ def test_a_run_that_diverges_stops_and_saves_nothing_that_is_not_finite(train, t
     assert "the run is stopped" in failed.err
     assert saved_steps(tmp_path) in ([], [1])
     for folder in tmp_path.glob("step-*"):
-        assert all(tensor.read().isfinite().all() for name, tensor in Step(folder).tensors.items())
+        assert all(tensor.read().isfinite().all() for tensor in Step(folder).tensors.values())
     assert not (tmp_path / "model.safetensors").exists()
 
 

@@ -24,7 +24,7 @@ def step_line(entry: StepLog, steps: int, *, width: int | None = None) -> str:
         f"loss {entry.loss:.3f}",
         f"ppl {_figure(entry.perplexity)}",
         "overflow, skipped" if entry.grad_norm is None else f"norm {_figure(entry.grad_norm)}",
-        entry.loss_scale is not None and f"scale {entry.loss_scale:g}",
+        entry.loss_scale is not None and f"scale {entry.loss_scale:.10g}",
     ]
     speed = [
         f"{entry.step_seconds * 1e3:,.0f} ms",
@@ -88,9 +88,10 @@ def training_view(result: TrainResult) -> RenderableType:
         parts.append(Text(f"Validation: {_quality(last)}{aside}."))
     if result.runs:
         parts += [Text(), comparison(result.prediction, result.runs), *_speed_notes(result)]
-    parts += [Text(), *(Text(note, style="yellow") for note in result.notes)]
+    parts += [Text(), *(Text(f"Note: {note.removesuffix('.')}.", style="yellow") for note in result.notes)]
     if result.finished:
-        parts.append(Text(f"The model is in {result.out}, with its checkpoints and logs."))
+        what = "adapters are" if result.prediction and result.prediction.workload.lora else "model is"
+        parts.append(Text(f"The {what} in {result.out}, beside the checkpoints and logs."))
     else:
         parts.append(Text(f"Saved {result.checkpoint}. To carry on, run the same command with --resume."))
     return Group(*parts, machine_line(result.machine))

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import torch
 
-from shardwise.parallel.launch import Rank, Ranks, launch, torchrun_world
-from shardwise.spec.errors import ShardwiseError
+from shardwise.parallel.launch import Rank, Ranks, is_main, launch, torchrun_world
+from shardwise.spec.errors import DoesNotFitError, ShardwiseError
 
 Result = TypeVar("Result")
 
@@ -27,6 +27,8 @@ def on_lead(function: Callable[[], Result]) -> Result:
     # This starts the process group before there is a plan. One that can serve GPUs serves CPU ranks too.
     gpus = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     outcome = launch(attempt, ranks=Ranks(count=world[1], kind="gpu" if gpus else "cpu"))[0]
+    if isinstance(outcome, DoesNotFitError) and not is_main():
+        outcome.answer = None  # one rank prints the figures
     if isinstance(outcome, ShardwiseError):
         raise outcome
     return outcome  # type: ignore[return-value]  # None only on the other ranks

@@ -1,5 +1,6 @@
 """What each rank does: step, validate, save, and stop when asked to or when the loss is no longer finite."""
 
+import dataclasses
 import math
 from pathlib import Path
 
@@ -120,8 +121,8 @@ class _Loop:
     def _assets(self) -> dict[str, bytes]:
         if (lora := self.engine.lora_config) is None:
             return self.task.assets
-        lora.base_model_name_or_path, lora.revision = self.task.base_model, self.task.setup.model.revision
-        return self.task.assets | model_assets(lora)
+        base = {"base_model_name_or_path": self.task.base_model, "revision": self.task.setup.model.revision}
+        return self.task.assets | model_assets(dataclasses.replace(lora, task_type="CAUSAL_LM", **base))
 
     def _step(self, step: int) -> None:
         started = now(self.rank.device)

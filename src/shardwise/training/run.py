@@ -19,7 +19,6 @@ from shardwise.spec.measurement import Run
 from shardwise.spec.plan import Job, TrainingPlan
 from shardwise.spec.record import Record
 from shardwise.spec.training import Recipe, RunState, TrainOptions, TrainResult, Validation, as_names
-from shardwise.spec.units import format_figure
 from shardwise.training.events import Saving, Stepped
 from shardwise.training.inputs import Inputs, weights_digest
 from shardwise.training.journal import open_journal
@@ -146,8 +145,8 @@ def _announce(request: Request, recipe: Recipe, samples: int) -> None:
         say(f"Resuming from {request.resumed.path}")
     say(f"Set-up: {describe_setup(request.job.prediction)}")
     epochs = recipe.steps * plan.global_batch / samples
-    say(f"Data: {samples:,} samples of {plan.workload.seq:,} tokens, {plan.global_batch:,} a step")
-    say(f"Steps: {recipe.steps:,} ({format_figure(epochs)} epochs) at a learning rate of {recipe.lr:g}")
+    say(f"Samples: {samples:,} of {plan.workload.seq:,} tokens, {plan.global_batch:,} a step")
+    say(f"Steps: {recipe.steps:,} ({epochs:,.2f} epochs) at a learning rate of {recipe.lr:g}")
 
 
 def _train(request: Request, task: Task) -> list[Outcome]:
