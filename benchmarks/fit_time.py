@@ -17,6 +17,7 @@ from collections.abc import Callable
 import numpy as np
 from published_runs import Run, print_scores, read_runs, reference_folder
 from scipy.optimize import least_squares
+from scipy.special import softmax
 
 from shardwise import Hardware, Settings
 from shardwise.cost.profile import training_profile
@@ -34,6 +35,7 @@ TYPICAL_ERROR = 0.05  # log errors beyond this count less and less, so outliers 
 PRIOR_WEIGHT = 0.03
 CONTENDER_SHARE = 0.7  # of a group's best speed: the layouts whose order matters to a plan
 ORDER_WEIGHT = 2  # of errors relative to the other contenders, which decide a pick, over absolute ones
+PICK_SOFTNESS = 0.02
 LIMITS = {"_share": 1, "_exposed": 1, "_overlap": 0.9}  # collectives always take some cores and bandwidth from compute
 ALL_REDUCE_NETWORK = "3200Gbit/s"  # of the measured B200 nodes
 LEAST_ALL_REDUCE_BYTES = 2**17  # the two smaller payloads between nodes took ten times as long as larger ones
@@ -78,6 +80,11 @@ def solve(entries: dict, values: dict, target: str, errors: Callable[[Constants]
 def robust(errors: np.ndarray) -> np.ndarray:
     """Residuals whose squares grow like the errors' absolute values."""
     return errors / (1 + (errors / TYPICAL_ERROR) ** 2) ** 0.25
+
+
+def regret(predicted: np.ndarray, measured: np.ndarray) -> float:
+    """The speed lost by trusting the prediction, from log speeds. A soft choice, so that it has a slope."""
+    return float(softmax(predicted / PICK_SOFTNESS) @ (measured.max() - measured))
 
 
 def fit_all_reduce(entries: dict, values: dict) -> dict:
@@ -127,7 +134,8 @@ def fit_runs(entries: dict, values: dict, cases: list[tuple[Run, Predictor]]) ->
     def errors(known: Constants) -> np.ndarray:
         logs = np.log([predict(known) for _, predict in cases]) - measured
         orders = [ORDER_WEIGHT * robust(logs[rows] - logs[rows].mean()) * weights[rows] for rows in contenders.values()]
-        return np.concatenate([(robust(logs) * weights)[timed], *orders])
+        regrets = [regret(logs[rows] + measured[rows], measured[rows]) for rows in contenders.values()]
+        return np.concatenate([(robust(logs) * weights)[timed], *orders, np.sqrt(TYPICAL_ERROR * np.array(regrets))])
 
     return solve(entries, values, "runs", errors)
 

@@ -45,7 +45,6 @@ class Worker(NamedTuple):
     collective_host_seconds: float
     resplit_seconds: float  # the host's, for a gather or scatter of sequence parallelism
     pass_host_seconds: float
-    host_factor: float  # the slowest host among the peers, over a typical one
     sharpness: float  # 1 where the host does the arithmetic too, and the two times add
 
     def work(self, kernels: Iterable[tuple[Kernel, int]]) -> Work:
@@ -66,7 +65,7 @@ class Worker(NamedTuple):
                 host += launches * (
                     self.collective_host_seconds if kernel.kind == "all_reduce" else self.resplit_seconds
                 )
-        return Work(compute, memory, collectives * self.exposed_share, host * self.host_factor)
+        return Work(compute, memory, collectives * self.exposed_share, host)
 
     def overlapped(self, work: Work) -> Work:
         """The wall time, shared out by what each cause would save at the margin.
@@ -102,7 +101,6 @@ def worker_of(device: Device, cluster: Cluster, kind: Kind, known: Constants) ->
         collective_host_seconds=collective * on_gpu,
         resplit_seconds=known.of("host_resplit_seconds", kind.style, default=collective) * on_gpu,
         pass_host_seconds=known["host_pass_seconds"] * on_gpu,
-        host_factor=1 + known["host_skew"] * (kind.tp - 1) * on_gpu,
         sharpness=sharpness if on_gpu else 1.0,
     )
 
