@@ -41,8 +41,13 @@ def local_tensors(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
                 yield from local_tensors(inner)
     elif tensor.is_sparse:
         yield from (tensor._indices(), tensor._values())
-    elif tensor.layout == torch.strided:
+    elif tensor.layout == torch.strided and not _is_wrapper(tensor):
         yield tensor
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    """Such a subclass has no data of its own. Any that it holds is in its attributes."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def held_tensors(*roots: object) -> Iterator[torch.Tensor]:

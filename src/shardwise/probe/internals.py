@@ -47,6 +47,11 @@ def in_backward() -> bool:
     return torch._C._current_autograd_node() is not None
 
 
+def is_faking() -> bool:
+    """Whether other code has entered a `FakeTensorMode`, as DTensor does to work out whole shapes."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def schema_of(op: Op) -> torch.FunctionSchema:
     return op._schema
 

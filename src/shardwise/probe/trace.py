@@ -18,7 +18,6 @@ from shardwise.probe.passes import transformers_quiet
 from shardwise.probe.traced_inference import Request, trace_request
 from shardwise.probe.traced_module import Example, trace_example
 from shardwise.probe.traced_training import Step, trace_step, traced_micro_batches
-from shardwise.search.defaults import length_limit
 from shardwise.spec.documents import to_json
 from shardwise.spec.errors import InputError, RunError, ShardwiseError
 from shardwise.spec.hardware import Cluster, Device, DeviceKind
@@ -125,7 +124,8 @@ def _traced(model: Model, run: Run, trace: Callable[[Model, Run], Figures]) -> F
             with _explained(f"this {model.id.model_type} model"), transformers_quiet():
                 _traces[key] = trace(model, run)
         except RunError as error:
-            if (limit := length_limit(model)) and (length := run.workload.seq + run.workload.new_tokens) > limit:
+            limit = getattr(transformers_config(model).get_text_config(), "max_position_embeddings", None)
+            if limit and (length := run.workload.seq + run.workload.new_tokens) > limit:
                 message = f"{length:,} tokens are past the model's limit of {limit:,}, and it fails on them"
                 raise InputError(
                     message, f"use a --seq of at most {max(limit - run.workload.new_tokens, 1)}"

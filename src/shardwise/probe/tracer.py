@@ -68,7 +68,8 @@ class Tracer(internals.Interceptor):
 
     def __torch_dispatch__(self, func: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         if types and any(cls not in _PLAIN for cls in types):
-            return NotImplemented  # a DTensor turns the call into local ones, which come back here
+            # A DTensor turns the call into local ones, which come back here.
+            return func(*args, **kwargs or {}) if internals.is_faking() else NotImplemented
         self.operators += 1
         if self._doubtful:
             self._settle()
@@ -105,7 +106,9 @@ class Tracer(internals.Interceptor):
     def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         tensors: list[torch.Tensor] = []
         key = op, signature(args[:3] if op is _SELECT_BACKWARD else args, tensors)
-        if (target.type == "meta") if (target := kwargs.get("device")) else (tensors and tensors[0].is_meta):
+        target = kwargs.get("device")
+        on_meta = target.type == "meta" if target else bool(tensors) and tensors[0].is_meta
+        if on_meta or (not tensors and internals.is_faking()):
             return op(*args, **kwargs)
         whole_key = key, tuple(kwargs), signature(tuple(kwargs.values()), tensors), self.kind, torch.get_default_dtype()
         if (effect := _EFFECTS.get(whole_key)) is None:
