@@ -14,6 +14,7 @@ from shardwise.parallel.batches import Batch
 from shardwise.parallel.build import Setup, build_engine
 from shardwise.parallel.launch import Ranks, launch
 from shardwise.spec.engine import Tuning
+from shardwise.spec.errors import ShardwiseError
 from shardwise.spec.layout import Layout
 from shardwise.spec.workload import Workload
 from tests.tiny import TINY_LLAMA, build
@@ -137,22 +138,34 @@ def drive(engine, steps, rows=ROWS):
 
 
 def _drive_all(rank, jobs):
-    traces = {}
     for name, (setup, steps, rows) in jobs.items():
-        try:
-            traces[name] = drive(build_engine(setup, rank.device), steps, rows)
-        except Exception as error:
-            raise RuntimeError(f"in the case {name!r}: {error}") from error
-    return traces
+        rank.emit((name, rank.index, drive(build_engine(setup, rank.device), steps, rows)))
+        rank.should_stop()  # a barrier, so that a failure is laid to the right case
+
+
+class Traces(dict):
+    def __getitem__(self, name):
+        if isinstance(found := super().__getitem__(name), Exception):
+            raise found
+        return found
 
 
 def run_cases(cases, kind="cpu"):
-    """For each case, each rank's trace."""
-    traces = {}
-    for count in sorted({case.ranks for case in cases.values()}):
-        jobs = {name: (case.setup(), case.steps, case.rows) for name, case in cases.items() if case.ranks == count}
-        ranks = launch(_drive_all, jobs, ranks=Ranks(count=count, kind=kind, threads=1, timeout_seconds=120))
-        traces |= {name: [rank[name] for rank in ranks] for name in jobs}
+    """For each case, each rank's trace. A case that fails raises when it is looked up, and spares the others."""
+    traces = Traces()
+    while waiting := [name for name in cases if name not in traces]:
+        count, heard = cases[waiting[0]].ranks, []
+        jobs = {name: (case.setup(), case.steps, case.rows) for name in waiting if (case := cases[name]).ranks == count}
+        failure = None
+        try:
+            launch(_drive_all, jobs, ranks=Ranks(count=count, kind=kind, threads=1), on_event=heard.append)
+        except ShardwiseError as caught:
+            failure = caught
+        for name in jobs:
+            ranks = {index: trace for case, index, trace in heard if case == name}
+            traces[name] = [ranks[index] for index in range(count)] if len(ranks) == count else failure
+            if len(ranks) < count:
+                break
     return traces
 
 

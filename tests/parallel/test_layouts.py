@@ -76,5 +76,6 @@ def test_tied_stages_end_on_the_weights_of_one_process(traces):
 @pytest.mark.gpu
 def test_layouts_on_gpus():
     cases = {name: case for name, case in CASES.items() if case.ranks <= min(2, torch.cuda.device_count())}
-    for name, ranks in run_cases(cases, "gpu").items():
-        assert_matches(ranks, expected(cases[name]), gradients=1e-4, figures=1e-3)
+    traces = run_cases(cases, "gpu")
+    for name, case in cases.items():
+        assert_matches(traces[name], expected(case), gradients=1e-4, figures=1e-3)

@@ -26,7 +26,7 @@ def _recompute_blocks(anatomy: Anatomy, layout: Layout) -> None:
     model, blocks = anatomy.model, anatomy.blocks
     if not model.supports_gradient_checkpointing:
         raise InputError(f"{type(model).__name__} cannot recompute its blocks", "use --recompute none")
-    # Renamed in transformers 5.2x.
+    # Older releases of transformers know only the second name.
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
     for block in blocks[layout.recomputed_blocks(len(blocks)) :]:

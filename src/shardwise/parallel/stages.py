@@ -44,7 +44,9 @@ class ModelStage(Stage):
         names, find, blocks = anatomy.shape.modules, anatomy.model.get_submodule, anatomy.blocks
         own = layout.stage_blocks(len(blocks))[index]
         self.blocks = blocks[own.start : own.stop]
-        before = [name for name in names.before if next(find(name).parameters(), None) is not None]
+        # Of what comes before the blocks, all stages share what has no parameters: rotary tables, masks, dropout.
+        weighted = [name for name, _ in anatomy.model.named_parameters(remove_duplicate=False)]
+        before = [name for name in names.before if any(weight.startswith(f"{name}.") for weight in weighted)]
         self.owned = nn.ModuleList(
             [*map(find, before if index == 0 else ()), *self.blocks, *map(find, names.after if self._is_last else ())]
         )

@@ -20,6 +20,7 @@ from shardwise.spec.errors import RunError, ShardwiseError
 POLL_SECONDS = 0.5
 SETTLE_SECONDS = 0.2  # after a failure, how long to listen for an earlier one
 STRAGGLER_SECONDS = 2.0  # after a timeout, how long the other waiting ranks have to report theirs
+_SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
 
 
 class Supervisor:
@@ -111,9 +112,11 @@ class Supervisor:
         process.join(POLL_SECONDS)
         code, hint = process.exitcode, None
         if code is not None and code < 0:
-            cause = f"was killed by {signal.Signals(-code).name}"
+            cause = f"was killed by {_SIGNAL_NAMES.get(-code, f'signal {-code}')}"
             if code == -signal.SIGKILL:
                 hint = "if nobody killed it, the system ran out of memory: try a smaller --batch or --recompute full"
+            elif code == -signal.SIGABRT and self._job.ranks.kind == "gpu":
+                hint = "NCCL aborts a rank that has waited too long for another; its log above names the collective"
         else:
             cause = "ended before it had finished" + (f", with exit status {code}" if code is not None else "")
         # Ranks never end of their own accord, so a death comes before any error that it caused in the others.

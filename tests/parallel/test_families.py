@@ -1,0 +1,107 @@
+"""Each family that may be split has the gradients of the unsplit model, under every split that it is allowed."""
+
+import pytest
+
+from shardwise.models.read import model_from_config
+from shardwise.models.registry import families
+from shardwise.search.runnable import split_problems
+from shardwise.spec.layout import Layout
+from shardwise.spec.workload import Workload
+from tests.parallel.reference import VOCAB, Case, assert_matches, expected, run_cases
+
+_IDS = {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+_PLAIN = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, **_IDS}
+_GATED = {**_PLAIN, "intermediate_size": 48, "num_key_value_heads": 2}
+_WINDOWS = {"sliding_window": 4, "layer_types": ["full_attention", "sliding_attention"]}
+_GEMMA = {**_GATED, "head_dim": 8, **_WINDOWS}
+_GPT2 = {**_PLAIN, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+_ROUTED = {**_GATED, "num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5}
+_SHARED = {**_GATED, "moe_intermediate_size": 16, "n_routed_experts": 4, "num_experts_per_tok": 2}
+_SHARED |= {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
+_LATENT = {**_SHARED, "num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 8}
+_LATENT |= {"qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 8}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+_VISION |= {"image_size": 8, "patch_size": 4}
+CONFIGS = {
+    "llama": _GATED,
+    "mistral": {**_GATED, "sliding_window": 4},
+    "qwen2": {**_GATED, "use_sliding_window": True, **_WINDOWS},
+    "qwen3": {**_GATED, "head_dim": 16, "tie_word_embeddings": True},
+    "granite": {**_GATED, "logits_scaling": 3.0, "embedding_multiplier": 2.0, "residual_multiplier": 0.5},
+    "gemma": {**_GATED, "head_dim": 8},
+    "gemma2": {**_GEMMA, "final_logit_softcapping": 0.7},
+    "gemma3_text": _GEMMA,
+    "gemma3": {"text_config": _GEMMA, "vision_config": _VISION, "mm_tokens_per_image": 4},
+    "phi3": _GATED,
+    "olmo2": _GATED,
+    "olmo3": {**_GATED, **_WINDOWS},
+    "starcoder2": _GATED,
+    "glm": {**_GATED, "head_dim": 8},
+    "glm4": {**_GATED, "head_dim": 8},
+    "gpt2": _GPT2,
+    "gpt_bigcode": _GPT2,
+    "gptj": {**_GPT2, "rotary_dim": 4},
+    "gpt_neox": {**_PLAIN, "intermediate_size": 48},
+    "opt": {**_PLAIN, "ffn_dim": 48, "dropout": 0.0},
+    "opt, projected": {
+        **_PLAIN,
+        "ffn_dim": 48,
+        "dropout": 0.0,
+        "word_embed_proj_dim": 16,
+        "do_layer_norm_before": False,
+    },
+    "bloom": _PLAIN,
+    "falcon": _PLAIN,
+    "mpt": _PLAIN,
+    "mixtral": {**_ROUTED, "num_local_experts": 4},
+    "qwen3_moe": {**_ROUTED, "num_experts": 4, "moe_intermediate_size": 16},
+    "gpt_oss": {**_ROUTED, "num_local_experts": 4, "head_dim": 8, **_WINDOWS},
+    "glm4_moe": {**_SHARED, "head_dim": 8},
+    "deepseek_v2": _LATENT,
+    "deepseek_v3": _LATENT,
+}
+CONFIGS = {name: {"model_type": name.partition(",")[0], **config} for name, config in CONFIGS.items()}
+# Described from their configs alone: their code is not in transformers.
+REMOTE = {"chatglm", "qwen"}
+LAYOUTS = {
+    "pipeline": {"pp": 2, "batch": 4, "loss": "chunked", "recompute": "full"},
+    "fsdp": {"dp": 2, "batch": 4, "shard": "full"},
+    "attention": {"batch": 4, "recompute": "attention"},
+    "tp": {"tp": 2, "batch": 8},
+    "sp": {"tp": 2, "batch": 8, "sequence_parallel": True, "loss": "chunked"},
+}
+
+
+def _is_allowed(case):
+
+    workload = Workload(task="train", seq=12, precision="fp32")
+    return not any(split_problems(model_from_config(case.config), workload, Layout(**case.layout)))
+
+
+CASES = {
+    f"{family}: {split}": case
+    for family, config in CONFIGS.items()
+    for split, layout in LAYOUTS.items()
+    if _is_allowed(case := Case(layout, config))
+}
+CASES["mixtral: short batch on ddp × pp"] = Case({"dp": 2, "pp": 2, "batch": 1}, CONFIGS["mixtral"], rows=3)
+CASES["opt: a stage of only the head"] = Case({"pp": 2, "stages": (2, 0)}, CONFIGS["opt, projected"])
+CASES["bloom: a stage of only the embedding"] = Case({"pp": 2, "stages": (0, 2)}, CONFIGS["bloom"])
+UNDESCRIBED = {"model_type": "stablelm", **_GATED}
+CASES["undescribed: fsdp"] = Case({"dp": 2, "shard": "full", "recompute": 1}, UNDESCRIBED)
+
+
+@pytest.fixture(scope="module")
+def traces():
+    return run_cases(CASES)
+
+
+def test_every_described_family_is_compared():
+    assert {config["model_type"] for config in CONFIGS.values()} >= set(families()) - REMOTE
+    assert all(f"{name}: pipeline" in CASES for name in CONFIGS)
+    assert all(f"{name}: tp" in CASES for name, family in families().items() if family.tensor_parallel)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_a_plain_loop(name, traces):
+    assert_matches(traces[name], expected(CASES[name]))
