@@ -70,4 +70,4 @@ def test_the_table_of_families_is_what_the_code_does():
         shape = model_from_config({"model_type": model_type, **needed}).shape
         marks = ("yes" if mark else "" for mark in (shape.native, shape.tensor_parallel, shape.has_sdpa))
         rows.append(f"| `{model_type}` | {family.title} | {' | '.join(marks)} |")
-    assert re.findall(r"^\| `.*", (ROOT / "docs/families.md").read_text(), flags=re.MULTILINE) == rows
+    assert re.findall(r"^\| `(?!model_type).*", (ROOT / "docs/families.md").read_text(), flags=re.MULTILINE) == rows

@@ -28,6 +28,7 @@ _HOMES = {
     "Pipelining": "spec.engine",
     "PlanResult": "spec.plan",
     "Prediction": "spec.prediction",
+    "RunError": "spec.errors",
     "Settings": "spec.settings",
     "ShardwiseError": "spec.errors",
     "TrainOptions": "spec.training",
@@ -74,6 +75,7 @@ __all__ = [
     "Pipelining",
     "PlanResult",
     "Prediction",
+    "RunError",
     "Settings",
     "ShardwiseError",
     "TrainOptions",
@@ -118,7 +120,7 @@ if TYPE_CHECKING:
     from shardwise.api.tracing import trace
     from shardwise.api.training import train
     from shardwise.spec.engine import Pipelining, Tuning
-    from shardwise.spec.errors import DoesNotFitError, InputError, ShardwiseError
+    from shardwise.spec.errors import DoesNotFitError, InputError, RunError, ShardwiseError
     from shardwise.spec.gate import GateResult, GateRules
     from shardwise.spec.generation import Completion, Decoding, Generation
     from shardwise.spec.measurement import Measurement

@@ -164,6 +164,11 @@ def test_a_step_of_adapters_exports_merges_and_resumes(cli, tmp_path):
     assert same_state(pretrained(tmp_path / "out").state_dict(), model.merge_and_unload().state_dict())
 
 
+def test_an_adapter_beside_a_whole_model_is_not_dropped_in_silence(cli, tmp_path):
+    adapted(tmp_path).save_pretrained(tmp_path / "base")
+    assert "also holds an adapter" in cli("checkpoint", "convert", tmp_path / "base", tmp_path / "out").err
+
+
 def test_a_failed_conversion_leaves_nothing(cli, sharded, tmp_path, file_limit):
     for target in ("hf", "allamo"):
         with file_limit(100_000):
@@ -183,6 +188,8 @@ def test_a_failed_conversion_leaves_nothing(cli, sharded, tmp_path, file_limit):
         ("convert source out --max-shard-size 0", "--max-shard-size must be at least 1"),
         ("convert source out --base source", "--base is for adapters"),
         ("convert source out --to allamo --name a/b", "cannot be part of a file's name"),
+        ("convert source source --to allamo", "would change the source"),
+        ("inspect source/notes.txt", "is not a checkpoint"),
         ("inspect sourec", "did you mean source?"),
         ("verify .", "give one of the folders in it: source"),
         ("verify source --digest crc", "unknown digest"),
@@ -190,6 +197,7 @@ def test_a_failed_conversion_leaves_nothing(cli, sharded, tmp_path, file_limit):
 )
 def test_bad_input_is_named_and_changes_nothing(cli, sharded, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
+    (sharded / "notes.txt").write_text("To do")
     before = contents(tmp_path)
     result = cli("checkpoint", *arguments.split())
     assert (result.status, result.out) == (2, "")

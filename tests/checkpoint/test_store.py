@@ -245,6 +245,14 @@ def test_a_loop_of_ones_own_resumes_bit_for_bit(tmp_path, kind):
         checkpoint.load(tmp_path, resumed, torch.optim.RMSprop(resumed.parameters()))
 
 
+def test_groups_that_were_apart_cannot_resume_as_one(tmp_path):
+    model = nn.Linear(2, 2)
+    groups = [{"params": [model.weight]}, {"params": [model.bias], "weight_decay": 0}]
+    checkpoint.save(tmp_path, model, torch.optim.AdamW(groups), step=1)
+    with pytest.raises(InputError, match="weight and bias share a group"):
+        checkpoint.load(tmp_path, model, torch.optim.AdamW(model.parameters()))
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_the_format_is_as_documented_and_torch_reads_it(tmp_path, llama):
     step = checkpoint.save(tmp_path, llama, step=7)

@@ -168,6 +168,13 @@ def test_t5_keeps_the_head_that_its_config_asks_for():
     assert apart.num_parameters() - tied.num_parameters() == 50 * 8
 
 
+def test_sinusoids_that_are_never_saved_are_made_again(tmp_path):
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "vocab_size": 50, "pad_token_id": 0}
+    model = transformers.MarianMTModel(transformers.MarianConfig(**sizes, decoder_start_token_id=0))
+    model.save_pretrained(tmp_path)
+    assert same_state(read_all(tmp_path), model.state_dict())
+
+
 class Holder(nn.Module):
     def __init__(self, model):
         super().__init__()

@@ -56,8 +56,8 @@ def test_each_part_and_the_allowance_has_its_own_line(cli):
 def test_a_near_miss_shows_the_digits_that_differ(cli):
     flags = ("estimate", "gpt2", "--task", "train", "--reserve", 0, "--on")
     peak = cli(*flags, "a100", "--json").json["peak_bytes"]
-    assert f"{peak:,} B needed, {peak - 1:,} usable" in cli(*flags, f"gpu:{peak - 1}").out
-    assert cli(*flags, f"gpu:{peak}").status == 0
+    assert f"{peak:,} B needed, {peak - 1:,} usable" in cli(*flags, f"gpu:{peak - 1}B").out
+    assert cli(*flags, f"gpu:{peak}B").status == 0
 
 
 @pytest.mark.parametrize("encoding", ["ascii", "cp1252"])

@@ -138,7 +138,7 @@ def test_answers_import_no_torch_and_a_traced_model_says_what_to_install(tmp_pat
         import sys
         sys.modules.update(dict.fromkeys(["torch", "transformers", "numpy", "huggingface_hub"]))
         from shardwise.cli.main import main
-        statuses = [main([command, "gpt2", "--on", "2xa100", "--global-batch", "2"]) for command in ("estimate", "plan")]
+        statuses = [main([name, "gpt2", "--on", "2xa100", "--global-batch", "2"]) for name in ("estimate", "plan")]
         print(*statuses, main(["estimate", sys.argv[1]]))
     """
     folder = write_config(tmp_path, {"model_type": "t5"})

@@ -36,6 +36,7 @@ def driver(monkeypatch):
             nvmlDeviceGetMigMode=unsupported,
         )
         monkeypatch.setitem(sys.modules, "pynvml", nvml)
+        monkeypatch.setattr("shardwise.hardware.gpus._cached_here", lambda index: 0)
         monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 

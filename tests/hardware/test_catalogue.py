@@ -91,6 +91,7 @@ def test_users_add_and_change_cards(home, cli, encoding):
         (OWN | {"id": "CPU"}, "CPU"),
         (OWN | {"memory": "lots"}, "lots"),
         (OWN | {"memory": 48}, "memory"),
+        (OWN | {"memory_gb_per_s": "nan"}, "memory_gb_per_s"),
         (OWN | {"memory": "48"}, "48GiB"),
         (OWN | {"tflops": {"bf16": 0}}, "tflops"),
         (OWN | {"tflops": {"int3": 5}}, "int3"),

@@ -163,6 +163,15 @@ def test_streamed_text_adds_up_to_the_answer_and_never_shows_a_stop_text(tokeniz
     assert sent + row.unsent(final=True) == row.text() == (text.partition(stops[0])[0] if stops else text)
 
 
+def test_a_streamed_model_works_in_a_pipeline(folder, tokenizer, answer):
+    on = shardwise.Hardware(on="cpu:500KB,disk", reserve=0)
+    model, own = shardwise.load(folder, shardwise.Settings(seq=8, new_tokens=6), on)
+    assert model.hf_device_map["model.embed_tokens"] == "disk"
+    pipe = transformers.pipeline("text-generation", model=model, tokenizer=own)
+    (result,) = pipe("ab", max_new_tokens=6, do_sample=False, return_full_text=False)
+    assert result["generated_text"] == tokenizer.decode(answer("ab"))
+
+
 def test_a_saved_plan_runs(cli, generate, folder, answer, tmp_path):
     assert (
         cli("plan", folder, "--task", "generate", "--seq", 16, "--new-tokens", 8, *TIGHT, "-o", tmp_path / "p").status

@@ -119,7 +119,7 @@ def test_training_runs_compare_their_loss_only_at_the_same_step():
     ("old", "new", "named"),
     [
         ({"subject": {"seq": 64}}, {"subject": {"seq": 128}}, "seq was 64 and is 128"),
-        ({"subject": {"lora": None}}, {"subject": {"lora": 8}}, "lora was none and is 8"),
+        ({"subject": {"seq": 64}}, {"subject": {"seq": 64, "lora": 8}}, "lora was none and is 8"),
         ({"command": "train"}, {"command": "bench lm"}, "command was train and is bench lm"),
         ({"machine": {"devices": ["A100"] * 2}}, {"machine": {"devices": ["T4"] * 2}}, "2 × A100 and is 2 × T4"),
         ({"machine": {"cores": 2}, "prediction": CPU}, {"machine": {"cores": 8}, "prediction": CPU}, "cores was 2"),

@@ -60,7 +60,7 @@ def test_with_room_to_spare_nothing_is_recomputed_or_chunked():
 def test_only_as_many_blocks_are_recomputed_as_must_be():
     fixed = TRAIN.replace(batch=8, loss="chunked")
     none, full = (estimate(MODEL, fixed.replace(recompute=what), "h100").peak_bytes for what in ("none", "full"))
-    result = plan(MODEL, fixed, f"h100:{(none + full) // 2 + 2**29}")
+    result = plan(MODEL, fixed, f"h100:{(none + full) // 2 + 2**29}B")
     assert result.fits
     assert result.plan.recompute in (2, 3, 4)
 
@@ -112,7 +112,7 @@ def test_memory_moves_blocks_off_the_stage_that_has_most_in_flight():
     deep = model_from_config({**MODEL.config, "vocab_size": 256, "num_hidden_layers": 16})
     settings = TRAIN.replace(pp=4, schedule="1f1b", batch=1, recompute="none", loss="plain")
     even = estimate(deep, settings, "4xa100")
-    on = f"4xa100:{even.peak_bytes + even.tightest.reserve_bytes // 2}"
+    on = f"4xa100:{even.peak_bytes + even.tightest.reserve_bytes // 2}B"
     result = plan(deep, settings, on)
 
     assert not estimate(deep, settings, on).fits

@@ -266,7 +266,8 @@ def _batch(request: Request, model: Model, count: int, longest: int) -> int:
     larger = planned(batch) if batch > 1 else None
     while larger and batch > 1:
         assert isinstance(larger.plan, GenerationPlan)
-        if larger.fits and not offloads(larger.plan.device_map, larger.plan.cluster):
+        timed = larger.prediction.tokens_per_second is not None
+        if larger.fits and not (timed and offloads(larger.plan.device_map, larger.plan.cluster)):
             break
         smaller = planned(half := -(-batch // 2))
         if larger.fits and (smaller.prediction.tokens_per_second or 0) <= (larger.prediction.tokens_per_second or 0):

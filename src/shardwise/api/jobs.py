@@ -135,10 +135,10 @@ def _launched_devices(hardware: Hardware, world: int) -> Hardware:
 
     if hardware.on is None and (gpus := find_gpus()) and hardware.num_gpus != 0:
         gpu = min(gpus, key=lambda gpu: gpu.total_bytes)
-        return hardware.replace(on=f"{world}x{gpu.id}:{gpu.total_bytes}", num_gpus=None)
+        return hardware.replace(on=f"{world}x{gpu.id}:{gpu.total_bytes}B", num_gpus=None)
     listed = parse_listing(f"{world}xcpu" if hardware.on is None else hardware.on)
     if all(item.kind == "cpu" and item.cap_bytes is None for item in listed):
         here = os.environ.get("LOCAL_WORLD_SIZE", "")
         share = find_host().total_bytes // (int(here) or world if here.isdecimal() else world)
-        return hardware.replace(on=f"{sum(item.copies for item in listed)}xcpu:{share}", num_gpus=None)
+        return hardware.replace(on=f"{sum(item.copies for item in listed)}xcpu:{share}B", num_gpus=None)
     return hardware

@@ -18,7 +18,7 @@ from shardwise.checkpoint.staging import filling, flush, leftovers, move_in
 from shardwise.checkpoint.structure import unchecked_because
 from shardwise.checkpoint.tensors import Cast, StoredTensor
 from shardwise.checkpoint.weights import check_archives, merged, newest
-from shardwise.report.progress import progress
+from shardwise.report.progress import progress, warn
 from shardwise.spec.checkpoint import Conversion, ConvertOptions
 from shardwise.spec.errors import InputError, shown, unknown
 from shardwise.spec.files import PathLike, read_json
@@ -53,14 +53,16 @@ def convert(
     weights = _source(source, options)
     if cast is not None and (weights.config or {}).get("quantization_config"):
         raise InputError(f"{weights.path} is quantized, and a cast would spoil it", "leave out --dtype")
-    notes = list(weights.warnings)
+    notes = []
     if weights.adapter is not None and (options.merge or to == "allamo"):
         weights = merged(weights, options.base)
         notes.append("The adapter is merged into its base.")
     result = (
         _to_hf(weights, folder, shard_bytes, cast) if to == "hf" else _to_allamo(weights, folder, options.name, cast)
     )
-    return result.replace(notes=(*notes, *result.notes))
+    for warning in weights.warnings:
+        warn(warning)
+    return result.replace(notes=(*notes, *result.notes), warnings=weights.warnings)
 
 
 def _dtype(value: str | torch.dtype | None) -> torch.dtype | None:
@@ -164,5 +166,7 @@ def _check_allamo_target(target: AllamoFiles, weights: Weights) -> None:
     own = {path.resolve() for path in (weights.path, *weights.files)}
     if any(path.with_name(path.name + copy).resolve() in own for path in replaced for copy in ("", PREV)):
         raise InputError(f"writing {target.model} would change the source", "give another folder, or another --name")
+    if weights.format != "allamo" and target.folder.resolve() == weights.path.resolve():
+        raise InputError(f"writing into {target.folder} would change the source", "give another folder")
     if target.model.is_dir() or target.optimizer.is_dir():
         raise InputError(f"{target.folder} holds {target.name} as a distributed checkpoint", "give another --name")

@@ -18,6 +18,7 @@ from shardwise.spec.limits import MAX_CONFIG_BYTES, MAX_DOCUMENT_BYTES
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")  # in order of preference
+_KNOWN_FILES = "give a .safetensors, .bin or .pt file, or a folder that has them, as model.safetensors"
 _STEMS = ("model", "pytorch_model", "adapter_model")  # likewise
 _NOT_WEIGHTS = re.compile(
     r"\.|(training_args|optimizer|scheduler|scaler|rng_state)"
@@ -61,11 +62,7 @@ def read_folder(folder: Path) -> Weights:
     sets = weight_sets(folder)
     if not sets:
         inner = sorted(str(path.parent) for path in folder.glob(f"*/{CONFIG}"))
-        hint = (
-            f"give one of the folders in it: {listed(inner)}"
-            if inner
-            else "give a folder of .safetensors, .bin or .pt files"
-        )
+        hint = f"give one of the folders in it: {listed(inner)}" if inner else _KNOWN_FILES
         raise InputError(f"{folder} holds no weights", hint)
 
     def rank(name: str) -> tuple[int, bool, int]:
@@ -83,14 +80,22 @@ def read_folder(folder: Path) -> Weights:
             f"give a file of the one that you mean, such as {sets[best][0]}",
         )
     whole = folder / best  # as in transformers, a single file goes before shards
-    return _read_set(folder, [whole] if whole in sets[best] else sets[best])
+    found = _read_set(folder, [whole] if whole in sets[best] else sets[best])
+    if found.adapter is None and (adapters := [name for name in others if name.startswith("adapter_model.")]):
+        found.warnings = (
+            f"{folder} also holds an adapter, which is not used. To use it, give {sets[adapters[0]][0]}.",
+        )
+    return found
 
 
 def read_file(path: Path) -> Weights:
     """A state dict in one file. An index or a shard stands for its whole set."""
     name = _set_name(path)
     if name is None or name == path.name:
-        return _read_set(path, [path])
+        found = _read_set(path, [path])
+        if found.faults and not {*path.suffixes} & {*_SUFFIXES} and not found.tensors:
+            raise InputError(f"{path} is not a checkpoint that can be read", _KNOWN_FILES)
+        return found
     return _read_set(path, [other for other in weight_sets(path.parent)[name] if other.name != name])
 
 
@@ -116,7 +121,7 @@ def _read_set(path: Path, files: list[Path]) -> Weights:
         found.tensors = cleaned(tensors)
     if found.adapter is not None:
         found.format = "peft"
-    elif files[0].suffix in _SUFFIXES[2:] or (files[0].suffix == ".bin" and found.config is None):
+    elif shards and shards[0].suffix != ".safetensors" and (shards[0].suffix != ".bin" or found.config is None):
         found.format = "torch"
     return found
 

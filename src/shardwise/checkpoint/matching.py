@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -77,6 +78,7 @@ def match_weights(weights: Weights, model: nn.Module, *, may_untie: bool = True)
             )
         inner = _unwrapped(model)
         untie(inner, next(path for path in inner.state_dict() if clean_name(path) == name))
+    found = _never_saved(wanted, _unwrapped(model), weights.path) | found
     if missing := [name for name in wanted if name not in found]:
         raise BadFileError(
             weights.path,
@@ -206,6 +208,23 @@ def _tie(found: dict[str, StoredTensor], wanted: Mapping[str, torch.Tensor]) -> 
             else:
                 apart.append(name)
     return apart
+
+
+def _never_saved(wanted: Mapping[str, torch.Tensor], model: nn.Module, path: Path) -> dict[str, StoredTensor]:
+    """What a class declares that files may lack, and can make without chance: sinusoids, and constant buffers."""
+    patterns = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+    buffers, modules = dict(model.named_buffers()), dict(model.named_modules())
+    made: dict[str, StoredTensor] = {}
+    for name, tensor in wanted.items():
+        if any(re.search(pattern, name) for pattern in patterns):
+            make = (
+                tensor.clone
+                if name in buffers
+                else getattr(modules.get(name.rpartition(".")[0]), "create_weight", None)
+            )
+            if make is not None:
+                made[name] = Computed(shape=tuple(tensor.shape), dtype=tensor.dtype, file=path, compute=make)
+    return made
 
 
 def _same_values(one: StoredTensor, other: StoredTensor) -> bool:

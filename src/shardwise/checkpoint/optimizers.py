@@ -13,7 +13,7 @@ from shardwise.spec.errors import InputError
 # How the optimizer runs, not what it computes: these stay as the resuming run set them.
 _OF_THIS_RUN = frozenset({"params", "param_names", "foreach", "fused", "capturable"})
 _KIND = "kind"
-_SAME = "use the optimizer that it was saved from, over the same parameters"
+_SAME = "use the optimizer that it was saved from, with the same groups of parameters"
 
 
 def optimizer_state(optimizer: torch.optim.Optimizer, names: Mapping[torch.Tensor, str]) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def optimizer_state(optimizer: torch.optim.Optimizer, names: Mapping[torch.Tenso
 
 
 def load_optimizer(step: Step, optimizer: torch.optim.Optimizer, names: Mapping[torch.Tensor, str]) -> None:
-    check_optimizer(step, optimizer, names)
+    """`check_optimizer` comes first, before anything else is loaded."""
     keys: dict[str, list[str]] = {}
     for key in (*step.tensors, *step.value_keys):
         keys.setdefault(key.rpartition(".")[0], []).append(key)
@@ -64,9 +64,16 @@ def check_optimizer(step: Step, optimizer: torch.optim.Optimizer, names: Mapping
     if (kind := step.value(f"{OPTIMIZER}.{_KIND}")) != type(optimizer).__name__:
         raise InputError(f"{step.path} holds the state of {kind}, not of {type(optimizer).__name__}", _SAME)
     for group in optimizer.param_groups:
+        first = None
         for name in (_name(parameter, names) for parameter in group["params"]):
             if f"{OPTIMIZER}.param_groups.{name}" not in known:
                 raise InputError(f"{step.path} holds no optimizer state for {name}", _SAME)
+            settings = repr(step.value(f"{OPTIMIZER}.param_groups.{name}"))  # a rate may be a tensor
+            first = first or (name, settings)
+            if settings != first[1]:
+                raise InputError(
+                    f"{first[0]} and {name} share a group, and had different settings in {step.path}", _SAME
+                )
 
 
 def _name(parameter: torch.Tensor, names: Mapping[torch.Tensor, str]) -> str:

@@ -28,7 +28,7 @@ class Command(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups: dict[str, list[tuple[str, str]]] = {}
         for param in self.get_params(ctx):
-            if row := param.get_help_record(ctx):
+            if isinstance(param, click.Option) and (row := param.get_help_record(ctx)):
                 groups.setdefault(getattr(param, "group", "Output"), []).append(row)
         for heading in sorted(groups, key=lambda name: name == "Output"):
             with formatter.section(heading):

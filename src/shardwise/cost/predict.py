@@ -70,7 +70,8 @@ def with_time(prediction: Prediction, timing: Timing | None) -> Prediction:
     """Add the figures that follow from a time."""
     workload, cluster = prediction.workload, prediction.cluster
     split = prediction.layout or prediction.placement
-    prediction = prediction.replace(assumptions=(*prediction.assumptions, *rates.time_assumptions(workload, cluster)))
+    notes = rates.time_assumptions(workload, cluster, timing)
+    prediction = prediction.replace(assumptions=(*prediction.assumptions, *notes))
     if timing is None or split is None:
         return prediction
     speed = rates.tokens_per_step(workload, split) / timing.total_seconds

@@ -99,21 +99,21 @@ class Stage:
         for member in self.blocks:
             size = member.holding.gathered
             body = _temporary(size).then(member.segment.forward, _temporary(-size * self._reshards))
-            spans.append((_temporary(size).then(_temporary(-buffer), body), 1))
-            spans.append((_temporary(size).then(_temporary(-size), body), member.repeats - 1))
+            spans.append((self._gather(size).then(_temporary(-buffer), body), 1))
+            spans.append((self._gather(size).then(_temporary(-size), body), member.repeats - 1))
             buffer = size
         return [*spans, *((member.segment.forward, 1) for member in self.after), (_temporary(-buffer), 1)]
 
     def _gathering_backward(self, fresh: bool) -> Repeats:
         fetched = [member.holding.gathered * self._reshards for member in self.blocks]
-        spans = [(_temporary(fetched[-1] if fetched else 0), 1)]
+        spans = [(self._gather(fetched[-1] if fetched else 0), 1)]
         spans += [(member.segment.backward, 1) for member in self.after]
         buffer = 0
         for index, member in reversed(list(enumerate(self.blocks))):
             size, following = fetched[index], fetched[index - 1] if index else 0
             plan = [(size, 1), (size, member.repeats - 2), (following, 1)] if member.repeats > 1 else [(following, 1)]
             for prefetched, count in plan:
-                arrive = _temporary(size).then(_temporary(prefetched - size))
+                arrive = spike("temporaries", size).then(self._gather(prefetched))
                 made = member.segment.backward.net[_GRADIENTS]
                 spans.append(
                     (arrive.then(member.segment.backward, self._reduce(member.holding, made, buffer, fresh)), count)
@@ -126,6 +126,12 @@ class Stage:
             (self._reduce(self._root, made, buffer, fresh), 1),
             (_temporary(-(self._root.reduced or buffer)), 1),
         ]
+
+    def _gather(self, size_bytes: int) -> Span:
+        """fp32 shards are cast before they are sent, and gloo gathers into a buffer of its own first."""
+        casts = self.workload.autocast or self.workload.master_weights
+        meanwhile = casts * size_bytes // self.layout.dp + (0 if self.profile.cuda else size_bytes)
+        return _temporary(size_bytes).then(spike("temporaries", meanwhile))
 
     def _reduce(self, group: Holding, made_bytes: int, older_buffer: int, fresh: bool) -> Span:
         """Drop a group's gathered weights, and turn its whole gradients into this rank's share."""

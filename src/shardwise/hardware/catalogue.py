@@ -128,7 +128,7 @@ def _own_card(entry: Any, known: dict[str, Card], where: str) -> Card:
     if isinstance(entry.get("tflops"), dict):
         merged["tflops"] = base.get("tflops", {}) | entry["tflops"]
     try:
-        card = msgspec.convert(merged, Card)
+        card = msgspec.convert(merged, Card, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InputError(f"{where} ({card_id}) cannot be used: {error}", _EXAMPLE) from error
     parse_memory(card.memory, f"the memory of {where}")

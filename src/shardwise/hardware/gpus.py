@@ -34,6 +34,7 @@ for index in range(torch.cuda.device_count()):
 def find_gpus() -> tuple[FoundGpu, ...]:
     """The visible GPUs, in the order of `cuda:0`, `cuda:1` and so on."""
     gpus = _nvidia_gpus() or _amd_gpus()
+    gpus = [gpu.replace(free_bytes=gpu.free_bytes + _cached_here(index)) for index, gpu in enumerate(gpus)]
     return tuple(gpu.replace(id=card.id) if (card := match_driver_name(gpu.name)) else gpu for gpu in gpus)
 
 
@@ -53,6 +54,14 @@ def visible_indices(setting: str | None, uuids: list[str]) -> list[int]:
             return []
         chosen += matches
     return chosen
+
+
+def _cached_here(index: int) -> int:
+    """What PyTorch's allocator keeps in this process after an earlier run. The driver counts it as used."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized() or index >= torch.cuda.device_count():
+        return 0
+    return int(torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index))
 
 
 def _nvidia_gpus() -> list[FoundGpu]:

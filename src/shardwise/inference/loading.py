@@ -127,7 +127,8 @@ class _Loader(NamedTuple):
             spread(model, target)
         elif len(target.devices) > 1:
             dispatch_model(model, dict(target.device_map), skip_keys=model._skip_keys_device_placement)
-        model.hf_device_map = dict(target.device_map)
+        # `pipeline` takes the first entry for the device of its inputs.
+        model.hf_device_map = {"": target.main, **target.device_map} if streams else dict(target.device_map)
         return Loaded(model, streamer, target)
 
     def _placeholders(self) -> Iterator[tuple[str, torch.Tensor]]:

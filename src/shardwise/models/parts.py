@@ -95,7 +95,7 @@ def rotary_attention(
     hidden, count = config.size("hidden_size"), config.size("num_attention_heads")
     kv_count = config.size("num_key_value_heads", count)
     config.require_multiple("num_attention_heads", count, "num_key_value_heads", kv_count)
-    head_dim = config.optional("head_dim") or config.head_size("hidden_size", "num_attention_heads")
+    head_dim = config.optional("head_dim") or hidden // count or config.head_size("hidden_size", "num_attention_heads")
     attention = heads(
         hidden, count, kv_count, head_dim, bias=bias, output_bias=bias if output_bias is None else output_bias
     )

@@ -36,17 +36,13 @@ def calibrate_machine(
     threads = max(1, int(host.cores))
     each = seconds / (1 + (threads > 1) + 2 * len(models))
     notes: list[str] = []
-    spreads: list[float] = []
 
     with progress("Measuring two CPU ranks of one thread"):
-        rates, spread, collectives = launch(_cpu_pair, each, threads > 1, ranks=Ranks(count=2, threads=1))[0]
-    cpu_rates = [rates]
-    spreads.append(spread)
+        collectives, timed = launch(_cpu_pair, each, threads > 1, ranks=Ranks(count=2, threads=1))[0]
     if threads > 1:
         with progress(f"Measuring {threads} CPU threads"):
-            rates, spread = launch(_one_device, "cpu", each, ranks=Ranks(threads=threads, isolate=True))[0]
-        cpu_rates.append(rates)
-        spreads.append(spread)
+            timed += launch(_all_threads, each, ranks=Ranks(threads=threads, isolate=True))
+    spreads = [spread for _, spread in timed]
     with progress("Measuring the disk"):
         try:
             disk_rate = read_rate(disk)
@@ -57,7 +53,7 @@ def calibrate_machine(
         device=host.name,
         device_kind="cpu",
         measured_at=datetime.now(UTC).isoformat(timespec="seconds"),
-        rates=tuple(cpu_rates),
+        rates=tuple(rates for rates, _ in timed),
         collectives=collectives,
         disk_bytes_per_s=disk_rate,
         versions={"torch": str(torch.__version__)},
@@ -102,16 +98,14 @@ def read_rate(folder: Path) -> float:
             return total / (time.perf_counter() - start)
 
 
-def _one_device(rank: Rank, device: str, seconds: float) -> tuple[Rates, float]:
-    return measure_rates(torch.device(device), seconds)
+def _all_threads(rank: Rank, seconds: float) -> tuple[Rates, float]:
+    return measure_rates(rank.device, seconds)
 
 
-def _cpu_pair(rank: Rank, seconds: float, side_by_side: bool) -> tuple[Rates, float, Collectives] | None:
+def _cpu_pair(rank: Rank, seconds: float, side_by_side: bool) -> tuple[Collectives, list[tuple[Rates, float]]]:
     """Both ranks work at once where there are cores for it: ranks share caches and memory in a real run too."""
     collectives = _collectives(rank)
-    if rank.index and not side_by_side:
-        return None
-    return *measure_rates(rank.device, seconds), collectives
+    return collectives, [measure_rates(rank.device, seconds)] if side_by_side or rank.index == 0 else []
 
 
 def _gpu(rank: Rank, index: int, seconds: float) -> tuple[Rates, float, float]:

@@ -125,10 +125,11 @@ def _traced(model: Model, run: Run, trace: Callable[[Model, Run], Figures]) -> F
                 _traces[key] = trace(model, run)
         except RunError as error:
             limit = getattr(transformers_config(model).get_text_config(), "max_position_embeddings", None)
-            if limit and (length := run.workload.seq + run.workload.new_tokens) > limit:
-                message = f"{length:,} tokens are past the model's limit of {limit:,}, and it fails on them"
+            written = run.workload.new_tokens
+            if limit and run.workload.seq + written > limit and str(limit) in error.message:
                 raise InputError(
-                    message, f"use a --seq of at most {max(limit - run.workload.new_tokens, 1)}"
+                    f"{run.workload.seq + written:,} tokens are past the {limit:,} that this model has positions for",
+                    f"use a --seq of at most {max(limit - written, 1)}",
                 ) from error
             raise
         if len(_traces) > _REMEMBERED:

@@ -28,7 +28,7 @@ _MAX_EFFECTS = 100_000
 _EFFECTS: dict[Hashable, Effect] = {}
 _ONE_AT_A_TIME = threading.RLock()  # a trace patches torch for the whole process
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 _FILLED_LIKE = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 _CHOICES = {"topk", "argmax", "argmin", "max", "min", "sort", "multinomial"}
 # Backward does these in place, except under a dispatch mode such as this one.
@@ -67,7 +67,7 @@ class Tracer(internals.Interceptor):
         return tensor
 
     def __torch_dispatch__(self, func: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        if types and any(cls not in _PLAIN for cls in types):
+        if types and any(cls.__torch_dispatch__ is not _PLAIN_DISPATCH for cls in types):
             # A DTensor turns the call into local ones, which come back here.
             return func(*args, **kwargs or {}) if internals.is_faking() else NotImplemented
         self.operators += 1

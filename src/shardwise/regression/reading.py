@@ -27,7 +27,8 @@ class Series(Record, frozen=True, kw_only=True):
 class Recording(Record, frozen=True, kw_only=True):
     origin: str  # names it in messages
     series: dict[str | None, Series]  # by mode; None is the document's own `runs`
-    subject: dict[str, Any] = {}  # command, model and workload
+    command: Any = None
+    subject: dict[str, Any] = {}  # model, workload and split
     device: dict[str, Any] = {}  # what ran it
     setting: dict[str, Any] = {}  # versions and the like, which may differ
     last_step: int | None = None  # of a training run
@@ -53,7 +54,8 @@ def read_recording(data: Mapping[str, Any], origin: str) -> Recording:
     return Recording(
         origin=origin,
         series=series,
-        subject={"command": data.get("command"), **_mapping(data.get("subject"))},
+        command=data.get("command"),
+        subject=dict(_mapping(data.get("subject"))),
         device=device,
         setting=setting,
         last_step=first_step + len(losses) - 1 if isinstance(losses, list) and type(first_step) is int else None,

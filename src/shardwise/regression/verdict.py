@@ -64,15 +64,15 @@ def _checks(golden: Series, run: Series, rules: GateRules, with_loss: bool) -> I
 
 
 def _other_subject(golden: Recording, run: Recording) -> list[Difference]:
-    # A null setting is a value (no LoRA), but a key that one side lacks comes from another version of the format.
-    differences = [
-        Difference(name=name, golden=_text(value), run=_text(run.subject[name]))
-        for name, value in golden.subject.items()
-        if name in run.subject and value != run.subject[name]
+    if commands := _differing({"command": golden.command}, {"command": run.command}):
+        return commands
+    if not (golden.subject and run.subject):  # a file with nothing but runs makes no claim
+        return []
+    # A setting that one side leaves out is unset there, as LoRA is in a full fine-tune.
+    pairs = {name: (golden.subject.get(name), run.subject.get(name)) for name in golden.subject | run.subject}
+    return [
+        Difference(name=name, golden=_text(old), run=_text(new)) for name, (old, new) in pairs.items() if old != new
     ]
-    if not (golden.subject["command"] and run.subject["command"]):
-        return [item for item in differences if item.name != "command"]
-    return [item for item in differences if item.name == "command"] or differences
 
 
 def _other_runs(golden: Recording, run: Recording) -> Iterator[Difference]:

@@ -56,6 +56,8 @@ def generation_view(generation: Generation) -> RenderableType:
     if cut := sum(output.finish_reason == "length" for output in generation.outputs):
         which = "The answer" if len(generation.outputs) == 1 else f"{cut:,} of {len(generation.outputs):,} answers"
         notes.append(f"{which} reached the limit of --new-tokens {generation.prediction.workload.new_tokens}.")
+    else:
+        notes.append(f"The predicted peak is for all {generation.prediction.workload.new_tokens:,} new tokens.")
     return Group(
         Text(
             f"Generated {tokens:,} token{'s' * (tokens != 1)} at {rate} a second, after {loaded} to load.", style="bold"

@@ -7,7 +7,6 @@ from shardwise.hardware.cluster import describe
 from shardwise.search.problem import divisors
 from shardwise.search.request import Request
 from shardwise.spec.layout import Layout
-from shardwise.spec.limits import MAX_DEVICES
 from shardwise.spec.prediction import Part, Prediction
 from shardwise.spec.units import GiB, KiB, MiB, format_bytes
 
@@ -16,6 +15,7 @@ PREFILL_CHUNK = 512
 SHORTEST_SEQ = 16
 MOST_HALVINGS = 6  # a context that is shorter still is another job
 MOST_DOUBLINGS = 10
+MOST_CARDS = 16_384  # the cluster that trained Llama 3.1 405B
 ROUNDED_UNITS = 20  # a size is rounded up to a unit that it holds this many times
 
 
@@ -140,7 +140,7 @@ def larger_clusters(request: Request, current: Prediction, *, searches: bool) ->
     if not gpus:
         return []
     count = request.devices
-    counts = [count << doubling for doubling in range(1, MOST_DOUBLINGS + 1) if count << doubling <= MAX_DEVICES]
+    counts = [count << doubling for doubling in range(1, MOST_DOUBLINGS + 1) if count << doubling <= MOST_CARDS]
     if current.layout is None and (request.settings.tp or 1) == 1:
         counts = sorted({*range(count + 1, cluster.gpus_per_node + 1), *counts})
     changes = []

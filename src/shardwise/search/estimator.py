@@ -1,12 +1,15 @@
 """The set-up that the flags and the defaults describe, with no search."""
 
+from collections.abc import Sequence
+
 from shardwise.cost import predict
 from shardwise.cost.inference_memory import pieces
 from shardwise.cost.offload import offloads
+from shardwise.cost.segments import Piece
+from shardwise.search import placement
 from shardwise.search.defaults import length_limit, resolve_layout
 from shardwise.search.fitting import Fitter
 from shardwise.search.limits import largest
-from shardwise.search.placement import place, smallest_budget
 from shardwise.search.problem import Problem
 from shardwise.search.request import Request
 from shardwise.search.validity import require_valid, tensor_problems, workload_problems
@@ -14,33 +17,39 @@ from shardwise.spec.layout import Layout, Placement
 from shardwise.spec.limits import MAX_DIMENSION
 from shardwise.spec.prediction import Prediction
 
+MOST_PLACED_FOR_LIMITS = 16  # each try places the whole model anew, which takes long on more devices
+
 
 class Estimator:
     searches = False
+
+    def fits(self, request: Request) -> bool:
+        if request.task == "train" or described_placement(request).device_map:
+            return self.spare_bytes(request) >= 0
+        return placement.fits(_pieces(request), request.cluster, offload=request.offload)
 
     def spare_bytes(self, request: Request) -> int:
         workload, cluster = request.workload, request.cluster
         if request.task == "train":
             fitter = Fitter(request.shape, workload, cluster)
             return fitter.room_bytes - fitter.peak_bytes(described_layout(request))
-        bare = described_placement(request)
-        if bare.device_map:
+        if (bare := described_placement(request)).device_map:
             return predict.inference_devices(request.shape, workload, bare, cluster)[0].spare_bytes
-        table = pieces(
-            request.shape, workload, cluster.compute_kind, batch=bare.batch, prefill_chunk=bare.prefill_chunk
-        )
-        return cluster.main.capacity_bytes - smallest_budget(table, cluster, offload=request.offload)
+        needed = placement.smallest_budget(_pieces(request), cluster, offload=request.offload)
+        return cluster.main.capacity_bytes - needed
 
     def predict(self, request: Request) -> Prediction:
         model, workload, cluster = request.model, request.workload, request.cluster
         if request.task == "train":
             return predict.predict_training(model, workload, described_layout(request), cluster)
         bare = described_placement(request)
-        if not bare.device_map:
-            kind = cluster.compute_kind
-            table = pieces(request.shape, workload, kind, batch=bare.batch, prefill_chunk=bare.prefill_chunk)
-            bare = bare.replace(device_map=place(table, cluster, offload=request.offload))
-        return predict.predict_inference(model, workload, bare, cluster)
+        device_map = bare.device_map or placement.place(_pieces(request), cluster, offload=request.offload)
+        return predict.predict_inference(model, workload, bare.replace(device_map=device_map), cluster)
+
+
+def _pieces(request: Request) -> Sequence[Piece]:
+    bare, kind = described_placement(request), request.cluster.compute_kind
+    return pieces(request.shape, request.workload, kind, batch=bare.batch, prefill_chunk=bare.prefill_chunk)
 
 
 def described_layout(request: Request) -> Layout:
@@ -75,6 +84,8 @@ def with_limits(request: Request, prediction: Prediction) -> Prediction:
     assert split
     if isinstance(split, Layout):
         request = request.changed(batch=split.batch, grad_accum=split.grad_accum, global_batch=None)
+    elif split.tp == 1 and request.devices > MOST_PLACED_FOR_LIMITS:
+        return prediction
     else:  # what stays on the devices should stay there
         resident = prediction.fits and not offloads(split.device_map, request.cluster)
         request = request.changed(prefill_chunk=split.prefill_chunk).replace(offload=request.offload and not resident)

@@ -55,7 +55,10 @@ class Fitter:
         peak = self.peak_bytes(layout)
         if peak <= self.room_bytes or layout.pp == 1 or layout.virtual_stages > 1:
             return layout, peak
-        if cut := balance_within(self.costs(layout), layout.pp, self._stage_fits(layout)):
+        fits, middle = self._stage_fits(layout), len(self.shape.blocks) // 2 + 1
+        # No cut helps if one block is too much even for the stages with the fewest micro-batches in flight.
+        hopeful = any(fits(stage, range(middle, middle + 1)) for stage in (layout.pp - 2, layout.pp - 1))
+        if hopeful and (cut := balance_within(self.costs(layout), layout.pp, fits)):
             layout = layout.replace(stages=self._sizes(cut))
             return layout, self.peak_bytes(layout)
         return layout, peak

@@ -64,7 +64,9 @@ class _Fixer:
 
     def _more_memory(self) -> Iterator[Changes]:
         """The smallest cap that works. The allowance grows with the cap, so it takes a few rounds to find."""
-        request, change = self.request, None
+        request, change = self.request, larger_cap(self.request, self.request.cluster.main.capacity_bytes)
+        if change is None:
+            return
         for _ in range(MOST_CAP_ROUNDS):
             if (spare := self.solver.spare_bytes(request)) >= 0:
                 break
@@ -72,8 +74,7 @@ class _Fixer:
             if change is None or (larger := self._changed((change,))) is None:
                 return
             request = larger
-        if change:
-            yield (change,)
+        yield (change,)
 
     def _fewest_free(self) -> Iterator[Changes]:
         """Every set of free changes that fits, and has no part that does."""
@@ -108,7 +109,7 @@ class _Fixer:
         if key not in self._fits:
             request = self._changed(changes)
             try:
-                self._fits[key] = request is not None and self.solver.spare_bytes(request) >= 0
+                self._fits[key] = request is not None and self.solver.fits(request)
             except InputError:  # such as a global batch that more devices cannot share
                 self._fits[key] = False
         return self._fits[key]

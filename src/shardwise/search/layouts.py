@@ -24,6 +24,7 @@ PARTIAL_PIPELINES = 6
 LOOKS_PER_RUNNER_UP = 4  # at a layout's memory, once the best is known
 # Where memory is very tight the floors say little. The search then ends after this many looks, with the best so far.
 MOST_LOOKS = {"full": 150, "quick": 6}
+QUICK_STAGES = 16
 LEAN_FAMILIES = 4  # the ways of dividing the weights that are tried for whether anything fits at all
 
 Effort = Literal["full", "quick"]  # a quick search also leaves out the refinements that gain a few percent
@@ -44,6 +45,7 @@ class LayoutSearch:
         self.frames = self.candidates.frames()
         if effort == "quick":
             plain = [f for f in self.frames if f.virtual_stages == 1 and f.sequence_parallel == (f.tp > 1)]
+            plain = [frame for frame in plain if frame.pp <= QUICK_STAGES]
             self.frames = plain or self.frames
         self.floors = Floors(self.fitter, max(frame.batch for frame in self.frames))
         self._trials: dict[Layout, Trial] = {}

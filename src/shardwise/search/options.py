@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from shardwise.search import wording
+from shardwise.search.changes import MOST_CARDS
 from shardwise.search.request import Request, Solver
 from shardwise.spec.catalogue import Card
 from shardwise.spec.errors import InputError
 from shardwise.spec.prediction import Option, Prediction
 
-MOST_CARDS = 16_384  # the cluster that trained Llama 3.1 405B
 MOST_SPREAD = 16  # a set-up of more than this many times the fewest cards is not listed
 
 
@@ -18,7 +18,7 @@ def fewest_cards(request: Request, card: Card, solver: Solver, counts: range | N
         if counts is None or count in counts:
             sized = request.changed(on=f"{count}x{card.id}" if count > 1 else card.id)
             try:
-                if solver.spare_bytes(sized) >= 0:
+                if solver.fits(sized):
                     return sized
             except InputError:  # the flags do not go with this many
                 continue

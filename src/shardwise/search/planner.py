@@ -22,12 +22,13 @@ class Planner:
     def __init__(self, effort: Effort = "full") -> None:
         self.effort = effort
 
+    def fits(self, request: Request) -> bool:
+        return self.spare_bytes(request) >= 0 if request.task == "train" else Estimator().fits(_chunked(request))
+
     def spare_bytes(self, request: Request) -> int:
         if request.task == "train":
             return LayoutSearch(request, self.effort).spare_bytes()
-        chunk = request.settings.prefill_chunk
-        leanest = prefill_chunks(request.workload)[-1] if chunk is None else chunk
-        return Estimator().spare_bytes(request.changed(prefill_chunk=leanest))
+        return Estimator().spare_bytes(_chunked(request))
 
     def predict(self, request: Request) -> Prediction:
         if request.task == "train":
@@ -43,6 +44,12 @@ class Planner:
         best, *others = search.run(RUNNERS_UP)
         prediction = predict.predict_training(request.model, request.workload, best.layout, request.cluster)
         return prediction, alternatives(search.fitter, best, others, prediction)
+
+
+def _chunked(request: Request) -> Request:
+    """With the prefill chunk that needs the least memory, unless one is given."""
+    chunk = request.settings.prefill_chunk
+    return request.changed(prefill_chunk=prefill_chunks(request.workload)[-1] if chunk is None else chunk)
 
 
 def _best_placement(request: Request) -> Prediction:

@@ -57,7 +57,10 @@ class Solver(Protocol):
 
     searches: bool
 
+    def fits(self, request: Request) -> bool:
+        """Much quicker than `predict`."""
+
     def spare_bytes(self, request: Request) -> int:
-        """What is left on the tightest device; below zero if it does not fit. Much quicker than `predict`."""
+        """What is left on the tightest device; below zero if it does not fit."""
 
     def predict(self, request: Request) -> Prediction: ...

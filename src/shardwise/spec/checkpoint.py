@@ -75,6 +75,7 @@ class Conversion(Document, frozen=True, kw_only=True, tag="checkpoint-conversion
     bytes: int
     files: tuple[str, ...]  # names in `destination`
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()  # also printed to stderr
 
 
 class ConvertOptions(Record, frozen=True, kw_only=True):

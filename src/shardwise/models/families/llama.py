@@ -9,6 +9,8 @@ from shardwise.spec.shape import Attention, Block, Shape
 
 @family("llama", "Llama", sizes(32000, 4096, 11008, 32, 32, None, 2048), tensor_parallel=True)
 def llama(config: Config) -> Shape:
+    if config.optional("head_dim") is None:  # other families round the head size down
+        config.head_size("hidden_size", "num_attention_heads")
     attention = rotary_attention(config, bias=config.flag("attention_bias"))
     block = pre_norm(attention, gated_mlp(config, bias=config.flag("mlp_bias")), rms(config))
     return decoder(config, repeated(config, block), rms(config))
