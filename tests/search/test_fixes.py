@@ -76,3 +76,18 @@ def test_on_any_lists_the_fewest_of_each_card(cli, command):
     assert options == sorted(options, key=lambda option: (option["count"], option["capacity_bytes"]))
     assert answer(cli, command, "--on", last["on"])[0] == 0
     assert answer(cli, command, "--on", f"{fewer}x{last['on'].partition('x')[2]}")[0] == 1
+
+
+@pytest.mark.parametrize("verb", ["estimate", "plan"])
+def test_a_run_that_offloads_is_told_how_not_to(cli, verb):
+    command = f"{verb} llama-3.1-70b --task generate --on 2x4090,cpu:64GiB,disk"
+    status, prediction = answer(cli, command)
+
+    assert status == 0
+    assert "--quantize nf4" in [fix["flags"] for fix in prediction["fixes"]]
+    assert "To avoid offloading" in cli(*command.split()).out
+    for fix in prediction["fixes"]:
+        fixed = answer(cli, command, *shlex.split(fix["flags"]))[1]
+        assert not {"cpu", "disk"} & set(fixed["placement"]["device_map"].values())
+        assert fixed["tokens_per_second"] == pytest.approx(fix["tokens_per_second"])
+        assert fixed["tokens_per_second"] > prediction["tokens_per_second"]

@@ -2,7 +2,7 @@
 
 from shardwise.api.asking import wants_any
 from shardwise.search.estimator import Estimator, with_limits
-from shardwise.search.fixes import find_fixes, find_savings
+from shardwise.search.fixes import find_advice
 from shardwise.search.notes import annotated
 from shardwise.search.options import MOST_SPREAD, fewest_cards, least_cards, option_of
 from shardwise.search.request import Request, Solver
@@ -20,8 +20,7 @@ def estimate_of(request: Request, *, trace: bool = False) -> Prediction:
         prediction = traced_estimate(request)
     else:
         prediction = with_limits(request, solver.predict(request))
-        advise = find_savings if prediction.fits else find_fixes
-        prediction = prediction.replace(fixes=advise(request, prediction, solver))
+        prediction = prediction.replace(fixes=find_advice(request, prediction, solver))
     return annotated(request, prediction.replace(options=options), searched=False)
 
 
@@ -36,9 +35,9 @@ def plan_result(request: Request, *, limits: bool = True) -> PlanResult:
         prediction, alternatives = traced_plan(request)
     else:
         prediction, alternatives = solver.compare(request)
-        if not prediction.fits:
-            prediction = prediction.replace(fixes=find_fixes(request, prediction, solver))
-        elif limits and prediction.placement:
+        if limits or not prediction.fits:
+            prediction = prediction.replace(fixes=find_advice(request, prediction, solver))
+        if limits and prediction.fits and prediction.placement:
             prediction = with_limits(request, prediction)
     if options:  # the first has now had the full search
         options = (option_of(request, prediction), *options[1:])

@@ -51,8 +51,8 @@ def generate(
     prompts: "Prompt | Sequence[Prompt]",
     settings: Settings | None = None,
     on: str | Hardware | None = None,
-    plan: PlanLike | None = None,
     *,
+    plan: PlanLike | None = None,
     decoding: Decoding | None = None,
     on_text: OnText | None = None,
     offload: bool = True,
@@ -197,8 +197,9 @@ class _Session:
             meters = {place: stack.enter_context(MemoryMeter(device)) for place, device in gpus}
             yield
         self._resident_bytes = max(self._resident_bytes, watch.peak_bytes - self._imports_bytes)
-        peaks = {place: meter.peak_bytes for place, meter in meters.items()}
-        for place, peak in {**peaks, "cpu": self._loaded.ram_bytes() + watch.growth_bytes * (not gpus)}.items():
+        peaks: dict[int | str, int] = {place: meter.peak_bytes for place, meter in meters.items()}
+        peaks["cpu"] = self._loaded.ram_bytes() + watch.growth_bytes * (not gpus)
+        for place, peak in peaks.items():
             self._peaks[place] = max(self._peaks.get(place, 0), peak)
 
     def result(self, outputs: Sequence[Completion]) -> Generation:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from shardwise.api.asking import ModelLike, model_of, settings_of
 from shardwise.api.plan_files import PlanLike, check_flags, check_model, plan_from
@@ -80,7 +80,7 @@ def parallelize(
     read = model_of(model)
     workload, layout = _split(read, settings, plan, device)
     folder: Path | None = None if from_scratch and not read.trust_remote_code else fetch(read, weights=not from_scratch)
-    weights = folder if folder and not from_scratch else "random"
+    weights: Path | Literal["random"] = folder if folder and not from_scratch else "random"
     setup = Setup(model=read, workload=workload, layout=layout, tuning=tuning, weights=weights, folder=folder)
     return draft_engine(setup, device, verify=True).build(optimizer)
 

@@ -55,8 +55,8 @@ def plan_from(plan: PlanLike) -> Plan:
 
 def settings_in(plan: Plan) -> Settings:
     """The flags that would say the same."""
-    values = wording.setup_values(plan.workload, plan) | {"task": plan.workload.task, "tp": plan.tp}
-    return Settings(**values, kernels=plan.workload.kernels)
+    values = wording.setup_values(plan.workload, plan)
+    return Settings(**values).replace(task=plan.workload.task, tp=plan.tp, kernels=plan.workload.kernels)
 
 
 def _sound(plan: Plan, origin: str) -> Plan:

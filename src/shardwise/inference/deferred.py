@@ -25,11 +25,11 @@ class Deferred(torch.Tensor):
 
     def __new__(cls, weight: Weight, device: torch.device, *, like: torch.Tensor | None = None) -> Self:
         """`like` is the parameter or buffer that this stands in for."""
-        made: Self = torch.Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+        made: Self = torch.Tensor._make_wrapper_subclass(
             cls, weight.shape, dtype=weight.dtype, device=device, requires_grad=like is not None and like.requires_grad
         )
         made.weight = weight
-        made._is_param = isinstance(like, torch.nn.Parameter)  # type: ignore[attr-defined]
+        made._is_param = isinstance(like, torch.nn.Parameter)
         return made
 
     def __repr__(self) -> str:  # type: ignore[override]

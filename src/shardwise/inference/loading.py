@@ -136,7 +136,8 @@ class _Loader(NamedTuple):
 
         So its options, dtypes and computed buffers are those of `from_pretrained`, and nothing is ever held twice.
         """
-        kept = getattr(self.skeleton, "_get_dtype_plan", lambda dtype: {})(self.options["dtype"])  # some stay in fp32
+        dtype_plan = getattr(self.skeleton, "_get_dtype_plan", None)  # some weights stay in fp32
+        kept: dict[str, torch.dtype] = dtype_plan(self.options["dtype"]) if dtype_plan else {}
         for index, (name, like) in enumerate(self._distinct().items()):
             dtype = next((kept[pattern] for pattern in kept if fnmatch(name, f"*{pattern}*")), like.dtype)
             # Unequal values, or transformers would tie what the files keep apart.

@@ -225,4 +225,4 @@ def _guard(model: nn.Module, device: torch.device) -> None:
             raise InputError("a model that streams cannot be moved or cast", "give `on` and `dtype` to shardwise.load")
         return model
 
-    model._apply = refuse_change  # type: ignore[assignment]
+    model._apply = refuse_change  # type: ignore[method-assign]

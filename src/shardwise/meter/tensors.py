@@ -72,7 +72,7 @@ def held_blocks(*roots: object, device: torch.device | None = None) -> tuple[dic
             for tensor in local_tensors(item):  # type: ignore[arg-type]
                 if _on(tensor, device) and (storage := tensor.untyped_storage()).nbytes():
                     blocks[storage.data_ptr()] = max(storage.nbytes(), blocks.get(storage.data_ptr(), 0))
-        elif dist.is_available() and type(item) is dist.Reducer:
+        elif dist.is_available() and type(item) is dist.Reducer:  # type: ignore[attr-defined]
             hidden_bytes += bucket_bytes(item)
     return blocks, hidden_bytes
 

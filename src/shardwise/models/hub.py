@@ -73,7 +73,7 @@ def _is_cached(folder: Path, pattern: str) -> bool:
 
 @contextlib.contextmanager
 def _without_bars() -> Iterator[None]:
-    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
     if "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ or are_progress_bars_disabled():  # the user has decided
         yield

@@ -34,17 +34,17 @@ def sum_values(partial: Tensor, axis: Axis) -> Tensor:
 
 def sum_gradients(whole: Tensor, axis: Axis) -> Tensor:
     """`whole` as it is, for ranks that each use it for a part of the work."""
-    return cast(Tensor, _SumGradients.apply(whole, axis))
+    return cast(Tensor, _SumGradients.apply(whole, axis))  # type: ignore[no-untyped-call]
 
 
 def gather_sequence(part: Tensor, axis: Axis) -> Tensor:
     """From [batch, seq / ranks, width] to [batch, seq, width]."""
-    return cast(Tensor, _Exchange.apply(part, axis, _gather, _scatter))
+    return cast(Tensor, _Exchange.apply(part, axis, _gather, _scatter))  # type: ignore[no-untyped-call]
 
 
 def scatter_sequence(partial: Tensor, axis: Axis) -> Tensor:
     """Sum [batch, seq, width] over the ranks, and keep this rank's positions."""
-    return cast(Tensor, _Exchange.apply(partial, axis, _scatter, _gather))
+    return cast(Tensor, _Exchange.apply(partial, axis, _scatter, _gather))  # type: ignore[no-untyped-call]
 
 
 def _gather(part: Tensor, axis: Axis) -> Tensor:

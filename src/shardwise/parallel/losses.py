@@ -39,12 +39,12 @@ def chunked_cross_entropy(
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
     operands = [None if tensor is None else tensor.to(dtype) for tensor in (hidden, weight, bias)]
     defer = dtype == torch.float16 if how.defer is None else how.defer
-    return cast(Tensor, _Chunked.apply(*operands, targets, how, defer or not torch.is_grad_enabled()))
+    return cast(Tensor, _Chunked.apply(*operands, targets, how, defer or not torch.is_grad_enabled()))  # type: ignore[no-untyped-call]
 
 
 def sharded_cross_entropy(logits: Tensor, targets: Tensor, vocabulary: Vocabulary, scale: float) -> Tensor:
     """`scale` times the summed loss of [N, V / ranks] logits."""
-    return cast(Tensor, _Sharded.apply(logits, targets, vocabulary, scale))
+    return cast(Tensor, _Sharded.apply(logits, targets, vocabulary, scale))  # type: ignore[no-untyped-call]
 
 
 def _loss_and_gradient_(logits: Tensor, targets: Tensor, vocabulary: Vocabulary, scale: float) -> Tensor:

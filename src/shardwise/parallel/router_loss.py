@@ -58,7 +58,7 @@ class RouterLoss:
             chosen = probabilities.topk(self._top_k, dim=-1).indices
             self._tally[0].scatter_add_(0, chosen.flatten(), self._weights.expand_as(chosen).flatten())
             self._tally[1] += (probabilities * self._weights).sum(dim=0)
-        return logits, cast(Tensor, _Balanced.apply(scores, logits, self._weights, self)), *rest
+        return logits, cast(Tensor, _Balanced.apply(scores, logits, self._weights, self)), *rest  # type: ignore[no-untyped-call]
 
     def gradient(self, logits: Tensor, weights: Tensor) -> Tensor:
         assert self._slope is not None

@@ -43,7 +43,7 @@ class Effect:
 
 def signature(values: Sequence[Any], tensors: list[torch.Tensor]) -> tuple[Hashable, ...]:
     """All that decides a call's outputs, but for the values in its tensors. Appends those to `tensors`."""
-    parts: list[Hashable] = []
+    parts: list[Any] = []
     for value in values:
         if isinstance(value, torch.Tensor):
             tensors.append(value)

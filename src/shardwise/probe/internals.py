@@ -36,7 +36,7 @@ def storage_at(address: int, size_bytes: int) -> torch.UntypedStorage:
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:
-    return storage._cdata
+    return int(storage._cdata)
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -70,7 +70,7 @@ def composite_kernel(op: Op) -> Callable[..., Any] | None:
 
 
 def has_kernel(name: str, key: str) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)  # type: ignore[arg-type]
+    return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
 
 def operators_with(key: str) -> set[str]:

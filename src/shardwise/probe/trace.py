@@ -37,7 +37,7 @@ CUDA_RULES = "CUDA's choice of kernels is emulated on the CPU, and has not been 
 
 
 def predict_training(model: Model, workload: Workload, layout: Layout, cluster: Cluster) -> Prediction:
-    device = _smallest(cluster)
+    device = modelled.smallest_device(cluster)
     stages = [_traced(model, Step(workload, layout, device.kind, stage), trace_step) for stage in range(layout.pp)]
     ranges = layout.stage_blocks(stages[0].counts["blocks"])
     devices = tuple(
@@ -169,11 +169,6 @@ def _storage_notes(model: Model) -> list[str]:
         return []
     method = stored.get("quant_method", "quantized")
     return [f"Its {method} weights are counted unpacked, at the workload's precision: as stored they take less"]
-
-
-def _smallest(cluster: Cluster) -> Device:
-    devices = (group.device for group in cluster.groups if group.device.kind == cluster.compute_kind)
-    return min(devices, key=offload.room_bytes)
 
 
 def _memory(figures: Figures, device: Device, blocks: int) -> DeviceMemory:

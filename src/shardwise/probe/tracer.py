@@ -183,7 +183,7 @@ class Tracer(internals.Interceptor):
 
     def _index(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         """A mask that is known becomes the positions that it stands for, as in the real kernel."""
-        indices = []
+        indices: list[torch.Tensor | None] = []
         for index in args[1]:
             mask = index is not None and index.dtype == torch.bool and not is_hollow(index)
             indices += self._dynamic(aten.nonzero.default, (index,), {}).unbind(1) if mask else [index]

@@ -82,7 +82,7 @@ def add_fixes(sheet: Sheet, prediction: Prediction) -> None:
     if fixes:
         sheet.gap()
         timed = any(fix.tokens_per_second for fix in fixes)
-        heading = ["To need less" if prediction.fits else "What would fit", "peak", "speed" * timed, ""]
+        heading = [phrases.fixes_heading(prediction), "peak", "speed" * timed, ""]
         sheet.columns([heading, *(_fix_row(fix, prediction) for fix in fixes)], right=(1, 2), heading=True)
     if not prediction.fits and (not fixes or prediction.cluster.compute_kind == "cpu"):
         sheet.gap()

@@ -73,8 +73,8 @@ def _rows(generation: Generation, prediction: Prediction) -> Iterator[Row]:
     for device, peak in zip(prediction.devices, generation.runs[0].peak_bytes, strict=False):
         yield bytes_row(f"Peak memory, {device.name}", device.peak_bytes, peak)
     if generation.first_token_seconds:
-        yield seconds_row("First token", timing and timing.first_token_seconds, generation.first_token_seconds)
+        yield seconds_row("First token", timing.first_token_seconds if timing else None, generation.first_token_seconds)
     if measured := generation.decode_tokens_per_second:
-        predicted = timing and timing.decode_tokens_per_second
+        predicted = timing.decode_tokens_per_second if timing else None
         figures = (Text(format_figure(rate) if rate else "-") for rate in (predicted, measured))
         yield Text("Decoding, tokens/s"), *figures, seconds_row("", predicted, measured)[-1]

@@ -39,6 +39,12 @@ def verdict(prediction: Prediction, subject: str = "") -> str:
     return f"{answer[0].upper()}{answer[1:]}: {needed} needed, {usable} usable on {_where(prediction, device)}"
 
 
+def fixes_heading(prediction: Prediction) -> str:
+    if not prediction.fits:
+        return "What would fit"
+    return "To avoid offloading" if offloaded(prediction) else "To need less"
+
+
 def _pair(needed: int, usable: int) -> tuple[str, str]:
     """Two sizes, with as many digits as it takes to show that the first is over."""
     (unit, size), (other, _) = byte_unit(needed), byte_unit(usable)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 from typing import Any
 
+from shardwise.cost.offload import offloads
 from shardwise.search import wording
 from shardwise.search.changes import Change, free_changes, larger_cap, larger_clusters, major_changes, smaller_batches
 from shardwise.search.defaults import resolve_layout
@@ -25,7 +26,16 @@ def find_fixes(request: Request, current: Prediction, solver: Solver) -> tuple[F
     return tuple(sorted(fixes.values(), key=lambda fix: fix.changes_result))
 
 
-def find_savings(request: Request, current: Prediction, solver: Solver) -> tuple[Fix, ...]:
+def find_advice(request: Request, current: Prediction, solver: Solver) -> tuple[Fix, ...]:
+    """What would help: to fit at all, to do without offloading, or else to need less."""
+    if not current.fits:
+        return find_fixes(request, current, solver)
+    if current.placement and offloads(current.placement.device_map, current.cluster):
+        return find_fixes(request.replace(offload=False), current, solver)
+    return () if solver.searches else _savings(request, current, solver)
+
+
+def _savings(request: Request, current: Prediction, solver: Solver) -> tuple[Fix, ...]:
     """For a run that fits: the single changes that free much memory and leave the result alone."""
     fixer, device = _Fixer(request, current, solver), current.tightest
     least = WORTHWHILE * device.peak_bytes

@@ -115,7 +115,7 @@ class Prediction(Document, frozen=True, kw_only=True, tag="prediction"):
     max_seq: int | None = None
     model_max_seq: int | None = None  # the longest that the model was made for, where `max_seq` stops
     devices: tuple[DeviceMemory, ...]
-    fixes: tuple[Fix, ...] = ()  # what would fit; if this fits already, what would save much memory
+    fixes: tuple[Fix, ...] = ()  # what would fit; if this fits already, what would avoid offloading or save much
     options: tuple[Option, ...] = ()  # under `--on any`, smallest first; the rest describes the first
     assumptions: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

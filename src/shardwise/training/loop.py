@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -86,7 +87,8 @@ class _Loop:
         # The first step is too slow to time anyway, so it is the one to meter; but compiling takes memory of its own.
         self.metered_step = self.first_step + self.recipe.compile
         # Causal attention needs no mask for padding on the right, and is faster without. A router's statistics do.
-        self.needs_mask = bool(getattr(self.engine.model.config.get_text_config(), "output_router_logits", False))
+        config: Any = self.engine.model.config
+        self.needs_mask = bool(getattr(config.get_text_config(), "output_router_logits", False))
 
     def run(self) -> Outcome:
         task, recipe = self.task, self.recipe

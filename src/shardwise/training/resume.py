@@ -60,9 +60,9 @@ def kept_settings(plan: TrainingPlan) -> Settings:
         optimizer_impl=workload.optimizer_impl,
         attention=workload.attention,
         quantize=workload.quantize,
-        lora=lora and lora.rank,
+        lora=lora.rank if lora else None,
         lora_targets=(sorted(lora.targets) or None) if lora else None,
-        lora_dropout=lora and lora.dropout,
+        lora_dropout=lora.dropout if lora else None,
     )
 
 

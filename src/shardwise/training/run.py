@@ -73,13 +73,13 @@ def _prepare(request: Request) -> tuple[Task, list[str]]:
     corpus = inputs.corpus(request.sources, "Reading the data")
     eval_corpus = inputs.corpus(eval_sources, "Reading the validation data") if eval_sources else None
     samples = [Samples(each, plan.workload.seq) for each in (corpus, eval_corpus) if each]
-    recipe = settle_recipe(options, plan, len(samples[0]), before and before.recipe)
+    recipe = settle_recipe(options, plan, len(samples[0]), before.recipe if before else None)
     state = RunState(
         recipe=recipe,
         data=corpus.names,
         data_digest=corpus.digest,
         eval_data=tuple(source.lasting_name for source in eval_sources),
-        eval_digest=eval_corpus and eval_corpus.digest,
+        eval_digest=eval_corpus.digest if eval_corpus else None,
         base_digest=weights_digest(weights) if plan.workload.lora and weights != "random" else None,
         other_tokenizer=tokenizer is not None,
         config=model.config,
@@ -111,7 +111,7 @@ def _prepare(request: Request) -> tuple[Task, list[str]]:
         out=request.out.resolve(),
         assets=inputs.assets() | {PLAN_FILE: to_json(plan).encode(), STATE_FILE: to_json(state).encode()},
         base_model=inputs.lasting_name,
-        resume_from=resumed and Path(resumed.path).resolve(),
+        resume_from=Path(resumed.path).resolve() if resumed else None,
         background_save=_has_room_for_copy(request) if recipe.background_save is None else recipe.background_save,
     )
     return task, [*(resumed.warnings if resumed else ()), *notes]
@@ -183,7 +183,7 @@ def _result(request: Request, task: Task, outcomes: list[Outcome], notes: list[s
         steps=task.recipe.steps,
         finished=last_step == task.recipe.steps,
         out=str(request.out),
-        checkpoint=checkpoint and str(request.out / checkpoint.name),
+        checkpoint=str(request.out / checkpoint.name) if checkpoint else None,
         save_seconds=tuple(event.held_seconds for event in events if isinstance(event, Saving)),
     )
     if not steps:

@@ -64,7 +64,7 @@ class _Windows:
         self.per_row = whole + (rest >= MIN_TOKENS)
 
     def __len__(self) -> int:
-        return len(self.ids) * self.per_row
+        return int(len(self.ids) * self.per_row)
 
     def sample(self, index: int) -> tuple[Ids, Ids]:
         row, window = divmod(index, self.per_row)

@@ -41,11 +41,11 @@ def attention(run: Replay, x: Tensor, spec: Attention, positions: Positions) -> 
 def _grouped(run: Replay, x: Tensor, heads: Heads, positions: Positions) -> tuple[tuple[Tensor, ...], list[Tensor]]:
     """Queries, keys and values, and what else the family's code has a name for until attention returns."""
     spec, named = heads.spec, []
-    widths = [heads.count * spec.head_dim, heads.kv_count * spec.head_dim, heads.kv_count * spec.value_dim]
+    widths = [heads.q_count * spec.head_dim, heads.kv_count * spec.head_dim, heads.kv_count * spec.value_dim]
     if len(spec.projections) == 1 or run.of.fused:
         packed = linear(run, x, spec.projections[0], sum(widths))
         qkv = run.split(packed, [run.of.rows * width for width in widths])
-        if spec.packing == "by-group" and 1 < heads.kv_count < heads.count:
+        if spec.packing == "by-group" and 1 < heads.kv_count < heads.q_count:
             qkv[0] = run.copy(qkv[0])
         if (
             spec.rotary == "joined"
@@ -110,7 +110,7 @@ def _latent(run: Replay, x: Tensor, heads: Heads, positions: Positions) -> tuple
         query = norm(run, query, spec.norms[0])
         query = linear(run, query, query_path[1])
     plain = spec.head_dim - spec.rotary_dim
-    query_plain, query_turned = run.split(query, [rows * heads.count * size for size in (plain, spec.rotary_dim)])
+    query_plain, query_turned = run.split(query, [rows * heads.q_count * size for size in (plain, spec.rotary_dim)])
     compressed = linear(run, x, down)
     latent, key_turned = run.split(compressed, (rows * spec.latent.kv_rank, rows * spec.rotary_dim))
     latent = norm(run, latent, spec.norms[-1])

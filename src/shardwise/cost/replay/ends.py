@@ -125,9 +125,10 @@ def _chunked_loss(run: Replay, shape: Shape, x: Tensor, weights: tuple[Tensor, T
     def sweep(*, gradients: bool) -> list[Tensor | None]:
         made = [run.new(size, width, part=TEMPORARIES) if size and gradients else None for size in sizes]
         run.new(chunk * vocab, per_logit, part=LOGITS)
-        products = [(chunk, vocab, hidden), made[0] and (chunk, hidden, vocab), made[1] and (vocab, hidden, chunk)]
-        for sides in filter(None, products):
-            run.multiply((1, *sides), width, 2 * rows * vocab * hidden, chunks)
+        products = ((1, chunk, vocab, hidden), (1, chunk, hidden, vocab), (1, vocab, hidden, chunk))
+        for sides, needed in zip(products, (True, *made), strict=False):
+            if needed:
+                run.multiply(sides, width, 2 * rows * vocab * hidden, chunks)
         run.launch(rows * vocab * (6 * FP32 + 2 * width), 10 * chunks)
         return made
 

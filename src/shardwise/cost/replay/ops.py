@@ -87,14 +87,14 @@ class Ops(Tape):
         if not self.tracks(a, b):
             return out
         # The other factor, where a gradient is needed: sizes only, so as not to keep it alive.
-        by_a = a.node and Tensor(None, b.count, b.width)
-        by_b = b.node and Tensor(None, a.count, a.width)
+        by_a = Tensor(None, b.count, b.width) if a.node else None
+        by_b = Tensor(None, a.count, a.width) if b.node else None
 
         def backward(gradient: Tensor) -> Gradients:
-            of_b = by_b and self._binary(gradient, by_b)
-            return by_a and self._binary(gradient, by_a), of_b
+            of_b = self._binary(gradient, by_b) if by_b else None
+            return self._binary(gradient, by_a) if by_a else None, of_b
 
-        self.record(out, (a, b), backward, (a.node and b, b.node and a))
+        self.record(out, (a, b), backward, (b if a.node else None, a if b.node else None))
         self.last_save = saved_at
         return out
 
@@ -125,7 +125,8 @@ class Ops(Tape):
         """Views, whose gradients are joined in one go."""
         pieces = [x.view(STRIDED, count) for count in counts]
         if self.tracks(x):
-            full, width, waiting = x.count, x.width, []
+            full, width = x.count, x.width
+            waiting: list[Tensor] = []
 
             def join(_: Tensor) -> Gradients:
                 joined = self.map(Tensor(None, full, width))
@@ -202,7 +203,7 @@ class Ops(Tape):
                     self.multiply(sides, width, flops)
             return found
 
-        self.record(out, (a, b, bias), backward, (a.node and b, b.node and a))
+        self.record(out, (a, b, bias), backward, (b if a.node else None, a if b.node else None))
         self.last_save = saved_at  # operands are saved before the product runs
         return out
 

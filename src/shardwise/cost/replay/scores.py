@@ -16,7 +16,7 @@ class Heads(NamedTuple):
     """The sizes on this rank."""
 
     spec: Attention
-    count: int
+    q_count: int
     kv_count: int
     queries: int
     keys: int
@@ -24,7 +24,7 @@ class Heads(NamedTuple):
 
     @property
     def products(self) -> int:
-        return self.batch * self.count
+        return self.batch * self.q_count
 
 
 def attend(run: Replay, qkv: tuple[Tensor, ...], mask: Tensor | None, heads: Heads) -> tuple[Tensor, Tensor | None]:
@@ -45,19 +45,19 @@ def attend(run: Replay, qkv: tuple[Tensor, ...], mask: Tensor | None, heads: Hea
 
 
 def _repeat(run: Replay, x: Tensor, heads: Heads, *, copy: bool = False) -> Tensor:
-    if heads.kv_count == heads.count:
+    if heads.kv_count == heads.q_count:
         return x
-    wide = run.expand(x, x.count // heads.kv_count * heads.count)
+    wide = run.expand(x, x.count // heads.kv_count * heads.q_count)
     return run.copy(wide, BY_HEAD) if copy or heads.kv_count > 1 else wide
 
 
 def _by_token(run: Replay, x: Tensor, heads: Heads) -> Tensor:
-    return run.copy(x) if x.order == BY_HEAD and heads.queries > 1 and heads.count > 1 else x.view(BY_TOKEN)
+    return run.copy(x) if x.order == BY_HEAD and heads.queries > 1 and heads.q_count > 1 else x.view(BY_TOKEN)
 
 
 def _batched(run: Replay, x: Tensor, heads: Heads) -> Tensor:
     """A batched product folds sequences and heads into one dimension, which only some strides allow."""
-    folds = x.order == BY_HEAD or heads.batch == 1 or heads.count == 1 or run.of.fused
+    folds = x.order == BY_HEAD or heads.batch == 1 or heads.q_count == 1 or run.of.fused
     return x if folds else run.copy(x, BY_HEAD)
 
 
@@ -75,7 +75,7 @@ def _mix(run: Replay, weights: Tensor, value: Tensor, heads: Heads) -> Tensor:
 
 
 def _dense(run: Replay, gradient: Tensor, heads: Heads) -> Tensor:
-    return run.map(gradient) if heads.batch > 1 and heads.count > 1 else gradient
+    return run.map(gradient) if heads.batch > 1 and heads.q_count > 1 else gradient
 
 
 def _weights(run: Replay, qkv: tuple[Tensor, ...], mask: Tensor | None, heads: Heads, named: list[Tensor]) -> Tensor:
@@ -93,7 +93,7 @@ def _weights(run: Replay, qkv: tuple[Tensor, ...], mask: Tensor | None, heads: H
         scores = run.unary(scores, saves_output=True)
         scores = run.scale(scores)
     if spec.scores == "filled":
-        scores = run.add(scores, Tensor(None, heads.count * heads.keys, FP32))
+        scores = run.add(scores, Tensor(None, heads.q_count * heads.keys, FP32))
         scores = run.record(run.map(scores), (scores,), lambda gradient: (run.map(gradient),), (mask,))
     elif mask:
         scores = run.add(scores, mask)
@@ -106,7 +106,7 @@ def _weights(run: Replay, qkv: tuple[Tensor, ...], mask: Tensor | None, heads: H
         in_fp32 = spec.scores != "fp32-product"
         return run.cast(run.softmax(scores, fp32=in_fp32), qkv[0 if spec.scores == "fp32" else 2].width)
     rows = heads.products * heads.queries
-    joined = run.cat((scores, run.expand(run.parameter(heads.count), rows)))
+    joined = run.cat((scores, run.expand(run.parameter(heads.q_count), rows)))
     joined = run.add(joined, run.gather(joined, rows, run.indices(rows)))
     named += [joined, run.softmax(joined)]
     return run.cast(run.slice(named[-1], scores.count), qkv[2].width)
@@ -115,19 +115,19 @@ def _weights(run: Replay, qkv: tuple[Tensor, ...], mask: Tensor | None, heads: H
 def _sdpa(run: Replay, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, heads: Heads) -> Tensor:
     spec, rate = heads.spec, run.rate(heads.spec.dropout)
     if spec.sinks:
-        run.parameter(heads.count)
+        run.parameter(heads.q_count)
     same_size = spec.head_dim == spec.value_dim
     flash = run.of.attention == "flash" or run.of.fused
     if not flash and (mask or not same_size or spec.head_dim > MAX_FLASH_HEAD):
         if heads.queries > 1:
             key, value = _repeat(run, key, heads), _repeat(run, value, heads)
-        heads = heads._replace(kv_count=heads.count)
+        heads = heads._replace(kv_count=heads.q_count)
     query, key, value = run.lowered(query), run.lowered(key), run.lowered(value)
     if mask:
         mask = run.map(mask, width=query.width) if mask.width == 1 else run.lowered(mask)
     if run.cuda:
         flash = flash or (not mask and same_size and query.width == 2 and spec.head_dim <= MAX_FLASH_HEAD)
-        if flash or heads.kv_count == heads.count:
+        if flash or heads.kv_count == heads.q_count:
             return _tiled(run, (query, key, value), mask, heads, query.order if flash else BY_TOKEN)
     elif flash or (same_size and rate == 0):
         return _tiled(run, (query, key, value), mask, heads, query.order)
@@ -152,7 +152,7 @@ def _tiled(run: Replay, qkv: tuple[Tensor, ...], mask: Tensor | None, heads: Hea
     def backward(gradient: Tensor) -> Gradients:
         found = [run.new(count, width, order if order == BY_HEAD else BY_TOKEN) for count in counts]
         if run.cuda:  # an fp32 sum of the queries' gradient, and keys and values for every query head
-            grouped = heads.kv_count < heads.count
+            grouped = heads.kv_count < heads.q_count
             run.scratch((counts[0] + rows) * FP32 + grouped * 2 * heads.products * heads.keys * spec.head_dim * width)
         else:
             run.scratch(2 * (tile * FP32 + narrow))

@@ -88,7 +88,7 @@ class Tape:
         """`backward` must not close over tensors: only `saved` may keep them alive."""
         if not self.recording:
             return out
-        nodes = [tensor and tensor.node for tensor in inputs]
+        nodes = [tensor.node if tensor else None for tensor in inputs]
         if not any(nodes):
             return out
         out.node = node = Node(out.count, out.width, backward, nodes)

@@ -79,7 +79,7 @@ def time_assumptions(workload: Workload, cluster: Cluster, timing: Timing | None
     if timing and "offload" in timing.parts and cluster.count("disk"):
         rate = disk_bytes_per_s(fitted()) / 1e9
         notes.append(f"Weights on disk are read at {rate:.1f} GB/s; they come faster if the page cache holds them")
-    if peak := cluster.peak_flops(workload.compute_dtype):
+    if workload.task != "generate" and (peak := cluster.peak_flops(workload.compute_dtype)):
         source = (
             "the given peak" if cluster.given_peak_flops else f"the dense {_SHORT_DTYPES[workload.compute_dtype]} peak"
         )

@@ -12,7 +12,8 @@ from shardwise.spec.shape import Attention, Block, Experts, Latent, Linear, Mlp,
 def _experts(config: Config, count_key: str, mlp: Mlp, **changes: Any) -> Experts:
     count = config.size(count_key)
     mlp = parts.fused_mlp(mlp)
-    bare = {"module": False, "adaptable": changes.get("routing") != "top-softmax"}  # peft has no rule for gpt-oss
+    adaptable = changes.get("routing") != "top-softmax"  # peft has no rule for gpt-oss
+    bare: dict[str, Any] = {"module": False, "adaptable": adaptable}
     stacked = {"copies": count, **bare}
     return Experts(
         count=count,

@@ -8,7 +8,7 @@ from shardwise.models.parts import activation, decoder, fused_heads, heads, laye
 from shardwise.models.registry import family
 from shardwise.spec.shape import Attention, Block, Modules, Shape
 
-_GPT2 = {"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12}
+_GPT2: dict[str, object] = {"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12}
 _GPT2 |= {"resid_pdrop": 0.1, "embd_pdrop": 0.1, "attn_pdrop": 0.1, "tie_word_embeddings": True}
 _GPT2_ALIASES = {
     "hidden_size": "n_embd",

@@ -31,6 +31,7 @@ class Section(NamedTuple):
     subtitle: str = ""
     facts: Sequence[tuple[str, str]] = ()
     fixes: Sequence[tuple[str, str, str]] = ()
+    fixes_heading: str = ""
     figures: str = ""  # as the terminal shows them
     charts: Sequence[Chart] = ()
     assumptions: Sequence[str] = ()
@@ -91,6 +92,7 @@ def _predicted(prediction: Prediction, pictures: Pictures, result: Record) -> Se
         tone="good" if prediction.fits else "bad",
         subtitle=f"{phrases.model_words(prediction)}: {phrases.task_words(prediction)}",
         facts=[(name, words) for name, words in facts.items() if words],
+        fixes_heading=phrases.fixes_heading(prediction),
         fixes=[
             (
                 fix.flags,

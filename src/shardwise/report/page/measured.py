@@ -15,13 +15,13 @@ def measured_charts(measurement: Measurement) -> Iterator[Chart]:
     prediction, runs = measurement.prediction, measurement.runs
     if peaks := highest_peaks(runs):
         unit, size = byte_unit(max(peaks))
-        expected = [device and device.peak_bytes / size for device in expected_devices(prediction, len(peaks))]
+        expected = [device.peak_bytes / size if device else None for device in expected_devices(prediction, len(peaks))]
         labels = [f"rank {rank}" for rank in range(len(peaks))]
         made = _beside(labels, expected, [peak / size for peak in peaks], unit)
         yield Chart("Peak memory, predicted beside measured", "Live tensor bytes on each rank or device.", made)
     if runs:
         speed = statistics.median(run.tokens_per_second for run in runs)
-        made = _beside([" "], [prediction and prediction.tokens_per_second], [speed], "tokens/s")
+        made = _beside([" "], [prediction.tokens_per_second if prediction else None], [speed], "tokens/s")
         yield Chart("Speed, predicted beside measured", f"The median of {len(runs)} runs." * (len(runs) > 1), made)
     if isinstance(measurement, TrainResult) and measurement.losses:
         yield _losses(measurement)

@@ -80,7 +80,7 @@ def layouts_chart(result: PlanResult) -> Chart | None:
     if not timed or not picked.tokens_per_second:
         return None
     unit, size = byte_unit(picked.peak_bytes)
-    groups = {
+    groups: dict[str, tuple[str, list[tuple[int, float | None, str]]]] = {
         "fits": (BLUE, [(one.peak_bytes, one.tokens_per_second, one.summary) for one in timed if one.fits]),
         "does not fit": (GREY, [(one.peak_bytes, one.tokens_per_second, one.summary) for one in timed if not one.fits]),
         "the pick": (RED, [(picked.peak_bytes, picked.tokens_per_second, describe_setup(picked))]),
