@@ -113,6 +113,10 @@ def test_shared_storage_that_the_config_does_not_tie_is_written_twice(tmp_path):
     assert torch.equal(logits(pretrained(tmp_path / "out")), logits(model))
 
 
+EXPERTS = tiny.TINY_LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}
+BARE = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+
+
 def adapted(tmp_path, config=tiny.TINY_LLAMA, **options):
     base = tiny.build(config)
     base.save_pretrained(tmp_path / "base")
@@ -133,6 +137,9 @@ def adapted(tmp_path, config=tiny.TINY_LLAMA, **options):
         (tiny.TINY_LLAMA | {"tie_word_embeddings": True}, {"target_modules": ["embed_tokens", "v_proj"]}),
         (tiny.TINY_LLAMA | {"model_type": "gpt_neox"}, {"lora_bias": True}),
         (GPT2, {"fan_in_fan_out": True, "bias": "all"}),
+        (EXPERTS | {"model_type": "mixtral"}, {}),
+        (EXPERTS | {"model_type": "mixtral", "intermediate_size": 32}, {"use_rslora": True}),  # square matrices
+        (EXPERTS | {"model_type": "gpt_oss", "intermediate_size": 64}, BARE),  # square, and stored as (in, out)
     ],
 )
 def test_a_merged_adapter_gives_pefts_logits(tmp_path, config, options):

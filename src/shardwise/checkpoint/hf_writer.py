@@ -77,7 +77,7 @@ def hf_folder(weights: Weights) -> HfFolder:
         apart = [alias for alias, name in aliases.items() if alias not in own or own[alias] is not own.get(name)]
         tensors |= {alias: tensors[aliases.pop(alias)] for alias in apart}  # the config does not tie these
         config = {**config, "architectures": config.get("architectures") or [type(model).__name__]}
-        if weights.format in ("shardwise", "dcp"):
+        if weights.fused or weights.format in ("shardwise", "dcp"):
             tensors = as_published(tensors, model)
     if config is not None and weights.format != "hf":
         config = with_dtype(config, tensors)

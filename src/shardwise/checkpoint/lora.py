@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import torch
 
 from shardwise.checkpoint.faults import BadFileError
+from shardwise.checkpoint.lora_experts import MergedExperts, adapted_parameter
+from shardwise.checkpoint.names import without_base_layers
 from shardwise.checkpoint.source import Weights
 from shardwise.checkpoint.tensors import Computed, Index, StoredTensor, tiles
 from shardwise.spec.errors import InputError, shown
@@ -21,7 +23,6 @@ _PART = re.compile(r"(?P<module>.+)\.lora_(?P<part>A|B|embedding_A|embedding_B|m
 _UNMERGEABLE = (
     "use_qalora",
     "alora_invocation_tokens",
-    "target_parameters",
     "layer_replication",
     "trainable_token_indices",
 )
@@ -39,7 +40,8 @@ def plain_names(tensors: Mapping[str, T]) -> dict[str, T]:
     plain = {}
     for name, tensor in tensors.items():
         if ".original_module." not in name:
-            plain[_ADAPTER_NAME.sub("", name).replace(".base_layer.", ".").removeprefix(_PEFT_PREFIX)] = tensor
+            own = _ADAPTER_NAME.sub("", name).removeprefix(_PEFT_PREFIX)
+            plain[own if ".lora_" in own else without_base_layers(own)] = tensor
     return plain
 
 
@@ -57,7 +59,8 @@ def as_peft_saves(adapter: Weights) -> dict[str, StoredTensor]:
 def holds_its_base(adapter: Weights) -> bool:
     """Whether frozen weights were saved with the adapters."""
     tensors = plain_names(adapter.tensors)
-    return all(f"{match['module']}.weight" in tensors for match in map(_PART.fullmatch, tensors) if match)
+    frozen = {name.rpartition(".")[0] for name in tensors if not (is_adapter(name) or name.endswith("bias"))}
+    return all(without_base_layers(match["module"]) in frozen for match in map(_PART.fullmatch, tensors) if match)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -92,13 +95,16 @@ class _Merged(StoredTensor):
             out[row : row + rows, column : column + columns] = tile.to(self.dtype)
 
 
-def merge(adapter: Weights, base: Weights, stored_names: Mapping[str, str]) -> Weights:
-    """`base` with the adapter merged in. `stored_names` gives the base's key for a name of the model's."""
+def merge(adapter: Weights, base: Weights, stored_names: Mapping[str, str], in_by_out: Mapping[str, bool]) -> Weights:
+    """`base` with the adapter merged in.
+
+    `stored_names` gives the base's key for a name of the model's, and `in_by_out` how each stack of experts lies.
+    """
     config = adapter.adapter or {}
     _check_mergeable(config, base)
     tensors = dict(base.tensors)
     parts: dict[str, dict[str, StoredTensor]] = {}
-    changed = set()
+    changed, targets = set(), config.get("target_parameters")
 
     def key_of(name: str) -> str:
         key = stored_names.get(name, name)
@@ -113,9 +119,13 @@ def merge(adapter: Weights, base: Weights, stored_names: Mapping[str, str]) -> W
             changed.add(key_of(name))
             tensors[key_of(name)] = tensor
     for module, part in parts.items():
-        key = key_of(f"{module}.weight")
+        bare = adapted_parameter(module, targets, base.tensors) if targets else None
+        key = key_of(bare or f"{module}.weight")
         changed.add(key)
-        scale = _merge_weight(tensors, key, part, module, adapter)
+        if key in in_by_out:
+            tensors[key] = _merged_experts(tensors[key], part, key, adapter, in_by_out[key])
+            continue
+        scale = _merge_weight(tensors, key, part, bare or module, adapter)
         if "B.bias" in part:
             old, added = tensors[key_of(f"{module}.bias")], part["B.bias"]
             tensors[key_of(f"{module}.bias")] = _bias(old, added, scale)
@@ -137,19 +147,14 @@ def _merge_weight(
 ) -> float:
     config, base = adapter.adapter or {}, tensors[key]
     embedding = "embedding_A" in part
-    right, left = (part.get(f"embedding_{x}" if embedding else x) for x in "AB")
-    if left is None or right is None:
-        raise BadFileError(adapter.path, f"{adapter.path} has only one of the two LoRA matrices of {module}")
+    left, right = _factors(part, "embedding_" * embedding, module, adapter)
     rank, shape = right.shape[0], (left.shape[0], right.shape[-1])
     square = shape[0] == shape[1]
     transposed = embedding or (bool(config.get("fan_in_fan_out")) if square else base.shape != shape)
     if len(right.shape) != 2 or left.shape[1:] != (rank,) or base.shape != (shape[::-1] if transposed else shape):
         message = f"the adapter of {module} is for a weight of shape {list(shape)}, and {key} is {list(base.shape)}"
         raise BadFileError(adapter.path, message, _RIGHT_BASE)
-    patterns = config.get("alpha_pattern") or {}
-    alpha = next((value for name, value in patterns.items() if re.fullmatch(rf"(.*\.)?({name})", module)), None)
-    alpha = config.get("lora_alpha", 8) if alpha is None else alpha  # peft's default
-    scale: float = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    scale = _scale(config, module, rank)
     tensors[key] = _Merged(
         shape=base.shape,
         dtype=base.dtype,
@@ -162,6 +167,42 @@ def _merge_weight(
         magnitude=part.get("magnitude_vector"),
     )
     return scale
+
+
+def _merged_experts(
+    base: StoredTensor, part: dict[str, StoredTensor], name: str, adapter: Weights, in_by_out: bool
+) -> StoredTensor:
+    left, right = _factors(part, "", name, adapter)
+    (rank, rest), shape = divmod(right.shape[0], base.shape[0]), (left.shape[0], right.shape[-1])
+    transposed = in_by_out if shape[0] == shape[1] else base.shape[1:] != shape
+    if rest or left.shape[1:] != right.shape[:1] or base.shape[1:] != (shape[::-1] if transposed else shape):
+        message = f"the adapter of {name} does not go with its shape, {list(base.shape)}"
+        raise BadFileError(adapter.path, message, _RIGHT_BASE)
+    return MergedExperts(
+        shape=base.shape,
+        dtype=base.dtype,
+        file=base.file,
+        base=base,
+        left=left,
+        right=right,
+        scale=_scale(adapter.adapter or {}, name, rank),
+        transposed=transposed,
+    )
+
+
+def _factors(
+    part: dict[str, StoredTensor], prefix: str, module: str, adapter: Weights
+) -> tuple[StoredTensor, StoredTensor]:
+    if not {f"{prefix}A", f"{prefix}B"} <= part.keys():
+        raise BadFileError(adapter.path, f"{adapter.path} has only one of the two LoRA matrices of {module}")
+    return part[f"{prefix}B"], part[f"{prefix}A"]
+
+
+def _scale(config: Mapping[str, Any], module: str, rank: int) -> float:
+    patterns = config.get("alpha_pattern") or {}
+    alpha = next((value for name, value in patterns.items() if re.fullmatch(rf"(.*\.)?({name})", module)), None)
+    alpha = config.get("lora_alpha", 8) if alpha is None else alpha  # peft's default
+    return float(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
 
 
 def _check_mergeable(config: Mapping[str, Any], base: Weights) -> None:

@@ -34,3 +34,8 @@ def cleaned(values: Mapping[str, T]) -> dict[str, T]:
 def natural(name: str) -> list[str | int]:
     """A sort key under which layer 2 comes before layer 10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,18})", name))]
+
+
+def without_base_layers(name: str) -> str:
+    """A weight's name without peft's wrappers. Fused experts have one around each of their matrices, nested."""
+    return ".".join(part for part in name.split(".") if part != "base_layer")

@@ -21,6 +21,7 @@ class Weights:
     files: tuple[Path, ...] = ()
     step: int | None = None
     optimizer_bytes: int = 0
+    fused: bool = False  # experts are stacked as the model holds them, though its files hold them one by one
     lacks_index: bool = False
     faults: list[Fault] = field(default_factory=list)
     warnings: tuple[str, ...] = ()

@@ -1,11 +1,13 @@
 """Checking a checkpoint against the model that its own config describes."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 import transformers
 
+from shardwise.checkpoint.lora_experts import stored_as_in_by_out
 from shardwise.checkpoint.matching import match_weights
 from shardwise.checkpoint.skeleton import config_from_dict, model_class
 from shardwise.checkpoint.source import Weights
@@ -46,6 +48,16 @@ def own_model(weights: Weights) -> Any:
             return auto.from_config(config, trust_remote_code=False)
     except Exception as error:  # models check their configs in ways of their own
         raise InputError(f"the config of {weights.path} describes no model: {error}", "mend the config") from error
+
+
+def with_experts_fused(weights: Weights) -> tuple[Mapping[str, bool], Weights]:
+    """How each stack of experts lies, and the weights under the model's own names, in its order."""
+    if (model := own_model(weights)) is None:
+        raise InputError(
+            f"adapters on bare parameters cannot be merged into {weights.path}: {unchecked_because(weights)}",
+            "use peft's merge_and_unload",
+        )
+    return stored_as_in_by_out(model), replace(weights, tensors=match_weights(weights, model), fused=True)
 
 
 def stored_names(weights: Weights) -> tuple[dict[str, str], Weights]:

@@ -121,17 +121,22 @@ def _foreign_dcp(folder: Path) -> Weights:
 
 
 def merged(adapter: Weights, base: PathLike | None = None) -> Weights:
-    from shardwise.checkpoint.structure import stored_names
+    from shardwise.checkpoint.structure import stored_names, with_experts_fused
 
     if base is None and adapter.config is not None and lora.holds_its_base(adapter):
         frozen = {name: one for name, one in lora.plain_names(adapter.tensors).items() if not lora.is_adapter(name)}
         under = replace(adapter, tensors=frozen, adapter=None)
     else:
         under = _base_of(adapter, base)
-    names, under = stored_names(under)
+    if (adapter.adapter or {}).get("target_parameters"):
+        in_by_out, under = with_experts_fused(under)
+        whole = lora.merge(adapter, under, {}, in_by_out)
+    else:
+        names, under = stored_names(under)
+        whole = lora.merge(adapter, under, names, {})
     has_tokenizer = adapter.assets is not None and any(adapter.assets.glob("tokenizer*"))
     return replace(
-        lora.merge(adapter, under, names),
+        whole,
         files=(*adapter.files, *under.files),
         assets=adapter.assets if has_tokenizer else under.assets,
         warnings=(*adapter.warnings, *under.warnings),

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from shardwise.checkpoint.names import without_base_layers
 from shardwise.parallel.shares import Share, Source
 from shardwise.spec.errors import InputError
 from shardwise.spec.workload import Lora, Quantize
@@ -37,7 +38,7 @@ def is_adapter(name: str) -> bool:
 
 def stored_name(name: str) -> str:
     """A base weight's name without peft's wrappers, and an adapter's as in peft's files, less their prefix."""
-    return name.replace(".default", "") if is_adapter(name) else name.replace(".base_layer.", ".")
+    return name.replace(".default", "") if is_adapter(name) else without_base_layers(name)
 
 
 def fresh_adapter(name: str, shape: torch.Size, device: torch.device) -> Tensor:
