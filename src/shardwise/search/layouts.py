@@ -55,13 +55,13 @@ class LayoutSearch:
     def spare_bytes(self) -> int:
         """What is left by the first layout found to fit. If none does, the figure is below zero, and rough."""
         room, leanest = self.fitter.room_bytes, self._leanest()
-        spare = room - self.floors.state_bytes(leanest[0])
-        for frame in leanest[:LEAN_FAMILIES]:
-            if self.floors.state_bytes(frame) > room:
-                break
-            if (spare := room - self.fitter.fitted(self._lean(frame))[1]) >= 0:
-                break
-        return spare
+        spares = []
+        for frame in leanest:
+            if self.floors.state_bytes(frame) <= room:
+                spares.append(room - self.fitter.fitted(self._lean(frame))[1])
+                if spares[-1] >= 0:
+                    break
+        return max(spares, default=room - self.floors.state_bytes(leanest[0]))
 
     def run(self, runners_up: int = 0) -> list[Trial]:
         """Everything tried: what fits, fastest first, and then the rest, closest first."""
@@ -81,7 +81,7 @@ class LayoutSearch:
             elif seen < math.inf:
                 heapq.heappush(queue, (seen, True, simplicity, index))
         if not settled:
-            for index, frame in enumerate(self._leanest()[:LEAN_FAMILIES]):
+            for index, frame in enumerate(self._leanest()):
                 if (lean := self._try(self._lean(frame))).fits:
                     *_, last = self._looks(frame)
                     settled[index] = last if isinstance(last, Trial) else lean
@@ -122,12 +122,18 @@ class LayoutSearch:
         return self._savings[key]
 
     def _leanest(self) -> list[Layout]:
-        """For each way to divide the weights, the frame that holds the fewest activations. The least state first."""
+        """For the ways to divide the weights that leave the least state, the frames that hold the least beside it."""
         frames: dict[tuple[int, int, int, Shard], Layout] = {}
         for frame in sorted(self.frames, key=lambda f: (f.batch, not f.sequence_parallel, f.virtual_stages)):
             frames.setdefault((frame.dp, frame.tp, frame.pp, frame.shard), frame)
         # Among those with much the same state, tensor parallelism leads: it divides the activations too.
-        return sorted(frames.values(), key=lambda f: (round(math.log2(self.floors.state_bytes(f) + 1), 1), f.pp, -f.tp))
+        order = sorted(
+            frames.values(), key=lambda f: (round(math.log2(self.floors.state_bytes(f) + 1), 1), f.pp, -f.tp)
+        )
+        smallest = order[:LEAN_FAMILIES]
+        # One large micro-batch can be leaner than several small ones, as no gradients wait beside its activations.
+        whole = [f.replace(batch=f.batch * f.grad_accum, grad_accum=1) for f in smallest if f.pp == 1 < f.grad_accum]
+        return smallest + [frame for frame in whole if frame in self.frames]
 
     def _lean(self, frame: Layout) -> Layout:
         losses, recomputes = self._open_savings(frame)
