@@ -95,7 +95,7 @@ def _subject(plan: TrainingPlan | GenerationPlan) -> dict[str, Any]:
 def _notes(job: Job) -> Iterator[str]:
     plan = job.plan
     if isinstance(plan, GenerationPlan) and "disk" in plan.device_map.values():
-        yield "Weights that are mapped from the disk lie in the system's file cache, and are not in the measured peak."
+        yield "Weights that are mapped from the disk count only while they run; the system's file cache does not."
 
 
 def _steps(rank: Rank, step: Callable[[], object], count: int, *devices: torch.device) -> tuple[float, ...]:
@@ -153,7 +153,7 @@ def _infer(rank: Rank, job: Job, steps: int) -> _Report:
     workload = plan.workload
     places = [place for place in device_places(plan.device_map, plan.cluster) if place != "disk"]
     devices = [torch.device("cuda", place) if isinstance(place, int) else torch.device("cpu") for place in places]
-    with passes.transformers_quiet(), torch.random.fork_rng(devices=[]), placed_model(job, devices) as module:
+    with passes.transformers_quiet(), torch.random.fork_rng(devices=[]), placed_model(job, devices) as (module, mapped):
         chunks = passes.prefill_chunks(workload.seq, 0 if module.config.is_encoder_decoder else plan.prefill_chunk)
 
         def step() -> None:
@@ -175,7 +175,9 @@ def _infer(rank: Rank, job: Job, steps: int) -> _Report:
             mark(phases[0])
             with passes.passes_marked(module, phases, mark):
                 step()
-    readings = [
-        _Reading(meter.peak_bytes, meter.phases, {"weights": held}) for meter, held in zip(meters, weights, strict=True)
-    ]
+    readings = []
+    for meter, held in zip(meters, weights, strict=True):
+        less = mapped if meter.device.type == "cpu" else 0
+        by_phase = {phase: peak - less for phase, peak in meter.phases.items()}
+        readings.append(_Reading(meter.peak_bytes - less, by_phase, {"weights": held - less}))
     return _Report(samples, readings, describe_machine(devices))

@@ -13,6 +13,7 @@ from shardwise.checkpoint.safetensors_file import write_safetensors
 from shardwise.checkpoint.tensors import Computed
 from shardwise.cost.offload import offloads
 from shardwise.inference.loading import load_model
+from shardwise.meter.tensors import held_bytes
 from shardwise.probe import passes
 from shardwise.spec.errors import InputError
 from shardwise.spec.home import cache_folder
@@ -21,23 +22,26 @@ from shardwise.spec.units import format_bytes
 
 
 @contextlib.contextmanager
-def placed_model(job: Job, devices: list[torch.device]) -> Iterator[Any]:
-    """On one device it is made in place. Otherwise it is written to a file, and loaded as `generate` would load it."""
+def placed_model(job: Job, devices: list[torch.device]) -> Iterator[tuple[Any, int]]:
+    """The model, and how many bytes of its tensors are only views of a mapped file.
+
+    On one device it is made in place. Otherwise it is written to a file, and loaded as `generate` would load it.
+    """
     plan = job.plan
     assert isinstance(plan, GenerationPlan)
     module = passes.skeleton(job.model, plan.workload)
     if len(devices) == 1 and not offloads(plan.device_map, plan.cluster):
         passes.fill(module, plan.workload, devices[0])
-        yield module
+        yield module, 0
         return
     if plan.workload.lora:
         raise InputError("adapters are measured on one device only, with nothing offloaded", "leave out --lora")
     cache_folder().mkdir(parents=True, exist_ok=True)  # on a disk, where the system's temporary folder may be RAM
     with tempfile.TemporaryDirectory(prefix="measure-", dir=cache_folder(), ignore_cleanup_errors=True) as folder:
         _write_random_weights(module, Path(folder))
-        loaded = load_model(job, Path(folder), {}, quiet=True).model
-        loaded.config.get_text_config().use_cache = plan.workload.task == "generate"
-        yield loaded
+        loaded = load_model(job, Path(folder), {}, quiet=True)
+        loaded.model.config.get_text_config().use_cache = plan.workload.task == "generate"
+        yield loaded.model, held_bytes(loaded.model, device="cpu") - loaded.ram_bytes()
 
 
 def _write_random_weights(module: Any, folder: Path) -> None:
