@@ -9,8 +9,6 @@ from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import cloudpickle
-
 from shardwise.parallel.rank import (
     Rank,
     Ranks,
@@ -24,7 +22,7 @@ from shardwise.parallel.rank import (
     torchrun_world,
 )
 from shardwise.parallel.supervisor import Supervisor
-from shardwise.parallel.worker import Assignment, describe_failure
+from shardwise.parallel.worker import Assignment, describe_failure, dumps
 from shardwise.spec.errors import InputError, ShardwiseError
 
 if TYPE_CHECKING:
@@ -47,7 +45,7 @@ def launch(function: Callable[..., Result], *args: Any, ranks: Ranks, on_event: 
         return _run_here(function, args, ranks, emit)
     with tempfile.TemporaryDirectory(prefix="shardwise-", ignore_cleanup_errors=True) as folder:
         job = Assignment(ranks.replace(timeout_seconds=ranks.timeout), Path(folder), dict(os.environ))
-        job.call_file.write_bytes(cloudpickle.dumps((function, args)))
+        job.call_file.write_bytes(dumps((function, args)))
         home = getattr(function, "__module__", None) or ""
         return Supervisor(job, emit).run(preload=[home] if home.startswith("shardwise.") else [])
 

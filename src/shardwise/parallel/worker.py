@@ -1,5 +1,7 @@
 """The life of one launched rank, and what it tells the launcher."""
 
+import io
+import marshal
 import os
 import pickle
 import shutil
@@ -13,6 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import CodeType
 from typing import Any, NoReturn
 
 import cloudpickle
@@ -43,6 +46,20 @@ class Failure:
     waiting: bool = False  # it only gave up on another rank
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle drops the file's name, and a traceback would show no lines
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def dumps(value: Any) -> bytes:
+    """Pickles functions of a script or a notebook too."""
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(value)
+    return buffer.getvalue()
+
+
 def describe_failure(index: int, error: BaseException) -> Failure:
     if isinstance(error, ShardwiseError):
         return Failure(index, time.monotonic(), error)
@@ -59,7 +76,7 @@ def serve(job: Assignment, index: int, launcher: Connection) -> NoReturn:
     threading.Thread(target=_listen, args=(launcher, stop, job.folder), daemon=True).start()
 
     def send(kind: str, value: Any) -> None:
-        message = cloudpickle.dumps((kind, value))
+        message = dumps((kind, value))
         with sending:
             launcher.send_bytes(message)
 
@@ -86,6 +103,11 @@ def _prepare_process(job: Assignment) -> None:
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)
     if not job.ranks.keep_stdout:
         os.dup2(2, 1)
+    if job.ranks.kind == "cpu" and job.ranks.count > 1:
+        # A thread that wakes then no longer preempts the one that woke it. Otherwise gloo's event loop spins on a lock
+        # whose holder it displaced, which triples a collective's latency, and its workers free their buffers late.
+        with suppress(AttributeError, OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     import torch
 
     torch.set_num_threads(job.ranks.threads_each)
