@@ -10,6 +10,9 @@ from hypothesis import settings
 
 from shardwise.cli.main import main
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # workers fill the cores, and a second thread each would only spin
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 

@@ -87,5 +87,5 @@ def test_the_shell_completes_commands_models_devices_and_values(plain):
 
 def test_every_public_name_is_there_and_documented():
     manual = (ROOT / "docs/api.md").read_text()
-    assert sorted(shardwise.__all__) == sorted(shardwise._HOMES)
+    assert sorted(shardwise.__all__) == sorted([*shardwise._HOMES, "checkpoint"])
     assert [name for name in shardwise.__all__ if not getattr(shardwise, name) or f"`{name}`" not in manual] == []

@@ -52,6 +52,7 @@ def test_padding_masks_and_odd_lengths():
     ids, mask = batch(0).input_ids[:, :11], torch.ones(8, 11, dtype=torch.long)
     mask[::2, :4] = 0  # on the left, where it changes what the other tokens see
     labels = ids.masked_fill(mask == 0, -100)
+    labels[::2, 4] = -100  # predicted from padding, which attends to nothing and so to everything
     labels[2:4] = -100  # a whole micro-batch without loss
     folder = saved(json.dumps(TIED))
 

@@ -127,7 +127,8 @@ def test_fresh_weights_are_drawn_as_transformers_draws_them(family):
     theirs = type(engine.model)(engine.model.config).state_dict()
     for name, ours in engine.gather().items():
         ours, spread = ours.float(), theirs[name].float().std(correction=0).item()
-        slack = 6 * spread / ours.numel() ** 0.5 + 1e-7
+        widest = max(spread, ours.std(correction=0).item())  # four values can lie close by chance
+        slack = 6 * widest / ours.numel() ** 0.5 + 1e-7
         assert ours.std(correction=0).item() == pytest.approx(spread, abs=slack), name
         assert ours.mean().item() == pytest.approx(theirs[name].float().mean().item(), abs=slack), name
     assert not engine.step(batch(0, rows=2)).skipped

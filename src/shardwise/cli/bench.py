@@ -60,11 +60,11 @@ _file_flag = flag("-o", "--output", "file", group="Output", metavar="FILE", help
 
 
 def _deliver(run: Callable[[], Any], file: str | None, output: Output) -> int:
-    from shardwise.parallel.launch import is_main
-
     if file is not None:
         check_writable(file)
     result = run()
+    from shardwise.parallel.rank import is_main
+
     if is_main():
         if file is not None:
             write_document(file, result)
