@@ -3,8 +3,8 @@
     python benchmarks/convert.py [--gigabytes 4] [--repeats 3] [--cases reshard cast bin] [--quick]
 
 A random Llama is written once. Each contender then converts it in a fresh process, and they take turns. Memory is the
-peak resident size above the process after its imports (Linux only). Ours includes flushing to disk; the peer's does
-not, so it is also shown with a flush after it.
+peak resident size above the process after its imports (Linux only). The peer does not wait for the disk and we do by
+default, so both are timed both ways.
 """
 
 import argparse
@@ -23,7 +23,7 @@ import transformers
 from safetensors import safe_open
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from shardwise.checkpoint import convert
+from shardwise.checkpoint import ConvertOptions, convert
 
 SHARD_BYTES = 2 * 10**9
 WIDTH, INNER, VOCABULARY = 2048, 5632, 32000
@@ -61,8 +61,9 @@ def contend(who, source, destination, dtype):
     """Runs in a process of its own."""
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, start = status_bytes("VmRSS"), time.perf_counter()
-    if who == "shardwise":
-        convert(source, destination, max_shard_size=SHARD_BYTES, dtype=dtype or None)
+    if who != "peer":
+        options = ConvertOptions(flush=who == "shardwise")
+        convert(source, destination, max_shard_size=SHARD_BYTES, dtype=dtype or None, options=options)
     else:
         model = LlamaForCausalLM.from_pretrained(source, dtype=dtype or "auto")
         model.save_pretrained(destination, max_shard_size=SHARD_BYTES)
@@ -110,21 +111,23 @@ def main():
         total, largest = write_sources(folder, args.gigabytes, {CASES[case][0] for case in args.cases})
         bound = (SHARD_BYTES + largest) / 2**20
         print(f"{total / 1e9:.2f} GB in bf16; one shard plus the largest tensor is {bound:,.0f} MiB")
-        print("case       ours s   peer s  ratio   peer+flush s  ratio   ours MiB  peer MiB  equal")
+        print(
+            "case     flushed: ours s  peer s  ratio   not flushed: ours s  peer s  ratio   ours MiB  peer MiB  equal"
+        )
         for case in args.cases:
             kind, dtype = CASES[case]
             pairs = [
-                [run(who, folder / kind, folder / who, dtype) for who in ("shardwise", "peer")]
+                [run(who, folder / kind, folder / who, dtype) for who in ("shardwise", "unflushed", "peer")]
                 for _ in range(args.repeats)
             ]
-            ours, peer = (
+            ours, unflushed, peer = (
                 {key: statistics.median(one[key] for one in runs) for key in runs[0]}
                 for runs in zip(*pairs, strict=True)
             )
             equal = same_tensors(folder / "shardwise", folder / "peer")
             print(
-                f"{case:<9}{ours['seconds']:8.2f}{peer['seconds']:9.2f}{ours['seconds'] / peer['seconds']:7.2f}"
-                f"{peer['flushed']:15.2f}{ours['seconds'] / peer['flushed']:7.2f}"
+                f"{case:<9}{ours['seconds']:15.2f}{peer['flushed']:8.2f}{ours['seconds'] / peer['flushed']:7.2f}"
+                f"{unflushed['seconds']:22.2f}{peer['seconds']:8.2f}{unflushed['seconds'] / peer['seconds']:7.2f}"
                 f"{ours['bytes'] / 2**20:11,.0f}{peer['bytes'] / 2**20:10,.0f}  {equal}",
                 flush=True,
             )

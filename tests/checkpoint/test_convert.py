@@ -41,6 +41,19 @@ def test_resharding_keeps_the_logits_the_tokenizer_and_the_source(cli, llama, sh
     assert contents(sharded) == before
 
 
+@pytest.mark.parametrize("exists", [False, True])
+def test_the_same_files_are_written_without_waiting_for_the_disk(cli, sharded, tmp_path, monkeypatch, exists):
+    flushed = []
+    monkeypatch.setattr("os.fsync", flushed.append)
+    if exists:
+        (tmp_path / "quick").mkdir()
+    assert cli("checkpoint", "convert", sharded, tmp_path / "quick", "--no-flush").status == 0
+    assert not flushed
+    assert cli("checkpoint", "convert", sharded, tmp_path / "safe").status == 0
+    assert flushed
+    assert contents(tmp_path / "quick") == contents(tmp_path / "safe")
+
+
 def test_a_missing_index_is_rebuilt(cli, llama, sharded, tmp_path):
     (sharded / INDEX).unlink()
     assert "no index" in cli("checkpoint", "inspect", sharded).out

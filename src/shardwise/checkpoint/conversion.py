@@ -57,9 +57,10 @@ def convert(
     if weights.adapter is not None and (options.merge or to == "allamo"):
         weights = merged(weights, options.base)
         notes.append("The adapter is merged into its base.")
-    result = (
-        _to_hf(weights, folder, shard_bytes, cast) if to == "hf" else _to_allamo(weights, folder, options.name, cast)
-    )
+    if to == "hf":
+        result = _to_hf(weights, folder, shard_bytes, cast, durable=options.flush)
+    else:  # it may replace files, so it always flushes
+        result = _to_allamo(weights, folder, options.name, cast)
     for warning in weights.warnings:
         warn(warning)
     return result.replace(notes=(*notes, *result.notes), warnings=weights.warnings)
@@ -101,7 +102,7 @@ def _cast(tensors: Mapping[str, StoredTensor], dtype: torch.dtype | None) -> dic
     return {name: Cast(tensor, dtype) if dtype else tensor for name, tensor in tensors.items()}
 
 
-def _to_hf(weights: Weights, folder: Path, shard_bytes: int, dtype: torch.dtype | None) -> Conversion:
+def _to_hf(weights: Weights, folder: Path, shard_bytes: int, dtype: torch.dtype | None, *, durable: bool) -> Conversion:
     if weights.format == "allamo":
         weights = as_transformers(weights)
     output = hf_folder(weights)
@@ -110,9 +111,9 @@ def _to_hf(weights: Weights, folder: Path, shard_bytes: int, dtype: torch.dtype 
         output.config = with_dtype(output.config, output.tensors)
     with filling(folder, output.nbytes) as draft:
         with progress("Writing", output.nbytes, unit="bytes", enabled=output.nbytes > _SHOWN_FROM_BYTES) as bar:
-            output.write(draft, bar.advance)
+            output.write(draft, bar.advance, will_flush=durable)
         files = tuple(sorted(path.name for path in draft.iterdir()))
-        move_in(draft, folder, last=ENTRY_POINTS)
+        move_in(draft, folder, last=ENTRY_POINTS, durable=durable)
     notes = []
     if weights.config is None and weights.adapter is None:
         notes.append("There is no config.json, which from_pretrained needs: give one with --config.")

@@ -47,12 +47,12 @@ class HfFolder:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
-    def write(self, draft: Path, advance: Callable[[int], None] | None = None) -> list[str]:
+    def write(self, draft: Path, advance: Callable[[int], None] | None = None, *, will_flush: bool = True) -> list[str]:
         """Returns the names of the files that hold or list weights."""
         shards = {ADAPTER: self.tensors} if self.adapter is not None else _named(split(self.tensors, self.shard_bytes))
         for file, tensors in shards.items():
             aliases = {alias: name for alias, name in self.aliases.items() if name in tensors}
-            write_safetensors(draft / file, tensors, aliases, advance=advance)
+            write_safetensors(draft / file, tensors, aliases, advance=advance, will_flush=will_flush)
         index = None
         if self.adapter is None and (len(shards) > 1 or self.indexed):
             places = {name: file for file, tensors in shards.items() for name in tensors}

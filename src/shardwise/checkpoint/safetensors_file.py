@@ -93,6 +93,7 @@ def write_safetensors(
     metadata: Mapping[str, str] | None = None,
     *,
     advance: Callable[[int], None] | None = None,
+    will_flush: bool = True,
 ) -> None:
     """Stream `tensors` into a new file. `advance` is told of the bytes written."""
     names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # widest first, so that all are aligned
@@ -115,6 +116,7 @@ def write_safetensors(
         for name in names:
             for part in tensors[name].parts():
                 stream.write(raw_bytes(part))
-                write_behind(stream, part.nbytes)
+                if will_flush:
+                    write_behind(stream, part.nbytes)
                 if advance:
                     advance(part.nbytes)

@@ -112,16 +112,17 @@ def filling(folder: Path, needed_bytes: int) -> Iterator[Path]:
         yield draft
 
 
-def move_in(draft: Path, folder: Path, *, last: Sequence[str] = ()) -> None:
+def move_in(draft: Path, folder: Path, *, last: Sequence[str] = (), durable: bool = True) -> None:
     """Publish a draft from `filling`. Into a folder that exists, files go one by one; readers look for `last`."""
     if draft.parent != folder:
-        publish(draft, folder)
+        (publish if durable else os.rename)(draft, folder)
         return
-    for path in draft.rglob("*"):
+    for path in draft.rglob("*") if durable else ():
         flush(path)
     order = {name: place for place, name in enumerate(last, 1)}
     for path in sorted(draft.iterdir(), key=lambda path: order.get(path.name, 0)):
         if path.is_dir() and (folder / path.name).exists():
             discard(folder / path.name)
         path.replace(folder / path.name)
-    flush(folder)
+    if durable:
+        flush(folder)

@@ -63,6 +63,7 @@ _convert_options = gathered(
         flag("--config", group="Source", metavar="PATH", help="A config.json, or its folder, for bare weights."),
         flag("--base", group="Source", metavar="MODEL", help="An adapter's base, if not the one that it names."),
         flag("--merge/--no-merge", group="Source", default=True, help="Merge LoRA into its base (the default)."),
+        flag("--flush/--no-flush", group="Target", default=True, help="Wait until it is on disk (the default)."),
     ],
 )
 

@@ -85,6 +85,7 @@ class ConvertOptions(Record, frozen=True, kw_only=True):
     merge: bool = True  # False writes an adapter as a peft folder
     config: PathLike | None = None  # a config.json for weights that have none beside them
     name: str | None = None  # the X of allamo's model_X.pt; by default the source's, or `ckpt`
+    flush: bool = True  # False does not wait for the disk: a power cut soon after could damage the output
 
 
 class Loaded(Record, frozen=True, kw_only=True):
