@@ -126,7 +126,7 @@ def main() -> None:
             contenders["shardwise --compile"] = partial(run_shardwise, compile=True)
     else:
         case = Case("smollm2-135m", batch=2, seq=128 if args.quick else 1024, steps=3, device="cpu")
-        contenders["shardwise, lean"] = partial(run_shardwise, batch=1, loss="chunked")
+        contenders["shardwise --batch 2"] = partial(run_shardwise, batch=2)
     case = replace(case, steps=args.steps or case.steps)
 
     turns: dict[str, list[Figures]] = {name: [] for name in contenders}

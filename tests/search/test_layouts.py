@@ -41,9 +41,6 @@ def every_prediction(chosen):
 def test_no_layout_that_fits_is_faster(card, gib):
     result = plan(MODEL, TRAIN, f"2x{card}:{gib}GiB")
     fitting = [each for each in every_prediction(result.prediction) if each.fits]
-    # A saving that the layout does not need is never offered, even if the model of time should favour it.
-    plain = {each.layout for each in fitting if each.layout.loss == "plain"}
-    fitting = [each for each in fitting if each.layout in plain or each.layout.replace(loss="plain") not in plain]
 
     assert result.fits or not fitting
     assert result.prediction.tokens_per_second >= max((each.tokens_per_second for each in fitting), default=0)
@@ -51,10 +48,19 @@ def test_no_layout_that_fits_is_faster(card, gib):
     assert layout_problems(MODEL, result.plan.workload, result.plan.layout, result.plan.cluster, to_run=True) == []
 
 
-def test_with_room_to_spare_nothing_is_recomputed_or_chunked():
+def test_with_room_to_spare_nothing_is_recomputed():
     result = plan(MODEL, TRAIN, "4xh100")
-    assert (result.plan.recompute, result.plan.loss) == ("none", "plain")
-    assert not any("recompute full" in each.flags or "chunked" in each.flags for each in result.alternatives)
+    assert result.plan.recompute == "none"
+    assert not any("recompute full" in each.flags for each in result.alternatives)
+
+
+def test_on_a_cpu_a_near_tie_goes_to_the_leaner_layout():
+    settings = Settings(task="train", seq=1024, global_batch=2)
+    result, usual = plan("smollm2-135m", settings, "cpu"), estimate("smollm2-135m", settings.replace(batch=2), "cpu")
+    assert (result.plan.batch, result.plan.loss) == (1, "chunked")
+    assert result.prediction.peak_bytes < 0.75 * usual.peak_bytes
+    assert "faster, for" in result.alternatives[0].reason
+    assert plan("smollm2-135m", settings, "a100").plan.batch == 2
 
 
 def test_only_as_many_blocks_are_recomputed_as_must_be():

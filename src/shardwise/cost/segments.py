@@ -18,6 +18,7 @@ class Kernel(NamedTuple):
     dims: tuple[int, ...] = ()
     element_bytes: int = 2
     launches: int = 1  # above 1, the figures are totals over that many equal launches
+    in_place: bool = False  # writes to memory that it already has
 
 
 class Weight(NamedTuple):

@@ -49,7 +49,7 @@ class Candidates:
 
     def savings(self, frame: Layout) -> tuple[list[Loss], list[Recompute]]:
         """The losses and recomputations that are open to a frame, from the fastest to the leanest."""
-        losses: list[Loss] = [] if self.settings.loss else ["chunked"]
+        losses: list[Loss] = [] if self.settings.loss or frame.loss == "chunked" else ["chunked"]
         recomputes: list[Recompute] = [] if self.settings.recompute else ["attention", "full"]
         return (
             [frame.loss, *(loss for loss in losses if self.allows(frame.replace(loss=loss)))],

@@ -83,7 +83,7 @@ class Floors:
         return frame.replace(batch=self.batch, pp=1, recompute=recompute)
 
     def _rates_of(self, frame: Layout, recompute: Recompute) -> _Rates:
-        key = (frame.tp, frame.sequence_parallel, gathers_weights(self.fitter.workload, frame), recompute)
+        key = (frame.tp, frame.sequence_parallel, gathers_weights(self.fitter.workload, frame), frame.loss, recompute)
         if key not in self._rates:
             layout = self._reference(frame, recompute)
             saved = sum(block.forward.net[INDEX["activations"]] for block in self.fitter.profile(layout).blocks)

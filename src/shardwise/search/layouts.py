@@ -5,6 +5,7 @@ time, then its memory, with recomputation and a chunked loss added only as far a
 slow it down, so the first to come out finished is the best, and most are never looked at.
 """
 
+import functools
 import heapq
 import math
 from collections.abc import Iterator
@@ -26,6 +27,9 @@ LOOKS_PER_RUNNER_UP = 4  # at a layout's memory, once the best is known
 MOST_LOOKS = {"full": 150, "quick": 6}
 QUICK_STAGES = 16
 LEAN_FAMILIES = 4  # the ways of dividing the weights that are tried for whether anything fits at all
+# A CPU's RAM is shared with all else on the machine, and its times are rough: so near the fastest, the leanest wins.
+CPU_TIE = 0.02
+CPU_LEAST_SAVING = 0.1
 
 Effort = Literal["full", "quick"]  # a quick search also leaves out the refinements that gain a few percent
 
@@ -48,9 +52,12 @@ class LayoutSearch:
             plain = [frame for frame in plain if frame.pp <= QUICK_STAGES]
             self.frames = plain or self.frames
         self.floors = Floors(self.fitter, max(frame.batch for frame in self.frames))
+        if not request.settings.loss:
+            self.frames = self._with_faster_loss(self.frames)
+        self._tie = CPU_TIE * (request.cluster.compute_kind == "cpu")
         self._trials: dict[Layout, Trial] = {}
         self._partial_pipelines = PARTIAL_PIPELINES if effort == "full" else 0
-        self._savings: dict[tuple[bool, bool], tuple[list[Loss], list[Recompute]]] = {}
+        self._savings: dict[tuple[bool, bool, Loss], tuple[list[Loss], list[Recompute]]] = {}
 
     def spare_bytes(self) -> int:
         """What is left by the first layout found to fit. If none does, the figure is below zero, and rough."""
@@ -64,17 +71,19 @@ class LayoutSearch:
         return max(spares, default=room - self.floors.state_bytes(leanest[0]))
 
     def run(self, runners_up: int = 0) -> list[Trial]:
-        """Everything tried: what fits, fastest first, and then the rest, closest first."""
+        """Everything tried: the pick, what else fits, fastest first, and then the rest, closest first."""
         looks = [self._looks(frame) for frame in self.frames]
         queue = [(0.0, True, _simplicity(frame), index) for index, frame in enumerate(self.frames)]
         heapq.heapify(queue)
         settled: dict[int, Trial] = {}
-        found, most_trials = 0, MOST_LOOKS[self.effort]
-        while queue and found <= runners_up and len(self._trials) <= most_trials:
-            _, is_open, simplicity, index = heapq.heappop(queue)
+        found, most_trials, tied_seconds = 0, MOST_LOOKS[self.effort], 0.0
+        while queue and len(self._trials) <= most_trials and (found <= runners_up or queue[0][0] < tied_seconds):
+            seconds, is_open, simplicity, index = heapq.heappop(queue)
             if not is_open:
                 found += 1
-                most_trials = min(most_trials, len(self._trials) + runners_up * LOOKS_PER_RUNNER_UP)
+                tied_seconds = tied_seconds or seconds * (1 + self._tie)
+                if not self._tie:
+                    most_trials = min(most_trials, len(self._trials) + runners_up * LOOKS_PER_RUNNER_UP)
             elif isinstance(seen := next(looks[index], math.inf), Trial):
                 settled[index] = seen
                 heapq.heappush(queue, (seen.seconds, False, simplicity, index))
@@ -86,7 +95,30 @@ class LayoutSearch:
                     *_, last = self._looks(frame)
                     settled[index] = last if isinstance(last, Trial) else lean
         too_large = (trial for trial in self._trials.values() if not trial.fits)
-        return sorted({*settled.values(), *too_large}, key=_rank)
+        trials = sorted({*settled.values(), *too_large}, key=_rank)
+        pick = self._lean_tie(trials)
+        return [pick, *(trial for trial in trials if trial is not pick)]
+
+    def _lean_tie(self, trials: list[Trial]) -> Trial:
+        """The first trial, unless one that is nearly as fast needs much less."""
+        first = trials[0]
+        most_seconds, most_bytes = first.seconds * (1 + self._tie), first.peak_bytes * (1 - CPU_LEAST_SAVING)
+        ties = (trial for trial in trials if trial.fits and trial.seconds < most_seconds)
+        return min((tie for tie in ties if tie.peak_bytes <= most_bytes), key=lambda t: t.peak_bytes, default=first)
+
+    def _with_faster_loss(self, frames: list[Layout]) -> list[Layout]:
+        """The chunked loss works in place, so it may win even where the plain one fits."""
+
+        @functools.cache
+        def chunked_wins(tp: int, batch: int) -> bool:
+            plain = Layout(tp=tp, batch=batch)
+            return self.fitter.costs(plain.replace(loss="chunked"))[-1] < self.fitter.costs(plain)[-1]
+
+        chunked = (frame.replace(loss="chunked") for frame in frames)
+        return [
+            other if chunked_wins(frame.tp, frame.batch) and self.candidates.allows(other) else frame
+            for frame, other in zip(frames, chunked, strict=True)
+        ]
 
     def _looks(self, frame: Layout) -> Iterator[float | Trial]:
         """Ever higher floors on a frame's time, and at last its best trial that fits."""
@@ -114,7 +146,7 @@ class LayoutSearch:
             yield min(fitting, key=_rank)
 
     def _open_savings(self, frame: Layout) -> tuple[list[Loss], list[Recompute]]:
-        key = (frame.tp > 1, frame.pp > 1)
+        key = (frame.tp > 1, frame.pp > 1, frame.loss)
         if key not in self._savings:
             losses, (first, *more) = self.candidates.savings(frame)
             useful = [what for what in more if what == "full" or self.floors.saves_memory(frame, what)]

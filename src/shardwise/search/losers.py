@@ -35,6 +35,8 @@ def alternative(layout: Layout, peak_bytes: int, room_bytes: int, reason: str = 
 def alternatives(fitter: Fitter, best: Trial, others: Sequence[Trial], chosen: Prediction) -> tuple[Alternative, ...]:
     def reason(trial: Trial) -> str:
         slower = 1 - best.seconds / trial.seconds
+        if slower <= -_TIE:
+            return f"{-slower:.1%} faster, for {format_bytes(trial.peak_bytes - best.peak_bytes)} more"
         if slower < _TIE:
             return "no faster"
         timing = training_time(fitter.profile(trial.layout), fitter.workload, trial.layout, fitter.cluster)

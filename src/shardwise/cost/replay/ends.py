@@ -95,7 +95,7 @@ def _plain_loss(run: Replay, logits: Tensor) -> Tensor:
 def _in_place_loss(run: Replay, logits: Tensor) -> Tensor:
     """Vocabulary-parallel: one fp32 copy of this rank's logits becomes the softmax, and then the gradient."""
     wide, width = run.map(logits, width=FP32), logits.width
-    run.launch(6 * wide.size_bytes, 5)
+    run.launch(6 * wide.size_bytes, 5, in_place=True)
     if run.of.tp > 1:
         for _ in ("maximum", "sum", "target"):
             run.communicate("all_reduce", run.of.rows * FP32)
@@ -103,7 +103,7 @@ def _in_place_loss(run: Replay, logits: Tensor) -> Tensor:
 
     def backward(_: Tensor) -> Gradients:
         gradient = kept.pop()
-        run.launch(2 * gradient.size_bytes, 2)
+        run.launch(2 * gradient.size_bytes, 2, in_place=True)
         if width == FP32:
             return (gradient,)
         run.launch(gradient.count * (FP32 + width))
@@ -128,8 +128,8 @@ def _chunked_loss(run: Replay, shape: Shape, x: Tensor, weights: tuple[Tensor, T
         products = ((1, chunk, vocab, hidden), (1, chunk, hidden, vocab), (1, vocab, hidden, chunk))
         for sides, needed in zip(products, (True, *made), strict=False):
             if needed:
-                run.multiply(sides, width, 2 * rows * vocab * hidden, chunks)
-        run.launch(rows * vocab * (6 * FP32 + 2 * width), 10 * chunks)
+                run.multiply(sides, width, 2 * rows * vocab * hidden, chunks, in_place=True)
+        run.launch(rows * vocab * (6 * FP32 + 2 * width), 10 * chunks, in_place=True)
         return made
 
     kept = sweep(gradients=not of.deferred_loss)

@@ -177,11 +177,12 @@ class Ops(Tape):
     def softmax(self, x: Tensor, *, fp32: bool = False) -> Tensor:
         return self.unary(self.cast(x, FP32) if fp32 else self.raised(x), saves_output=True)
 
-    def multiply(self, dims: Dims, width: int, flops: int = 0, launches: int = 1) -> None:
+    def multiply(self, dims: Dims, width: int, flops: int = 0, launches: int = 1, *, in_place: bool = False) -> None:
         """The kernel of a matrix product. `flops` is the exact total, where `dims` are rounded up."""
         products, m, n, k = dims
         moved = launches * products * (m * k + k * n + m * n) * width
-        self.ledger.kernels.append(Kernel("matmul", moved, flops or 2 * products * m * n * k, dims, width, launches))
+        flops = flops or 2 * products * m * n * k
+        self.ledger.kernels.append(Kernel("matmul", moved, flops, dims, width, launches, in_place))
 
     def product(self, a: Tensor, b: Tensor, dims: Dims, bias: Tensor | None = None, count: int | None = None) -> Tensor:
         """`a @ b + bias`, of operands that are ready for it. `count` is the output's, where `dims` are rounded."""

@@ -66,9 +66,9 @@ class Tape:
     def scratch(self, size_bytes: int) -> Tensor:
         return self.new(size_bytes, 1, part=TEMPORARIES)
 
-    def launch(self, moved_bytes: int, launches: int = 1) -> None:
+    def launch(self, moved_bytes: int, launches: int = 1, *, in_place: bool = False) -> None:
         """A kernel that is bound by memory traffic."""
-        self.ledger.kernels.append(Kernel("memory", moved_bytes, 0, (), 2, launches))
+        self.ledger.kernels.append(Kernel("memory", moved_bytes, 0, (), 2, launches, in_place))
 
     def map(self, like: Tensor, *others: Tensor, width: int = 0) -> Tensor:
         """The output of one elementwise kernel, not recorded."""

@@ -54,7 +54,7 @@ class Worker(NamedTuple):
             launches = count * kernel.launches
             if kernel.kind == "memory":
                 host += launches * self.speeds.host_seconds
-                memory += count * self.speeds.elementwise(kernel.moved_bytes, kernel.launches)
+                memory += count * self.speeds.elementwise(kernel.moved_bytes, kernel.launches, kernel.in_place)
             elif kernel.kind in ("matmul", "attention"):
                 arithmetic, traffic = (self.speeds.matmul if kernel.kind == "matmul" else self.speeds.attention)(kernel)
                 compute += count * arithmetic

@@ -32,7 +32,7 @@ class Speeds(Protocol):
     def product_host_seconds(self) -> float: ...
     def matmul(self, kernel: Kernel) -> tuple[float, float]: ...
     def attention(self, kernel: Kernel) -> tuple[float, float]: ...
-    def elementwise(self, moved_bytes: float, launches: int = 1) -> float: ...
+    def elementwise(self, moved_bytes: float, launches: int = 1, in_place: bool = False) -> float: ...
     def __hash__(self) -> int: ...
 
 
@@ -53,6 +53,7 @@ class Datasheet:
     thin_share: float = 1.0
     ramp_keys: float = 0.0
     heads_bytes_per_s: float = inf
+    fault_bytes_per_s: float = inf  # of new pages, on a CPU
 
     @property
     def product_host_seconds(self) -> float:
@@ -65,7 +66,8 @@ class Datasheet:
         tail = self.tail_elements / (outputs + self.tail_elements or 1)
         arithmetic = kernel.flops / self._flops(kernel) * (1 + tail)
         thin = products > 1 and min(m, n, k) <= _LARGEST_HEAD
-        return self._roofline(kernel, arithmetic, kernel.moved_bytes / (self.thin_share if thin else 1))
+        arithmetic, traffic = self._roofline(kernel, arithmetic, kernel.moved_bytes / (self.thin_share if thin else 1))
+        return arithmetic, traffic + kernel.launches * _mapped_output(kernel) / self.fault_bytes_per_s
 
     def attention(self, kernel: Kernel) -> tuple[float, float]:
         rate = self._flops(kernel) * self.attention_share
@@ -73,8 +75,10 @@ class Datasheet:
         walked = _decoding_seconds(kernel, self.heads_bytes_per_s) * self.stream_bytes_per_s
         return self._roofline(kernel, arithmetic, max(kernel.moved_bytes, walked))
 
-    def elementwise(self, moved_bytes: float, launches: int = 1) -> float:
-        return moved_bytes / self.elementwise_bytes_per_s + launches * self.kernel_seconds
+    def elementwise(self, moved_bytes: float, launches: int = 1, in_place: bool = False) -> float:
+        written = moved_bytes / MOVED_PER_OUTPUT
+        faults = written / self.fault_bytes_per_s if written >= launches * _MAPPED_BYTES and not in_place else 0.0
+        return moved_bytes / self.elementwise_bytes_per_s + faults + launches * self.kernel_seconds
 
     def _flops(self, kernel: Kernel) -> float:
         return self.single_flops if kernel.element_bytes == 4 else self.half_flops
@@ -112,8 +116,7 @@ class Measured:
         rate = curve.at(size) * min(1.0, size / curve.sizes[0])
         seconds = kernel.flops / (rate * self.scale)
         arithmetic = kernel.flops / (max(curve.rates) * self.scale)
-        products, m, n, _ = kernel.dims
-        if self.maps_pages and (output := products * m * n * kernel.element_bytes) >= _MAPPED_BYTES:
+        if self.maps_pages and (output := _mapped_output(kernel)):
             seconds += kernel.launches * self.elementwise(MOVED_PER_OUTPUT * output)
         return arithmetic, seconds - arithmetic + kernel.launches * self.kernel_seconds
 
@@ -122,12 +125,20 @@ class Measured:
         traffic = max(kernel.moved_bytes / self.stream_bytes_per_s, _decoding_seconds(kernel, self.heads_bytes_per_s))
         return arithmetic, max(0.0, traffic - arithmetic) + kernel.launches * self.kernel_seconds
 
-    def elementwise(self, moved_bytes: float, launches: int = 1) -> float:
+    def elementwise(self, moved_bytes: float, launches: int = 1, in_place: bool = False) -> float:
         rate = self.rates.memory_bytes_per_s.at(moved_bytes / max(launches, 1)) * self.scale
+        rate = max(rate, self.stream_bytes_per_s) if in_place else rate
         return moved_bytes / rate + launches * self.kernel_seconds
 
     def _dtype(self, kernel: Kernel) -> DType:
         return self.half if kernel.element_bytes < 4 and self.half in self.rates.matmul_flops else "float32"
+
+
+def _mapped_output(kernel: Kernel) -> int:
+    """The bytes of a product's output, if on a CPU they would be new pages."""
+    products, m, n, _ = kernel.dims
+    size = products * m * n * kernel.element_bytes
+    return size if size >= _MAPPED_BYTES and not kernel.in_place else 0
 
 
 def _decoding_seconds(kernel: Kernel, heads_bytes_per_s: float) -> float:
@@ -204,6 +215,7 @@ def _generic_cpu(cores: float, style: Kernels, known: Constants) -> Datasheet:
         stream_bytes_per_s=bandwidth,
         elementwise_bytes_per_s=bandwidth,
         host_seconds=known[f"host_seconds.{style}"] / min(cores, 1.0),
+        fault_bytes_per_s=min(cores * known["cpu_core_fault_bytes_per_s"], bandwidth),
     )
 
 
