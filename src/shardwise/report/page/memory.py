@@ -53,7 +53,8 @@ def _through_a_step(prediction: Prediction, moments: tuple[Moment, ...]) -> Char
     ]
     at = totals.index(peak)
     side = 1 if at < len(totals) / 2 else -1
-    notes = [{"x": at, "y": peak / size, "text": f"peak {format_bytes(peak)}", "ax": 70 * side, "ay": -8}]
+    rise = -30 if peak <= usable < 1.08 * peak else -8  # clear of a line that lies just above
+    notes = [{"x": at, "y": peak / size, "text": f"peak {format_bytes(peak)}", "ax": 80 * side, "ay": rise}]
     lines: list[Figure] = []
     is_near = usable < _NEAR * peak
     if is_near:
