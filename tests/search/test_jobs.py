@@ -80,6 +80,22 @@ def test_an_edited_plan_is_checked(saved, edit, message):
         prepare("tiny-llama", None, None, saved, task="train")
 
 
+@pytest.mark.parametrize("rate", [-1.0, 0.0, float("nan"), 1e300])
+def test_a_plan_with_an_impossible_rate_is_refused(saved, rate):
+    document = json.loads(saved.read_text())
+    document["cluster"]["groups"][0]["device"]["link_bytes_per_s"] = rate
+    saved.write_text(json.dumps(document))
+    with pytest.raises(InputError, match="link_bytes_per_s"):
+        prepare("tiny-llama", None, None, saved, task="train")
+
+
+@pytest.mark.parametrize("place", [-1, 1, 10**30])
+def test_a_map_that_names_an_absent_gpu_is_refused(place):
+    edited = plan("tiny-llama", Settings(task="generate"), "a100").plan.replace(device_map={"": place})
+    with pytest.raises(InputError, match=f"GPU {place}, which is not"):
+        prepare("tiny-llama", None, None, edited, task="generate")
+
+
 def test_the_real_prompt_replaces_the_planned_one():
     made = plan("tiny-llama", Settings(task="generate", seq=64), "cpu:64MiB")
     job = prepare("tiny-llama", None, None, made, task="generate", actual=Settings(seq=5, batch=3))

@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec import structs
+
 from shardwise.hardware.cluster import describe, resolve_cluster
 from shardwise.hardware.listing import parse_listing
 from shardwise.search import wording
@@ -19,6 +21,7 @@ from shardwise.spec.settings import Hardware, Settings, flag_of
 from shardwise.spec.units import parse_bytes
 
 PlanLike = Plan | PlanResult | PathLike
+_LEAST_RATE, _MOST_RATE = 1e-9, 1e30  # far from any real one; beyond them the arithmetic overflows
 
 _REMAKE = "make it with `shardwise plan MODEL -o plan.json`"
 
@@ -75,6 +78,13 @@ def _sound(plan: Plan, origin: str) -> Plan:
         raise InputError(f"{origin} contradicts itself", _REMAKE)
     if isinstance(plan, GenerationPlan) and not plan.device_map:
         raise InputError(f"{origin} has an empty device map", _REMAKE)
+    for place in plan.device_map.values() if isinstance(plan, GenerationPlan) else ():
+        if isinstance(place, int) and not 0 <= place < plan.cluster.count("gpu"):
+            raise InputError(f"{origin} puts weights on GPU {place}, which is not among its devices", _REMAKE)
+    for record in (plan.cluster, *(group.device for group in groups)):
+        for name, rate in structs.asdict(record).items():
+            if isinstance(rate, float) and not _LEAST_RATE < rate < _MOST_RATE:
+                raise InputError(f"{origin} has a bad value: {name} is {rate}", _REMAKE)
     return plan
 
 
