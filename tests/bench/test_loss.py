@@ -7,7 +7,7 @@ from torch import nn
 from shardwise.bench.lm.loss import decoder_loss
 
 
-@pytest.mark.parametrize("onednn", [True, False])
+@pytest.mark.parametrize("onednn", [False, *[True] * torch.backends.mkldnn.is_available()])
 @settings(max_examples=20)
 @given(st.integers(1, 70), st.integers(1, 9), st.integers(1, 300), st.sampled_from([1, 200]))
 def test_loss_and_gradients_are_those_of_cross_entropy(onednn, batch, width, words, size):
@@ -17,8 +17,7 @@ def test_loss_and_gradients_are_those_of_cross_entropy(onednn, batch, width, wor
     logits = nn.functional.linear(*(leaf.double() for leaf in leaves))
     expected = nn.functional.cross_entropy(logits.transpose(1, 2), targets)
     with pytest.MonkeyPatch.context() as patch:
-        if not onednn:
-            patch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+        patch.setattr("shardwise.bench.lm.loss._prefers_onednn", lambda: onednn)
         found = decoder_loss(decoder, hidden, targets)
         with torch.no_grad():
             assert decoder_loss(decoder, hidden, targets) == found

@@ -6,12 +6,14 @@ So fp32 on a CPU has a path of its own, with fewer such passes. All else uses `p
 The one private torch API of this layer is here: oneDNN's linear operator, tried on torch 2.13.
 """
 
+import functools
 import math
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from shardwise.hardware.host import processor_name
 from shardwise.parallel.losses import Chunking, chunked_cross_entropy
 from shardwise.spec.engine import LOSS_CHUNK_ROWS
 
@@ -29,11 +31,18 @@ def decoder_loss(decoder: nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:
     return chunked_cross_entropy(*operands, chunking)
 
 
-def _times_transposed(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right.T`. torch gives fp32 products to MKL, which on AMD processors runs at half of oneDNN's speed."""
-    if torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+@functools.cache
+def _prefers_onednn() -> bool:
+    """torch gives fp32 products to MKL, which wins on Intel processors and has half of oneDNN's speed on AMD's."""
+    available = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return available and "intel" not in processor_name().lower()
+
+
+def _times_transposed(left: Tensor, right: Tensor, spare: Tensor | None = None) -> Tensor:
+    """`left @ right.T`, which may take over the memory of an earlier result."""
+    if _prefers_onednn():
         return cast(Tensor, torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], ""))
-    return left @ right.T
+    return torch.mm(left, right.T, out=None if spare is None else spare[: len(left)])
 
 
 class _Narrow(torch.autograd.Function):
@@ -46,9 +55,10 @@ class _Narrow(torch.autograd.Function):
         table = torch.cat([weight, bias[:, None]], dim=1).mul_(_LOG2_E)
         d_hidden, d_table = torch.empty_like(hidden), table.new_zeros(table.T.shape)
         losses = hidden.new_empty(len(hidden))
+        spare = None
         for start in range(0, len(hidden), NARROW_CHUNK_ROWS):
             rows = slice(start, start + NARROW_CHUNK_ROWS)
-            scores = _times_transposed(inputs[rows], table)
+            scores = _times_transposed(inputs[rows], table, spare)
             right = scores.sub_(scores.amax(dim=1, keepdim=True)).gather(1, targets[rows, None])
             totals = scores.exp2_().sum(dim=1, keepdim=True)
             losses[rows] = (totals.log() - right / _LOG2_E).squeeze(1)
@@ -56,6 +66,7 @@ class _Narrow(torch.autograd.Function):
                 scores.scatter_add_(1, targets[rows, None], -totals)
                 d_hidden[rows] = _times_transposed(scores, weight.T).div_(totals)
                 d_table += _times_transposed((inputs[rows] / totals).T.contiguous(), scores.T)
+            spare = None if _prefers_onednn() else scores
             del scores
         ctx.gradients = d_hidden, d_table
         return losses.mean()
