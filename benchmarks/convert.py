@@ -77,6 +77,10 @@ def contend(who, source, destination, dtype):
 
 def run(who, source, destination, dtype):
     shutil.rmtree(destination, ignore_errors=True)
+    for path in source.iterdir():  # into the page cache, or whoever goes first pays for the others
+        with path.open("rb") as file:
+            while file.read(2**24):
+                pass
     command = [sys.executable, __file__, "--contend", who, source, destination, dtype or ""]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 

@@ -80,12 +80,16 @@ def accuracy(cases, seed):
 def peer_peak(config, settings):
     from torch._subclasses import FakeTensorMode
     from torch.distributed._tools.mem_tracker import MemTracker
+    from torch.nn.modules.module import register_module_forward_pre_hook
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         model, tracker = reference.build(config, settings), MemTracker()
         tracker.track_external(model)
-        model.register_forward_pre_hook(lambda *_: tracker.reset_mod_stats(), prepend=True)
-        with tracker:
+        # The tracker refuses a second step unless it is reset, before its own hooks run.
+        reset = register_module_forward_pre_hook(
+            lambda module, _: tracker.reset_mod_stats() if module is model else None
+        )
+        with reset, tracker:
             reference.work(model, settings)
     return next(iter(tracker.get_tracker_snapshot("peak").values()))["Total"]
 

@@ -4,6 +4,7 @@ are done here: eight bytes of length, a JSON header, then the tensors' bytes end
 import json
 import math
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated
 
@@ -111,12 +112,18 @@ def write_safetensors(
         end += tensor.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % _LENGTH_BYTES)
-    with path.open("wb") as stream:
-        stream.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+    with path.open("wb") as stream, ThreadPoolExecutor(1) as writer:
+
+        def write(data: bytes | memoryview) -> None:
+            count = stream.write(data)
+            if will_flush:
+                write_behind(stream, count)
+
+        writing = writer.submit(write, len(text).to_bytes(_LENGTH_BYTES, "little") + text)
         for name in names:
-            for part in tensors[name].parts():
-                stream.write(raw_bytes(part))
-                if will_flush:
-                    write_behind(stream, part.nbytes)
+            for part in tensors[name].parts():  # each is read while the one before is written
+                writing.result()
+                writing = writer.submit(write, raw_bytes(part))
                 if advance:
                     advance(part.nbytes)
+        writing.result()

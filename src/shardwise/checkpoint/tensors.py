@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from io import FileIO
-from itertools import product
+from itertools import cycle, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -74,9 +74,10 @@ class StoredTensor(ABC):
         self.read_into(*local_share(target))
 
     def parts(self) -> Iterator[torch.Tensor]:
-        """The whole tensor in row-major order, through one buffer that each part overwrites."""
-        buffer = torch.empty(min(self.nbytes, BUFFER_BYTES) // self.dtype.itemsize, dtype=self.dtype, device="cpu")
-        for start, shape in tiles(self.shape, buffer.numel()):
+        """The whole tensor in row-major order, through two buffers: a part lasts while the next one is read."""
+        count = min(self.nbytes, BUFFER_BYTES) // self.dtype.itemsize
+        buffers = [torch.empty(count, dtype=self.dtype, device="cpu") for _ in range(2)]
+        for buffer, (start, shape) in zip(cycle(buffers), tiles(self.shape, count)):
             part = buffer[: math.prod(shape)].view(shape)
             self.read_into(part, start)
             yield part

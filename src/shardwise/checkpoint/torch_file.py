@@ -13,6 +13,7 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO, Any
@@ -26,6 +27,7 @@ from shardwise.checkpoint.tensors import Computed, InFile, StoredTensor, raw_byt
 _ZIP_START = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip record; the lengths of its name and extra field come last
 _ZIP64_FIELD_BYTES = 20
+_CHECKERS, _CHECKED_BYTES = 4, 2**20  # threads, and what each reads at a time
 _ALIGNMENT = 64  # of storages, as torch writes them, so that `mmap=True` works
 _STORAGE = re.compile(r"[^/]+/data/(\d+)")
 
@@ -143,12 +145,27 @@ def check_crcs(path: Path) -> bool:
         with zipfile.ZipFile(path) as archive:
             if not any(record.CRC for record in archive.infolist() if _STORAGE.fullmatch(record.filename)):
                 return False  # torch can be told to leave them out
-            damaged = archive.testzip()
+            records = archive.infolist()
+        with ThreadPoolExecutor(_CHECKERS) as pool:
+            shares = (records[first::_CHECKERS] for first in range(_CHECKERS))
+            damaged = next(filter(None, pool.map(partial(_first_damaged, path), shares)), None)
     except (zipfile.BadZipFile, zlib.error, ValueError, NotImplementedError, EOFError, RuntimeError) as error:
         raise BadFileError(path, f"{path} is damaged: {error}") from error
     if damaged:
         raise BadFileError(path, f"{path} is damaged: its record {damaged} fails its CRC-32")
     return True
+
+
+def _first_damaged(path: Path, records: list[zipfile.ZipInfo]) -> str | None:
+    with zipfile.ZipFile(path) as archive:
+        for record in records:
+            try:
+                with archive.open(record) as stream:
+                    while stream.read(_CHECKED_BYTES):
+                        pass
+            except zipfile.BadZipFile:
+                return record.filename
+    return None
 
 
 def write_torch_file(path: Path, value: Any, *, advance: Callable[[int], None] | None = None) -> None:
