@@ -73,11 +73,11 @@ def child(command, allocator):
     return json.loads(done.stdout)
 
 
-def describe(name, result, args):
-    run = result["runs"][0]
-    rate = args.batch * LmBenchmark().seq / median(run["samples_seconds"])
-    peaks = ", ".join(f"{peak / 2**20:,.0f}" for peak in run["peak_bytes"])
-    print(f"  {name:16}{rate:12,.0f} words/s   last loss {result['losses'][-1]:.5f}   peak {peaks} MiB", flush=True)
+def describe(name, results, args):
+    runs = [result["runs"][0] for result in results]
+    rate = args.batch * LmBenchmark().seq / median(seconds for run in runs for seconds in run["samples_seconds"])
+    peaks = ", ".join(f"{peak / 2**20:,.0f}" for peak in runs[0]["peak_bytes"])
+    print(f"  {name:16}{rate:12,.0f} words/s   last loss {results[0]['losses'][-1]:.5f}   peak {peaks} MiB", flush=True)
     return rate
 
 
@@ -86,17 +86,21 @@ def compare(args):
     devices = ["--num-gpus", min(GPUS, args.stages)] if GPUS else ["--on", f"{args.stages}xcpu"]
     ours_command = ["-m", "shardwise", "bench", "lm", *sizes, *devices, "--eval-steps", 1, "--json"]
     for name in args.allocator or (["default"] if GPUS else ALLOCATORS):
-        ours = child([*ours_command, "--precision", "fp32"], ALLOCATORS[name])
-        print(f"{name} allocator, stages of {ours['balance']}, on {ours['machine']['devices'][0]}")
+        ours, peer = [], []
+        for _ in range(args.rounds):
+            ours.append(child([*ours_command, "--precision", "fp32"], ALLOCATORS[name]))
+            if importlib.util.find_spec("fairscale"):
+                balance = ",".join(map(str, ours[0]["balance"]))
+                peer.append(child([__file__, *sizes, "--peer", balance], ALLOCATORS[name]))
+        print(f"{name} allocator, stages of {ours[0]['balance']}, on {ours[0]['machine']['devices'][0]}")
         rate = describe("shardwise", ours, args)
         if GPUS:
-            describe("shardwise, fp16", child(ours_command, ALLOCATORS[name]), args)
-        if importlib.util.find_spec("fairscale") is None:
+            describe("shardwise, fp16", [child(ours_command, ALLOCATORS[name])], args)
+        if not peer:
             print("  fairscale is not installed, so there is nothing to compare with")
             continue
-        peer = child([__file__, *sizes, "--peer", ",".join(map(str, ours["balance"]))], ALLOCATORS[name])
         ratio = rate / describe("fairscale", peer, args)
-        gap = max(abs(a - b) for a, b in zip(ours["losses"], peer["losses"], strict=True))
+        gap = max(abs(a - b) for a, b in zip(ours[0]["losses"], peer[0]["losses"], strict=True))
         print(f"  {ratio:.2f} times fairscale's words/s; the loss curves differ by at most {gap:.1e}", flush=True)
 
 
@@ -116,6 +120,7 @@ def main():
     parser.add_argument("--stages", type=int, default=4)
     parser.add_argument("--batch", type=int, default=500, help="fairscale takes about 9 GB at 500")
     parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=3, help="take turns this many times")
     parser.add_argument("--allocator", choices=ALLOCATORS, action="append")
     parser.add_argument("--quick", action="store_true", help="random words, and on CPUs a batch of 48")
     parser.add_argument("--peer", help=argparse.SUPPRESS)
@@ -124,7 +129,7 @@ def main():
         fairscale_side(args)
         return
     if args.quick:
-        args.data, args.batch = None, args.batch if GPUS else 48
+        args.data, args.batch, args.rounds = None, args.batch if GPUS else 48, 1
     with tempfile.TemporaryDirectory() as folder:
         if args.data is None:
             args.data = Path(folder)
