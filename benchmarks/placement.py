@@ -36,6 +36,7 @@ class Subject:
         self.contexts = [context for context in CONTEXTS if context <= config.max_position_embeddings]
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self.cache_bytes_per_token = 2 * config.num_key_value_heads * head_dim * 2
+        self.repeated_bytes_per_token = 2 * config.num_attention_heads * head_dim * 2
 
     def held(self, device_map, context):
         """Weights and cache by place. An offloaded block's cache lies on the first GPU."""
@@ -56,7 +57,9 @@ class Subject:
         if not self.model.config.tie_word_embeddings:
             split |= dict.fromkeys(("model.norm", "lm_head"), len(cuts) - 2)
         held = self.held(split, context)
-        return [held[gpu] + int(rng.uniform(0.5, 3) * GiB) for gpu in range(len(cuts) - 1)]
+        # Under a mask, transformers repeats the running block's keys and values for every head: 1 GiB for a 70B at 32k.
+        least = 1.05 * self.repeated_bytes_per_token * context
+        return [held[gpu] + int(max(rng.uniform(0.5, 3) * GiB, least)) for gpu in range(len(cuts) - 1)]
 
     def ours(self, budgets, context):
         on = ",".join(f"gpu:{budget}" for budget in budgets) + ",cpu:1TiB"

@@ -99,17 +99,22 @@ def speed(with_peer):
     from shardwise.probe import trace  # noqa: F401  (imports are not timed)
 
     settings = shardwise.Settings(task="train", batch=1, seq=4096, precision="bf16-true")
-    start = time.process_time()
-    peak = shardwise.estimate("llama-3.1-70b", settings, "cpu:1TiB", trace=True).peak_bytes
-    seconds = time.process_time() - start
-    print(f"llama-3.1-70b, training at 4,096 tokens: {peak / 2**30:.1f} GiB in {seconds:.1f} CPU s")
-    if with_peer:
+
+    def timed(label, work):
         start = time.process_time()
-        peak = peer_peak(read_model("llama-3.1-70b").config, settings)
-        theirs = time.process_time() - start
-        print(
-            f"FakeTensor and MemTracker: {peak / 2**30:.1f} GiB in {theirs:.1f} CPU s, {theirs / seconds:.1f}× as long"
-        )
+        peak = work()
+        seconds = time.process_time() - start
+        print(f"{label}: {peak / 2**30:.2f} GiB in {seconds:.1f} CPU s", flush=True)
+        return seconds
+
+    def ours(name):
+        return timed(name, lambda: shardwise.estimate(name, settings, "cpu:1TiB", trace=True).peak_bytes)
+
+    print("Training at 4,096 tokens")
+    seconds = ours("llama-3.1-70b")
+    if with_peer:  # which takes many minutes on the 70B
+        ours("llama-3.2-1b")
+        timed("  under FakeTensor and MemTracker", lambda: peer_peak(read_model("llama-3.2-1b").config, settings))
     return seconds < TARGET_SECONDS
 
 
