@@ -173,9 +173,13 @@ class Draft:
         return Engine(parts, setup.tuning, make, source)
 
     def _resting_dtype(self, tensor: Tensor) -> torch.dtype:
-        """Under FSDP2 the shards themselves are the fp32 copy."""
-        is_master = self._fully_sharded and self._setup.workload.master_weights and tensor.requires_grad
-        return torch.float32 if is_master else tensor.dtype
+        """Under FSDP2 the shards themselves are the fp32 copy, and all that is trained must be of one type."""
+        workload = self._setup.workload
+        if not (self._fully_sharded and tensor.requires_grad):
+            return tensor.dtype
+        if workload.master_weights or workload.lora:
+            return torch.float32
+        return _weight_dtype(workload)  # also DeepSeek's routers, which transformers makes in fp32
 
     def _shard(self, unit: nn.Module) -> None:
         if not self._fully_sharded:
