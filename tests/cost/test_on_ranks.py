@@ -2,8 +2,11 @@
 
 import random
 
-from tests.cost.cases import predicted
+from shardwise.spec.layout import Layout
+from shardwise.spec.workload import Workload
+from tests.cost.cases import draw_config, predicted
 from tests.cost.ranks import draw_split, measured_on_ranks, rank_errors
+from tests.tiny import TINY_LLAMA
 
 
 def test_drawn_splits_match_each_rank():
@@ -11,3 +14,21 @@ def test_drawn_splits_match_each_rank():
     cases = [draw_split(random.Random(f"test {seed}"), *grid) for seed, grid in enumerate(grids)]
     for case, readings in zip(cases, measured_on_ranks(cases), strict=True):
         assert max(map(abs, rank_errors(predicted(*case, "2xcpu:1GiB"), readings))) <= 0.03, case
+
+
+def test_fsdp_gathers_once_for_passes_in_a_row_and_holds_the_last_gradient():
+    workload, split = Workload(task="train", seq=64, precision="fp32"), Layout(dp=2, pp=2, batch=2, shard="gradients")
+    cases = [
+        (TINY_LLAMA, workload, split.replace(grad_accum=2, recompute="full")),
+        (TINY_LLAMA, workload, split.replace(grad_accum=3, shard="full", schedule="gpipe")),
+        (TINY_LLAMA | {"vocab_size": 4000}, workload.replace(seq=8), split.replace(loss="chunked")),
+    ]
+    for case, readings in zip(cases, measured_on_ranks(cases), strict=True):
+        assert max(map(abs, rank_errors(predicted(*case, "4xcpu:1GiB"), readings))) <= 0.03, case
+
+
+def test_routers_that_transformers_makes_in_fp32_are_sharded_with_16_bit_weights():
+    config = draw_config("deepseek_v3", random.Random(0))
+    case = config, Workload(task="train", seq=16, precision="bf16-true"), Layout(dp=2, shard="full")
+    [readings] = measured_on_ranks([case])
+    assert max(map(abs, rank_errors(predicted(*case, "2xcpu:1GiB"), readings))) <= 0.03

@@ -46,18 +46,19 @@ class Stage:
         """The stage holds its input for backward, even where its first block would let go of it."""
         return 0 if self.members and self.members[0].segment.keeps_input else self._received_bytes
 
-    def forward(self) -> Repeats:
+    def forward(self, *, gathered: bool = False) -> Repeats:
+        """`gathered`: the stage's last pass was a forward one, so FSDP2 still has the weights that it keeps."""
         spans = [(change("activations", self._received_bytes + self._unsaved_input_bytes), 1)]
         spans += [(member.segment.forward, 1) for member in self.before]
         spans.append((self.profile.context.forward, 1))
         if self.sharding.weights == 1:
             spans += [(member.segment.forward, member.repeats) for member in (*self.blocks, *self.after)]
         else:
-            spans = self._gathering_forward(spans)
+            spans = self._gathering_forward(spans, gathered)
         spans.append((self.profile.context.released, 1))
         return spans + [(member.segment.released, member.repeats) for member in self.members]
 
-    def backward(self, *, fresh: bool) -> Repeats:
+    def backward(self, *, fresh: bool, gathered: bool = True) -> Repeats:
         """`fresh`: no gradients exist yet."""
         sent = 0 if self.is_last else self.profile.embedding.output_bytes
         spans = [(change("temporaries", 2 * sent), 1)]  # the caller holds the gradient that it received to the end
@@ -65,7 +66,7 @@ class Stage:
             spans += self._plain_backward((*self.blocks, *self.after), fresh)
             spans += [(self.profile.context.backward, 1), *self._plain_backward(tuple(self.before), fresh)]
         else:
-            spans += self._gathering_backward(fresh)
+            spans += self._gathering_backward(fresh, gathered)
         spans.append((change("temporaries", -sent - self._received_bytes), 1))
         return [*spans, (change("activations", -sent - self._unsaved_input_bytes), 1)]
 
@@ -87,33 +88,39 @@ class Stage:
             gradients=sum(end.gradients for end in ends),
             gathered=sum(end.gathered for end in ends),
             reduced=sum(end.reduced for end in ends),
+            trained=tuple(part for end in ends for part in end.trained),
         )
 
     @property
     def _reshards(self) -> bool:
         return self.layout.shard == "full"
 
-    def _gathering_forward(self, opening: Repeats) -> Repeats:
-        buffer = self._root.gathered
+    def _gathering_forward(self, opening: Repeats, gathered: bool) -> Repeats:
+        buffer = 0 if gathered else self._root.gathered
         spans = [(_temporary(2 * buffer), 1), *opening]
         for member in self.blocks:
-            size = member.holding.gathered
+            size = 0 if gathered and not self._reshards else member.holding.gathered
             body = _temporary(size).then(member.segment.forward, _temporary(-size * self._reshards))
             spans.append((self._gather(size).then(_temporary(-buffer), body), 1))
             spans.append((self._gather(size).then(_temporary(-size), body), member.repeats - 1))
             buffer = size
         return [*spans, *((member.segment.forward, 1) for member in self.after), (_temporary(-buffer), 1)]
 
-    def _gathering_backward(self, fresh: bool) -> Repeats:
-        fetched = [member.holding.gathered * self._reshards for member in self.blocks]
-        spans = [(self._gather(fetched[-1] if fetched else 0), 1)]
+    def _gathering_backward(self, fresh: bool, gathered: bool) -> Repeats:
+        fetched = [member.holding.gathered * (self._reshards or not gathered) for member in self.blocks]
+        if gathered:
+            spans = [(self._gather(fetched[-1] if fetched else 0), 1)]
+        else:  # the backward pass before has also cleared the order by which FSDP2 prefetches
+            spans = [(self._gather_now(self._root.gathered), 1)]
         spans += [(member.segment.backward, 1) for member in self.after]
         buffer = 0
         for index, member in reversed(list(enumerate(self.blocks))):
             size, following = fetched[index], fetched[index - 1] if index else 0
             plan = [(size, 1), (size, member.repeats - 2), (following, 1)] if member.repeats > 1 else [(following, 1)]
             for prefetched, count in plan:
-                arrive = spike("temporaries", size).then(self._gather(prefetched))
+                arrive = (
+                    spike("temporaries", size).then(self._gather(prefetched)) if gathered else self._gather_now(size)
+                )
                 made = member.segment.backward.net[_GRADIENTS]
                 spans.append(
                     (arrive.then(member.segment.backward, self._reduce(member.holding, made, buffer, fresh)), count)
@@ -123,7 +130,7 @@ class Stage:
         made = sum(member.segment.backward.net[_GRADIENTS] for member in (*self.before, *self.after))
         return [
             *spans,
-            (self._reduce(self._root, made, buffer, fresh), 1),
+            (self._reduce(self._root, made, buffer, fresh, self._last_gradient_bytes(made)), 1),
             (_temporary(-(self._root.reduced or buffer)), 1),
         ]
 
@@ -133,7 +140,15 @@ class Stage:
         meanwhile = casts * size_bytes // self.layout.dp + (0 if self.profile.cuda else size_bytes)
         return _temporary(size_bytes).then(spike("temporaries", meanwhile))
 
-    def _reduce(self, group: Holding, made_bytes: int, older_buffer: int, fresh: bool) -> Span:
+    def _gather_now(self, size_bytes: int) -> Span:
+        return self._gather(size_bytes).then(spike("temporaries", size_bytes))
+
+    def _last_gradient_bytes(self, made_bytes: int) -> int:
+        """FSDP2 holds a group's last gradient until the sum is made. In a block that is a vector; here, a table."""
+        trained = self._root.trained
+        return made_bytes * trained[-1].elements // sum(part.elements for part in trained) if trained else 0
+
+    def _reduce(self, group: Holding, made_bytes: int, older_buffer: int, fresh: bool, held_bytes: int = 0) -> Span:
         """Drop a group's gathered weights, and turn its whole gradients into this rank's share."""
         dropped = _temporary(-group.gathered)
         if not group.reduced:
@@ -141,10 +156,10 @@ class Stage:
         return dropped.then(
             _temporary(-older_buffer),
             _temporary(group.reduced),
-            change("gradients", -made_bytes),
+            change("gradients", held_bytes - made_bytes),
             change("gradients", group.gradients),
             spike("temporaries", 0 if self.profile.cuda else group.reduced),  # gloo all-reduces a copy
-            change("gradients", 0 if fresh else -group.gradients),
+            change("gradients", -held_bytes - (0 if fresh else group.gradients)),
         )
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shardwise.cost.optimizers import step_bytes
 from shardwise.cost.segments import Profile
-from shardwise.cost.spans import ZERO, Bytes, Span, chain, change, named, plus, spike
+from shardwise.cost.spans import ZERO, Bytes, Repeats, Span, chain, change, named, plus, spike
 from shardwise.cost.stage_memory import Stage
 from shardwise.spec.hardware import Device, DeviceKind
 from shardwise.spec.layout import Layout
@@ -24,6 +24,12 @@ class _Turn(NamedTuple):
     stage: Stage
     repeats: int
     fresh: bool = False
+    gathered: bool = False  # the stage's pass before was a forward one
+
+    def spans(self) -> Repeats:
+        if self.phase == "forward":
+            return self.stage.forward(gathered=self.gathered)
+        return self.stage.backward(fresh=self.fresh, gathered=self.gathered)
 
 
 class Rank:
@@ -58,6 +64,16 @@ class Rank:
 
     def turns(self) -> list[_Turn]:
         """Enough of the schedule to hold its peak."""
+        if self.stages[0].sharding.weights == 1:
+            return self._schedule()
+        turns, latest = [], dict.fromkeys(self.stages, "backward")
+        for turn in self._schedule():
+            turns.append(turn._replace(repeats=1, gathered=latest[turn.stage] == "forward"))
+            turns += [turn._replace(repeats=turn.repeats - 1, gathered=True)] * (turn.repeats > 1)
+            latest[turn.stage] = turn.phase
+        return turns
+
+    def _schedule(self) -> list[_Turn]:
         layout, fresh = self.layout, not self.keeps_gradients
         pipeline = Pipeline(
             layout.schedule if layout.pp > 1 else "1f1b", layout.pp, len(self.stages), layout.grad_accum
@@ -80,11 +96,12 @@ class Rank:
     def peaks(self) -> dict[str, Bytes]:
         """What is alive at the highest point of each phase."""
         live, peaks = self.resting(gradients=False).net, {"forward": ZERO, "backward": ZERO}
-        spans: dict[tuple[str, int, bool], Span] = {}
-        for phase, stage, repeats, fresh in self.turns():
-            key = (phase, id(stage), fresh and phase == "backward")
+        spans: dict[tuple[str, Stage, bool, bool], Span] = {}
+        for turn in self.turns():
+            phase, repeats = turn.phase, turn.repeats
+            key = (phase, turn.stage, turn.fresh and phase == "backward", turn.gathered)
             if key not in spans:
-                spans[key] = chain(stage.forward() if phase == "forward" else stage.backward(fresh=fresh))
+                spans[key] = chain(turn.spans())
             span = spans[key].repeated(repeats) if repeats > 1 else spans[key]
             if sum(live) + sum(span.peak) > sum(peaks[phase]):
                 peaks[phase] = plus(live, span.peak)
@@ -98,10 +115,10 @@ class Rank:
         """The highest and the last point of every segment's turn."""
         live = self.resting(gradients=False).net
         moments = [Moment(phase="forward", parts=named(live))]
-        for phase, stage, repeats, fresh in self.turns():
-            for span, count in (stage.forward() if phase == "forward" else stage.backward(fresh=fresh)) * repeats:
+        for turn in self.turns():
+            for span, count in turn.spans() * turn.repeats:
                 for _ in range(count if span != Span() else 0):
-                    moments += [Moment(phase=phase, parts=named(plus(live, point))) for point in span]
+                    moments += [Moment(phase=turn.phase, parts=named(plus(live, point))) for point in span]
                     live = plus(live, span.net)
         last = self.resting(gradients=True)
         points = (last.net, last.then(self.update()).peak, last.net, self.resting(gradients=False).net)
