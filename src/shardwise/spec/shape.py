@@ -156,7 +156,8 @@ class Shape(Record, frozen=True, kw_only=True, cache_hash=True):
     position_rows: int = 0  # a learned table, which is also a hard limit on length
     embedding_dim: int = 0  # where it differs from `hidden`, and is projected in and out
     embedding_norm: Norm | None = None
-    embedding_scaled: bool = False
+    embedding_scaled: bool = False  # within the embedding's own module
+    inputs_scaled: bool = False  # after it
     positions_per_row: bool = False  # the learned table is looked up for each sequence, not once
     embedding_dropout: float = 0.0
     head_bias: bool = False

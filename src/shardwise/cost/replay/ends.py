@@ -22,6 +22,7 @@ def embed(run: Replay, shape: Shape, table: Tensor, *, recomputing: bool) -> tup
         x.node = Node(x.count, x.width, lambda _: (), ())
         x.node.saved = [x.storage]
         run.nodes.append(x.node)
+    x = run.scale(x) if shape.inputs_scaled else x
     if shape.embedding_dim:
         x = linear(run, x, Linear(name="project_in", inputs=shape.embedding_dim, outputs=shape.hidden))
     named = [x]

@@ -136,7 +136,9 @@ def _early_bytes(of: Pass, spec: Block, x: Tensor) -> int:
         return 0
     if of.autocast:
         return x.count * 2 * of.compute_width
-    return x.count * (of.adapter_width + (of.width if of.width != of.adapter_width else 0))
+    return x.count * (
+        of.adapter_width + spec.residual_scaled * of.width + (of.width if of.width != of.adapter_width else 0)
+    )
 
 
 def _idle(count: int, width: int) -> Weight:

@@ -20,7 +20,7 @@ def llama(config: Config) -> Shape:
 def granite(config: Config) -> Shape:
     shape = llama(config)
     blocks = repeated(config, shape.blocks[0].replace(residual_scaled=True))
-    return shape.replace(blocks=blocks, embedding_scaled=True, logits="scaled")
+    return shape.replace(blocks=blocks, inputs_scaled=True, logits="scaled")
 
 
 @family(
