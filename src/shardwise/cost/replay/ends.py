@@ -20,7 +20,8 @@ def embed(run: Replay, shape: Shape, table: Tensor, *, recomputing: bool) -> tup
     x = run.scale(x) if shape.embedding_scaled else x
     if recomputing and x.node is None:  # transformers makes a frozen embedding's output a leaf, and it gets a gradient
         x.node = Node(x.count, x.width, lambda _: (), ())
-        x.node.saved = [x.storage]
+        is_part = of.sequence_parallel and not of.fused  # and then the leaf is the whole, from which it was cut
+        x.node.saved = [run.new(x.count * of.tp, x.width).storage if is_part else x.storage]
         run.nodes.append(x.node)
     x = run.scale(x) if shape.inputs_scaled else x
     if shape.embedding_dim:
