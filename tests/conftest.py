@@ -18,6 +18,9 @@ settings.load_profile("quick")
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("pinned"):
+        for name, least in (("torch", "2.13"), ("transformers", "5.27")):
+            pytest.importorskip(name, minversion=least)
     if item.get_closest_marker("gpu"):
         torch = pytest.importorskip("torch")
         if not torch.cuda.is_available():

@@ -17,6 +17,7 @@ def error(config, workload, layout):
     return abs(predicted(config, workload, layout).peak_bytes / measured(config, workload, layout).peak_bytes - 1)
 
 
+@pytest.mark.pinned
 def test_drawn_cases_match_the_allocator():
     errors = {}
     for seed, family in enumerate(FAMILIES * 2):
@@ -34,6 +35,7 @@ def test_each_phase_matches_under_accumulation(tied, precision):
     assert predicted(*case).devices[0].phases == pytest.approx(measured(*case).phases, rel=0.005)
 
 
+@pytest.mark.pinned
 @pytest.mark.parametrize("family", FAMILIES)
 def test_flops_equal_the_flop_counter(family):
     rng = random.Random(family)

@@ -102,6 +102,8 @@ def test_every_described_family_is_compared():
     assert all(f"{name}: tp" in CASES for name, family in families().items() if family.tensor_parallel)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.pinned] * (name == "gptj: attention")) for name in CASES]
+)
 def test_matches_a_plain_loop(name, traces):
     assert_matches(traces[name], expected(CASES[name]))

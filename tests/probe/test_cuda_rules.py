@@ -40,6 +40,7 @@ def test_types_under_autocast_are_those_of_torchs_own_cuda_rules():
     assert set(expected) == {torch.float32, torch.bfloat16}
 
 
+@pytest.mark.pinned
 def test_every_listed_operator_has_a_cuda_autocast_kernel():
     listed = cuda_rules.IN_FP32 | cuda_rules.TO_FP32 | cuda_rules.IN_HALF | cuda_rules.IN_WIDEST
     assert listed <= internals.operators_with("AutocastCUDA")

@@ -33,7 +33,7 @@ def traced(tmp_path):
         ("gemma3", {"task": "generate", "new_tokens": 6, "precision": "bf16-true"}),
         ("gpt2", {"task": "train"}),
         ("t5", {"task": "train"}),
-        ("t5", {"task": "generate", "new_tokens": 12}),
+        pytest.param("t5", {"task": "generate", "new_tokens": 12}, marks=pytest.mark.pinned),
         ("bert", {"task": "train", "precision": "bf16-true"}),
         ("bert", {"task": "forward"}),
         ("mamba", {"task": "train", "seq": 12}),

@@ -26,10 +26,16 @@ def _recompute_blocks(anatomy: Anatomy, layout: Layout) -> None:
     model, blocks = anatomy.model, anatomy.blocks
     if not model.supports_gradient_checkpointing:
         raise InputError(f"{type(model).__name__} cannot recompute its blocks", "use --recompute none")
-    # Older releases of transformers know only the second name.
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": False})
-    for block in blocks[layout.recomputed_blocks(len(blocks)) :]:
+    count = layout.recomputed_blocks(len(blocks))
+    if hasattr(model, "activation_checkpointing_enable"):
+        model.activation_checkpointing_enable({"use_reentrant": False})
+    else:
+        # Older releases of transformers run a block's hooks again too, where stages and FSDP2 change its inputs.
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        for block in blocks[:count]:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        count = 0
+    for block in blocks[count:]:
         for module in block.modules():
             if getattr(module, "gradient_checkpointing", False):
                 module.gradient_checkpointing = False  # type: ignore[assignment]
