@@ -16,12 +16,17 @@ def test_drawn_splits_match_each_rank():
         assert max(map(abs, rank_errors(predicted(*case, "2xcpu:1GiB"), readings))) <= 0.03, case
 
 
-def test_fsdp_gathers_once_for_passes_in_a_row_and_holds_the_last_gradient():
+def test_pipelines_with_passes_in_a_row_and_large_tables_match_each_rank():
     workload, split = Workload(task="train", seq=64, precision="fp32"), Layout(dp=2, pp=2, batch=2, shard="gradients")
     cases = [
         (TINY_LLAMA, workload, split.replace(grad_accum=2, recompute="full")),
         (TINY_LLAMA, workload, split.replace(grad_accum=3, shard="full", schedule="gpipe")),
         (TINY_LLAMA | {"vocab_size": 4000}, workload.replace(seq=8), split.replace(loss="chunked")),
+        (
+            TINY_LLAMA | {"vocab_size": 4000},
+            workload.replace(seq=8, precision="bf16-master"),
+            split.replace(shard="none", grad_accum=4),
+        ),
     ]
     for case, readings in zip(cases, measured_on_ranks(cases), strict=True):
         assert max(map(abs, rank_errors(predicted(*case, "4xcpu:1GiB"), readings))) <= 0.03, case

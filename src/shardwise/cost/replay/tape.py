@@ -144,6 +144,8 @@ class Tape:
 
     def _store(self, leaf: Node) -> None:
         if self.fp32_gradients and leaf.width != FP32:
+            if not self.cuda:  # to add it to one that exists, the CPU first widens it
+                self.scratch(leaf.count * FP32)
             self.ledger.store_gradient(leaf.count * FP32)
         elif leaf.gradient and leaf.gradient.storage:
             leaf.gradient.storage.hand_over()
