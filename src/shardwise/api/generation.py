@@ -112,7 +112,8 @@ class Chat:
         self._messages = []
 
     def result(self) -> Generation:
-        return self._session.result(self._outputs)
+        result, seq = self._session.result(self._outputs), self._session.plan.workload.seq
+        return result.replace(notes=(*result.notes, f"The predictions are for a full history of {seq:,} tokens."))
 
 
 class _Session:
