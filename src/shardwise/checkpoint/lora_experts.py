@@ -42,12 +42,13 @@ class MergedExperts(StoredTensor):
     transposed: bool
 
     def _read_into(self, out: torch.Tensor, start: Index) -> None:
-        count = self.shape[0]
-        lefts = self.left.read(dtype=torch.float32).unflatten(1, (-1, count)).permute(2, 0, 1)
-        rights = self.right.read(dtype=torch.float32).unflatten(0, (count, -1))
-        if self.transposed:
-            lefts, rights = rights.mT, lefts.mT
+        rank = self.right.shape[0] // self.shape[0]
         rows, columns = (slice(at, at + size) for at, size in zip(start[1:], out.shape[1:], strict=True))
+        outputs, inputs = (columns, rows) if self.transposed else (rows, columns)
+        lefts = self.left.read((outputs,), torch.float32).unflatten(1, (rank, -1))  # the experts' columns interleave
         for expert, target in enumerate(out, start[0]):
+            left = lefts[:, :, expert]
+            right = self.right.read((slice(expert * rank, (expert + 1) * rank), inputs), torch.float32)
+            update = right.T @ left.T if self.transposed else left @ right
             matrix = self.base.read((slice(expert, expert + 1), rows, columns), torch.float32)[0]
-            target.copy_(matrix.add_(lefts[expert, rows] @ rights[expert, :, columns] * self.scale).to(self.dtype))
+            target.copy_(matrix.add_(update * self.scale).to(self.dtype))
