@@ -76,16 +76,22 @@ def _sound(plan: Plan, origin: str) -> Plan:
         raise InputError(f"{origin} lists no usable devices", _REMAKE)
     if isinstance(plan, TrainingPlan) != (plan.workload.task == "train") or plan.cluster.gpus_per_node < 1:
         raise InputError(f"{origin} contradicts itself", _REMAKE)
-    if isinstance(plan, GenerationPlan) and not plan.device_map:
-        raise InputError(f"{origin} has an empty device map", _REMAKE)
-    for place in plan.device_map.values() if isinstance(plan, GenerationPlan) else ():
-        if isinstance(place, int) and not 0 <= place < plan.cluster.count("gpu"):
-            raise InputError(f"{origin} puts weights on GPU {place}, which is not among its devices", _REMAKE)
+    if isinstance(plan, GenerationPlan):
+        _check_device_map(plan, origin)
     for record in (plan.cluster, *(group.device for group in groups)):
         for name, rate in structs.asdict(record).items():
             if isinstance(rate, float) and not _LEAST_RATE < rate < _MOST_RATE:
                 raise InputError(f"{origin} has a bad value: {name} is {rate}", _REMAKE)
     return plan
+
+
+def _check_device_map(plan: GenerationPlan, origin: str) -> None:
+    if not plan.device_map:
+        raise InputError(f"{origin} has an empty device map", _REMAKE)
+    gpus = plan.cluster.count("gpu")
+    for place in plan.device_map.values():
+        if isinstance(place, int) and not 0 <= place < gpus:
+            raise InputError(f"{origin} puts weights on GPU {place}, which is not among its devices", _REMAKE)
 
 
 def check_model(plan: Plan, model: Model) -> None:
