@@ -83,10 +83,8 @@ def differing(old, new, path=""):
 
 def cause(line, old, new):
     """Why two answers differ, where that is a change that was meant."""
-    chose_hsdp = (
-        "--dp-replicate" in json.dumps(new)
-        or (new["answer"]
-        and new["answer"].get("plan", {}).get("dp_replicate", 1) > 1)
+    chose_hsdp = "--dp-replicate" in json.dumps(new) or (
+        new["answer"] and new["answer"].get("plan", {}).get("dp_replicate", 1) > 1
     )
     if line.startswith("plan") and chose_hsdp:
         return "HSDP wins"

@@ -22,9 +22,9 @@ from scipy.special import softmax
 from shardwise import Hardware, Settings
 from shardwise.cost.profile import training_profile
 from shardwise.cost.timing.constants import FILE, Constants
-from shardwise.cost.timing.inference import Request
+from shardwise.cost.timing.inference import InferenceTimer
 from shardwise.cost.timing.network import group_of
-from shardwise.cost.timing.rates import tokens_per_step
+from shardwise.cost.timing.throughput import tokens_per_step
 from shardwise.cost.timing.training import step_parts
 from shardwise.hardware.cluster import resolve_cluster
 from shardwise.models.read import model_from_config
@@ -56,10 +56,10 @@ def predictor(run: Run) -> Predictor:
     if workload.task == "train":
         layout = resolve_layout(model, settings, cluster)
         profile, tokens = training_profile(model.shape, workload, layout, "gpu"), tokens_per_step(workload, layout)
-        return lambda known: tokens / sum(step_parts(profile, workload, layout, cluster, known).values())
+        return lambda constants: tokens / sum(step_parts(profile, workload, layout, cluster, constants).values())
     placement = Placement(device_map={"": 0}, batch=settings.batch, prefill_chunk=settings.prefill_chunk)
-    request = Request(model.shape, workload, placement, cluster)
-    return lambda known: tokens_per_step(workload, placement) / request.timing(known).total_seconds
+    request = InferenceTimer(model.shape, workload, placement, cluster)
+    return lambda constants: tokens_per_step(workload, placement) / request.timing(constants).total_seconds
 
 
 def solve(entries: dict, values: dict, target: str, errors: Callable[[Constants], np.ndarray]) -> dict:
@@ -94,15 +94,15 @@ def fit_all_reduce(entries: dict, values: dict) -> dict:
         resolve_cluster(Hardware(on=f"{r['gpus']}x{r['gpu']}", network=ALL_REDUCE_NETWORK), "train") for r in rows
     ]
 
-    def errors(known: Constants) -> np.ndarray:
+    def errors(constants: Constants) -> np.ndarray:
         ratios = []
         for row, cluster in zip(rows, clusters, strict=True):
             ranks, size = int(row["gpus"]), int(row["payload_bytes"])
             measured = 2 * (1 - 1 / ranks) * size / (float(row["busbw_gbps"]) * 1e9)
-            ratios.append(group_of(cluster, ranks, 1, known).seconds("all_reduce", size) / measured)
+            ratios.append(group_of(cluster, ranks, 1, constants).seconds("all_reduce", size) / measured)
         return np.log(ratios)
 
-    values = solve(entries, values, "all-reduce", lambda known: robust(errors(known)))
+    values = solve(entries, values, "all-reduce", lambda constants: robust(errors(constants)))
     print(
         f"All-reduce: median error {np.median(np.abs(np.expm1(errors(Constants(values))))):.1%} on {len(rows)} points"
     )
@@ -131,8 +131,8 @@ def fit_runs(entries: dict, values: dict, cases: list[tuple[Run, Predictor]]) ->
         if run.group and run.tokens_per_second > CONTENDER_SHARE * best[run.group]:
             contenders[run.group].append(index)
 
-    def errors(known: Constants) -> np.ndarray:
-        logs = np.log([predict(known) for _, predict in cases]) - measured
+    def errors(constants: Constants) -> np.ndarray:
+        logs = np.log([predict(constants) for _, predict in cases]) - measured
         orders = [ORDER_WEIGHT * robust(logs[rows] - logs[rows].mean()) * weights[rows] for rows in contenders.values()]
         regrets = [regret(logs[rows] + measured[rows], measured[rows]) for rows in contenders.values()]
         return np.concatenate([(robust(logs) * weights)[timed], *orders, np.sqrt(TYPICAL_ERROR * np.array(regrets))])
@@ -174,8 +174,8 @@ def main() -> None:
             if "fitted_to" in entry:
                 print(f"{name:34}{entry['start']:10.3g} ->{values[name]:10.3g}")
         print("\nFitted to all runs")
-        known = Constants(values)
-        print_scores([(run, predict(known)) for run, predict in cases])
+        constants = Constants(values)
+        print_scores([(run, predict(constants)) for run, predict in cases])
         if args.write:
             write(entries, values)
         if args.folds > 1:

@@ -50,7 +50,7 @@ class Fault(Exception):
 
 def start_rank_server() -> psutil.Process:
     """One fork server for the ranks of every launcher, in place of one each."""
-    multiprocessing.set_forkserver_preload(["shardwise.parallel.preload", "shardwise.training.loop"])
+    multiprocessing.set_forkserver_preload(["shardwise.launcher.preload", "shardwise.training.loop"])
     multiprocessing.forkserver.ensure_running()
     server = multiprocessing.forkserver._forkserver
     server.ensure_running = lambda: None  # it would ask after a child, and the server is not the launchers'

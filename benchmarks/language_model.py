@@ -24,7 +24,7 @@ import torch
 from shardwise.bench.lm.corpus import load_corpus
 from shardwise.bench.lm.model import build_model, windows
 from shardwise.meter.clock import now
-from shardwise.spec.bench import LmBenchmark
+from shardwise.spec.commands.bench import LmBenchmark
 
 ALLOCATORS = {"default": {}, "tuned": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}}
 WIKITEXT_WORDS = 28_781  # without the reserved entries

@@ -17,8 +17,8 @@ import torch
 from transformers.integrations.accelerate import get_balanced_memory, infer_auto_device_map
 
 import shardwise
-from shardwise.checkpoint.skeleton import build_skeleton, config_from_dict
-from shardwise.cost.offload import place_of
+from shardwise.cost.memory.offload import place_of
+from shardwise.modeling.skeleton import build_skeleton, config_from_dict
 from shardwise.models.read import read_model
 
 GiB = 2**30

@@ -25,8 +25,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import shardwise
 from tests.cost.cases import FAMILIES, draw_config
-from tests.probe import reference
-from tests.probe.zoo import ZOO
+from tests.tracing import reference
+from tests.tracing.zoo import ZOO
 
 TARGET_ERROR = 0.005
 TARGET_SECONDS = 10
@@ -65,7 +65,7 @@ def accuracy(cases, seed):
             config, settings = draw(rng)
             (Path(folder) / "config.json").write_text(json.dumps(config))
             with contextlib.redirect_stderr(io.StringIO()):
-                traced = shardwise.estimate(folder, settings, "cpu", trace=True).peak_bytes
+                traced = shardwise.estimate(folder, settings, "cpu", predict=True).peak_bytes
             error = traced / reference.true_peak(config, settings) - 1
             errors.append(abs(error))
             if abs(error) > TARGET_ERROR:
@@ -96,7 +96,7 @@ def peer_peak(config, settings):
 
 def speed(with_peer):
     from shardwise.models.read import read_model
-    from shardwise.probe import trace  # noqa: F401  (imports are not timed)
+    from shardwise.tracing import predict  # noqa: F401  (imports are not timed)
 
     settings = shardwise.Settings(task="train", batch=1, seq=4096, precision="bf16-true")
 
@@ -108,7 +108,7 @@ def speed(with_peer):
         return seconds
 
     def ours(name):
-        return timed(name, lambda: shardwise.estimate(name, settings, "cpu:1TiB", trace=True).peak_bytes)
+        return timed(name, lambda: shardwise.estimate(name, settings, "cpu:1TiB", predict=True).peak_bytes)
 
     print("Training at 4,096 tokens")
     seconds = ours("llama-3.1-70b")

@@ -6,16 +6,20 @@ The names in `__all__` are the public API. Everything else may change between re
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from shardwise import _moved
+
 __version__ = "0.1.0"
+
+_moved.install()
 
 # Names load on first use, so that the command starts fast and a plain install never touches torch.
 _HOMES = {
-    "Completion": "spec.generation",
-    "Decoding": "spec.generation",
+    "Completion": "spec.commands.generation",
+    "Decoding": "spec.commands.generation",
     "DoesNotFitError": "spec.errors",
-    "GateResult": "spec.gate",
-    "GateRules": "spec.gate",
-    "Generation": "spec.generation",
+    "GateResult": "spec.commands.gate",
+    "GateRules": "spec.commands.gate",
+    "Generation": "spec.commands.generation",
     "GenerationPlan": "spec.plan",
     "Hardware": "spec.settings",
     "InputError": "spec.errors",
@@ -31,8 +35,8 @@ _HOMES = {
     "RunError": "spec.errors",
     "Settings": "spec.settings",
     "ShardwiseError": "spec.errors",
-    "TrainOptions": "spec.training",
-    "TrainResult": "spec.training",
+    "TrainOptions": "spec.commands.training",
+    "TrainResult": "spec.commands.training",
     "TrainingPlan": "spec.plan",
     "Tuning": "spec.engine",
     "assert_no_regression": "api.gating",
@@ -119,15 +123,15 @@ if TYPE_CHECKING:
     from shardwise.api.planning import estimate, plan
     from shardwise.api.tracing import trace
     from shardwise.api.training import train
+    from shardwise.spec.commands.gate import GateResult, GateRules
+    from shardwise.spec.commands.generation import Completion, Decoding, Generation
+    from shardwise.spec.commands.training import TrainOptions, TrainResult
     from shardwise.spec.engine import Pipelining, Tuning
     from shardwise.spec.errors import DoesNotFitError, InputError, RunError, ShardwiseError
-    from shardwise.spec.gate import GateResult, GateRules
-    from shardwise.spec.generation import Completion, Decoding, Generation
     from shardwise.spec.measurement import Measurement
     from shardwise.spec.plan import GenerationPlan, PlanResult, TrainingPlan
     from shardwise.spec.prediction import Overview, Prediction
     from shardwise.spec.settings import Hardware, ModelRef, Settings
-    from shardwise.spec.training import TrainOptions, TrainResult
 else:
 
     def __getattr__(name: str) -> Any:

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from shardwise import InputError, Linear2D, Linear2p5D, Linear3D
-from shardwise.parallel.launch import Ranks, launch
+from shardwise.launcher.launch import LaunchConfig, launch
 
 
 def close(found, expected, tolerance=1e-5):
@@ -87,11 +87,11 @@ def on_a_cube(rank):
 
 
 def test_2d_on_nine_ranks():
-    launch(on_a_square, 3, ranks=Ranks(count=9))
+    launch(on_a_square, 3, ranks=LaunchConfig(count=9))
 
 
 def test_2p5d_and_3d_on_eight_ranks():
-    launch(on_a_cube, ranks=Ranks(count=8))
+    launch(on_a_cube, ranks=LaunchConfig(count=8))
 
 
 @pytest.mark.gpu
@@ -102,11 +102,11 @@ def test_the_layers_over_nccl():
             layers = [lambda linear, layer=layer, mesh=mesh: layer(linear, mesh)] * 2
             trains_like_the_whole_model(rank.device, layers, (4, 3, 12))
 
-    launch(on_one_gpu, ranks=Ranks(kind="gpu", isolate=True))
+    launch(on_one_gpu, ranks=LaunchConfig(kind="gpu", isolate=True))
     if torch.cuda.device_count() >= 4:
-        launch(on_a_square, 2, ranks=Ranks(count=4, kind="gpu"))
+        launch(on_a_square, 2, ranks=LaunchConfig(count=4, kind="gpu"))
     if torch.cuda.device_count() >= 8:
-        launch(on_a_cube, ranks=Ranks(count=8, kind="gpu"))
+        launch(on_a_cube, ranks=LaunchConfig(count=8, kind="gpu"))
 
 
 def test_without_torch_the_layers_name_the_extra():

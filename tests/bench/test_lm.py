@@ -13,7 +13,7 @@ from shardwise.bench.lm.corpus import load_corpus
 from shardwise.bench.lm.model import build_model
 from shardwise.bench.lm.run import decide
 from shardwise.report.terminal import show
-from shardwise.spec.bench import LmBenchmark, LmResult
+from shardwise.spec.commands.bench import LmBenchmark, LmResult
 from shardwise.spec.documents import read_document
 
 GOLDEN = Path(__file__).with_name("golden_lm.json")

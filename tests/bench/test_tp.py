@@ -10,9 +10,9 @@ from shardwise import InputError, gate
 from shardwise.bench.tp import mlp
 from shardwise.bench.tp.grids import Grid, choose_grids, dividing_flags, undivided
 from shardwise.bench.tp.rank import run_rank
-from shardwise.parallel.launch import Ranks, launch
+from shardwise.launcher.launch import LaunchConfig, launch
 from shardwise.report.terminal import show
-from shardwise.spec.bench import MODES, TpBenchmark, TpResult
+from shardwise.spec.commands.bench import MODES, TpBenchmark, TpResult
 from shardwise.spec.documents import read_document
 from shardwise.spec.errors import RunError
 
@@ -97,7 +97,7 @@ def test_collectives_are_counted_as_torch_counts_them(modes):
             counts[grid.mode] = [sorted(each.get_comm_counts().values()) for each in (forward, backward)]
         return counts
 
-    assert launch(count, ranks=Ranks(count=8))[0] == {
+    assert launch(count, ranks=LaunchConfig(count=8))[0] == {
         name: [sorted(mode[f"{phase}_traffic"]["collectives"].values()) for phase in ("forward", "backward")]
         for name, mode in modes.items()
     }
@@ -123,7 +123,7 @@ def test_a_wrong_gradient_on_one_rank_stops_the_benchmark():
         return run_rank(rank, TpBenchmark(seq=4, hidden=8, steps=1), [Grid("1d", (2,))])
 
     with pytest.raises(RunError, match="1d differs from the unsplit MLP"):
-        launch(run_with_a_fault, ranks=Ranks(count=2))
+        launch(run_with_a_fault, ranks=LaunchConfig(count=2))
 
 
 def test_a_mode_that_cannot_divide_the_sizes_is_skipped_with_the_reason(cli):

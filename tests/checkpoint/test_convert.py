@@ -12,8 +12,8 @@ from safetensors import safe_open
 from torch import nn
 
 from shardwise import InputError, checkpoint
-from shardwise.checkpoint.run_folder import RunFolder
-from shardwise.checkpoint.steps import Step
+from shardwise.checkpoint.store.run_folder import RunFolder
+from shardwise.checkpoint.store.saved_step import SavedStep
 from tests import tiny
 from tests.checkpoint.samples import contents, edit_json, flip, logits, pretrained, same_state, write_bin
 
@@ -160,7 +160,7 @@ def test_a_merged_adapter_gives_pefts_logits(tmp_path, config, options):
     model.save_pretrained(tmp_path / "adapter")
     assert checkpoint.verify(tmp_path / "adapter").format == "peft"
     checkpoint.convert(tmp_path / "adapter", tmp_path / "out")
-    RunFolder(tmp_path / "run").export(Step(checkpoint.save(tmp_path / "run", model, step=1)))
+    RunFolder(tmp_path / "run").export(SavedStep(checkpoint.save(tmp_path / "run", model, step=1)))
     assert torch.equal(logits(peft.PeftModel.from_pretrained(tiny.build(config), tmp_path / "run")), logits(model))
     torch.testing.assert_close(logits(pretrained(tmp_path / "out")), logits(model), atol=2e-5, rtol=0)
 
@@ -170,7 +170,7 @@ def test_a_step_of_adapters_exports_merges_and_resumes(cli, tmp_path):
     model, run = adapted(tmp_path), tmp_path / "run"
     step = checkpoint.save(run, model, step=1)
     assert checkpoint.inspect(step).parameters == model.get_nb_trainable_parameters()[0]
-    RunFolder(run).export(Step(step))
+    RunFolder(run).export(SavedStep(step))
     assert torch.equal(logits(peft.PeftModel.from_pretrained(tiny.build(), run)), logits(model))
     fresh = peft.get_peft_model(tiny.build(), copy.deepcopy(model.peft_config["default"]))
     checkpoint.load(run, fresh)

@@ -8,9 +8,9 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from shardwise import ShardwiseError, checkpoint
-from shardwise.checkpoint.saver import Saver
-from shardwise.checkpoint.steps import Step
-from shardwise.parallel.launch import Ranks, launch
+from shardwise.checkpoint.store.saved_step import SavedStep
+from shardwise.checkpoint.store.saver import Saver
+from shardwise.launcher.launch import LaunchConfig, launch
 from tests import tiny
 from tests.checkpoint.samples import logits, pretrained, same_state
 
@@ -76,10 +76,10 @@ def mean_losses(results):
 
 def test_weights_and_moments_are_bit_equal_under_any_number_of_ranks(tmp_path):
     run = tmp_path / "first"
-    uninterrupted = launch(first_three, run, ranks=Ranks(count=2))
+    uninterrupted = launch(first_three, run, ranks=LaunchConfig(count=2))
     assert [path.name for path in run.glob("step-*")] == ["step-3"]
     for count, shape in ((3, (3, 1)), (4, (2, 2)), (1, None)):  # each loads what the layout before it saved
-        resumed = launch(next_three, run, shape, tmp_path / str(count), ranks=Ranks(count=count))
+        resumed = launch(next_three, run, shape, tmp_path / str(count), ranks=LaunchConfig(count=count))
         assert same_state(resumed[0][0], uninterrupted[0][0])
         assert (mean_losses(resumed) - mean_losses(uninterrupted)).abs().max() < 1e-5
         run = tmp_path / str(count)
@@ -116,14 +116,14 @@ def uneven_states(rank, run):
         with pytest.raises(ShardwiseError, match="cannot write"):
             saver.wait()
     rows = distribute_tensor(torch.zeros(5, 7), mesh, [Shard(0)])
-    Step(run / "step-1").load_into({"model": {"columns": rows}})
+    SavedStep(run / "step-1").load_into({"model": {"columns": rows}})
     return rows.full_tensor()
 
 
 def test_ranks_with_different_keys_save_one_step_and_fail_together(tmp_path):
-    assert all(torch.equal(rows, GRID) for rows in launch(uneven_states, tmp_path, ranks=Ranks(count=3)))
+    assert all(torch.equal(rows, GRID) for rows in launch(uneven_states, tmp_path, ranks=LaunchConfig(count=3)))
     assert [path.name for path in tmp_path.iterdir()] == ["step-1"]
-    step = Step(tmp_path / "step-1")
+    step = SavedStep(tmp_path / "step-1")
     assert (step.ranks, step.extra(), step.rank_extra(2), step.rank_extra(3)) == (3, 0, {"seed": 2}, None)
     assert step.tensors["model.stage.2"].read().tolist() == [2, 2]
     assert torch.equal(step.tensors["model.few_rows"].read(), GRID[:1])
@@ -144,5 +144,5 @@ def on_a_gpu(rank, run):
 
 @pytest.mark.gpu
 def test_a_sharded_model_on_a_gpu_saves_in_the_background(tmp_path, llama):
-    (state,) = launch(on_a_gpu, tmp_path, ranks=Ranks(count=1, kind="gpu", isolate=True))
+    (state,) = launch(on_a_gpu, tmp_path, ranks=LaunchConfig(count=1, kind="gpu", isolate=True))
     assert same_state(state, llama.state_dict())

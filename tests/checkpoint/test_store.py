@@ -19,12 +19,13 @@ from torch import nn
 
 import shardwise
 from shardwise import InputError, ShardwiseError, checkpoint
-from shardwise.checkpoint import dcp_writer, saver
-from shardwise.checkpoint.faults import DamagedError
-from shardwise.checkpoint.manifest import write_manifest
-from shardwise.checkpoint.run_folder import RunFolder
-from shardwise.checkpoint.saver import Saver
-from shardwise.checkpoint.steps import Step
+from shardwise.checkpoint.errors import DamagedError
+from shardwise.checkpoint.formats import dcp_writer
+from shardwise.checkpoint.store import saver
+from shardwise.checkpoint.store.manifest import write_manifest
+from shardwise.checkpoint.store.run_folder import RunFolder
+from shardwise.checkpoint.store.saved_step import SavedStep
+from shardwise.checkpoint.store.saver import Saver
 from shardwise.checkpoint.weights import open_weights
 from tests import tiny
 from tests.checkpoint.samples import contents, cut, flip, logits, pretrained, same_state, train
@@ -52,9 +53,9 @@ def test_every_flipped_byte_is_found_and_named(tmp_path):
         with file.open("r+b", buffering=0) as stream:
             for at, byte in enumerate(file.read_bytes()):
                 os.pwrite(stream.fileno(), bytes([byte ^ 1 << at % 8]), at)
-                assert [fault.file for fault in Step(step).faults()] == [str(file)], at
+                assert [fault.file for fault in SavedStep(step).faults()] == [str(file)], at
                 os.pwrite(stream.fileno(), bytes([byte]), at)
-    assert not Step(step).faults()
+    assert not SavedStep(step).faults()
 
 
 @pytest.mark.parametrize("damage", [flip, cut, Path.unlink, lambda path: path.write_bytes(path.read_bytes() + b"\n")])
@@ -87,7 +88,7 @@ def test_with_no_whole_step_nothing_starts_afresh(tmp_path):
 
 def test_a_later_format_is_not_taken_for_damage(cli, tmp_path):
     step = save(tmp_path, 1, 2) / "step-2"
-    write_manifest(step / "manifest.json", Step(step).manifest.replace(format=2))
+    write_manifest(step / "manifest.json", SavedStep(step).manifest.replace(format=2))
     with pytest.raises(InputError, match="format 2"):
         RunFolder(tmp_path).newest_whole()
     assert cli("checkpoint", "verify", tmp_path).status == 2
@@ -210,8 +211,8 @@ def test_a_background_save_holds_the_state_of_its_moment(tmp_path, monkeypatch, 
             changed.set()
             writer.wait()
             changed.clear()
-    assert [Step(tmp_path / f"step-{n}").tensors["model.weight"].read()[0] for n in (1, 2)] == [0, 1]
-    assert Step(tmp_path / "step-1").extra() == {"seen": [1]}
+    assert [SavedStep(tmp_path / f"step-{n}").tensors["model.weight"].read()[0] for n in (1, 2)] == [0, 1]
+    assert SavedStep(tmp_path / "step-1").extra() == {"seen": [1]}
 
 
 def test_what_could_not_be_loaded_is_refused_when_saved(tmp_path):
@@ -272,7 +273,7 @@ def test_load_into_changes_nothing_unless_all_fits(tmp_path):
     with Saver(tmp_path) as writer:
         writer.save(1, {"model": {"module.a": torch.ones(2), "b": torch.ones(3)}, "optimizer": {"lr": 0.5}})
     step, state = (
-        Step(tmp_path / "step-1"),
+        SavedStep(tmp_path / "step-1"),
         {"model": {"a": torch.zeros(2), "b": torch.zeros(4)}, "optimizer": {"lr": 0}},
     )
     with pytest.raises(InputError, match=r"model\.b has the shape \[3\]"):
@@ -288,8 +289,8 @@ def test_load_into_changes_nothing_unless_all_fits(tmp_path):
 def test_a_finished_runs_folder_is_a_checked_model(tmp_path, llama, cli):
     run, later = RunFolder(tmp_path), tiny.build(seed=1)
     later.config.dtype = torch.bfloat16  # as in a model published in bf16 and trained in fp32
-    run.export(Step(checkpoint.save(tmp_path, llama, step=1)))
-    step = Step(checkpoint.save(tmp_path, later, step=2))
+    run.export(SavedStep(checkpoint.save(tmp_path, llama, step=1)))
+    step = SavedStep(checkpoint.save(tmp_path, later, step=2))
     assert open_weights(tmp_path).path == step.path  # the export is out of date
     run.export(step)
     assert torch.equal(logits(pretrained(tmp_path)), logits(later))

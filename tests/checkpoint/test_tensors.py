@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from shardwise import InputError
 from shardwise.checkpoint import tensors
-from shardwise.checkpoint.names import clean_name
-from shardwise.checkpoint.safetensors_file import read_safetensors, write_safetensors
-from shardwise.checkpoint.torch_file import read_torch_file, write_torch_file
+from shardwise.checkpoint.formats.safetensors import read_safetensors, write_safetensors
+from shardwise.checkpoint.formats.torch_save import read_torch_file, write_torch_file
+from shardwise.modeling.names import clean_name
 from tests.checkpoint.samples import cut, same_state
 
 GRID = torch.arange(5 * 6 * 7, dtype=torch.float32).view(5, 6, 7)

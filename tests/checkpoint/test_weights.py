@@ -12,8 +12,8 @@ from torch import nn
 
 from shardwise import InputError, checkpoint
 from shardwise.checkpoint.matching import match_weights
-from shardwise.checkpoint.skeleton import build_skeleton, config_from_dict, restore_buffers, saved_buffers
 from shardwise.checkpoint.weights import open_weights
+from shardwise.modeling.skeleton import build_skeleton, config_from_dict, restore_buffers, saved_buffers
 from tests import tiny
 from tests.checkpoint.samples import cut, edit_json, logits, same_state, write_bin
 

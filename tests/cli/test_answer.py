@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardwise import console as reporting
 from shardwise.cli.main import main
-from shardwise.report import progress as reporting
 from shardwise.report.sheet import bar
 from tests.tiny import write_config
 

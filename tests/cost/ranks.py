@@ -1,9 +1,9 @@
 """Freshly drawn splits of small models, and each real rank's peak memory under them."""
 
 from shardwise.hardware.cluster import resolve_cluster
+from shardwise.launcher.launch import LaunchConfig, launch
 from shardwise.models.read import model_from_config
-from shardwise.parallel.launch import Ranks, launch
-from shardwise.search.validity import layout_problems
+from shardwise.search.validity.layout import layout_problems
 from shardwise.spec.layout import Layout
 from shardwise.spec.workload import Lora, Workload
 from tests.cost.cases import FAMILIES, draw_config
@@ -42,13 +42,15 @@ def draw_split(rng, dp, tp, pp):
 def _meter_each(rank, cases):
     import torch
 
+    from shardwise.engine.build import EngineConfig, build_engine
+    from shardwise.engine.micro_batches import Batch
     from shardwise.meter.memory import MemoryMeter, reference_kernels
-    from shardwise.parallel.batches import Batch
-    from shardwise.parallel.build import Setup, build_engine
 
     found = []
     for config, workload, layout in cases:
-        engine = build_engine(Setup(model=model_from_config(config), workload=workload, layout=layout), rank.device)
+        engine = build_engine(
+            EngineConfig(model=model_from_config(config), workload=workload, layout=layout), rank.device
+        )
         tokens = torch.randint(3, 100, (layout.global_batch, workload.seq), generator=torch.Generator().manual_seed(0))
         with reference_kernels():
             engine.step(Batch(input_ids=tokens))
@@ -61,7 +63,7 @@ def _meter_each(rank, cases):
 
 def measured_on_ranks(cases):
     """For each case, each rank's peak and its peaks by phase. The cases must need equally many ranks."""
-    return list(zip(*launch(_meter_each, cases, ranks=Ranks(count=cases[0][2].ranks)), strict=True))
+    return list(zip(*launch(_meter_each, cases, ranks=LaunchConfig(count=cases[0][2].ranks)), strict=True))
 
 
 def rank_errors(prediction, readings):

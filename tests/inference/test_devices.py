@@ -13,15 +13,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import shardwise
-from shardwise.checkpoint.safetensors_file import read_safetensors
-from shardwise.cost.offload import device_memories, device_places, main_place, place_of
-from shardwise.inference import streaming
-from shardwise.inference.conversion import converted, with_extents
-from shardwise.inference.spreading import prove, spread
-from shardwise.inference.streaming import Streamer, Target, complete
-from shardwise.inference.structure import find_blocks, weight_pieces
+from shardwise.checkpoint.formats.safetensors import read_safetensors
+from shardwise.cost.memory.offload import device_memories, device_places, main_place, place_of
+from shardwise.inference.dispatch import prove, spread
+from shardwise.inference.offload import streamer
+from shardwise.inference.offload.disk_cache import converted, with_extents
+from shardwise.inference.offload.streamer import LoadTarget, Streamer, complete
 from shardwise.meter.tensors import held_bytes
-from shardwise.search.placement import place
+from shardwise.modeling.blocks import find_blocks, weight_pieces
+from shardwise.search.placement.device_map import place
 from shardwise.spec.errors import InputError
 from shardwise.spec.units import MiB
 from tests.inference import own_code
@@ -88,7 +88,7 @@ class Simulated(TorchFunctionMode):
 
 
 def on_two_devices(model, device_map):
-    target = Target(device_map, {index: torch.device("cuda", index) for index in (0, 1)}, 0)
+    target = LoadTarget(device_map, {index: torch.device("cuda", index) for index in (0, 1)}, 0)
     for name, parameter in model.named_parameters():
         parameter.at = target.device(name)
     spread(model, target)
@@ -232,7 +232,7 @@ def placed(model, devices, gpu, folder):
     memories = dict(zip(device_places(device_map, devices), device_memories(pieces, device_map, devices), strict=True))
     assert all(memory.fits for memory in memories.values())
     rooms = {at: memory.parts["temporaries"] for at, memory in memories.items()}
-    target = Target(device_map, {0: gpu}, main_place(device_map, devices), rooms)
+    target = LoadTarget(device_map, {0: gpu}, main_place(device_map, devices), rooms)
     save_file(model.state_dict(), folder / "model.safetensors")
     stored = read_safetensors(folder / "model.safetensors")
     weights = complete(model, with_extents(stored, dict.fromkeys(stored, torch.float32)), target)
@@ -243,7 +243,7 @@ def placed(model, devices, gpu, folder):
 
 @pytest.mark.parametrize(("ram", "tiers"), [(AMPLE, {0, "cpu"}), (5 * MiB, {0, "cpu", "disk"}), (None, {0, "disk"})])
 def test_buffers_are_counted_and_move_with_their_layer(ram, tiers, tmp_path, monkeypatch):
-    monkeypatch.setattr(streaming, "Link", LateLink)
+    monkeypatch.setattr(streamer, "Link", LateLink)
     model = with_buffers()
     expected = logits_of(copy.deepcopy(model))
     names = [name for name, _ in (*model.named_parameters(), *model.named_buffers())]

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import shardwise
 from shardwise.checkpoint.tensors import InFile
-from shardwise.inference.files import WeightFile
+from shardwise.inference.offload.files import WeightFile
 from shardwise.spec.errors import DoesNotFitError, InputError
 from tests.inference.folders import (
     FAMILIES,

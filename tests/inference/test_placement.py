@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardwise.cost import offload
+from shardwise.cost.memory import offload
 from shardwise.cost.segments import Piece
-from shardwise.search.placement import ORDER_ROOM, choose_placement, fits, place, smallest_budget
+from shardwise.search.placement.device_map import ORDER_ROOM, choose_placement, fits, place, smallest_budget
 from shardwise.spec.errors import InputError
 from shardwise.spec.hardware import Cluster, DeviceGroup
 from shardwise.spec.units import MiB

@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardwise
-from shardwise.inference import deferred, disk, loading
-from shardwise.inference.ring import Ring, Unit
+from shardwise.inference import loading
+from shardwise.inference.offload import disk, lazy_tensor
+from shardwise.inference.offload.prefetch import Ring, Unit
 from shardwise.spec.errors import DoesNotFitError, InputError, RunError
 from tests.inference.folders import FAMILIES, PROMPT, SHORT, logits_of, reference, save, squeezed, streams
 from tests.tiny import TINY_LLAMA
@@ -56,7 +57,7 @@ def test_casts_give_what_transformers_gives(stored, run, reading, tmp_path, monk
 
 
 def test_every_budget_down_to_the_smallest_works(tmp_path, monkeypatch):
-    monkeypatch.setattr(deferred, "SLICE_BYTES", 100_000)
+    monkeypatch.setattr(lazy_tensor, "SLICE_BYTES", 100_000)
     folder = save(tmp_path, TINY_LLAMA | {"vocab_size": 40_000, "tie_word_embeddings": True})  # a 10 MB head
     expected, outcomes = logits_of(reference(folder)), []
     whole = shardwise.estimate(folder, SHORT.replace(task="generate"), "cpu").peak_bytes
@@ -67,7 +68,7 @@ def test_every_budget_down_to_the_smallest_works(tmp_path, monkeypatch):
             outcomes.append("refused")
             continue
         torch.testing.assert_close(logits_of(model), expected, rtol=0, atol=1e-5)
-        outcomes.append(isinstance(model.lm_head.weight, deferred.Deferred))
+        outcomes.append(isinstance(model.lm_head.weight, lazy_tensor.OffloadedTensor))
     assert outcomes == [False, False, True, "refused"]
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from shardwise.engine.build import EngineConfig, build_engine
+from shardwise.engine.micro_batches import Batch
+from shardwise.launcher.launch import LaunchConfig, launch
 from shardwise.models.read import read_model
-from shardwise.parallel.batches import Batch
-from shardwise.parallel.build import Setup, build_engine
-from shardwise.parallel.launch import Ranks, launch
 from shardwise.spec.engine import Tuning
 from shardwise.spec.errors import ShardwiseError
 from shardwise.spec.layout import Layout
@@ -52,7 +52,9 @@ class Case:
         folder = saved(json.dumps(self.config))
         workload = Workload(**{"task": "train", "seq": SEQ, "precision": "fp32", "attention": "eager", **self.workload})
         layout = Layout(**{"batch": 2, **self.layout})
-        setup = Setup(model=read_model(folder), workload=workload, layout=layout, tuning=self.tuning, weights=folder)
+        setup = EngineConfig(
+            model=read_model(folder), workload=workload, layout=layout, tuning=self.tuning, weights=folder
+        )
         return setup.replace(**changes)
 
 
@@ -158,7 +160,7 @@ def run_cases(cases, kind="cpu"):
         jobs = {name: (case.setup(), case.steps, case.rows) for name in waiting if (case := cases[name]).ranks == count}
         failure = None
         try:
-            launch(_drive_all, jobs, ranks=Ranks(count=count, kind=kind, threads=1), on_event=heard.append)
+            launch(_drive_all, jobs, ranks=LaunchConfig(count=count, kind=kind, threads=1), on_event=heard.append)
         except ShardwiseError as caught:
             failure = caught
         for name in jobs:

@@ -4,7 +4,7 @@ import pytest
 
 from shardwise.models.read import model_from_config
 from shardwise.models.registry import families
-from shardwise.search.runnable import split_problems
+from shardwise.search.validity.runnable import unsupported_layout
 from shardwise.spec.layout import Layout
 from shardwise.spec.workload import Workload
 from tests.parallel.reference import VOCAB, Case, assert_matches, expected, run_cases
@@ -75,7 +75,7 @@ LAYOUTS = {
 def _is_allowed(case):
 
     workload = Workload(task="train", seq=12, precision="fp32")
-    return not any(split_problems(model_from_config(case.config), workload, Layout(**case.layout)))
+    return not any(unsupported_layout(model_from_config(case.config), workload, Layout(**case.layout)))
 
 
 CASES = {

@@ -8,10 +8,10 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from shardwise.parallel.launch import Ranks, launch
+from shardwise.launcher.launch import LaunchConfig, launch
 from shardwise.spec.errors import InputError, RunError
 
-TWO = Ranks(count=2, timeout_seconds=60)
+TWO = LaunchConfig(count=2, timeout_seconds=60)
 
 
 def is_running(pid):
@@ -42,7 +42,7 @@ def test_results_and_events_come_back_and_output_goes_to_stderr(capsys):
     events, launcher = [], os.getpid()
     assert launch(work, 10, ranks=TWO, on_event=events.append) == [(0, False, True), (10, False, True)]
     assert sorted(events) == ["from 0", "from 1"]
-    assert launch(work, 10, ranks=Ranks()) == [(0, True, True)]
+    assert launch(work, 10, ranks=LaunchConfig()) == [(0, True, True)]
     assert capsys.readouterr().out == ""
 
 
@@ -59,7 +59,7 @@ def test_the_failed_rank_is_named_and_none_is_left(failure, message):
     with pytest.raises(RunError, match=f"^{message}".replace("^(?s)", "(?s)^")) as caught:
         launch(
             fail_at_step_two(failure),
-            ranks=Ranks(count=3),
+            ranks=LaunchConfig(count=3),
             on_event=lambda pid: (pids.append(pid), times.append(time.monotonic())),
         )
     assert time.monotonic() - times[-1] < 10
@@ -93,7 +93,7 @@ def test_bad_input_comes_back_as_it_was_raised():
 
 def test_a_hung_rank_times_out_and_is_named():
     with pytest.raises(RunError, match=r"^rank 1 hung"):
-        launch(fail_at_step_two(lambda: time.sleep(600)), ranks=Ranks(count=2, timeout_seconds=3))
+        launch(fail_at_step_two(lambda: time.sleep(600)), ranks=LaunchConfig(count=2, timeout_seconds=3))
 
 
 def test_a_signal_asks_graceful_ranks_to_stop():

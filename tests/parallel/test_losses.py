@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from shardwise.engine.losses import Chunking, chunked_cross_entropy
 from shardwise.meter.memory import MemoryMeter
-from shardwise.parallel.losses import Chunking, chunked_cross_entropy
 
 
 def operands(rows, vocab, width=8, device="cpu"):

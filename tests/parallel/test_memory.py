@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from shardwise.engine.build import build_engine
+from shardwise.launcher.launch import LaunchConfig, launch
 from shardwise.meter.memory import MemoryMeter, reference_kernels
-from shardwise.parallel.build import build_engine
-from shardwise.parallel.launch import Ranks, launch
 from tests.parallel.reference import LLAMA, VOCAB, Case, plain_model
 
 SEQ = 128
@@ -37,7 +37,7 @@ def test_one_rank_holds_what_a_plain_loop_holds_and_recomputing_holds_less():
         optimizer.zero_grad()
 
     jobs = [(Case({"recompute": how}, LLAMA).setup(), 2) for how in ("none", 2, "full", "attention")]
-    [[plain, two_blocks, all_blocks, attention]] = launch(engine_peaks, jobs, ranks=Ranks())
+    [[plain, two_blocks, all_blocks, attention]] = launch(engine_peaks, jobs, ranks=LaunchConfig())
     assert plain == pytest.approx(peak_of(step, (model, optimizer)), rel=0.005)
     assert all_blocks < two_blocks < 0.8 * plain and attention < 0.8 * plain
 
@@ -45,7 +45,7 @@ def test_one_rank_holds_what_a_plain_loop_holds_and_recomputing_holds_less():
 def test_1f1b_holds_no_more_for_more_micro_batches():
     layouts = [{"pp": 2, "batch": 1, "schedule": schedule} for schedule in ("1f1b", "gpipe")]
     jobs = [(Case(layout, LLAMA).setup(), rows) for layout in layouts for rows in (4, 12)]
-    for few, many, gpipe_few, gpipe_many in launch(engine_peaks, jobs, ranks=Ranks(count=2)):
+    for few, many, gpipe_few, gpipe_many in launch(engine_peaks, jobs, ranks=LaunchConfig(count=2)):
         assert many == pytest.approx(few, rel=0.005)
         assert gpipe_many > 2 * gpipe_few
 
@@ -64,5 +64,5 @@ def test_no_rank_ever_holds_the_whole_model():
     cases = [Case(layout, config) for layout in ({"dp": 2, "shard": "full"}, {"tp": 2}, {"pp": 2})]
     setups = [case.setup(**source) for case in cases for source in ({}, {"weights": "random"})]
     whole = 4 * setups[0].model.shape.parameters
-    for peaks in launch(loading_peaks, setups, ranks=Ranks(count=2)):
+    for peaks in launch(loading_peaks, setups, ranks=LaunchConfig(count=2)):
         assert all(0.45 * whole < peak < 0.7 * whole for peak in peaks), [peak / whole for peak in peaks]

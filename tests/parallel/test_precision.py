@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from shardwise.parallel import optimizers
-from shardwise.parallel.build import build_engine
-from shardwise.parallel.launch import Ranks, launch
+from shardwise.engine import optimizers
+from shardwise.engine.build import build_engine
+from shardwise.launcher.launch import LaunchConfig, launch
 from shardwise.spec.workload import Lora
 from tests.parallel.reference import (
     LLAMA,
@@ -163,8 +163,8 @@ def overflow_on_stage_zero(rank, setup):
 @pytest.mark.parametrize("precision", ["fp16-mixed", "fp16-true"])
 def test_an_overflow_on_one_stage_skips_the_step_on_all(precision):
     case = Case({"pp": 2}, LLAMA, {"precision": precision}, SCALED)
-    (first, weights), (second, _) = launch(overflow_on_stage_zero, case.setup(), ranks=Ranks(count=2))
-    [(alone, _)] = launch(overflow_on_stage_zero, replace(case, layout={}).setup(), ranks=Ranks())
+    (first, weights), (second, _) = launch(overflow_on_stage_zero, case.setup(), ranks=LaunchConfig(count=2))
+    [(alone, _)] = launch(overflow_on_stage_zero, replace(case, layout={}).setup(), ranks=LaunchConfig())
     for results in (first, second):
         assert [(r.skipped, r.loss_scale) for r in results] == [(False, 1024), (True, 512), (False, 512)]
         assert results[2].loss == pytest.approx(alone[1].loss, abs=1e-5)
@@ -173,6 +173,6 @@ def test_an_overflow_on_one_stage_skips_the_step_on_all(precision):
 
 
 def test_the_loss_scale_grows_again(monkeypatch):
-    monkeypatch.setattr("shardwise.parallel.update.LOSS_SCALE_GROWTH_STEPS", 2)
+    monkeypatch.setattr("shardwise.engine.update.LOSS_SCALE_GROWTH_STEPS", 2)
     engine = build_engine(Case({}, LLAMA, {"precision": "fp16-mixed"}, SCALED).setup(), CPU)
     assert [engine.step(batch(step, rows=1)).loss_scale for step in range(4)] == [1024, 2048, 2048, 4096]

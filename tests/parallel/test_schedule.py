@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardwise.parallel.pipeline import program
+from shardwise.parallel.pipeline.runner import program
 from shardwise.spec.schedule import Pipeline, actions, in_flight, timeline
 
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+from shardwise.engine.build import build_engine
+from shardwise.launcher.launch import LaunchConfig, launch
 from shardwise.models.read import model_from_config
-from shardwise.parallel.build import build_engine
-from shardwise.parallel.launch import Ranks, launch
 from shardwise.spec.workload import Lora
 from tests.parallel.reference import LLAMA, TIED, TUNING, Case, batch, error, expected
 from tests.parallel.test_families import CONFIGS
@@ -48,7 +48,7 @@ def hand_over(rank, setups, folder):
 
 
 def test_a_run_goes_on_under_any_other_layout(tmp_path):
-    losses = launch(hand_over, [Case(layout).setup() for layout in FOUR], tmp_path, ranks=Ranks(count=4))[0]
+    losses = launch(hand_over, [Case(layout).setup() for layout in FOUR], tmp_path, ranks=LaunchConfig(count=4))[0]
     engine = resumed(Case({}).setup(), CPU, tmp_path / "3")
     reference = expected(Case({}))
     assert losses + run_and_save(engine, [4]) == pytest.approx(reference.losses, abs=1e-5)
@@ -78,7 +78,7 @@ def test_resuming_is_bit_identical_with_dropout(tmp_path):
         replace(case, layout={"pp": 2}, workload={"optimizer": "adafactor"}),
         replace(case, layout={"dp": 2, "shard": "full"}, config=CONFIGS["deepseek_v3"]),
     ]
-    outcomes = launch(interrupt, [case.setup() for case in cases], tmp_path, ranks=Ranks(count=2))[0]
+    outcomes = launch(interrupt, [case.setup() for case in cases], tmp_path, ranks=LaunchConfig(count=2))[0]
     for (losses, weights), (losses_after, weights_after) in outcomes:
         assert losses_after == losses and error(weights_after, weights) == 0
     assert outcomes[0][0][0] != pytest.approx(expected(Case({})).losses[2:4], abs=1e-4), "nothing was dropped"
@@ -87,7 +87,7 @@ def test_resuming_is_bit_identical_with_dropout(tmp_path):
 def test_8_bit_adam_follows_adam_and_resumes(tmp_path):
     pytest.importorskip("bitsandbytes")
     case = Case({"batch": 8}, {**LLAMA, "intermediate_size": 128}, {"optimizer": "adamw-8bit"}, steps=4)
-    [[(whole, after)]] = launch(interrupt, [case.setup()], tmp_path, ranks=Ranks())
+    [[(whole, after)]] = launch(interrupt, [case.setup()], tmp_path, ranks=LaunchConfig())
     assert after[0] == whole[0] and error(after[1], whole[1]) == 0
     assert whole[0] == pytest.approx(expected(replace(case, workload={})).losses[2:], abs=1e-2)
 
@@ -108,7 +108,7 @@ def fresh(rank, setups):
 def test_fresh_weights_depend_on_the_seed_and_not_on_the_layout():
     setups = [Case(layout, workload={"lora": Lora(rank=2)}).setup(weights="random") for layout in [{}, *FOUR]]
     alone = build_engine(setups[0], CPU).gather()
-    for weights in launch(fresh, setups[1:], ranks=Ranks(count=4))[0]:
+    for weights in launch(fresh, setups[1:], ranks=LaunchConfig(count=4))[0]:
         assert set(weights) == set(alone) and error(weights, alone) == 0
     assert error(build_engine(setups[0].replace(tuning=TUNING.replace(seed=1)), CPU).gather(), alone) > 0.01
     assert not torch.equal(*(alone[f"model.layers.{i}.mlp.up_proj.weight"] for i in (0, 1)))

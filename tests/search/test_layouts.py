@@ -7,7 +7,7 @@ import pytest
 from shardwise import InputError, Settings, estimate, plan
 from shardwise.cost.predict import predict_training
 from shardwise.models.read import model_from_config
-from shardwise.search.validity import layout_problems
+from shardwise.search.validity.layout import layout_problems
 from shardwise.spec.layout import Layout
 from tests.tiny import TINY_LLAMA
 

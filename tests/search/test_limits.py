@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardwise.search.limits import largest
+from shardwise.search.advice.largest import largest
 
 lines = st.lists(st.tuples(st.integers(0, 10**6), st.integers(0, 5000), st.integers(0, 3)), min_size=1, max_size=3)
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwise import InputError
-from shardwise.search.stages import balance, balance_within
+from shardwise.search.layouts.partition import balance, balance_within
 
 
 def every_cut(count, stages):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from shardwise.hardware.cluster import resolve_cluster
 from shardwise.models.read import model_from_config
-from shardwise.search.validity import layout_problems
+from shardwise.search.validity.layout import layout_problems
 from shardwise.spec.layout import Layout
 from shardwise.spec.workload import Lora, Workload
 from tests.tiny import TINY_LLAMA

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from shardwise import Hardware
 from shardwise.cost.profile import training_profile
 from shardwise.cost.timing.constants import FILE
-from shardwise.cost.timing.passes import collective_seconds
+from shardwise.cost.timing.overlap import collective_seconds
 from shardwise.cost.timing.training import relative_step_seconds, training_time
 from shardwise.hardware.catalogue import catalogue
 from shardwise.hardware.cluster import resolve_cluster

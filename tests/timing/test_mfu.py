@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from shardwise.cost.timing.rates import bill, mfu, mfu_warnings, tokens_per_step
+from shardwise.cost.timing.throughput import bill, mfu, mfu_warnings, tokens_per_step
 from shardwise.hardware.cluster import resolve_cluster
 from shardwise.spec.layout import Layout
 from shardwise.spec.workload import Workload

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from shardwise.training.order import sample_at
+from shardwise.training.data.shuffle import sample_at
 from tests import tiny
 
 SEQ = 16

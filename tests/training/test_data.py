@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwise import InputError
-from shardwise.training import sources, token_cache
+from shardwise.training.data import sources, token_cache
+from shardwise.training.data.samples import NO_LOSS, Samples, prepare_corpus
+from shardwise.training.data.shuffle import sample_at
+from shardwise.training.data.sources import find_sources
 from shardwise.training.demo import END, write_byte_tokenizer
-from shardwise.training.order import sample_at
-from shardwise.training.samples import NO_LOSS, Samples, prepare_corpus
-from shardwise.training.sources import find_sources
 
 VOCAB = 257
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content | trim }}<|end|>\n{% endfor %}"

@@ -19,7 +19,7 @@ import torch
 import transformers
 
 import shardwise
-from shardwise.training.order import sample_at
+from shardwise.training.data.shuffle import sample_at
 
 FIXTURES = sorted(path for path in (Path(__file__).parent / "fixtures").iterdir() if path.is_dir())
 

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from shardwise import InputError, TrainOptions
 from shardwise.report.training import clock_time, step_line
-from shardwise.spec.training import Recipe, StepLog
+from shardwise.spec.commands.training import StepLog, TrainConfig
 
 
 @pytest.mark.parametrize("decay", ["constant", "linear", "cosine"])
 def test_the_decay_is_that_of_transformers(decay):
-    recipe = Recipe(steps=20, lr=0.5, warmup=4, decay=decay)
+    recipe = TrainConfig(steps=20, lr=0.5, warmup=4, decay=decay)
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.5)
     name = "constant_with_warmup" if decay == "constant" else decay
     [factor] = transformers.get_scheduler(name, optimizer, num_warmup_steps=4, num_training_steps=20).lr_lambdas
@@ -23,7 +23,7 @@ def test_the_decay_is_that_of_transformers(decay):
 
 @given(st.integers(1, 50), st.integers(0, 60), st.sampled_from(["linear", "cosine"]), st.sampled_from([0, 0.1]))
 def test_after_the_warm_up_the_rate_only_falls_and_stays_above_its_floor(steps, warmup, decay, floor):
-    recipe = Recipe(steps=steps, lr=1.0, warmup=warmup, decay=decay, min_lr=floor)
+    recipe = TrainConfig(steps=steps, lr=1.0, warmup=warmup, decay=decay, min_lr=floor)
     rates = [recipe.lr_at(step) for step in range(1, steps + 1)]
     assert rates[warmup:] == sorted(rates[warmup:], reverse=True)
     assert all(floor < rate <= 1 for rate in rates[warmup:])

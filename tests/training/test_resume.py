@@ -13,7 +13,7 @@ import pytest
 import torch
 import transformers
 
-from shardwise.checkpoint.steps import Step
+from shardwise.checkpoint.store.saved_step import SavedStep
 from tests import tiny
 from tests.training.runs import COMMAND, SEQ, log_of, same_weights, saved_steps, train_args
 
@@ -67,7 +67,7 @@ def test_a_sharded_run_resumes_on_any_number_of_ranks(train, tmp_path):
         rest = train(out, f"{layout} --resume")
         assert rest.json["losses"] == pytest.approx(whole["losses"][3:], abs=1e-5)
         assert "warning" not in rest.err
-        expected, found = (Step(folder / "step-6").tensors for folder in (tmp_path / "whole", out))
+        expected, found = (SavedStep(folder / "step-6").tensors for folder in (tmp_path / "whole", out))
         assert found.keys() == expected.keys()
         for name in (name for name in found if name.startswith("optimizer")):
             torch.testing.assert_close(found[name].read(), expected[name].read(), atol=1e-6, rtol=1e-3)

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import shardwise
-from shardwise.checkpoint.steps import Step
+from shardwise.checkpoint.store.saved_step import SavedStep
 from shardwise.training import loop, run
 from shardwise.training.demo import write_byte_tokenizer
 from tests import tiny
@@ -119,7 +119,7 @@ def test_a_run_that_diverges_stops_and_saves_nothing_that_is_not_finite(train, t
     assert "the run is stopped" in failed.err
     assert saved_steps(tmp_path) in ([], [1])
     for folder in tmp_path.glob("step-*"):
-        assert all(tensor.read().isfinite().all() for tensor in Step(folder).tensors.values())
+        assert all(tensor.read().isfinite().all() for tensor in SavedStep(folder).tensors.values())
     assert not (tmp_path / "model.safetensors").exists()
 
 

@@ -1,14 +1,14 @@
 """Puts a whole answer together: the prediction, with its limits, fixes, notes and choice of hardware."""
 
-from shardwise.api.asking import wants_any
+from shardwise.api.requests import wants_any
+from shardwise.search.advice.any_gpu import MOST_SPREAD, fewest_cards, least_cards, option_of
+from shardwise.search.advice.fixes import find_advice
+from shardwise.search.advice.notes import annotated
 from shardwise.search.estimator import Estimator, with_limits
-from shardwise.search.fixes import find_advice
-from shardwise.search.notes import annotated
-from shardwise.search.options import MOST_SPREAD, fewest_cards, least_cards, option_of
 from shardwise.search.request import Request, Solver
 from shardwise.spec.errors import InputError
 from shardwise.spec.plan import PlanResult, plan_of
-from shardwise.spec.prediction import Option, Prediction
+from shardwise.spec.prediction import HardwareOption, Prediction
 
 
 def estimate_of(request: Request, *, trace: bool = False) -> Prediction:
@@ -51,12 +51,12 @@ def plan_result(request: Request, *, limits: bool = True) -> PlanResult:
     )
 
 
-def _on_chosen_cards(request: Request, solver: Solver) -> tuple[Request, tuple[Option, ...]]:
+def _on_chosen_cards(request: Request, solver: Solver) -> tuple[Request, tuple[HardwareOption, ...]]:
     """Under `--on any`: the request on the smallest set-up that does the job, and the list of them all."""
     if not wants_any(request.hardware):
         return request, ()
+    from shardwise.console import progress
     from shardwise.hardware.catalogue import catalogue
-    from shardwise.report.progress import progress
 
     if request.model.shape is None:
         raise InputError(
@@ -64,7 +64,7 @@ def _on_chosen_cards(request: Request, solver: Solver) -> tuple[Request, tuple[O
             "ask with --on h100, and compare the peak with the cards of `shardwise hardware list`",
         )
     cards = sorted(catalogue(), key=lambda card: -card.memory_bytes)
-    found: list[tuple[Request, Option]] = []
+    found: list[tuple[Request, HardwareOption]] = []
     slow = solver.searches and request.task == "train"
     with progress("Trying each card", len(cards), enabled=slow) as bar:
         for card in cards:  # a smaller card needs at least as many

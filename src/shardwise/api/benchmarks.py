@@ -1,6 +1,6 @@
 """The two reference benchmarks."""
 
-from shardwise.spec.bench import LmBenchmark, LmResult, TpBenchmark, TpResult
+from shardwise.spec.commands.bench import LmBenchmark, LmResult, TpBenchmark, TpResult
 from shardwise.spec.errors import require_extra
 from shardwise.spec.files import PathLike
 from shardwise.spec.settings import Hardware

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.api.plan_files import PlanLike, plan_from
-from shardwise.report.progress import warn
-from shardwise.search import exports
+from shardwise.console import warn
+from shardwise.export import trainer
 from shardwise.spec.errors import InputError
 from shardwise.spec.files import PathLike, write_whole
 from shardwise.spec.plan import GenerationPlan, Plan, TrainingPlan
@@ -43,15 +43,15 @@ def _generation_files(plan: GenerationPlan) -> dict[str, str]:
 
 
 def _training_files(plan: TrainingPlan) -> dict[str, str]:
-    exports.require_data_parallel(plan)
-    for difference in exports.differences(plan):
+    trainer.require_data_parallel(plan)
+    for difference in trainer.differences(plan):
         warn(difference)
     files = {
-        "accelerate.yaml": _yaml(exports.accelerate_config(plan)),
-        "training_arguments.json": _json(exports.training_arguments(plan)),
+        "accelerate.yaml": _yaml(trainer.accelerate_config(plan)),
+        "training_arguments.json": _json(trainer.training_arguments(plan)),
         "from_pretrained.json": _json(_loading(plan)),
     }
-    lora = exports.lora_config(plan)
+    lora = trainer.lora_config(plan)
     return files | ({"lora_config.json": _json(lora)} if lora else {})
 
 

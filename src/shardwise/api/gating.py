@@ -5,8 +5,8 @@ from typing import Any
 
 from shardwise.regression.reading import Recording, read_recording
 from shardwise.regression.verdict import judge
+from shardwise.spec.commands.gate import GateResult, GateRules
 from shardwise.spec.files import PathLike, read_json, write_whole
-from shardwise.spec.gate import GateResult, GateRules
 from shardwise.spec.limits import MAX_DOCUMENT_BYTES
 from shardwise.spec.record import Record
 

@@ -7,15 +7,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwise.api.answers import plan_result
-from shardwise.api.asking import ModelLike, hardware_of, make_request, model_of, settings_of
 from shardwise.api.jobs import prepare
 from shardwise.api.loading import load_job
 from shardwise.api.plan_files import PlanLike, plan_from
-from shardwise.cost.offload import device_places, offloads
+from shardwise.api.requests import ModelLike, hardware_of, make_request, model_of, settings_of
+from shardwise.console import progress, warn
+from shardwise.cost.memory.offload import device_places, offloads
 from shardwise.models.hub import fetch
-from shardwise.report.progress import progress, warn
+from shardwise.spec.commands.generation import Completion, Decoding, Generation
 from shardwise.spec.errors import InputError, require_extra, shown
-from shardwise.spec.generation import Completion, Decoding, Generation
 from shardwise.spec.measurement import Run
 from shardwise.spec.model import Model
 from shardwise.spec.plan import GenerationPlan, Job, PlanResult
@@ -33,7 +33,7 @@ BUDGET_TOLERANCE = 1.05
 OnText = Callable[[int, str], None]
 
 
-class Request(NamedTuple):
+class GenerationRequest(NamedTuple):
     """All of a request but its prompts."""
 
     model: ModelLike
@@ -62,10 +62,12 @@ def generate(
 
     The plan is made for these prompts' length and number. `on_text(index, text)` is given each answer as it grows.
     """
-    return answer(Request(model, settings, on, plan, decoding or Decoding(), offload, force), prompts, on_text)
+    return answer(
+        GenerationRequest(model, settings, on, plan, decoding or Decoding(), offload, force), prompts, on_text
+    )
 
 
-def answer(request: Request, prompts: "Prompt | Sequence[Prompt]", on_text: OnText | None) -> Generation:
+def answer(request: GenerationRequest, prompts: "Prompt | Sequence[Prompt]", on_text: OnText | None) -> Generation:
     session = _Session(request)
     encoded = [session.encode(prompt) for prompt in _listed(prompts)]
     longest = max(map(len, encoded))
@@ -88,7 +90,7 @@ def _relay(on_text: OnText, indices: Sequence[int], row: int, text: str) -> None
 class Chat:
     """A conversation. Room is kept for `seq` tokens of history, and the oldest turns make way for new ones."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: GenerationRequest) -> None:
         self._session = _Session(request)
         self._session.encode([{"role": "user", "content": "Hello"}])  # a model that cannot chat fails before it loads
         self._session.start(Settings(batch=1))
@@ -119,15 +121,16 @@ class Chat:
 class _Session:
     """A model from its tokenizer to its last token, with the figures gathered on the way."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: GenerationRequest) -> None:
         require_extra("run", "generate")
-        from shardwise.inference import decoding, host, loading, prompts  # noqa: F401 (imports do not count as use)
+        from shardwise.inference import decoding, loading, prompts  # noqa: F401 (imports do not count as use)
+        from shardwise.meter import rss
 
         if not isinstance(request.decoding, Decoding):
             raise InputError(f"`decoding` must be a shardwise.Decoding, not {shown(request.decoding)}")
         self._request = request
         self.model = model_of(request.model)
-        self._imports_bytes = host.resident_bytes()
+        self._imports_bytes = rss.resident_bytes()
         folder = fetch(self.model, weights=False)
         self._tokenizer = prompts.load_tokenizer(folder, trust_remote_code=self.model.trust_remote_code)
         self._batches: list[Decoded] = []
@@ -189,11 +192,11 @@ class _Session:
 
     @contextlib.contextmanager
     def measured(self) -> Iterator[None]:
-        from shardwise.inference.host import Watch
         from shardwise.meter.memory import MemoryMeter
+        from shardwise.meter.rss import RssWatch
 
         with contextlib.ExitStack() as stack:
-            watch = stack.enter_context(Watch())
+            watch = stack.enter_context(RssWatch())
             gpus = [(place, device) for place, device in self._loaded.target.devices.items() if place != "cpu"]
             meters = {place: stack.enter_context(MemoryMeter(device)) for place, device in gpus}
             yield
@@ -249,7 +252,7 @@ def _listed(prompts: Any) -> list[Any]:
     return [items] if isinstance(items[0], int | dict) else list(items)
 
 
-def _batch(request: Request, model: Model, count: int, longest: int) -> int:
+def _batch(request: GenerationRequest, model: Model, count: int, longest: int) -> int:
     """How many prompts share a pass over the weights: all of them, unless fewer are faster or only fewer fit."""
     settings = settings_of(request.settings)
     if request.decoding.prompt_lookup:

@@ -8,12 +8,12 @@ from shardwise.hardware.catalogue import card_name, catalogue, source_credits, u
 from shardwise.hardware.cluster import card_device, describe, resolve_cluster
 from shardwise.hardware.gpus import find_gpus
 from shardwise.hardware.host import disk_bytes, find_host
-from shardwise.spec.calibration import Calibrations
-from shardwise.spec.catalogue import Card, Catalogue, Listed
-from shardwise.spec.detection import Detection
+from shardwise.spec.commands.calibration import Calibrations
+from shardwise.spec.commands.catalogue import Card, Catalogue, ListedDevice
+from shardwise.spec.commands.detection import Detection
 from shardwise.spec.errors import InputError, require_extra, shown
 from shardwise.spec.files import PathLike, check_writable
-from shardwise.spec.home import cache_folder
+from shardwise.spec.paths import cache_folder
 
 _MOST_SECONDS = 3600
 
@@ -55,16 +55,16 @@ def calibrate_hardware(*, disk: PathLike | None = None, seconds: float = 20) -> 
         raise InputError(f"--disk {disk} is not a folder", "give a folder on the disk that holds your weights")
     start, host = time.monotonic(), find_host()
     check_writable(calibration_path(host.name))
-    from shardwise.probe.calibrate import calibrate_machine
+    from shardwise.calibration.calibrate import calibrate_machine
 
     made, notes = calibrate_machine(host, find_gpus(), folder, seconds)
     files = tuple(str(save_calibration(calibration)) for calibration in made)
     return Calibrations(calibrations=tuple(made), files=files, seconds=time.monotonic() - start, notes=tuple(notes))
 
 
-def _listed(card: Card) -> Listed:
+def _listed(card: Card) -> ListedDevice:
     device = card_device(card)
-    return Listed(
+    return ListedDevice(
         id=card.id,
         name=device.name,
         aliases=card.aliases,

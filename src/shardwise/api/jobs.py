@@ -4,18 +4,18 @@ import os
 from typing import cast
 
 from shardwise.api.answers import plan_result
-from shardwise.api.asking import ModelLike, hardware_of, make_request, model_of, settings_of
 from shardwise.api.plan_files import PlanLike, check_flags, check_model, plan_from, settings_in
-from shardwise.cost.offload import offloads
+from shardwise.api.requests import ModelLike, hardware_of, make_request, model_of, settings_of
+from shardwise.cost.memory.offload import offloads
 from shardwise.cost.predict import predict_inference, predict_training
 from shardwise.hardware.cluster import check_runnable, describe
+from shardwise.search.advice.fixes import find_fixes
+from shardwise.search.advice.notes import annotated
 from shardwise.search.estimator import Estimator
-from shardwise.search.fixes import find_fixes
-from shardwise.search.notes import annotated
-from shardwise.search.problem import Problem
 from shardwise.search.request import Request
-from shardwise.search.runnable import foreign_problems, missing_packages
-from shardwise.search.validity import require_valid
+from shardwise.search.validity.layout import require_valid
+from shardwise.search.validity.problem import Problem
+from shardwise.search.validity.runnable import missing_packages, unsupported_workload
 from shardwise.spec.errors import DoesNotFitError, InputError
 from shardwise.spec.layout import Layout
 from shardwise.spec.model import Model
@@ -41,8 +41,8 @@ def prepare(
     With no `task`, it is the plan's, or the settings', or training. `actual` holds facts of this run, such as the
     real prompt's length: they replace the values of the plan and the settings, and never contradict them.
     """
-    from shardwise.parallel.rank import is_main, torchrun_world
-    from shardwise.report.progress import warn
+    from shardwise.console import warn
+    from shardwise.launcher.rank import is_main, torchrun_world
 
     settings, hardware, read = settings_of(settings), hardware_of(on), model_of(model)
     facts = actual.given() if actual else {}
@@ -119,7 +119,7 @@ def _checked(request: Request, plan: Plan) -> PlanResult:
 
 def _require_runnable(request: Request) -> None:
     workload = request.workload
-    problems = [*foreign_problems(request.model, workload, request.cluster), *missing_packages(workload)]
+    problems = [*unsupported_workload(request.model, workload, request.cluster), *missing_packages(workload)]
     if request.task != "train" and (request.settings.tp or 1) > 1:
         message = f"--task {request.task} does not run under --tp; `estimate` only describes it"
         problems.append(Problem(message=message, hint="leave out --tp, and the blocks are spread over the devices"))
@@ -129,9 +129,9 @@ def _require_runnable(request: Request) -> None:
 
 def _launched_devices(hardware: Hardware, world: int) -> Hardware:
     """Under torchrun every process plans for itself, so all must see the same memory: the whole, not what is free."""
+    from shardwise.hardware.device_list import parse_listing
     from shardwise.hardware.gpus import find_gpus
     from shardwise.hardware.host import find_host
-    from shardwise.hardware.listing import parse_listing
 
     if hardware.on is None and (gpus := find_gpus()) and hardware.num_gpus != 0:
         gpu = min(gpus, key=lambda gpu: gpu.total_bytes)

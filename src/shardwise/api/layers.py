@@ -8,7 +8,7 @@ from shardwise.spec.errors import require_extra
 __all__ = ["Linear2D", "Linear2p5D", "Linear3D"]
 
 if TYPE_CHECKING or find_spec("torch"):
-    from shardwise.parallel.grid_linear import Linear2D, Linear2p5D, Linear3D
+    from shardwise.parallel.multidim.layers import Linear2D, Linear2p5D, Linear3D
 else:
 
     class _NeedsTorch:

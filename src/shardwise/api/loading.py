@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardwise.api.asking import ModelLike, model_of, settings_of
 from shardwise.api.jobs import prepare
 from shardwise.api.plan_files import PlanLike
+from shardwise.api.requests import ModelLike, model_of, settings_of
 from shardwise.models.hub import fetch
 from shardwise.spec.errors import InputError, require_extra, shown
 from shardwise.spec.model import Model
@@ -15,7 +15,7 @@ from shardwise.spec.plan import Job
 from shardwise.spec.settings import Hardware, ModelRef, Settings, flag_of
 
 if TYPE_CHECKING:
-    from shardwise.inference.loading import Loaded
+    from shardwise.inference.loading import LoadedModel
 
 _OURS_TO_DECIDE = ("device_map", "max_memory", "offload_folder", "tp_plan", "distributed_config", "state_dict")
 _HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
@@ -50,7 +50,7 @@ def load(
     return load_job(job, options, hub, quiet=True).model, tokenizer
 
 
-def load_job(job: Job, options: Mapping[str, Any], hub: Mapping[str, Any], *, quiet: bool) -> "Loaded":
+def load_job(job: Job, options: Mapping[str, Any], hub: Mapping[str, Any], *, quiet: bool) -> "LoadedModel":
     """Download the weights if need be, and place them."""
     from shardwise.inference.loading import load_model
 
@@ -85,7 +85,7 @@ def _model_with(model: ModelLike, options: dict[str, Any], hub: Mapping[str, Any
 
 def _config_values(model: Model, options: dict[str, Any]) -> dict[str, Any]:
     """The options that change the config, as they would under `from_pretrained`. The plan has to know of them."""
-    from shardwise.checkpoint.skeleton import transformers_config
+    from shardwise.modeling.skeleton import transformers_config
 
     names = options.keys() - {"dtype", "torch_dtype", "quantization_config", "generation_config"}
     config = transformers_config(model) if names else None

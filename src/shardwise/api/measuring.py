@@ -1,7 +1,7 @@
 """A few real steps, beside the prediction."""
 
-from shardwise.api.asking import model_of, settings_of
 from shardwise.api.jobs import prepare
+from shardwise.api.requests import model_of, settings_of
 from shardwise.spec.errors import InputError, require_extra
 from shardwise.spec.files import PathLike
 from shardwise.spec.measurement import Measurement
@@ -43,6 +43,6 @@ def measure(
         settings = settings.replace(batch=1)
     job = prepare(read, settings, on, plan, task=None, force=force)
 
-    from shardwise.probe.measure import measure_job
+    from shardwise.measuring.measure import measure_job
 
     return measure_job(job, runs, steps)

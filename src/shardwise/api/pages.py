@@ -1,15 +1,15 @@
 """Writes a result as one HTML page, after working out what its charts need."""
 
-from shardwise.api.asking import ModelLike, model_of
-from shardwise.cost import offload
-from shardwise.cost.inference_memory import pieces
+from shardwise.api.requests import ModelLike, model_of
+from shardwise.cost.memory import offload
+from shardwise.cost.memory.inference import pieces
 from shardwise.cost.predict import inference_devices, timeline, training_devices
 from shardwise.models.presets import find_preset
 from shardwise.spec import schedule
+from shardwise.spec.commands.charts import ChartData, FitMap
 from shardwise.spec.errors import InputError, require_extra
 from shardwise.spec.files import PathLike, write_whole
 from shardwise.spec.model import Model
-from shardwise.spec.pictures import FitMap, Pictures
 from shardwise.spec.prediction import Moment, Prediction
 from shardwise.spec.record import Record
 from shardwise.spec.shape import Shape
@@ -30,19 +30,19 @@ def write_html(path: PathLike, result: Record, *, model: ModelLike | None = None
 
     if not isinstance(result, Record):
         raise InputError(f"a page shows one of shardwise's results, not a {type(result).__name__}")
-    pictures = [_pictures(prediction, model) for prediction in predictions_in(result)]
-    write_whole(path, page(result, pictures, command).encode(errors="replace"))
+    chart_data = [_chart_data(prediction, model) for prediction in predictions_in(result)]
+    write_whole(path, page(result, chart_data, command).encode(errors="replace"))
 
 
-def _pictures(prediction: Prediction, given: ModelLike | None) -> Pictures:
+def _chart_data(prediction: Prediction, given: ModelLike | None) -> ChartData:
     slots = _schedule(prediction)
     model = _described(prediction, given)
     if model is None or model.shape is None:
-        return Pictures(schedule=slots)
-    return Pictures(
+        return ChartData(schedule=slots)
+    return ChartData(
         timeline=_thinned(timeline(model, prediction)),
         fit_map=_fit_map(model.shape, prediction),
-        homes=_homes(model.shape, prediction),
+        block_devices=_block_devices(model.shape, prediction),
         schedule=slots,
     )
 
@@ -91,7 +91,7 @@ def _fit_map(shape: Shape, prediction: Prediction) -> FitMap:
     return FitMap(batches=batches, lengths=lengths, shares=shares)
 
 
-def _homes(shape: Shape, prediction: Prediction) -> tuple[str, ...]:
+def _block_devices(shape: Shape, prediction: Prediction) -> tuple[str, ...]:
     layout, placement = prediction.layout, prediction.placement
     if layout and layout.pp > 1:
         stages = enumerate(layout.stage_blocks(len(shape.blocks)))

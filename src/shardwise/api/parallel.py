@@ -4,12 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from shardwise.api.asking import ModelLike, model_of, settings_of
 from shardwise.api.plan_files import PlanLike, check_flags, check_model, plan_from
+from shardwise.api.requests import ModelLike, model_of, settings_of
 from shardwise.hardware.cluster import resolve_cluster
 from shardwise.search.defaults import resolve_layout, resolve_workload
-from shardwise.search.runnable import missing_packages
-from shardwise.search.validity import require_valid
+from shardwise.search.validity.layout import require_valid
+from shardwise.search.validity.runnable import missing_packages
 from shardwise.spec.engine import Pipelining, Tuning
 from shardwise.spec.errors import InputError, require_extra
 from shardwise.spec.hardware import Cluster, DeviceGroup
@@ -22,8 +22,8 @@ from shardwise.spec.workload import Workload
 if TYPE_CHECKING:
     import torch
 
-    from shardwise.parallel.engine import Engine
-    from shardwise.parallel.optimizers import MakeOptimizer
+    from shardwise.engine.engine import Engine
+    from shardwise.engine.optimizers import MakeOptimizer
 
 Result = TypeVar("Result")
 
@@ -35,12 +35,12 @@ def launch(function: Callable[..., Result], *args: Any, on: str | Hardware | Non
     A failure on any rank ends them all, and is raised here.
     """
     require_extra("run", "launching ranks")
-    from shardwise.parallel import launch as launcher
+    from shardwise.launcher import launch as launcher
 
     world = launcher.torchrun_world()
     cluster = resolve_cluster(on, "train", to_run=world is None)
     count = world[1] if world and on is None else cluster.count(cluster.compute_kind)
-    ranks = launcher.Ranks(count=count, kind=cluster.compute_kind, keep_stdout=True)
+    ranks = launcher.LaunchConfig(count=count, kind=cluster.compute_kind, keep_stdout=True)
     return launcher.launch(lambda rank: function(*args), ranks=ranks)
 
 
@@ -61,10 +61,10 @@ def parallelize(
     require_extra("run", "parallel training")
     import torch
 
+    from shardwise.engine.build import EngineConfig, builder_in_place, engine_builder
+    from shardwise.launcher.launch import own_device
     from shardwise.models.hub import fetch
     from shardwise.models.read import model_from_config
-    from shardwise.parallel.build import Setup, draft_engine, draft_in_place
-    from shardwise.parallel.launch import own_device
 
     device, settings, tuning = own_device(), settings_of(settings), tuning or Tuning()
     if isinstance(model, torch.nn.Module):
@@ -75,14 +75,14 @@ def parallelize(
         if settings.attention or plan:
             attention = "flash_attention_2" if workload.attention == "flash" else workload.attention
             model.set_attn_implementation(attention)  # type: ignore[operator]
-        setup = Setup(model=read, workload=workload, layout=layout, tuning=tuning)
-        return draft_in_place(model, setup, device).build(optimizer)
+        setup = EngineConfig(model=read, workload=workload, layout=layout, tuning=tuning)
+        return builder_in_place(model, setup, device).build(optimizer)
     read = model_of(model)
     workload, layout = _split(read, settings, plan, device)
     folder: Path | None = None if from_scratch and not read.trust_remote_code else fetch(read, weights=not from_scratch)
     weights: Path | Literal["random"] = folder if folder and not from_scratch else "random"
-    setup = Setup(model=read, workload=workload, layout=layout, tuning=tuning, weights=weights, folder=folder)
-    return draft_engine(setup, device, verify=True).build(optimizer)
+    setup = EngineConfig(model=read, workload=workload, layout=layout, tuning=tuning, weights=weights, folder=folder)
+    return engine_builder(setup, device, verify=True).build(optimizer)
 
 
 def pipeline(
@@ -98,8 +98,8 @@ def pipeline(
     `loss(outputs, targets)` returns a micro-batch's mean, as torch's losses do by default.
     """
     require_extra("run", "pipelining")
-    from shardwise.parallel.launch import own_device
-    from shardwise.parallel.sequential import pipeline_sequential
+    from shardwise.engine.sequential import pipeline_sequential
+    from shardwise.launcher.launch import own_device
 
     return pipeline_sequential(model, loss, how or Pipelining(), tuning or Tuning(), own_device(), optimizer)
 

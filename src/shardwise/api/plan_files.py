@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import structs
 
 from shardwise.hardware.cluster import describe, resolve_cluster
-from shardwise.hardware.listing import parse_listing
+from shardwise.hardware.device_list import parse_listing
 from shardwise.search import wording
 from shardwise.search.defaults import UNUSED, resolve_workload
 from shardwise.spec.documents import decode_document, write_document

@@ -3,10 +3,10 @@
 from typing import Any, cast
 
 from shardwise.api.answers import estimate_of, plan_result
-from shardwise.api.asking import ModelLike, hardware_of, make_request, model_of, settings_of
 from shardwise.api.jobs import planned_prediction, planned_request, prepare
 from shardwise.api.plan_files import PlanLike, plan_from
-from shardwise.search.changes import LORA_RANK
+from shardwise.api.requests import ModelLike, hardware_of, make_request, model_of, settings_of
+from shardwise.search.advice.changes import LORA_RANK
 from shardwise.search.defaults import UNUSED
 from shardwise.spec.model import Model
 from shardwise.spec.plan import PlanResult

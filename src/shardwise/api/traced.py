@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from shardwise.report.progress import progress
-from shardwise.search.candidates import Candidates
+from shardwise.console import progress
 from shardwise.search.estimator import described_layout, described_placement
-from shardwise.search.losers import alternative
-from shardwise.search.placement import place
+from shardwise.search.layouts.alternatives import alternative
+from shardwise.search.layouts.candidates import Candidates
+from shardwise.search.placement.device_map import place
 from shardwise.search.request import Request
 from shardwise.spec.errors import require_extra, shown
 from shardwise.spec.layout import Layout, Placement
@@ -24,16 +24,16 @@ def traced(request: Request, split: Layout | Placement) -> Prediction:
     """An empty device map is filled from the traced pieces."""
     model, workload, cluster = request.model, request.workload, request.cluster
     with _tracing(model):
-        from shardwise.probe import trace
+        from shardwise.tracing import predict
 
         if isinstance(split, Layout):
-            return trace.predict_training(model, workload, split, cluster)
+            return predict.predict_training(model, workload, split, cluster)
         if not split.device_map:
-            table = trace.pieces(
+            table = predict.pieces(
                 model, workload, cluster.compute_kind, batch=split.batch, prefill_chunk=split.prefill_chunk
             )
             split = split.replace(device_map=place(table, cluster, offload=request.offload))
-        return trace.predict_inference(model, workload, split, cluster)
+        return predict.predict_inference(model, workload, split, cluster)
 
 
 def traced_plan(request: Request) -> tuple[Prediction, tuple[Alternative, ...]]:
@@ -41,9 +41,9 @@ def traced_plan(request: Request) -> tuple[Prediction, tuple[Alternative, ...]]:
     if request.task != "train":
         return traced_estimate(request), ()
     candidates = Candidates(request)
-    frames = candidates.frames()  # by sharding, and then by batch
-    unsharded = [frame for frame in frames if frame.shard == frames[0].shard]
-    sharded = next(frame for frame in frames if frame.shard == frames[-1].shard)
+    base_layouts = candidates.base_layouts()  # by sharding, and then by batch
+    unsharded = [frame for frame in base_layouts if frame.shard == base_layouts[0].shard]
+    sharded = next(frame for frame in base_layouts if frame.shard == base_layouts[-1].shard)
     leanest = sharded.replace(recompute=candidates.savings(sharded)[1][-1])
     tried: list[Prediction] = []
     for layout in dict.fromkeys((unsharded[-1], unsharded[0], sharded, leanest)):
@@ -58,9 +58,9 @@ def traced_plan(request: Request) -> tuple[Prediction, tuple[Alternative, ...]]:
 def generates(model: Model) -> bool:
     """False for an encoder such as BERT."""
     _require_torch(model)
-    from shardwise.probe import trace
+    from shardwise.tracing import predict
 
-    return trace.generates(model)
+    return predict.generates(model)
 
 
 def _require_torch(model: Model) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
-from shardwise.api.asking import settings_of
+from shardwise.api.requests import settings_of
 from shardwise.hardware.cluster import resolve_cluster
 from shardwise.spec.errors import InputError, require_extra, shown
 from shardwise.spec.hardware import DeviceGroup
@@ -38,8 +38,8 @@ def trace(
     require_extra("run", "tracing")
     import torch
 
-    from shardwise.probe.trace import predict_module
-    from shardwise.probe.traced_module import Example
+    from shardwise.tracing.module import Example
+    from shardwise.tracing.predict import predict_module
 
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"trace takes an nn.Module, not {shown(module)}", "for a name, use estimate(..., trace=True)")

@@ -4,18 +4,18 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from shardwise.api.asking import hardware_of, settings_of
 from shardwise.api.jobs import prepare
+from shardwise.api.requests import hardware_of, settings_of
+from shardwise.console import warn
 from shardwise.hardware.cluster import describe
+from shardwise.launcher.rank import torchrun_world
 from shardwise.models.read import read_model
-from shardwise.parallel.rank import torchrun_world
-from shardwise.report.progress import warn
+from shardwise.spec.commands.training import Data, TrainOptions, TrainResult, as_names
 from shardwise.spec.errors import InputError, require_extra
 from shardwise.spec.files import PathLike
 from shardwise.spec.model import Model
 from shardwise.spec.plan import Job, Plan, PlanResult
 from shardwise.spec.settings import Hardware, ModelRef, Settings
-from shardwise.spec.training import Data, TrainOptions, TrainResult, as_names
 
 if TYPE_CHECKING:
     from shardwise.training.resume import Resumed
@@ -41,11 +41,11 @@ def train(
     `RunError` if a rank fails or the loss is no longer finite.
     """
     require_extra("run", "training")
-    from shardwise.checkpoint.run_folder import RunFolder
-    from shardwise.training.lead import on_lead
+    from shardwise.checkpoint.store.run_folder import RunFolder
+    from shardwise.launcher.rank_zero import on_rank_zero
+    from shardwise.training.data.sources import find_sources
     from shardwise.training.resume import find_resumed
-    from shardwise.training.run import Request, run_training
-    from shardwise.training.sources import find_sources
+    from shardwise.training.run import TrainingJob, run_training
 
     options, folder = options or TrainOptions(), Path(out).expanduser()
     if not str(out).strip():
@@ -69,8 +69,8 @@ def train(
         return _resumed_job(known, settings_of(settings), on, resumed, force=options.force), resumed
 
     with held:
-        job, resumed = on_lead(begin)
-        return run_training(Request(job=job, sources=sources, out=folder, options=options, resumed=resumed))
+        job, resumed = on_rank_zero(begin)
+        return run_training(TrainingJob(job=job, sources=sources, out=folder, options=options, resumed=resumed))
 
 
 def _resumed_model(model: PathLike | ModelRef, resumed: "Resumed") -> Model:

@@ -2,11 +2,11 @@
 
 from itertools import groupby
 
+from shardwise.console import warn
 from shardwise.hardware.cluster import resolve_cluster
 from shardwise.hardware.gpus import find_gpus
+from shardwise.launcher.launch import torchrun_world
 from shardwise.meter.machine import describe_machine
-from shardwise.parallel.launch import torchrun_world
-from shardwise.report.progress import warn
 from shardwise.spec.errors import DoesNotFitError
 from shardwise.spec.hardware import Cluster, DeviceGroup
 from shardwise.spec.limits import MAX_DEVICES

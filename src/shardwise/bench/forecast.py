@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shardwise.cost.segments import Kernel
 from shardwise.cost.spans import Span, named
-from shardwise.cost.timing.rates import basis_of, mfu, time_assumptions
+from shardwise.cost.timing.throughput import basis_of, mfu, time_assumptions
 from shardwise.spec.hardware import Cluster, Device
 from shardwise.spec.layout import Layout
 from shardwise.spec.prediction import DeviceMemory, ModelId, Prediction, Timing
@@ -24,9 +24,9 @@ class Subject(NamedTuple):
     flops_per_token: int
 
 
-def matmul(m: int, n: int, k: int, element_bytes: int = 4, launches: int = 1) -> Kernel:
-    moved = (m * k + k * n + m * n) * element_bytes
-    return Kernel("matmul", launches * moved, launches * 2 * m * n * k, (1, m, n, k), element_bytes, launches)
+def matmul(m: int, n: int, k: int, itemsize: int = 4, launches: int = 1) -> Kernel:
+    moved = (m * k + k * n + m * n) * itemsize
+    return Kernel("matmul", launches * moved, launches * 2 * m * n * k, (1, m, n, k), itemsize, launches)
 
 
 def device_memory(device: Device, phases: dict[str, Span], state: dict[str, int]) -> DeviceMemory:

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 # Names load on first use, so that importing this package takes no torch.
 _HOMES = {
-    "Conversion": "spec.checkpoint",
-    "ConvertOptions": "spec.checkpoint",
-    "Inspection": "spec.checkpoint",
-    "Loaded": "spec.checkpoint",
-    "Verification": "spec.checkpoint",
-    "Writer": "checkpoint.loops",
+    "Conversion": "spec.commands.checkpoint",
+    "ConvertOptions": "spec.commands.checkpoint",
+    "Inspection": "spec.commands.checkpoint",
+    "Loaded": "spec.commands.checkpoint",
+    "Verification": "spec.commands.checkpoint",
+    "Writer": "checkpoint.store.user_loop",
     "convert": "checkpoint.conversion",
     "inspect": "checkpoint.inspection",
-    "load": "checkpoint.loops",
-    "save": "checkpoint.loops",
+    "load": "checkpoint.store.user_loop",
+    "save": "checkpoint.store.user_loop",
     "verify": "checkpoint.inspection",
 }
 
@@ -38,8 +38,8 @@ __all__ = [
 if TYPE_CHECKING:
     from shardwise.checkpoint.conversion import convert
     from shardwise.checkpoint.inspection import inspect, verify
-    from shardwise.checkpoint.loops import Writer, load, save
-    from shardwise.spec.checkpoint import Conversion, ConvertOptions, Inspection, Loaded, Verification
+    from shardwise.checkpoint.store.user_loop import Writer, load, save
+    from shardwise.spec.commands.checkpoint import Conversion, ConvertOptions, Inspection, Loaded, Verification
 else:
 
     def __getattr__(name: str) -> Any:

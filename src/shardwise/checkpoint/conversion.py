@@ -8,18 +8,18 @@ from typing import Literal
 
 import torch
 
-from shardwise.checkpoint import allamo_writer
-from shardwise.checkpoint.allamo_files import PREV, AllamoFiles, allamo_file
-from shardwise.checkpoint.allamo_llama import as_transformers
-from shardwise.checkpoint.hf_folder import CONFIG
-from shardwise.checkpoint.hf_writer import DEFAULT_SHARD_BYTES, ENTRY_POINTS, hf_folder, with_dtype
-from shardwise.checkpoint.source import Weights
-from shardwise.checkpoint.staging import filling, flush, leftovers, move_in
-from shardwise.checkpoint.structure import unchecked_because
+from shardwise.checkpoint.contents import Weights
+from shardwise.checkpoint.expected_model import unchecked_because
+from shardwise.checkpoint.formats.allamo import writer
+from shardwise.checkpoint.formats.allamo.files import PREV, AllamoFiles, allamo_file
+from shardwise.checkpoint.formats.allamo.llama import as_transformers
+from shardwise.checkpoint.formats.hf_reader import CONFIG
+from shardwise.checkpoint.formats.hf_writer import DEFAULT_SHARD_BYTES, ENTRY_POINTS, hf_folder, with_dtype
+from shardwise.checkpoint.store.atomic import filling, flush, leftovers, move_in
 from shardwise.checkpoint.tensors import Cast, StoredTensor
 from shardwise.checkpoint.weights import check_archives, merged, newest
-from shardwise.report.progress import progress, warn
-from shardwise.spec.checkpoint import Conversion, ConvertOptions
+from shardwise.console import progress, warn
+from shardwise.spec.commands.checkpoint import Conversion, ConvertOptions
 from shardwise.spec.errors import InputError, shown, unknown
 from shardwise.spec.files import PathLike, read_json
 from shardwise.spec.limits import MAX_CONFIG_BYTES
@@ -134,7 +134,7 @@ def _to_allamo(weights: Weights, folder: Path, name: str | None, dtype: torch.dt
     source = allamo_file(weights.path) if weights.format == "allamo" else None
     target = AllamoFiles(folder, name if name is not None else source.name if source else "ckpt")
     _check_allamo_target(target, weights)
-    output = allamo_writer.from_allamo(weights, source) if source else allamo_writer.from_transformers(weights)
+    output = writer.from_allamo(weights, source) if source else writer.from_transformers(weights)
     output.tensors = _cast(output.tensors, dtype)
     with filling(folder, output.nbytes) as draft:
         with progress("Writing", output.nbytes, unit="bytes", enabled=output.nbytes > _SHOWN_FROM_BYTES) as bar:
@@ -142,7 +142,7 @@ def _to_allamo(weights: Weights, folder: Path, name: str | None, dtype: torch.dt
         files = tuple(sorted(path.name for path in draft.iterdir()))
         for path in draft.iterdir():
             flush(path)
-        kept = allamo_writer.keep_previous(target)
+        kept = writer.keep_previous(target)
         move_in(draft, folder, last=[f"config_{target.name}.json"])
     notes = [f"What was there is kept as {', '.join(kept)}."] if kept else []
     if weights.optimizer_bytes and output.optimizer is None:

@@ -4,17 +4,17 @@ import math
 from pathlib import Path
 from typing import Literal
 
-from shardwise.checkpoint import manifest
-from shardwise.checkpoint.allamo_files import allamo_file, recorded_md5
-from shardwise.checkpoint.allamo_llama import as_transformers
-from shardwise.checkpoint.faults import noting
-from shardwise.checkpoint.names import natural
-from shardwise.checkpoint.source import Weights, split_aliases
-from shardwise.checkpoint.staging import leftovers
-from shardwise.checkpoint.steps import Step
+from shardwise.checkpoint.contents import Weights, split_aliases
+from shardwise.checkpoint.errors import noting
+from shardwise.checkpoint.formats.allamo.files import allamo_file, recorded_md5
+from shardwise.checkpoint.formats.allamo.llama import as_transformers
+from shardwise.checkpoint.store import manifest
+from shardwise.checkpoint.store.atomic import leftovers
+from shardwise.checkpoint.store.saved_step import SavedStep
 from shardwise.checkpoint.tensors import dtype_name
 from shardwise.checkpoint.weights import check_archives, existing, survey
-from shardwise.spec.checkpoint import Check, FileInfo, Inspection, StepInfo, TensorInfo, Verification
+from shardwise.modeling.names import natural
+from shardwise.spec.commands.checkpoint import Checksum, FileInfo, Inspection, StepInfo, TensorInfo, Verification
 from shardwise.spec.errors import InputError, unknown
 from shardwise.spec.files import PathLike
 
@@ -75,7 +75,7 @@ def verify(path: PathLike, *, digest: Literal["md5", "sha256"] | None = None) ->
 
 
 def _checked_files(weights: Weights, algorithm: str | None) -> list[FileInfo]:
-    checks: dict[Path, Check] = dict.fromkeys(check_archives(weights), "crc32")
+    checks: dict[Path, Checksum] = dict.fromkeys(check_archives(weights), "crc32")
     if weights.format == "shardwise" or (
         weights.step is not None and (weights.path / manifest.EXPORT_MANIFEST).exists()
     ):
@@ -109,8 +109,8 @@ def _check_structure(weights: Weights) -> str | None:
         return None  # a step holds what its loop gave it, which need not be a whole transformers model
     if weights.config is None:
         return "There is no config.json to compare the tensors with."
+    from shardwise.checkpoint.expected_model import own_model, unchecked_because
     from shardwise.checkpoint.matching import match_weights  # transformers takes seconds to import
-    from shardwise.checkpoint.structure import own_model, unchecked_because
 
     try:
         compared = as_transformers(weights) if weights.format == "allamo" else weights
@@ -129,7 +129,9 @@ def _steps(found: list[Weights]) -> tuple[StepInfo, ...]:
             path=str(one.path),
             step=one.step,
             ok=not one.faults,
-            validation_loss=Step(one.path).validation_loss if one.format == "shardwise" and not one.faults else None,
+            validation_loss=SavedStep(one.path).validation_loss
+            if one.format == "shardwise" and not one.faults
+            else None,
         )
         for one in found
         if len(found) > 1 or one.format == "shardwise"

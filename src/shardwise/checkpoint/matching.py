@@ -18,11 +18,11 @@ from torch import nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from shardwise.checkpoint.faults import BadFileError, listed
-from shardwise.checkpoint.names import clean_name, cleaned, natural
-from shardwise.checkpoint.skeleton import untie
-from shardwise.checkpoint.source import Weights
+from shardwise.checkpoint.contents import Weights
+from shardwise.checkpoint.errors import BadFileError, listed
 from shardwise.checkpoint.tensors import BUFFER_BYTES, Computed, Index, Joined, StoredTensor, tiles
+from shardwise.modeling.names import clean_name, cleaned, natural
+from shardwise.modeling.skeleton import untie
 from shardwise.spec.errors import InputError
 
 # Masks and tables that older versions of transformers saved, and that models now compute.
@@ -35,7 +35,7 @@ _RIGHT_CONFIG = "check that the config belongs to these weights, and any --set"
 
 
 @dataclass
-class _Recipe:
+class _Derivation:
     """One of transformers' converters, with the stored tensors that it takes."""
 
     converter: Any
@@ -91,7 +91,7 @@ def match_weights(weights: Weights, model: nn.Module, *, may_untie: bool = True)
 
 def _route(
     tensors: Mapping[str, StoredTensor], model: nn.Module, wanted: Mapping[str, torch.Tensor]
-) -> tuple[dict[str, StoredTensor], list[_Recipe], list[str]]:
+) -> tuple[dict[str, StoredTensor], list[_Derivation], list[str]]:
     """Sort stored tensors into those that are only renamed, those that are converted, and the rest."""
     inner = _unwrapped(model)
     transforms = get_model_conversion_mapping(inner) if isinstance(inner, transformers.PreTrainedModel) else []
@@ -100,7 +100,7 @@ def _route(
     by_pattern = {pattern: entry for entry in converters for pattern in entry.source_patterns}
     prefix = getattr(inner, "base_model_prefix", None) or None
     keys: dict[str, str] = {}
-    recipes: dict[str, _Recipe] = {}
+    recipes: dict[str, _Derivation] = {}
     extras = []
     own_names = tensors.keys() <= wanted.keys() and not converters
     for key in sorted(tensors, key=natural):
@@ -112,7 +112,7 @@ def _route(
         if name not in wanted:
             extras.append(name)
         elif pattern is not None:
-            recipes.setdefault(name, _Recipe(by_pattern[pattern], name)).inputs[pattern][key] = tensors[key]
+            recipes.setdefault(name, _Derivation(by_pattern[pattern], name)).inputs[pattern][key] = tensors[key]
         elif keys.setdefault(name, key) != key:
             raise InputError(f"the tensors {keys[name]} and {key} collide: both are {name}", "keep one of the two")
     return {name: tensors[key] for name, key in keys.items()}, list(recipes.values()), extras
@@ -124,7 +124,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     return inner[-1] if inner else model
 
 
-def _converted(recipe: _Recipe, model: nn.Module) -> dict[str, StoredTensor]:
+def _converted(recipe: _Derivation, model: nn.Module) -> dict[str, StoredTensor]:
     first = next(tensor for group in recipe.inputs.values() for tensor in group.values())
     _check_complete(recipe, first)
     try:
@@ -146,7 +146,7 @@ def _converted(recipe: _Recipe, model: nn.Module) -> dict[str, StoredTensor]:
     }
 
 
-def _check_complete(recipe: _Recipe, first: StoredTensor) -> None:
+def _check_complete(recipe: _Derivation, first: StoredTensor) -> None:
     """Experts are stacked in order, so one that is absent would shift the others."""
     for pattern, group in recipe.inputs.items():
         numbers = [list(_NUMBER.finditer(key)) for key in group]
@@ -160,7 +160,7 @@ def _check_complete(recipe: _Recipe, first: StoredTensor) -> None:
             raise BadFileError(first.file, f"{first.file.parent} lacks the tensor {name}", "fetch the weights again")
 
 
-def _stacked(recipe: _Recipe) -> tuple[tuple[Index, StoredTensor], ...]:
+def _stacked(recipe: _Derivation) -> tuple[tuple[Index, StoredTensor], ...]:
     """For experts that are stacked and joined, where each lies in the result: a slice then needs only its own."""
     steps = [(type(step).__name__, getattr(step, "dim", None)) for step in recipe.converter.operations]
     if steps not in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
@@ -174,7 +174,7 @@ def _stacked(recipe: _Recipe) -> tuple[tuple[Index, StoredTensor], ...]:
     return tuple(pieces)
 
 
-def _run(recipe: _Recipe, model: nn.Module, *, on_meta: bool) -> dict[str, torch.Tensor]:
+def _run(recipe: _Derivation, model: nn.Module, *, on_meta: bool) -> dict[str, torch.Tensor]:
     converter = copy.deepcopy(recipe.converter)
     for pattern, group in recipe.inputs.items():
         for key, stored in group.items():
@@ -184,7 +184,7 @@ def _run(recipe: _Recipe, model: nn.Module, *, on_meta: bool) -> dict[str, torch
     return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
 
-def _one(recipe: _Recipe, model: nn.Module, name: str) -> torch.Tensor:
+def _one(recipe: _Derivation, model: nn.Module, name: str) -> torch.Tensor:
     return _run(recipe, model, on_meta=False)[name]
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import torch
 
-from shardwise.checkpoint.faults import BadFileError
+from shardwise.checkpoint.errors import BadFileError
 from shardwise.spec.errors import InputError
 
 BUFFER_BYTES = 8 * 2**20  # large enough to hide the cost of a call, small enough to stay in the CPU's cache

@@ -3,18 +3,18 @@
 from dataclasses import replace
 from pathlib import Path
 
-from shardwise.checkpoint import lora
-from shardwise.checkpoint.allamo_files import allamo_checkpoints, allamo_file, offering_prev, read_allamo
-from shardwise.checkpoint.allamo_llama import as_transformers
-from shardwise.checkpoint.dcp_folder import METADATA, read_dcp
-from shardwise.checkpoint.faults import BadFileError, DamagedError, noting
-from shardwise.checkpoint.hf_folder import ADAPTER_CONFIG, read_configs, read_file, read_folder, weight_sets
-from shardwise.checkpoint.manifest import EXPORT_MANIFEST, MANIFEST, check_files, read_manifest
-from shardwise.checkpoint.names import cleaned
-from shardwise.checkpoint.run_folder import RunFolder
-from shardwise.checkpoint.source import Weights
-from shardwise.checkpoint.steps import MODEL, OPTIMIZER, Step, is_step
-from shardwise.checkpoint.torch_file import check_crcs
+from shardwise.checkpoint.contents import Weights
+from shardwise.checkpoint.errors import BadFileError, DamagedError, noting
+from shardwise.checkpoint.formats.allamo.files import allamo_checkpoints, allamo_file, offering_prev, read_allamo
+from shardwise.checkpoint.formats.allamo.llama import as_transformers
+from shardwise.checkpoint.formats.dcp_reader import METADATA, read_dcp
+from shardwise.checkpoint.formats.hf_reader import ADAPTER_CONFIG, read_configs, read_file, read_folder, weight_sets
+from shardwise.checkpoint.formats.torch_save import check_crcs
+from shardwise.checkpoint.lora import merge
+from shardwise.checkpoint.store.manifest import EXPORT_MANIFEST, MANIFEST, check_files, read_manifest
+from shardwise.checkpoint.store.run_folder import RunFolder
+from shardwise.checkpoint.store.saved_step import MODEL, OPTIMIZER, SavedStep, is_step
+from shardwise.modeling.names import cleaned
 from shardwise.spec.errors import InputError, nearest
 from shardwise.spec.files import PathLike
 
@@ -72,7 +72,7 @@ def survey(path: Path, *, checksums: bool) -> list[Weights]:
             return survey(path.parent, checksums=checksums)
         return [read_file(path)]
     if is_step(path):
-        return [Step(path).weights(checksums=checksums)]
+        return [SavedStep(path).weights(checksums=checksums)]
     if (path / METADATA).is_file() or any(path.glob("*.distcp")):
         return [_foreign_dcp(path)]
     found = [step.weights(checksums=checksums) for step in RunFolder(path).steps()]
@@ -121,19 +121,19 @@ def _foreign_dcp(folder: Path) -> Weights:
 
 
 def merged(adapter: Weights, base: PathLike | None = None) -> Weights:
-    from shardwise.checkpoint.structure import stored_names, with_experts_fused
+    from shardwise.checkpoint.expected_model import stored_names, with_experts_fused
 
-    if base is None and adapter.config is not None and lora.holds_its_base(adapter):
-        frozen = {name: one for name, one in lora.plain_names(adapter.tensors).items() if not lora.is_adapter(name)}
+    if base is None and adapter.config is not None and merge.holds_its_base(adapter):
+        frozen = {name: one for name, one in merge.plain_names(adapter.tensors).items() if not merge.is_adapter(name)}
         under = replace(adapter, tensors=frozen, adapter=None)
     else:
         under = _base_of(adapter, base)
     if (adapter.adapter or {}).get("target_parameters"):
         in_by_out, under = with_experts_fused(under)
-        whole = lora.merge(adapter, under, {}, in_by_out)
+        whole = merge.merge(adapter, under, {}, in_by_out)
     else:
         names, under = stored_names(under)
-        whole = lora.merge(adapter, under, names, {})
+        whole = merge.merge(adapter, under, names, {})
     has_tokenizer = adapter.assets is not None and any(adapter.assets.glob("tokenizer*"))
     return replace(
         whole,

@@ -7,7 +7,7 @@ import click
 
 from shardwise.cli.flags import Command, Decorator, flag, gathered, hardware_flags
 from shardwise.cli.output import Output, output_flags
-from shardwise.spec.bench import LmBenchmark, TpBenchmark
+from shardwise.spec.commands.bench import LmBenchmark, TpBenchmark
 from shardwise.spec.documents import write_document
 from shardwise.spec.files import check_writable
 from shardwise.spec.settings import Hardware
@@ -63,7 +63,7 @@ def _deliver(run: Callable[[], Any], file: str | None, output: Output) -> int:
     if file is not None:
         check_writable(file)
     result = run()
-    from shardwise.parallel.rank import is_main
+    from shardwise.launcher.rank import is_main
 
     if is_main():
         if file is not None:

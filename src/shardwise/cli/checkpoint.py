@@ -7,7 +7,7 @@ import click
 from shardwise import checkpoint
 from shardwise.cli.flags import Command, flag, gathered
 from shardwise.cli.output import Output, output_flags
-from shardwise.spec.checkpoint import ConvertOptions
+from shardwise.spec.commands.checkpoint import ConvertOptions
 
 
 @click.group("checkpoint")

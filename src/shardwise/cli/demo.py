@@ -11,7 +11,7 @@ import click
 
 from shardwise.cli.flags import Command, flag
 from shardwise.cli.output import Output, output_flags
-from shardwise.report.terminal import WIDTH
+from shardwise.console import WIDTH
 
 EPILOG = """\b
 Examples:

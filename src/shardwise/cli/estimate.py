@@ -32,7 +32,7 @@ def command(
     --on any lists the smallest set-ups that would do.
     """
     from shardwise.api.planning import estimate
-    from shardwise.report.progress import warn
+    from shardwise.console import warn
 
     answer = estimate(model, settings, hardware, plan=plan_file, trace=trace)
     output.emit(answer)

@@ -7,7 +7,7 @@ import click
 
 from shardwise.cli.flags import Command, flag, gathered
 from shardwise.cli.output import Output, output_flags
-from shardwise.spec.gate import GateRules
+from shardwise.spec.commands.gate import GateRules
 
 EXIT_STATUS = {"pass": 0, "regression": 1, "inconclusive": 3, "not-comparable": 3}
 

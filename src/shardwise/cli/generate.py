@@ -10,14 +10,14 @@ import click
 from shardwise.cli.flags import flag, gathered, hardware_flags, model_flags, plan_flag, settings_flags
 from shardwise.cli.output import Output, output_flags
 from shardwise.cli.prompts import PromptingCommand, decoded, read_prompts
+from shardwise.spec.commands.generation import Decoding, Generation, Placing
 from shardwise.spec.errors import InputError
-from shardwise.spec.generation import Decoding, Generation, Placing
 from shardwise.spec.limits import MAX_DOCUMENT_BYTES
 from shardwise.spec.prediction import Prediction
 from shardwise.spec.settings import Hardware, ModelRef, Settings
 
 if TYPE_CHECKING:
-    from shardwise.api.generation import Request
+    from shardwise.api.generation import GenerationRequest
 
 EPILOG = """\b
 Examples:
@@ -63,14 +63,16 @@ def command(
     model: ModelRef, hardware: Hardware, settings: Settings, decoding: Decoding, output: Output, **flags: Any
 ) -> int:
     """Load MODEL across GPUs, RAM and disk, and generate. With no prompt given, standard input is the prompt."""
-    from shardwise.api.generation import Request
+    from shardwise.api.generation import GenerationRequest
     from shardwise.report.terminal import show
 
     prompts = [*flags["texts"], *(read_prompts(flags["prompt_file"]) if flags["prompt_file"] else ())]
     if not prompts and not flags["chat"]:
         prompts = [_standard_input()]
     offload, force = not flags["no_offload"], flags["force"]
-    request = Request(model, settings, hardware, flags["plan_file"], decoding, offload, force, _show_placement)
+    request = GenerationRequest(
+        model, settings, hardware, flags["plan_file"], decoding, offload, force, _show_placement
+    )
     text = _Text(shown=not output.as_json)
     with contextlib.redirect_stdout(sys.stderr):  # a model's own code may print
         generation = (_chat if flags["chat"] else _answer)(request, prompts, text)
@@ -118,7 +120,7 @@ def _standard_input() -> str:
     return text.removesuffix("\n")
 
 
-def _answer(request: "Request", prompts: list[Any], text: _Text) -> Generation:
+def _answer(request: "GenerationRequest", prompts: list[Any], text: _Text) -> Generation:
     from shardwise.api.generation import answer
 
     if len(prompts) == 1:
@@ -131,9 +133,9 @@ def _answer(request: "Request", prompts: list[Any], text: _Text) -> Generation:
     return generation
 
 
-def _chat(request: "Request", openers: list[Any], text: _Text) -> Generation:
+def _chat(request: "GenerationRequest", openers: list[Any], text: _Text) -> Generation:
     from shardwise.api.generation import Chat
-    from shardwise.report.progress import say, warn
+    from shardwise.console import say, warn
 
     if not all(isinstance(opener, str) for opener in openers):
         raise InputError("--chat opens with plain text, not with messages or token ids", "leave out --prompt-file")

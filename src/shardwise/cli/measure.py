@@ -47,7 +47,7 @@ def command(
         check_writable(file)
     measurement = measure(model, settings, hardware, plan=plan_file, runs=runs, steps=steps, force=force)
 
-    from shardwise.parallel.rank import is_main
+    from shardwise.launcher.rank import is_main
 
     if is_main():
         if file is not None:

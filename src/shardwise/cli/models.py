@@ -19,10 +19,10 @@ def command(word: str, output: Output) -> int:
     """List the presets: models that need no network and no token. WORD keeps those whose name or Hub id has it."""
     from shardwise.models.presets import presets
     from shardwise.models.read import read_model
-    from shardwise.spec.listing import Listed, Listing
+    from shardwise.spec.commands.models import ListedModel, Listing
 
     rows = [
-        Listed(
+        ListedModel(
             name=name,
             model_type=shape.model_type,
             parameters=shape.parameters,

@@ -34,7 +34,7 @@ def emit(result: Any, *, as_json: bool) -> None:
 
 def _write_page(path: str, result: Any) -> None:
     from shardwise.api.pages import write_html
-    from shardwise.report.progress import say
+    from shardwise.console import say
 
     context = click.get_current_context()
     write_html(path, result, model=context.meta.get("model"), command=shlex.join(["shardwise", *context.obj]))

@@ -50,7 +50,7 @@ def command(
     from shardwise.api.export import export_plan
     from shardwise.api.plan_files import write_plan
     from shardwise.api.planning import plan
-    from shardwise.report.progress import say, warn
+    from shardwise.console import say, warn
 
     for target in (path, folder and Path(folder, "from_pretrained.json")):
         if target is not None:

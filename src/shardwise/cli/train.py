@@ -6,8 +6,8 @@ import click
 
 from shardwise.cli.flags import Command, flag, gathered, hardware_flags, model_flags, plan_flag, settings_flags
 from shardwise.cli.output import Output, output_flags
+from shardwise.spec.commands.training import TrainOptions
 from shardwise.spec.settings import Hardware, ModelRef, Settings
-from shardwise.spec.training import TrainOptions
 
 STOPPED = 130  # as for any interrupted command, so that `train && deploy` does not go on
 
@@ -83,7 +83,7 @@ def command(
 ) -> int:
     """Train or fine-tune MODEL under any plan. Without --plan, one is made around the flags given."""
     from shardwise.api.training import train
-    from shardwise.parallel.rank import is_main
+    from shardwise.launcher.rank import is_main
 
     result = train(model, data, out, options, settings=settings, on=hardware, plan=plan_file)
     if is_main():

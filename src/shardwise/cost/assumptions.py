@@ -1,9 +1,9 @@
 """What a memory figure rests on, where the request alone does not say."""
 
-from shardwise.cost.holdings import holding, sharding_of
-from shardwise.cost.optimizers import implementation
+from shardwise.cost.memory.model_state import model_state, sharding_of
+from shardwise.cost.memory.optimizer import implementation
 from shardwise.cost.profile import attention_of, quantization_of, training_profile
-from shardwise.cost.replay.linear import is_adapted
+from shardwise.cost.replay.layers.linear import is_adapted
 from shardwise.spec.errors import unknown
 from shardwise.spec.hardware import DeviceKind
 from shardwise.spec.layout import Layout
@@ -58,5 +58,5 @@ def sharding_assumptions(shape: Shape, workload: Workload, layout: Layout, kind:
     if sharding.weights == 1:
         return []
     blocks = set(training_profile(shape, workload, layout, kind).blocks)
-    size = max(holding(segment, workload, sharding).gathered for segment in blocks)
+    size = max(model_state(segment, workload, sharding).gathered for segment in blocks)
     return [f"Temporaries include the weights that FSDP2 gathers: {format_bytes(size)} a block"]

@@ -9,15 +9,15 @@ from shardwise.spec.workload import Workload
 
 def flops_per_token(shape: Shape, workload: Workload) -> int:
     """Forward and backward in training. In generation, of one new token when half of them exist."""
-    of = base_pass(shape, workload, "gpu", 1, workload.seq)
-    of = of._replace(attention="eager", fused=False, quantization=None, training=workload.task == "train")
+    config = base_pass(shape, workload, "gpu", 1, workload.seq)
+    config = config._replace(attention="eager", fused=False, quantization=None, training=workload.task == "train")
     if workload.task == "generate":
-        of = of._replace(cached=True, tokens=1, past=workload.seq + workload.new_tokens // 2 - 1)
-    profile = profile_of(shape, of)
+        config = config._replace(cached=True, tokens=1, past=workload.seq + workload.new_tokens // 2 - 1)
+    profile = profile_of(shape, config)
     segments = Counter((profile.embedding, *profile.blocks, profile.head))
     total = sum(
         count * kernel.flops
         for segment, count in segments.items()
         for kernel in (*segment.forward_kernels, *segment.backward_kernels)
     )
-    return round(total / of.tokens)
+    return round(total / config.tokens)

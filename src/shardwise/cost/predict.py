@@ -1,14 +1,14 @@
 """Joins memory, FLOPs and time into a `Prediction`."""
 
-from shardwise.cost import offload
 from shardwise.cost.assumptions import check_targets, memory_assumptions, sharding_assumptions
 from shardwise.cost.flops import flops_per_token
-from shardwise.cost.inference_memory import kv_cache_bytes, pieces, resident_memory, resident_timeline
+from shardwise.cost.memory import offload
+from shardwise.cost.memory.inference import kv_cache_bytes, pieces, resident_memory, resident_timeline
+from shardwise.cost.memory.training import RankMemory
 from shardwise.cost.profile import training_profile
-from shardwise.cost.timing import rates
+from shardwise.cost.timing import throughput
 from shardwise.cost.timing.inference import inference_time
 from shardwise.cost.timing.training import training_time
-from shardwise.cost.training_memory import Rank
 from shardwise.spec.hardware import Cluster, Device
 from shardwise.spec.layout import Layout, Placement
 from shardwise.spec.model import Model
@@ -30,7 +30,9 @@ def predict_training(model: Model, workload: Workload, layout: Layout, cluster: 
 def training_devices(shape: Shape, workload: Workload, layout: Layout, cluster: Cluster) -> tuple[DeviceMemory, ...]:
     device = smallest_device(cluster)
     profile = training_profile(shape, workload, layout, device.kind)
-    return tuple(Rank.of(profile, workload, layout, device.kind, rank).memory(device) for rank in range(layout.pp))
+    return tuple(
+        RankMemory.of(profile, workload, layout, device.kind, rank).memory(device) for rank in range(layout.pp)
+    )
 
 
 def predict_inference(model: Model, workload: Workload, placement: Placement, cluster: Cluster) -> Prediction:
@@ -59,7 +61,7 @@ def timeline(model: Model, prediction: Prediction) -> list[Moment]:
         return []
     if layout := prediction.layout:
         rank = prediction.devices.index(prediction.tightest)
-        return Rank.of(training_profile(shape, workload, layout, kind), workload, layout, kind, rank).timeline()
+        return RankMemory.of(training_profile(shape, workload, layout, kind), workload, layout, kind, rank).timeline()
     placement = prediction.placement
     if placement is None or not _only_device(placement, prediction.cluster):
         return []
@@ -70,18 +72,18 @@ def with_time(prediction: Prediction, timing: Timing | None) -> Prediction:
     """Add the figures that follow from a time."""
     workload, cluster = prediction.workload, prediction.cluster
     split = prediction.layout or prediction.placement
-    notes = rates.time_assumptions(workload, cluster, timing)
+    notes = throughput.time_assumptions(workload, cluster, timing)
     prediction = prediction.replace(assumptions=(*prediction.assumptions, *notes))
     if timing is None or split is None:
         return prediction
-    speed = rates.tokens_per_step(workload, split) / timing.total_seconds
+    speed = throughput.tokens_per_step(workload, split) / timing.total_seconds
     peak = cluster.peak_flops(workload.compute_dtype)
     places = (
         split.ranks
         if isinstance(split, Layout)
         else max(split.tp, len(set(split.device_map.values()) - {"cpu", "disk"}))
     )
-    mfu = rates.mfu(speed, prediction.flops_per_token, places, peak)
+    mfu = throughput.mfu(speed, prediction.flops_per_token, places, peak)
     return prediction.replace(
         step_seconds=timing.total_seconds,
         tokens_per_second=speed,
@@ -89,7 +91,7 @@ def with_time(prediction: Prediction, timing: Timing | None) -> Prediction:
         peak_flops=peak,
         bottleneck=timing.bottleneck,
         timing=timing,
-        warnings=(*prediction.warnings, *rates.mfu_warnings(mfu)),
+        warnings=(*prediction.warnings, *throughput.mfu_warnings(mfu)),
     )
 
 

@@ -2,8 +2,8 @@
 
 from functools import lru_cache
 
-from shardwise.cost.replay.model import Kind, replay
-from shardwise.cost.replay.state import Pass
+from shardwise.cost.replay.config import PassConfig
+from shardwise.cost.replay.model import BlockKind, replay
 from shardwise.cost.segments import Profile, Segment
 from shardwise.models.quantization import INT8, NF4_NESTED
 from shardwise.spec.hardware import DeviceKind
@@ -32,12 +32,12 @@ def gathers_weights(workload: Workload, layout: Layout) -> bool:
     return layout.dp > 1 and layout.shard in stages
 
 
-def base_pass(shape: Shape, workload: Workload, kind: DeviceKind, batch: int, tokens: int) -> Pass:
-    return Pass(
+def base_pass(shape: Shape, workload: Workload, kind: DeviceKind, batch: int, tokens: int) -> PassConfig:
+    return PassConfig(
         batch=batch,
         tokens=tokens,
         cuda=kind == "gpu",
-        width=DTYPE_BYTES[workload.weight_dtype],
+        itemsize=DTYPE_BYTES[workload.weight_dtype],
         autocast=workload.autocast,
         attention=attention_of(shape, workload),
         fused=workload.kernels == "fused",
@@ -47,7 +47,7 @@ def base_pass(shape: Shape, workload: Workload, kind: DeviceKind, batch: int, to
 
 
 def training_profile(shape: Shape, workload: Workload, layout: Layout, kind: DeviceKind) -> Profile:
-    of = _training_pass(shape, workload, kind, layout.batch, gathers_weights(workload, layout))._replace(
+    config = _training_pass(shape, workload, kind, layout.batch, gathers_weights(workload, layout))._replace(
         tp=layout.tp,
         sequence_parallel=layout.sequence_parallel and layout.tp > 1,
         recompute_attention=layout.recompute == "attention",
@@ -55,48 +55,50 @@ def training_profile(shape: Shape, workload: Workload, layout: Layout, kind: Dev
         deferred_loss=layout.pp > 1 and layout.schedule == "gpipe",
         pipelined=layout.pp > 1,
     )
-    return profile_of(shape, of, layout.recomputed_blocks(len(shape.blocks)))
+    return profile_of(shape, config, layout.recomputed_blocks(len(shape.blocks)))
 
 
 @lru_cache(_CACHED_REPLAYS)
-def _training_pass(shape: Shape, workload: Workload, kind: DeviceKind, batch: int, gathered: bool) -> Pass:
-    of = base_pass(shape, workload, kind, batch, workload.seq)._replace(training=True)
+def _training_pass(shape: Shape, workload: Workload, kind: DeviceKind, batch: int, gathered: bool) -> PassConfig:
+    config = base_pass(shape, workload, kind, batch, workload.seq)._replace(training=True)
     narrow = DTYPE_BYTES[workload.compute_dtype]
     if gathered:
         has_policy = workload.autocast or workload.master_weights
-        return of._replace(width=narrow, autocast=False, adapter_width=narrow if has_policy else of.adapter_width)
-    if of.quantization:  # peft's preparation for k-bit training: all else in fp32, under autocast
-        return of._replace(width=4, autocast=narrow < 4)
-    return of._replace(fp32_gradients=workload.master_weights)
+        return config._replace(
+            itemsize=narrow, autocast=False, adapter_itemsize=narrow if has_policy else config.adapter_itemsize
+        )
+    if config.quantization:  # peft's preparation for k-bit training: all else in fp32, under autocast
+        return config._replace(itemsize=4, autocast=narrow < 4)
+    return config._replace(fp32_gradients=workload.master_weights)
 
 
 def inference_profile(
     shape: Shape, workload: Workload, kind: DeviceKind, *, batch: int, tokens: int, past: int, tp: int = 1
 ) -> Profile:
     """One pass over `tokens` new positions, with `past` in the cache."""
-    of = base_pass(shape, workload, kind, batch, tokens)
-    return profile_of(shape, of._replace(tp=tp, cached=workload.task == "generate", past=past))
+    config = base_pass(shape, workload, kind, batch, tokens)
+    return profile_of(shape, config._replace(tp=tp, cached=workload.task == "generate", past=past))
 
 
 @lru_cache(_CACHED_REPLAYS)
-def profile_of(shape: Shape, of: Pass, recomputed: int = 0) -> Profile:
+def profile_of(shape: Shape, config: PassConfig, recomputed: int = 0) -> Profile:
     kinds, places = _kinds(shape, recomputed)
-    embedding, context, *blocks, head = _segments(shape, kinds, of)
+    embedding, context, *blocks, head = _segments(shape, kinds, config)
     each = tuple([blocks[place] for place in places])
     return Profile(
-        embedding=embedding, context=context, blocks=each, head=head, buffer_bytes=shape.buffer_bytes, cuda=of.cuda
+        embedding=embedding, context=context, blocks=each, head=head, buffer_bytes=shape.buffer_bytes, cuda=config.cuda
     )
 
 
 @lru_cache(_CACHED_REPLAYS)
-def _segments(shape: Shape, kinds: tuple[Kind, ...], of: Pass) -> list[Segment]:
-    embedding, context, *rest = replay(shape, kinds, of)
+def _segments(shape: Shape, kinds: tuple[BlockKind, ...], config: PassConfig) -> list[Segment]:
+    embedding, context, *rest = replay(shape, kinds, config)
     return [embedding.replace(forward_kernels=embedding.forward_kernels + context.forward_kernels), context, *rest]
 
 
 @lru_cache(_CACHED_REPLAYS)
-def _kinds(shape: Shape, recomputed: int) -> tuple[tuple[Kind, ...], tuple[int, ...]]:
+def _kinds(shape: Shape, recomputed: int) -> tuple[tuple[BlockKind, ...], tuple[int, ...]]:
     """The blocks to replay, and which of them each block is. The first is its own: its input is held elsewhere."""
-    first, *later = (Kind(block, index < recomputed) for index, block in enumerate(shape.blocks))
-    places: dict[Kind, int] = {}
+    first, *later = (BlockKind(block, index < recomputed) for index, block in enumerate(shape.blocks))
+    places: dict[BlockKind, int] = {}
     return (first, *dict.fromkeys(later)), (0, *(places.setdefault(kind, len(places) + 1) for kind in later))

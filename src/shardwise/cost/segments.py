@@ -16,7 +16,7 @@ class Kernel(NamedTuple):
     flops: int = 0  # really executed: a fused causal attention kernel skips half of its scores
     # matmul: (products, m, n, k). attention: (sequences × heads, queries, keys, head size).
     dims: tuple[int, ...] = ()
-    element_bytes: int = 2
+    itemsize: int = 2
     launches: int = 1  # above 1, the figures are totals over that many equal launches
     in_place: bool = False  # writes to memory that it already has
 
@@ -28,7 +28,7 @@ class Weight(NamedTuple):
     rows: int  # its first dimension, which FSDP2 pads and divides
     stored_bytes: int
     trainable: bool
-    element_bytes: int  # of its gradient
+    itemsize: int  # of its gradient
     tied: bool = False  # the head's use of the embedding's matrix
 
 

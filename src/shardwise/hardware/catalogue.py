@@ -7,13 +7,13 @@ from typing import Any
 
 import msgspec
 
-from shardwise.spec.catalogue import Card
-from shardwise.spec.detection import FoundGpu
+from shardwise.spec.commands.catalogue import Card
+from shardwise.spec.commands.detection import FoundGpu
 from shardwise.spec.documents import SCHEMA
 from shardwise.spec.errors import InputError, shown
 from shardwise.spec.files import read_json
-from shardwise.spec.home import config_folder
 from shardwise.spec.limits import MAX_CONFIG_BYTES
+from shardwise.spec.paths import config_folder
 from shardwise.spec.units import KiB, parse_bytes
 
 GENERIC_NAMES = ("gpu", "cpu", "disk")

@@ -2,14 +2,14 @@
 
 from itertools import groupby
 
-from shardwise.hardware.allowance import cpu_allowance, gpu_allowance
 from shardwise.hardware.calibration import calibrated_at
 from shardwise.hardware.catalogue import card_by_id
+from shardwise.hardware.device_list import Item, parse_listing
 from shardwise.hardware.gpus import find_gpus
 from shardwise.hardware.host import disk_bytes, find_host
-from shardwise.hardware.listing import Item, parse_listing
-from shardwise.spec.catalogue import Card
-from shardwise.spec.detection import FoundGpu
+from shardwise.hardware.reserve import cpu_reserve, gpu_reserve
+from shardwise.spec.commands.catalogue import Card
+from shardwise.spec.commands.detection import FoundGpu
 from shardwise.spec.errors import InputError, shown
 from shardwise.spec.hardware import Cluster, Device, DeviceGroup
 from shardwise.spec.limits import MAX_DEVICES
@@ -88,7 +88,7 @@ def card_device(card: Card) -> Device:
         name=card.name or card.id,
         kind="gpu",
         capacity_bytes=card.memory_bytes,
-        reserve_bytes=gpu_allowance(card.memory_bytes),
+        reserve_bytes=gpu_reserve(card.memory_bytes),
         fp32_flops=scaled(card.tflops.get("fp32"), 1e12),
         fp16_flops=scaled(card.tflops.get("fp16", card.tflops.get("bf16")), 1e12),
         bf16_flops=scaled(card.tflops.get("bf16"), 1e12),
@@ -197,8 +197,8 @@ def _reserved(device: Device, given: int | None, *, communicates: bool) -> Devic
     if given is not None:
         return device.replace(reserve_bytes=given)
     if device.kind == "cpu":
-        return device.replace(reserve_bytes=cpu_allowance(device.capacity_bytes))
-    return device.replace(reserve_bytes=gpu_allowance(device.capacity_bytes, communicates=communicates))
+        return device.replace(reserve_bytes=cpu_reserve(device.capacity_bytes))
+    return device.replace(reserve_bytes=gpu_reserve(device.capacity_bytes, communicates=communicates))
 
 
 def _with_devices(cluster: Cluster, devices: list[Device]) -> Cluster:

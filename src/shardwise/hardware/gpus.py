@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.hardware.catalogue import match_driver_name
-from shardwise.spec.detection import FoundGpu
+from shardwise.spec.commands.detection import FoundGpu
 
 _FIRST_WITH_BF16 = 8  # compute capability
 _ASK_SECONDS = 60

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from shardwise.spec.detection import FoundHost
-from shardwise.spec.home import cache_folder
+from shardwise.spec.commands.detection import FoundHost
+from shardwise.spec.paths import cache_folder
 
 
 def find_host(root: Path = Path("/")) -> FoundHost:

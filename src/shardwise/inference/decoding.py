@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from shardwise.inference.spreading import home
-from shardwise.inference.structure import has_own_code
-from shardwise.spec.generation import Completion, Decoding
+from shardwise.inference.dispatch import home
+from shardwise.modeling.blocks import has_own_code
+from shardwise.spec.commands.generation import Completion, Decoding
 
 OnText = Callable[[int, str], None]  # the row, and the text that has been added to it
 

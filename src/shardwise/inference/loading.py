@@ -12,27 +12,29 @@ from accelerate import dispatch_model
 from transformers import PreTrainedModel
 
 from shardwise.checkpoint.matching import match_weights
-from shardwise.checkpoint.skeleton import build_skeleton, transformers_config
 from shardwise.checkpoint.tensors import StoredTensor
 from shardwise.checkpoint.weights import open_weights
-from shardwise.cost.offload import device_places, main_place, offloads, place_of
+from shardwise.console import progress, say, warn
+from shardwise.cost.memory.offload import device_places, main_place, offloads, place_of
 from shardwise.hardware.host import find_host
-from shardwise.inference import host, quantized
-from shardwise.inference.conversion import cache_for, converted, with_extents
-from shardwise.inference.deferred import Deferred
-from shardwise.inference.disk import Reading, forced_reading
-from shardwise.inference.files import Extent
-from shardwise.inference.sources import Weight
-from shardwise.inference.spreading import home, prove, spread
-from shardwise.inference.streaming import Streamer, Target, complete, slots
-from shardwise.inference.structure import find_blocks, has_own_code
+from shardwise.inference.dispatch import home, prove, spread
+from shardwise.inference.offload import packed_linear
+from shardwise.inference.offload.disk import ReadMode, forced_reading
+from shardwise.inference.offload.disk_cache import cache_for, converted, with_extents
+from shardwise.inference.offload.files import Extent
+from shardwise.inference.offload.lazy_tensor import OffloadedTensor
+from shardwise.inference.offload.streamer import LoadTarget, Streamer, complete, slots
+from shardwise.inference.offload.weight import SourcedWeight
+from shardwise.meter import rss
 from shardwise.meter.tensors import held_bytes
-from shardwise.report.progress import progress, say, warn
+from shardwise.modeling.blocks import find_blocks, has_own_code
+from shardwise.modeling.quantize import bitsandbytes_config
+from shardwise.modeling.skeleton import build_skeleton, transformers_config
 from shardwise.spec.errors import InputError
 from shardwise.spec.files import read_json
-from shardwise.spec.home import cache_folder
 from shardwise.spec.layout import Place
 from shardwise.spec.limits import MAX_CONFIG_BYTES
+from shardwise.spec.paths import cache_folder
 from shardwise.spec.plan import GenerationPlan, Job
 from shardwise.spec.prediction import DeviceMemory
 
@@ -43,10 +45,10 @@ PROBE_TOKENS = 2  # the second step is the first that reads a cache
 _CPU = torch.device("cpu")
 
 
-class Loaded(NamedTuple):
+class LoadedModel(NamedTuple):
     model: PreTrainedModel
     streamer: Streamer | None  # None where transformers read the weights itself
-    target: Target
+    target: LoadTarget
 
     def ram_bytes(self) -> int:
         """What weights and staging take in RAM."""
@@ -55,7 +57,7 @@ class Loaded(NamedTuple):
         return self.streamer.ram_bytes
 
 
-def load_model(job: Job, path: Path, options: Mapping[str, Any], *, quiet: bool = False) -> Loaded:
+def load_model(job: Job, path: Path, options: Mapping[str, Any], *, quiet: bool = False) -> LoadedModel:
     """`options` go to `from_pretrained`. Every header is checked against the model before any weight is read."""
     plan = job.plan
     assert isinstance(plan, GenerationPlan)
@@ -65,7 +67,7 @@ def load_model(job: Job, path: Path, options: Mapping[str, Any], *, quiet: bool 
     folder = files.assets or (path if path.is_dir() else path.parent)
     dtype, target = getattr(torch, plan.workload.weight_dtype), _target(job, plan)
     if _is_tight(job, plan):
-        host.return_freed_memory()
+        rss.return_freed_memory()
     config = transformers_config(job.model, folder)
     skeleton = build_skeleton(
         config,
@@ -80,7 +82,7 @@ def load_model(job: Job, path: Path, options: Mapping[str, Any], *, quiet: bool 
     options = {"attn_implementation": skeleton.config._attn_implementation, **options, "dtype": dtype}
     with torch.inference_mode(False):
         if getattr(config, "quantization_config", None):
-            loaded = Loaded(_prequantized(skeleton, folder, plan, options), None, target)
+            loaded = LoadedModel(_prequantized(skeleton, folder, plan, options), None, target)
         else:
             stored = match_weights(files, skeleton)
             cache = cache_for(files.files, job.model.config, plan.workload.quantize and (plan.workload.quantize, dtype))
@@ -99,14 +101,12 @@ class _Loader(NamedTuple):
     options: dict[str, Any]
     quiet: bool
 
-    def load(self, stored: dict[str, StoredTensor], target: Target, cache: Path) -> Loaded:
+    def load(self, stored: dict[str, StoredTensor], target: LoadTarget, cache: Path) -> LoadedModel:
         method = self.job.plan.workload.quantize
         target = self._with_untied_tables_on_disk(target)
         streams = any(place not in target.devices for place in target.device_map.values())
-        if method:
-            quantized.require_bitsandbytes()
         if (method or "quantization_config" in self.options) and not streams:
-            return Loaded(self._quantized_by_transformers(stored, target), None, target)
+            return LoadedModel(self._quantized_by_transformers(stored, target), None, target)
         if "quantization_config" in self.options:
             raise InputError(
                 "a `quantization_config` cannot be applied to weights that are streamed",
@@ -114,7 +114,7 @@ class _Loader(NamedTuple):
             )
         model = self._built(dict(self._placeholders()))
         if method:
-            stored = quantized.pack_blocks(model, stored, method, target.devices[target.main])
+            stored = packed_linear.pack_blocks(model, stored, method, target.devices[target.main])
         weights = complete(model, with_extents(stored, {slot.name: slot.like.dtype for slot in slots(model)}), target)
         packed = {id(weight) for weight in weights.values() if method and weight.dtype == torch.uint8}
         weights = converted(
@@ -129,7 +129,7 @@ class _Loader(NamedTuple):
             dispatch_model(model, dict(target.device_map), skip_keys=model._skip_keys_device_placement)
         # `pipeline` takes the first entry for the device of its inputs.
         model.hf_device_map = {"": target.main, **target.device_map} if streams else dict(target.device_map)
-        return Loaded(model, streamer, target)
+        return LoadedModel(model, streamer, target)
 
     def _placeholders(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Tensors that take no memory, for transformers to build the model around.
@@ -158,16 +158,16 @@ class _Loader(NamedTuple):
         model.name_or_path = model.config.name_or_path = self.skeleton.config.name_or_path
         return model
 
-    def _quantized_by_transformers(self, stored: dict[str, StoredTensor], target: Target) -> Any:
+    def _quantized_by_transformers(self, stored: dict[str, StoredTensor], target: LoadTarget) -> Any:
         method = self.job.plan.workload.quantize
         state: dict[str, torch.Tensor] = {
-            name: Deferred(Weight(stored[name], stored[name].shape, stored[name].dtype), _CPU)
+            name: OffloadedTensor(SourcedWeight(stored[name], stored[name].shape, stored[name].dtype), _CPU)
             for name in self._distinct()
         }
-        settings = method and quantized.bitsandbytes_config(method, self.options["dtype"])
+        settings = method and bitsandbytes_config(method, self.options["dtype"])
         return self._built(state, device_map=dict(target.device_map), quantization_config=settings)
 
-    def _with_untied_tables_on_disk(self, target: Target) -> Target:
+    def _with_untied_tables_on_disk(self, target: LoadTarget) -> LoadTarget:
         """A config may claim a tie that its files lack, as flan-t5's does. The plan then counted one matrix of two."""
         try:
             table, head = self.skeleton.get_input_embeddings().weight, self.skeleton.get_output_embeddings().weight
@@ -181,7 +181,7 @@ class _Loader(NamedTuple):
         on_disk: dict[str, Place] = {name.rpartition(".")[0]: "disk" for name in names}
         return target._replace(device_map={**target.device_map, **on_disk})
 
-    def _reading(self, weights: Mapping[str, Weight], target: Target) -> Reading:
+    def _reading(self, weights: Mapping[str, SourcedWeight], target: LoadTarget) -> ReadMode:
         """Mapping, if the RAM that this model leaves free can cache all that it streams."""
         extents = {
             weight.source
@@ -198,7 +198,7 @@ def _memories(job: Job) -> dict[Place, DeviceMemory]:
     return dict(zip(device_places(job.plan.device_map, job.plan.cluster), job.prediction.devices, strict=True))
 
 
-def _target(job: Job, plan: GenerationPlan) -> Target:
+def _target(job: Job, plan: GenerationPlan) -> LoadTarget:
     places = _memories(job)
     main = main_place(plan.device_map, plan.cluster)
     gpus: dict[Place, torch.device] = {place: torch.device("cuda", place) for place in places if isinstance(place, int)}
@@ -207,7 +207,7 @@ def _target(job: Job, plan: GenerationPlan) -> Target:
             "the plan uses a GPU, and this build of torch has no CUDA", "install one that has, or use --on cpu"
         )
     rooms = {place: memory.parts.get("temporaries", 0) + max(memory.spare_bytes, 0) for place, memory in places.items()}
-    return Target(plan.device_map, gpus or {"cpu": _CPU}, main, rooms)
+    return LoadTarget(plan.device_map, gpus or {"cpu": _CPU}, main, rooms)
 
 
 def _is_tight(job: Job, plan: GenerationPlan) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 import transformers
 
 from shardwise.checkpoint.weights import open_weights
+from shardwise.spec.commands.generation import Decoding
 from shardwise.spec.errors import InputError, shown
-from shardwise.spec.generation import Decoding
 
 Message = Mapping[str, str]
 Prompt = str | Sequence[Message] | Sequence[int]

@@ -24,12 +24,12 @@ _LOG_ERRORS_ONLY = 2  # c10's GLOG_ERROR
 _KINETO_SILENT = "6"  # one past libkineto's highest level
 
 
-class Reading(NamedTuple):
+class AllocatorReading(NamedTuple):
     phase: str
     change_bytes: int  # since the recording began
 
 
-class _Ledger:
+class _AllocatorLog:
     """`c10::ProfiledCPUMemoryReporter`, and the flags that govern it."""
 
     def __init__(self) -> None:
@@ -42,9 +42,9 @@ class _Ledger:
 
 
 @functools.cache
-def _ledger() -> _Ledger | None:
+def _ledger() -> _AllocatorLog | None:
     try:
-        return _Ledger()
+        return _AllocatorLog()
     except (OSError, ValueError, AttributeError, StopIteration):
         return None
 
@@ -65,7 +65,7 @@ def _ledger_open(blocks: Mapping[int, int]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def recording(blocks: Mapping[int, int]) -> Iterator[list[Reading]]:
+def recording(blocks: Mapping[int, int]) -> Iterator[list[AllocatorReading]]:
     """Yields a list that, afterwards, holds a reading for every allocation and mark.
 
     `blocks` gives the size of each existing block by its address, so that freeing one is noticed.
@@ -75,7 +75,7 @@ def recording(blocks: Mapping[int, int]) -> Iterator[list[Reading]]:
     os.environ.setdefault("KINETO_LOG_LEVEL", _KINETO_SILENT)
     activities = {_profiler.ProfilerActivity.CPU}
     config = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True).config()
-    readings: list[Reading] = []
+    readings: list[AllocatorReading] = []
     with _ledger_open(blocks):
         _autograd._prepare_profiler(config, activities)
         # Marks only: recording every operator costs more time and memory than a small model's step.
@@ -93,7 +93,7 @@ def mark(phase: str) -> None:
         torch.empty(1, dtype=torch.uint8, device="cpu")  # its events carry the total at this moment
 
 
-def _readings(roots: list[Any]) -> Iterator[Reading]:
+def _readings(roots: list[Any]) -> Iterator[AllocatorReading]:
     events, pending = [], list(roots)
     while pending:
         event = pending.pop()
@@ -111,7 +111,7 @@ def _readings(roots: list[Any]) -> Iterator[Reading]:
             total = detail.total_allocated - (marked and detail.alloc_size == 1)
             origin = total if origin is None else origin
             marked = False
-            yield Reading(phase, total - origin)
+            yield AllocatorReading(phase, total - origin)
 
 
 def bucket_bytes(reducer: Any) -> int:

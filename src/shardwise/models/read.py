@@ -9,9 +9,9 @@ from typing import Any
 
 from shardwise.models import allamo
 from shardwise.models.config import Config, NotDescribedError
+from shardwise.models.locate import ConfigSource, find_source
 from shardwise.models.quantization import read_quantization
 from shardwise.models.registry import families
-from shardwise.models.sources import Source, find_source
 from shardwise.spec.errors import InputError, nearest, shown
 from shardwise.spec.limits import MAX_LAYERS
 from shardwise.spec.model import Model
@@ -33,10 +33,10 @@ def read_model(ref: str | os.PathLike[str] | ModelRef) -> Model:
 
 
 def model_from_config(config: Mapping[str, Any], name: str = "model") -> Model:
-    return _model(Source(dict(config), "the config", None), ModelRef(name=name))
+    return _model(ConfigSource(dict(config), "the config", None), ModelRef(name=name))
 
 
-def _model(source: Source, ref: ModelRef) -> Model:
+def _model(source: ConfigSource, ref: ModelRef) -> Model:
     values, overrides = _overridden(source.values, ref.overrides)
     args, defaults = None, {}
     if allamo.is_allamo(values):

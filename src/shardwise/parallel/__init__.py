@@ -1,1 +1,1 @@
-"""Starts ranks; builds, splits and shards a model; runs one training step."""
+"""Each module holds one way of splitting a model over the ranks of a mesh."""

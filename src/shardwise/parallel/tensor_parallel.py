@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shardwise.parallel.anatomy import Anatomy, with_hidden
+from shardwise.modeling.structure import ModelStructure, with_hidden
 from shardwise.parallel.collectives import gather_sequence, scatter_sequence, sum_gradients, sum_values
-from shardwise.parallel.grid import Axis
+from shardwise.parallel.mesh import Axis
 from shardwise.spec.shape import Block, Shape
 
 
 @dataclass
-class Cuts:
+class ShardDims:
     """How the ranks share the model's parameters, by their ids."""
 
     dims: dict[int, int] = field(default_factory=dict)  # the dimension along which it is cut
@@ -31,20 +31,20 @@ class TensorParallel:
     def __init__(self, axis: Axis, *, sequence_parallel: bool) -> None:
         self._axis = axis
         self._by_sequence = sequence_parallel
-        self._cuts = Cuts()
+        self._dims = ShardDims()
 
-    def apply(self, anatomy: Anatomy, shape: Shape) -> Cuts:
+    def apply(self, structure: ModelStructure, shape: Shape) -> ShardDims:
         """Attach the collectives, and say how to cut the weights."""
-        self._split_embedding(anatomy.embedding, shape.vocab)
-        for module, block in zip(anatomy.blocks, shape.blocks, strict=True):
+        self._split_embedding(structure.embedding, shape.vocab)
+        for module, block in zip(structure.blocks, shape.blocks, strict=True):
             self._split_block(module, block)
-        self._split_columns(anatomy.head)
-        _before(anatomy.head, self._enter)
+        self._split_columns(structure.head)
+        _before(structure.head, self._enter)
         if self._by_sequence:
-            _before(anatomy.blocks[0], self._own_positions)
-            self._cuts.partial = {id(parameter) for parameter in anatomy.model.parameters()}
-        self._cuts.partial -= set(self._cuts.dims)
-        return self._cuts
+            _before(structure.blocks[0], self._own_positions)
+            self._dims.partial = {id(parameter) for parameter in structure.model.parameters()}
+        self._dims.partial -= set(self._dims.dims)
+        return self._dims
 
     def _split_block(self, module: nn.Module, block: Block) -> None:
         splits = {linear.name: linear.split for linear in block.linears()}
@@ -53,7 +53,7 @@ class TensorParallel:
             if not linears:
                 continue
             _before(half, self._enter)
-            self._cuts.partial |= {id(parameter) for parameter in half.parameters()}
+            self._dims.partial |= {id(parameter) for parameter in half.parameters()}
             for split, linear in linears:
                 assert split != "none", f"{type(half).__name__} has a matrix that cannot be split"
                 (self._split_columns if split == "columns" else self._split_rows)(linear)
@@ -61,28 +61,30 @@ class TensorParallel:
     def _split_columns(self, linear: Any) -> None:
         base = getattr(linear, "base_layer", linear)
         adapters = linear.lora_B.parameters() if base is not linear else ()
-        self._cuts.dims |= {id(parameter): 0 for parameter in (*base.parameters(), *adapters)}
+        self._dims.dims |= {id(parameter): 0 for parameter in (*base.parameters(), *adapters)}
 
     def _split_rows(self, linear: Any) -> None:
         base = getattr(linear, "base_layer", linear)
         adapters = linear.lora_A.parameters() if base is not linear else ()
-        self._cuts.dims |= {id(parameter): 1 for parameter in (base.weight, *adapters)}
+        self._dims.dims |= {id(parameter): 1 for parameter in (base.weight, *adapters)}
         if base.bias is not None:  # it is added once, to the sum
-            self._cuts.partial.discard(id(base.bias))
+            self._dims.partial.discard(id(base.bias))
             base.forward = lambda inputs: functional.linear(inputs, base.weight)
         linear.register_forward_hook(torch.compiler.disable(partial(self._leave, base)))
 
     def _split_embedding(self, embedding: Any, vocab: int) -> None:
-        words = self._axis.part(vocab)
-        self._cuts.dims[id(embedding.weight)] = 0
+        vocab_rows = self._axis.part(vocab)
+        self._dims.dims[id(embedding.weight)] = 0
         if embedding.padding_idx is not None:
-            is_here = words.start <= embedding.padding_idx < words.stop
-            embedding.padding_idx = embedding.padding_idx - words.start if is_here else None
+            is_here = vocab_rows.start <= embedding.padding_idx < vocab_rows.stop
+            embedding.padding_idx = embedding.padding_idx - vocab_rows.start if is_here else None
         look_up = embedding.forward
 
         def forward(ids: Tensor) -> Tensor:
-            elsewhere = (ids < words.start) | (ids >= words.stop)
-            found = look_up((ids - words.start).masked_fill_(elsewhere, 0)).masked_fill_(elsewhere.unsqueeze(-1), 0)
+            elsewhere = (ids < vocab_rows.start) | (ids >= vocab_rows.stop)
+            found = look_up((ids - vocab_rows.start).masked_fill_(elsewhere, 0)).masked_fill_(
+                elsewhere.unsqueeze(-1), 0
+            )
             whole = sum_values(found, self._axis)
             # The model wants the whole length here, for positions and masks. Each rank goes on with a part of it.
             return sum_gradients(whole, self._axis) if self._by_sequence else whole

@@ -6,7 +6,7 @@ from fractions import Fraction
 from statistics import fmean, median, stdev
 
 from shardwise.regression.shift import CONFIDENCE, MIN_RUNS, relative_shift
-from shardwise.spec.gate import Check, Verdict
+from shardwise.spec.commands.gate import Check, Verdict
 
 # fairscale's benchmarks/pipe.py asserts a speed above the golden mean less three standard deviations.
 SIGMAS = 3

@@ -7,8 +7,8 @@ from typing import Any
 
 from shardwise.regression import checks
 from shardwise.regression.reading import Recording, Series
+from shardwise.spec.commands.gate import Check, Difference, GateResult, GateRules, Verdict
 from shardwise.spec.errors import InputError
-from shardwise.spec.gate import Check, Difference, GateResult, GateRules, Verdict
 
 _WORST_FIRST: tuple[Verdict, ...] = ("regression", "inconclusive", "pass")
 _NAMED_IN_SUMMARY = 3

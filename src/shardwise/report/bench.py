@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shardwise.report.measured import comparison, machine_line
-from shardwise.spec.bench import LmResult, ModeResult, TpResult, Traffic
+from shardwise.spec.commands.bench import LmResult, ModeResult, TpResult, Traffic
 from shardwise.spec.measurement import Machine
 from shardwise.spec.units import format_bytes, format_figure, format_seconds
 

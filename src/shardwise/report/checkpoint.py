@@ -11,7 +11,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from shardwise.spec.checkpoint import Conversion, Inspection, TensorInfo, Verification
+from shardwise.spec.commands.checkpoint import Conversion, Inspection, TensorInfo, Verification
 from shardwise.spec.units import format_bytes, format_count
 
 _FORMATS = {

@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from shardwise.spec.gate import Check, Difference, GateResult
+from shardwise.spec.commands.gate import Check, Difference, GateResult
 from shardwise.spec.units import format_bytes, format_figure
 
 _TITLES = {
@@ -18,7 +18,7 @@ _TITLES = {
 _CHECK_COLUMNS = ("", "golden", "run", "change", "limit", "verdict")
 _DIFFERENCE_COLUMNS = ("", "golden", "run")
 
-Rows = list[tuple[str, ...]]
+TableRows = list[tuple[str, ...]]
 
 
 def gate_view(result: GateResult) -> RenderableType:
@@ -46,8 +46,8 @@ def gate_markdown(result: GateResult) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _tables(result: GateResult) -> list[tuple[str, tuple[str, ...], Rows]]:
-    tables: list[tuple[str, tuple[str, ...], Rows]] = [
+def _tables(result: GateResult) -> list[tuple[str, tuple[str, ...], TableRows]]:
+    tables: list[tuple[str, tuple[str, ...], TableRows]] = [
         ("figure", _CHECK_COLUMNS, [_check_row(check) for check in result.checks]),
         ("must be equal", _DIFFERENCE_COLUMNS, _difference_rows(result.differences)),
         ("also changed", _DIFFERENCE_COLUMNS, _difference_rows(result.changes)),
@@ -55,7 +55,7 @@ def _tables(result: GateResult) -> list[tuple[str, tuple[str, ...], Rows]]:
     return [table for table in tables if table[2]]
 
 
-def _difference_rows(differences: tuple[Difference, ...]) -> Rows:
+def _difference_rows(differences: tuple[Difference, ...]) -> TableRows:
     return [(item.name, item.golden, item.run) for item in differences]
 
 

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shardwise.report.measured import Row, beside, bytes_row, machine_line, seconds_row
-from shardwise.spec.generation import Generation, Placing
+from shardwise.spec.commands.generation import Generation, Placing
 from shardwise.spec.prediction import Prediction
 from shardwise.spec.units import format_bytes, format_figure, format_seconds
 

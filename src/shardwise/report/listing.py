@@ -3,7 +3,7 @@
 from rich.console import RenderableType
 from rich.table import Table
 
-from shardwise.spec.listing import Listing
+from shardwise.spec.commands.models import Listing
 from shardwise.spec.units import format_count
 
 

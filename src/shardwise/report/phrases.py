@@ -1,6 +1,6 @@
 """The sentences of an answer."""
 
-from shardwise.cost.offload import device_places, is_streamed
+from shardwise.cost.memory.offload import device_places, is_streamed
 from shardwise.search.wording import layout_words
 from shardwise.spec.prediction import Bill, DeviceMemory, Prediction
 from shardwise.spec.units import byte_unit, format_bytes, format_count, format_figure, format_seconds

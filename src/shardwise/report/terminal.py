@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.console import Console, RenderableType
 
-WIDTH = 80
+from shardwise.console import WIDTH, rich_console
 
 # Record class -> "module:function" under `shardwise.report`. A view takes the record and returns a rich renderable.
 # Names, not imports, so that a command loads only the view that it uses.
@@ -29,13 +29,6 @@ VIEWS = {
     "PlanResult": "plans:plan_view",
     "Prediction": "answer:prediction_view",
 }
-
-
-def console(*, stderr: bool = False) -> Console:
-    """Markup is off: names from users stay text. Style with `rich.text.Text`."""
-    made = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-    made.width = min(made.width, WIDTH) if made.is_terminal else WIDTH
-    return made
 
 
 def view(record: Any) -> RenderableType:
@@ -68,7 +61,7 @@ def notebook_html(record: Any) -> str:
 
 
 def show(record: Any, *, stderr: bool = False) -> None:
-    out = console(stderr=stderr)
+    out = rich_console(stderr=stderr)
     with out.capture() as captured:
         out.print(view(record))
     text = "".join(line.rstrip() + "\n" for line in captured.get().splitlines())

@@ -10,10 +10,9 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
+from shardwise.console import LINE_EVERY_SECONDS, rich_console, say
 from shardwise.report.measured import comparison, machine_line
-from shardwise.report.progress import LINE_EVERY_SECONDS, say
-from shardwise.report.terminal import console
-from shardwise.spec.training import StepLog, TrainResult, Validation
+from shardwise.spec.commands.training import StepLog, TrainResult, Validation
 from shardwise.spec.units import format_figure
 
 
@@ -72,7 +71,7 @@ def live_line(steps: int) -> Iterator[LiveLine]:
     if not sys.stderr.isatty():
         yield LiveLine(steps, None)
         return
-    with Live(Text("Loading the model..."), console=console(stderr=True), redirect_stdout=False) as live:
+    with Live(Text("Loading the model..."), console=rich_console(stderr=True), redirect_stdout=False) as live:
         yield LiveLine(steps, live)
 
 

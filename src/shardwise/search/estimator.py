@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from shardwise.cost import predict
-from shardwise.cost.inference_memory import pieces
-from shardwise.cost.offload import offloads
+from shardwise.cost.memory.inference import pieces
+from shardwise.cost.memory.offload import offloads
 from shardwise.cost.segments import Piece
-from shardwise.search import placement
+from shardwise.search.advice.largest import largest
 from shardwise.search.defaults import length_limit, resolve_layout
-from shardwise.search.fitting import Fitter
-from shardwise.search.limits import largest
-from shardwise.search.problem import Problem
+from shardwise.search.layouts.evaluate import LayoutEvaluator
+from shardwise.search.placement.device_map import fits, place, smallest_budget
 from shardwise.search.request import Request
-from shardwise.search.validity import require_valid, tensor_problems, workload_problems
+from shardwise.search.validity.layout import require_valid, tensor_problems, workload_problems
+from shardwise.search.validity.problem import Problem
 from shardwise.spec.layout import Layout, Placement
 from shardwise.spec.limits import MAX_DIMENSION
 from shardwise.spec.prediction import Prediction
@@ -26,16 +26,16 @@ class Estimator:
     def fits(self, request: Request) -> bool:
         if request.task == "train" or described_placement(request).device_map:
             return self.spare_bytes(request) >= 0
-        return placement.fits(_pieces(request), request.cluster, offload=request.offload)
+        return fits(_pieces(request), request.cluster, offload=request.offload)
 
     def spare_bytes(self, request: Request) -> int:
         workload, cluster = request.workload, request.cluster
         if request.task == "train":
-            fitter = Fitter(request.shape, workload, cluster)
-            return fitter.room_bytes - fitter.peak_bytes(described_layout(request))
+            evaluator = LayoutEvaluator(request.shape, workload, cluster)
+            return evaluator.room_bytes - evaluator.peak_bytes(described_layout(request))
         if (bare := described_placement(request)).device_map:
             return predict.inference_devices(request.shape, workload, bare, cluster)[0].spare_bytes
-        needed = placement.smallest_budget(_pieces(request), cluster, offload=request.offload)
+        needed = smallest_budget(_pieces(request), cluster, offload=request.offload)
         return cluster.main.capacity_bytes - needed
 
     def predict(self, request: Request) -> Prediction:
@@ -43,7 +43,7 @@ class Estimator:
         if request.task == "train":
             return predict.predict_training(model, workload, described_layout(request), cluster)
         bare = described_placement(request)
-        device_map = bare.device_map or placement.place(_pieces(request), cluster, offload=request.offload)
+        device_map = bare.device_map or place(_pieces(request), cluster, offload=request.offload)
         return predict.predict_inference(model, workload, bare.replace(device_map=device_map), cluster)
 
 

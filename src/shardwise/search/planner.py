@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from shardwise.cost import predict
-from shardwise.cost.inference_memory import pieces
+from shardwise.cost.memory.inference import pieces
 from shardwise.cost.segments import Piece
 from shardwise.search.estimator import Estimator, described_placement
-from shardwise.search.layouts import Effort, LayoutSearch
-from shardwise.search.losers import alternatives
-from shardwise.search.placement import choose_placement, prefill_chunks
+from shardwise.search.layouts.alternatives import alternatives
+from shardwise.search.layouts.branch_and_bound import Effort, LayoutSearch
+from shardwise.search.placement.device_map import choose_placement, prefill_chunks
 from shardwise.search.request import Request
 from shardwise.spec.plan import Alternative
 from shardwise.spec.prediction import Prediction
@@ -43,7 +43,7 @@ class Planner:
         search = LayoutSearch(request, self.effort)
         best, *others = search.run(RUNNERS_UP)
         prediction = predict.predict_training(request.model, request.workload, best.layout, request.cluster)
-        return prediction, alternatives(search.fitter, best, others, prediction)
+        return prediction, alternatives(search.evaluator, best, others, prediction)
 
 
 def _chunked(request: Request) -> Request:

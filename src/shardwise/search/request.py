@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from shardwise.hardware.cluster import resolve_cluster
 from shardwise.search.defaults import resolve_workload
-from shardwise.search.host_allowance import with_host_allowance
+from shardwise.search.host_reserve import with_host_reserve
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.model import Model
 from shardwise.spec.prediction import Prediction
@@ -49,7 +49,7 @@ class Request(Record, frozen=True, kw_only=True):
 
 def cluster_for(model: Model, hardware: Hardware, task: Task, *, to_run: bool = False) -> Cluster:
     cluster = resolve_cluster(hardware, task, to_run=to_run)
-    return with_host_allowance(cluster, model) if task == "generate" and hardware.reserve is None else cluster
+    return with_host_reserve(cluster, model) if task == "generate" and hardware.reserve is None else cluster
 
 
 class Solver(Protocol):

@@ -86,7 +86,7 @@ class Fix(Record, frozen=True, kw_only=True):
     changes_result: bool = False  # whether what is learnt or generated changes too
 
 
-class Option(Record, frozen=True, kw_only=True):
+class HardwareOption(Record, frozen=True, kw_only=True):
     """The fewest cards of one kind that do the job: a row of the answer to `--on any`."""
 
     on: str  # as `--on` takes it
@@ -116,7 +116,7 @@ class Prediction(Document, frozen=True, kw_only=True, tag="prediction"):
     model_max_seq: int | None = None  # the longest that the model was made for, where `max_seq` stops
     devices: tuple[DeviceMemory, ...]
     fixes: tuple[Fix, ...] = ()  # what would fit; if this fits already, what would avoid offloading or save much
-    options: tuple[Option, ...] = ()  # under `--on any`, smallest first; the rest describes the first
+    options: tuple[HardwareOption, ...] = ()  # under `--on any`, smallest first; the rest describes the first
     assumptions: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     method: Literal["model", "trace"] = "model"

@@ -1,7 +1,7 @@
 """What rank 0 tells the launching process while it trains."""
 
+from shardwise.spec.commands.training import Validation
 from shardwise.spec.record import Record
-from shardwise.spec.training import Validation
 
 
 class Stepped(Record, frozen=True, kw_only=True):

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 import transformers
 
-from shardwise.checkpoint.saver import model_assets
-from shardwise.checkpoint.skeleton import build_skeleton, transformers_config
+from shardwise.checkpoint.store.saver import model_assets
 from shardwise.checkpoint.weights import open_weights
+from shardwise.console import progress, warn
 from shardwise.inference.prompts import load_tokenizer
+from shardwise.launcher.launch import is_main
+from shardwise.modeling.skeleton import build_skeleton, transformers_config
 from shardwise.models.hub import fetch
-from shardwise.parallel.launch import is_main
-from shardwise.report.progress import progress, warn
 from shardwise.spec.errors import InputError
 from shardwise.spec.files import PathLike
 from shardwise.spec.model import Model
-from shardwise.training.samples import Corpus, prepare_corpus
-from shardwise.training.sources import Source
+from shardwise.training.data.samples import Corpus, prepare_corpus
+from shardwise.training.data.sources import DataSource
 
 _FROM_SCRATCH = "to start from random weights, say --from-scratch"
 
@@ -56,7 +56,7 @@ class Inputs:
             warn(warning)
         return weights.path
 
-    def corpus(self, sources: Sequence[Source], label: str) -> Corpus:
+    def corpus(self, sources: Sequence[DataSource], label: str) -> Corpus:
         vocab = self.config.get_text_config().vocab_size
         with progress(label, unit="tokens", enabled=is_main()) as bar:
             return prepare_corpus(sources, self._required_tokenizer, vocab, bar.advance)

@@ -9,29 +9,29 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from shardwise.checkpoint.saver import Saver, model_assets
-from shardwise.checkpoint.steps import Step
+from shardwise.checkpoint.store.saved_step import SavedStep
+from shardwise.checkpoint.store.saver import Saver, model_assets
+from shardwise.engine.build import EngineConfig, build_engine
+from shardwise.engine.engine import StepResult
+from shardwise.engine.micro_batches import Batch
+from shardwise.launcher.launch import Rank
 from shardwise.meter.clock import now
 from shardwise.meter.machine import describe_machine
 from shardwise.meter.memory import MemoryMeter
-from shardwise.parallel.batches import Batch
-from shardwise.parallel.build import Setup, build_engine
-from shardwise.parallel.engine import StepResult
-from shardwise.parallel.launch import Rank
+from shardwise.spec.commands.training import TrainConfig, Validation, perplexity
 from shardwise.spec.errors import InputError, RunError
 from shardwise.spec.measurement import Machine
 from shardwise.spec.record import Record
-from shardwise.spec.training import Recipe, Validation, perplexity
+from shardwise.training.data.samples import Corpus, Rows, Samples
+from shardwise.training.data.shuffle import sample_at
 from shardwise.training.events import Saving, Stepped, Stopping
-from shardwise.training.order import sample_at
-from shardwise.training.samples import Corpus, Rows, Samples
 
 
-class Task(Record, frozen=True, kw_only=True):
+class RankTask(Record, frozen=True, kw_only=True):
     """All that a rank needs to know."""
 
-    setup: Setup
-    recipe: Recipe
+    setup: EngineConfig
+    recipe: TrainConfig
     corpus: Corpus
     eval_corpus: Corpus | None
     out: Path
@@ -51,12 +51,12 @@ class Outcome(Record, frozen=True, kw_only=True):
     checkpoint: Path | None
 
 
-def run_rank(rank: Rank, task: Task) -> Outcome:
+def run_rank(rank: Rank, task: RankTask) -> Outcome:
     _require_same_data(rank, task)
     return _Loop(rank, task).run()
 
 
-def _require_same_data(rank: Rank, task: Task) -> None:
+def _require_same_data(rank: Rank, task: RankTask) -> None:
     """Each machine reads its own copy."""
     own = [corpus and corpus.digest for corpus in (task.corpus, task.eval_corpus)]
     digests = [own] * rank.count
@@ -70,7 +70,7 @@ def _require_same_data(rank: Rank, task: Task) -> None:
 
 
 class _Loop:
-    def __init__(self, rank: Rank, task: Task) -> None:
+    def __init__(self, rank: Rank, task: RankTask) -> None:
         self.rank, self.task, self.recipe = rank, task, task.recipe
         self.batch_size = task.setup.layout.global_batch
         self.samples = Samples(task.corpus, task.setup.workload.seq)
@@ -81,7 +81,7 @@ class _Loop:
         self.first_step, self.position = 1, 0  # the position counts samples, over all epochs
         self.saved_step: int | None = None
         if task.resume_from:
-            self._restore(Step(task.resume_from))
+            self._restore(SavedStep(task.resume_from))
         else:
             self.engine.state()  # allocates the optimizer's state, so that the first step peaks as later ones do
         # The first step is too slow to time anyway, so it is the one to meter; but compiling takes memory of its own.
@@ -114,7 +114,7 @@ class _Loop:
             checkpoint=checkpoint,
         )
 
-    def _restore(self, saved: Step) -> None:
+    def _restore(self, saved: SavedStep) -> None:
         state = self.engine.state()
         saved.load_into(state)
         self.engine.load_state(state)

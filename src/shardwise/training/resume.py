@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shardwise.checkpoint.run_folder import RunFolder
+from shardwise.checkpoint.store.run_folder import RunFolder
+from shardwise.spec.commands.training import RunState, TrainConfig
 from shardwise.spec.documents import read_document
 from shardwise.spec.errors import InputError
 from shardwise.spec.model import Model
 from shardwise.spec.plan import TrainingPlan
 from shardwise.spec.record import Record
 from shardwise.spec.settings import Settings, flag_of
-from shardwise.spec.training import Recipe, RunState
 
 PLAN_FILE = "plan.json"
 STATE_FILE = "training.json"
@@ -112,7 +112,7 @@ def changes(resumed: Resumed, plan: TrainingPlan, state: RunState) -> list[str]:
     return notes
 
 
-def _differences(before: Settings | Recipe, now: Settings | Recipe, names: tuple[str, ...]) -> Iterator[str]:
+def _differences(before: Settings | TrainConfig, now: Settings | TrainConfig, names: tuple[str, ...]) -> Iterator[str]:
     for name in names:
         if (old := getattr(before, name)) != (new := getattr(now, name)):
             yield f"{flag_of(name)} was {_spelt(old)} and is now {_spelt(new)}"

@@ -4,35 +4,35 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from shardwise.checkpoint.run_folder import RunFolder
-from shardwise.checkpoint.steps import Step
-from shardwise.cost.timing.rates import mfu_warnings
+from shardwise.checkpoint.store.run_folder import RunFolder
+from shardwise.checkpoint.store.saved_step import SavedStep
+from shardwise.console import progress, say, warn
+from shardwise.cost.timing.throughput import mfu_warnings
+from shardwise.engine.build import EngineConfig
 from shardwise.hardware.host import find_host
-from shardwise.parallel.build import Setup
-from shardwise.parallel.launch import Ranks, is_main, launch
+from shardwise.launcher.launch import LaunchConfig, is_main, launch
 from shardwise.report.phrases import describe_setup
-from shardwise.report.progress import progress, say, warn
+from shardwise.spec.commands.training import RunState, TrainConfig, TrainOptions, TrainResult, Validation, as_names
 from shardwise.spec.documents import to_json
 from shardwise.spec.engine import Tuning
 from shardwise.spec.errors import InputError
 from shardwise.spec.measurement import Run
 from shardwise.spec.plan import Job, TrainingPlan
 from shardwise.spec.record import Record
-from shardwise.spec.training import Recipe, RunState, TrainOptions, TrainResult, Validation, as_names
+from shardwise.training.config import resolve_train_config
+from shardwise.training.data.samples import Samples
+from shardwise.training.data.sources import DataSource, find_sources
 from shardwise.training.events import Saving, Stepped
 from shardwise.training.inputs import Inputs, weights_digest
-from shardwise.training.journal import open_journal
-from shardwise.training.loop import Outcome, Task, run_rank
-from shardwise.training.recipe import settle_recipe
+from shardwise.training.loop import Outcome, RankTask, run_rank
+from shardwise.training.metrics import open_metrics
 from shardwise.training.resume import PLAN_FILE, STATE_FILE, Resumed, changes, kept_settings, require_same_run
-from shardwise.training.samples import Samples
-from shardwise.training.sources import Source, find_sources
 from shardwise.training.throughput import throughput, timed_steps
 
 
-class Request(Record, frozen=True, kw_only=True):
+class TrainingJob(Record, frozen=True, kw_only=True):
     job: Job
-    sources: Sequence[Source]
+    sources: Sequence[DataSource]
     out: Path
     options: TrainOptions
     resumed: Resumed | None
@@ -47,18 +47,18 @@ class Request(Record, frozen=True, kw_only=True):
         return self.resumed.step + 1 if self.resumed else 1
 
 
-def run_training(request: Request) -> TrainResult:
+def run_training(request: TrainingJob) -> TrainResult:
     """The caller holds the lock on the run's folder."""
     task, notes = _prepare(request)
     outcomes = _train(request, task) if request.first_step <= task.recipe.steps else []
     result = _result(request, task, outcomes, notes)
     if result.finished and result.checkpoint and is_main():
         with progress(f"Writing the model to {request.out}"):
-            RunFolder(request.out).export(Step(Path(result.checkpoint)))
+            RunFolder(request.out).export(SavedStep(Path(result.checkpoint)))
     return result
 
 
-def _prepare(request: Request) -> tuple[Task, list[str]]:
+def _prepare(request: TrainingJob) -> tuple[RankTask, list[str]]:
     """The ranks' task, and what the user should know of it."""
     options, resumed, plan, model = request.options, request.resumed, request.plan, request.job.model
     before = resumed.state if resumed else None
@@ -73,7 +73,7 @@ def _prepare(request: Request) -> tuple[Task, list[str]]:
     corpus = inputs.corpus(request.sources, "Reading the data")
     eval_corpus = inputs.corpus(eval_sources, "Reading the validation data") if eval_sources else None
     samples = [Samples(each, plan.workload.seq) for each in (corpus, eval_corpus) if each]
-    recipe = settle_recipe(options, plan, len(samples[0]), before.recipe if before else None)
+    recipe = resolve_train_config(options, plan, len(samples[0]), before.recipe if before else None)
     state = RunState(
         recipe=recipe,
         data=corpus.names,
@@ -96,8 +96,8 @@ def _prepare(request: Request) -> tuple[Task, list[str]]:
             warn(note)
         _announce(request, recipe, len(samples[0]))
 
-    task = Task(
-        setup=Setup(
+    task = RankTask(
+        setup=EngineConfig(
             model=model,
             workload=plan.workload,
             layout=plan.layout,
@@ -117,7 +117,7 @@ def _prepare(request: Request) -> tuple[Task, list[str]]:
     return task, [*(resumed.warnings if resumed else ()), *notes]
 
 
-def _starting_weights(request: Request, inputs: Inputs) -> Path | Literal["random"]:
+def _starting_weights(request: TrainingJob, inputs: Inputs) -> Path | Literal["random"]:
     resumed = request.resumed
     if resumed and not request.plan.workload.lora:
         return Path(resumed.path).resolve()
@@ -125,12 +125,12 @@ def _starting_weights(request: Request, inputs: Inputs) -> Path | Literal["rando
     return "random" if from_scratch else inputs.weights().absolute()
 
 
-def _tuning(recipe: Recipe) -> Tuning:
-    shared = set(Tuning.__struct_fields__) & set(Recipe.__struct_fields__)
+def _tuning(recipe: TrainConfig) -> Tuning:
+    shared = set(Tuning.__struct_fields__) & set(TrainConfig.__struct_fields__)
     return Tuning(**{name: getattr(recipe, name) for name in shared})
 
 
-def _has_room_for_copy(request: Request) -> bool:
+def _has_room_for_copy(request: TrainingJob) -> bool:
     """Saving in the background holds a copy of the state in RAM, which must not cost a run that barely fits."""
     device, plan = request.job.prediction.tightest, request.plan
     copy_bytes = device.state["optimizer"] + device.state["gradients" if plan.workload.lora else "weights"]
@@ -139,7 +139,7 @@ def _has_room_for_copy(request: Request) -> bool:
     return copy_bytes * min(plan.ranks, plan.cluster.gpus_per_node) <= find_host().free_bytes
 
 
-def _announce(request: Request, recipe: Recipe, samples: int) -> None:
+def _announce(request: TrainingJob, recipe: TrainConfig, samples: int) -> None:
     plan = request.plan
     if request.resumed:
         say(f"Resuming from {request.resumed.path}")
@@ -149,12 +149,12 @@ def _announce(request: Request, recipe: Recipe, samples: int) -> None:
     say(f"Steps: {recipe.steps:,} ({epochs:,.2f} epochs) at a learning rate of {recipe.lr:g}")
 
 
-def _train(request: Request, task: Task) -> list[Outcome]:
-    ranks = Ranks(count=request.plan.ranks, kind=request.plan.cluster.compute_kind, graceful=True)
+def _train(request: TrainingJob, task: RankTask) -> list[Outcome]:
+    ranks = LaunchConfig(count=request.plan.ranks, kind=request.plan.cluster.compute_kind, graceful=True)
     if not is_main():
         return launch(run_rank, task, ranks=ranks)
-    with open_journal(request.out, request.first_step, task.recipe, request.job.prediction) as journal:
-        return launch(run_rank, task, ranks=ranks, on_event=journal.record)
+    with open_metrics(request.out, request.first_step, task.recipe, request.job.prediction) as metrics:
+        return launch(run_rank, task, ranks=ranks, on_event=metrics.record)
 
 
 def _subject(plan: TrainingPlan) -> dict[str, str | int | float | bool | None]:
@@ -163,7 +163,7 @@ def _subject(plan: TrainingPlan) -> dict[str, str | int | float | bool | None]:
     return {"model": plan.model.fingerprint, **settings, "dp": plan.dp, "tp": plan.tp, "pp": plan.pp}
 
 
-def _result(request: Request, task: Task, outcomes: list[Outcome], notes: list[str]) -> TrainResult:
+def _result(request: TrainingJob, task: RankTask, outcomes: list[Outcome], notes: list[str]) -> TrainResult:
     plan, prediction = request.plan, request.job.prediction
     events = outcomes[0].events if outcomes else ()
     steps = [event for event in events if isinstance(event, Stepped)]

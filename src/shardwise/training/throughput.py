@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shardwise.cost.timing.rates import mfu
+from shardwise.cost.timing.throughput import mfu
 from shardwise.spec.prediction import Prediction
 from shardwise.spec.record import Record
 from shardwise.training.events import Stepped

@@ -20,7 +20,7 @@ _FILE_NAMES = ("{split}.txt", "wiki.{split}.tokens", "wiki.{split}.raw")
 _FOLDER_HINT = "give --data a folder with train.txt, valid.txt and test.txt"
 
 
-class Corpus(NamedTuple):
+class WordCorpus(NamedTuple):
     vocabulary: int
     train: "array[int]"
     valid: "array[int]"
@@ -32,14 +32,14 @@ class Corpus(NamedTuple):
         return hashlib.sha256(self.train).hexdigest()[:12]
 
 
-def load_corpus(folder: PathLike | None) -> Corpus:
+def load_corpus(folder: PathLike | None) -> WordCorpus:
     texts = {}
     for split in _SPLITS:
         texts[split] = text_words(_hub_lines(split) if folder is None else _file_lines(_find(folder, split)))
         if all(word == END for word in texts[split]):
             raise InputError(f"the {split} text in {folder or HUB_DATASET} has no words", _FOLDER_HINT)
     vocabulary = vocabulary_of(texts["train"])
-    return Corpus(len(vocabulary), *(numbered(words, vocabulary) for words in texts.values()))
+    return WordCorpus(len(vocabulary), *(numbered(words, vocabulary) for words in texts.values()))
 
 
 def _find(folder: PathLike, split: str) -> Path:

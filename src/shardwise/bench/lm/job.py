@@ -2,12 +2,12 @@
 
 from itertools import accumulate, pairwise
 
-from shardwise.spec.bench import LmBenchmark
+from shardwise.spec.commands.bench import LmBenchmark
 from shardwise.spec.record import Record
 from shardwise.spec.workload import Precision
 
 
-class Job(Record, frozen=True, kw_only=True):
+class LmJob(Record, frozen=True, kw_only=True):
     benchmark: LmBenchmark
     vocabulary: int
     precision: Precision

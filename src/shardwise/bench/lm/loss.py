@@ -1,7 +1,7 @@
 """The decoder and its cross-entropy as one step, a chunk of positions at a time.
 
 This decoder is so narrow that on a CPU the passes over the logits cost as much as the products that make and use them.
-So fp32 on a CPU has a path of its own, with fewer such passes. All else uses `parallel.losses`.
+So fp32 on a CPU has a path of its own, with fewer such passes. All else uses `engine.losses`.
 
 The one private torch API of this layer is here: oneDNN's linear operator, tried on torch 2.13.
 """
@@ -13,8 +13,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from shardwise.engine.losses import Chunking, chunked_cross_entropy
 from shardwise.hardware.host import processor_name
-from shardwise.parallel.losses import Chunking, chunked_cross_entropy
 from shardwise.spec.engine import LOSS_CHUNK_ROWS
 
 # Enough for the products to run at full speed, and few enough that the logits (14 MiB) stay in the last-level cache.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from shardwise.spec.bench import LmBenchmark
+from shardwise.spec.commands.bench import LmBenchmark
 
 INIT_RANGE = 0.1
 WAVELENGTH_BASE = 10_000.0  # Vaswani and others (2017), section 3.5
@@ -18,7 +18,7 @@ class ScaledEmbedding(nn.Embedding):
         return super().forward(input) * math.sqrt(self.embedding_dim)
 
 
-class Positions(nn.Module):
+class SinusoidalPositions(nn.Module):
     """Adds sines on even features and cosines on odd ones."""
 
     table: Tensor
@@ -60,7 +60,7 @@ def build_model(benchmark: LmBenchmark, vocabulary: int) -> nn.Sequential:
     nn.init.uniform_(decoder.weight, -INIT_RANGE, INIT_RANGE)
     nn.init.zeros_(decoder.bias)
     layers = [CausalLayer(benchmark.width, benchmark.heads, benchmark.ffn) for _ in range(benchmark.layers)]
-    return nn.Sequential(embedding, Positions(benchmark.seq, benchmark.width), *layers, decoder)
+    return nn.Sequential(embedding, SinusoidalPositions(benchmark.seq, benchmark.width), *layers, decoder)
 
 
 def windows(words: "array[int]", batch: int, length: int) -> Iterator[tuple[Tensor, Tensor]]:

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from shardwise.bench.forecast import Subject, device_memory, matmul, prediction
-from shardwise.bench.lm.job import Job
+from shardwise.bench.lm.job import LmJob
 from shardwise.bench.lm.loss import NARROW_CHUNK_ROWS
 from shardwise.cost.segments import Kernel
 from shardwise.cost.spans import Span, change, spike
-from shardwise.cost.timing.passes import collective_seconds, kernels_seconds
+from shardwise.cost.timing.overlap import collective_seconds, kernels_seconds
 from shardwise.spec.engine import LOSS_CHUNK_ROWS, WIDE_SLICE_ELEMENTS
 from shardwise.spec.hardware import Cluster, Device, DeviceGroup, DeviceKind
 from shardwise.spec.layout import Layout
@@ -18,7 +18,7 @@ from shardwise.spec.workload import DTYPE_BYTES, Workload
 _ID_BYTES = 8
 _FP32_BYTES = 4
 _ADAM_PASSES = 8  # the norm reads each gradient; the update reads four tensors and writes three
-# Reads and writes of each logit outside the matrix products: in `bench.lm.loss`, and in `parallel.losses`.
+# Reads and writes of each logit outside the matrix products: in `bench.lm.loss`, and in `engine.losses`.
 _NARROW_PASSES, _GENERAL_PASSES = 6, 12
 
 
@@ -32,19 +32,19 @@ class _Layer(NamedTuple):
     keeps_input: bool = False
 
 
-def _workload(job: Job) -> Workload:
+def _workload(job: LmJob) -> Workload:
     return Workload(task="train", seq=job.length, precision=job.precision, optimizer="adam")
 
 
-def _element_bytes(job: Job) -> int:
+def _itemsize(job: LmJob) -> int:
     return DTYPE_BYTES[_workload(job).compute_dtype]
 
 
-def _hidden_bytes(job: Job) -> int:
-    return job.rows * job.length * job.benchmark.width * _element_bytes(job)
+def _hidden_bytes(job: LmJob) -> int:
+    return job.rows * job.length * job.benchmark.width * _itemsize(job)
 
 
-def _layers(job: Job, kind: DeviceKind) -> list[_Layer]:
+def _layers(job: LmJob, kind: DeviceKind) -> list[_Layer]:
     hidden = _hidden_bytes(job)
     made = change("activations", hidden)
     table = job.vocabulary * job.benchmark.width
@@ -52,15 +52,15 @@ def _layers(job: Job, kind: DeviceKind) -> list[_Layer]:
         table,
         made.then(spike("temporaries", hidden)),
         change("temporaries", hidden),
-        [Kernel("memory", 8 * hidden + table * _element_bytes(job), launches=4)],
+        [Kernel("memory", 8 * hidden + table * _itemsize(job), launches=4)],
     )
     positions = _Layer(0, made, change("temporaries", hidden), [Kernel("memory", 2 * hidden)])
     return [embedding, positions, *[_transformer(job)] * job.benchmark.layers, _decoder(job, kind)]
 
 
-def _transformer(job: Job) -> _Layer:
+def _transformer(job: LmJob) -> _Layer:
     width, ffn, heads = job.benchmark.width, job.benchmark.ffn, job.benchmark.heads
-    tokens, size, hidden = job.rows * job.length, _element_bytes(job), _hidden_bytes(job)
+    tokens, size, hidden = job.rows * job.length, _itemsize(job), _hidden_bytes(job)
     inner, statistics = tokens * ffn * size, tokens * (heads + 4) * _FP32_BYTES
     # Kept: queries, keys, values, their mix, a sum and its norm; ReLU's output; a sum and its norm, the output.
     forward = change("activations", 6 * hidden + inner + statistics).then(
@@ -84,9 +84,9 @@ def _transformer(job: Job) -> _Layer:
     return _Layer(parameters, forward, backward, kernels, keeps_input=True)
 
 
-def _decoder(job: Job, kind: DeviceKind) -> _Layer:
+def _decoder(job: LmJob, kind: DeviceKind) -> _Layer:
     """Its gradients are made with the loss. The last stage's backward pass follows at once, so all is counted there."""
-    width, tokens, size = job.benchmark.width, job.rows * job.length, _element_bytes(job)
+    width, tokens, size = job.benchmark.width, job.rows * job.length, _itemsize(job)
     parameters, hidden = job.vocabulary * (width + 1), _hidden_bytes(job)
     narrow = kind == "cpu" and size == _FP32_BYTES
     rows = min(tokens, NARROW_CHUNK_ROWS if narrow else LOSS_CHUNK_ROWS[kind])
@@ -111,7 +111,7 @@ def _linear(rows: int, outputs: int, inputs: int, size: int, launches: int = 1) 
     return [matmul(m, n, k, size, launches) for m, n, k in shapes]
 
 
-def layer_costs(job: Job, cluster: Cluster) -> list[float]:
+def layer_costs(job: LmJob, cluster: Cluster) -> list[float]:
     """Forward and backward of each layer: in seconds, or in FLOPs where the device's speed is unknown."""
     dtype = _workload(job).compute_dtype
     return [
@@ -120,7 +120,7 @@ def layer_costs(job: Job, cluster: Cluster) -> list[float]:
     ]
 
 
-def predict_job(job: Job, cluster: Cluster) -> Prediction:
+def predict_job(job: LmJob, cluster: Cluster) -> Prediction:
     benchmark, layers = job.benchmark, _layers(job, cluster.compute_kind)
     devices = list(cluster.devices(cluster.compute_kind))
     matrices = 4 * benchmark.width**2 + 2 * benchmark.width * benchmark.ffn + 2 * job.length * benchmark.width
@@ -135,8 +135,8 @@ def predict_job(job: Job, cluster: Cluster) -> Prediction:
     return prediction(subject, memories, _seconds(job, layers, cluster), cluster)
 
 
-def _stage_memory(job: Job, layers: list[_Layer], rank: int, device: Device) -> DeviceMemory:
-    size, hidden = _element_bytes(job), _hidden_bytes(job)
+def _stage_memory(job: LmJob, layers: list[_Layer], rank: int, device: Device) -> DeviceMemory:
+    size, hidden = _itemsize(job), _hidden_bytes(job)
     weights = size * sum(layer.parameters for layer in layers)
     first, last = rank == 0, rank == len(job.balance) - 1
 
@@ -174,12 +174,12 @@ def _stage_memory(job: Job, layers: list[_Layer], rank: int, device: Device) -> 
     return device_memory(device, {"backward": passes, "optimizer": update}, state).replace(blocks=len(layers))
 
 
-def _seconds(job: Job, layers: list[_Layer], cluster: Cluster) -> dict[str, float] | None:
+def _seconds(job: LmJob, layers: list[_Layer], cluster: Cluster) -> dict[str, float] | None:
     dtype = _workload(job).compute_dtype
     passes, updates = [], []
     for stage, threads, device in zip(job.stages, job.threads, cluster.devices(cluster.compute_kind), strict=True):
         alone = cluster.replace(groups=(DeviceGroup(device=device.replace(cores=device.cores and threads)),))
-        weights = _element_bytes(job) * sum(layer.parameters for layer in layers[stage])
+        weights = _itemsize(job) * sum(layer.parameters for layer in layers[stage])
         one_pass = kernels_seconds([kernel for layer in layers[stage] for kernel in layer.kernels], alone, dtype)
         update = kernels_seconds([Kernel("memory", _ADAM_PASSES * weights)], alone, dtype)
         if one_pass is None or update is None:

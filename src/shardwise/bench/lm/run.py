@@ -7,15 +7,15 @@ from statistics import fmean
 
 from shardwise.bench.devices import first_devices, machine_of, require_fit
 from shardwise.bench.forecast import prediction_notes
-from shardwise.bench.lm.corpus import Corpus, load_corpus
-from shardwise.bench.lm.job import Job
+from shardwise.bench.lm.corpus import WordCorpus, load_corpus
+from shardwise.bench.lm.job import LmJob
 from shardwise.bench.lm.predict import layer_costs, predict_job
-from shardwise.bench.lm.rank import Findings, Step, run_rank
+from shardwise.bench.lm.rank import LmFindings, LmStep, run_rank
+from shardwise.console import Bar, progress
+from shardwise.launcher.launch import LaunchConfig, is_main, launch
 from shardwise.meter.clock import noise_note
-from shardwise.parallel.launch import Ranks, is_main, launch
-from shardwise.report.progress import Bar, progress
-from shardwise.search.stages import balance
-from shardwise.spec.bench import LmBenchmark, LmResult
+from shardwise.search.layouts.partition import balance
+from shardwise.spec.commands.bench import LmBenchmark, LmResult
 from shardwise.spec.errors import InputError
 from shardwise.spec.files import PathLike
 from shardwise.spec.hardware import Cluster
@@ -40,7 +40,7 @@ def train_language_model(benchmark: LmBenchmark, cluster: Cluster, data: PathLik
     for index in range(benchmark.runs):  # fresh processes, so that runs share no luck
         label = f"Run {index + 1} of {benchmark.runs}" if benchmark.runs > 1 else "Training"
         with progress(label, job.steps, unit="steps", enabled=is_main()) as bar:
-            ranks = Ranks(count=stages, kind=cluster.compute_kind, isolate=True)
+            ranks = LaunchConfig(count=stages, kind=cluster.compute_kind, isolate=True)
             launches.append(launch(run_rank, job, corpus, index == 0, ranks=ranks, on_event=_Log(bar, job.steps)))
     first = launches[0][0]
     valid_loss, test_loss = first.evaluation
@@ -77,7 +77,7 @@ def _stage_count(benchmark: LmBenchmark, devices: int) -> int:
     return stages
 
 
-def decide(benchmark: LmBenchmark, corpus: Corpus, cluster: Cluster) -> Job:
+def decide(benchmark: LmBenchmark, corpus: WordCorpus, cluster: Cluster) -> LmJob:
     stages = cluster.count(cluster.compute_kind)
     predicted_words = len(corpus.train) // benchmark.batch - 1  # in each strand
     if predicted_words < 1:
@@ -93,7 +93,7 @@ def decide(benchmark: LmBenchmark, corpus: Corpus, cluster: Cluster) -> Job:
         )
     steps = benchmark.epochs * math.ceil(predicted_words / benchmark.seq)
     in_fp16 = benchmark.precision == "fp16-true" if benchmark.precision else cluster.compute_kind == "gpu"
-    job = Job(
+    job = LmJob(
         benchmark=benchmark,
         vocabulary=corpus.vocabulary,
         precision="fp16-true" if in_fp16 else "fp32",
@@ -124,9 +124,9 @@ class _Log:
         self._bar, self._total = bar, steps
         self._every = math.ceil(steps / LOG_LINES)
         self._done = 0
-        self._recent: list[Step] = []
+        self._recent: list[LmStep] = []
 
-    def __call__(self, step: Step) -> None:
+    def __call__(self, step: LmStep) -> None:
         self._done += 1
         self._recent.append(step)
         if len(self._recent) == self._every or self._done == self._total:
@@ -140,7 +140,7 @@ class _Log:
         self._bar.update(self._done, note="evaluating" if self._done == self._total else None)
 
 
-def _run(ranks: list[Findings]) -> Run:
+def _run(ranks: list[LmFindings]) -> Run:
     steps = ranks[0].steps  # a step begins and ends on the first stage
     samples = tuple(step.seconds for step in steps)
     return Run(
@@ -152,12 +152,12 @@ def _run(ranks: list[Findings]) -> Run:
     )
 
 
-def _full_steps(steps: list[Step]) -> list[float]:
+def _full_steps(steps: list[LmStep]) -> list[float]:
     """The seconds of all but an epoch's short last window."""
     return [step.seconds for step in steps if step.words == steps[0].words]
 
 
-def _subject(job: Job, corpus: Corpus) -> dict[str, str | int | float | bool | None]:
+def _subject(job: LmJob, corpus: WordCorpus) -> dict[str, str | int | float | bool | None]:
     names = ("width", "ffn", "heads", "layers", "batch", "seq", "lr", "seed")
     return {name: getattr(job.benchmark, name) for name in names} | {
         "data": corpus.fingerprint,
@@ -168,7 +168,7 @@ def _subject(job: Job, corpus: Corpus) -> dict[str, str | int | float | bool | N
     }
 
 
-def _notes(job: Job, findings: Findings, cluster: Cluster, devices: int) -> Iterator[str]:
+def _notes(job: LmJob, findings: LmFindings, cluster: Cluster, devices: int) -> Iterator[str]:
     if (stages := len(job.balance)) < devices:
         yield f"{stages} of the {devices} devices were used, one for each stage."
     if cluster.compute_kind == "cpu" and stages > 1:

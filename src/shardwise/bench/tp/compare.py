@@ -7,12 +7,12 @@ from shardwise.bench.devices import first_devices, machine_of, require_fit
 from shardwise.bench.forecast import prediction_notes
 from shardwise.bench.tp.grids import Grid, choose_grids, dividing_flags, undivided
 from shardwise.bench.tp.predict import predict_check, predict_mode
-from shardwise.bench.tp.rank import Findings, run_rank
+from shardwise.bench.tp.rank import TpFindings, run_rank
+from shardwise.console import progress
+from shardwise.launcher.launch import LaunchConfig, is_main, launch
 from shardwise.meter.clock import noise_note
-from shardwise.parallel.launch import Ranks, is_main, launch
 from shardwise.regression.shift import relative_shift
-from shardwise.report.progress import progress
-from shardwise.spec.bench import ModeResult, TpBenchmark, TpResult
+from shardwise.spec.commands.bench import ModeResult, TpBenchmark, TpResult
 from shardwise.spec.errors import InputError
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.measurement import Run
@@ -40,7 +40,7 @@ def compare_modes(benchmark: TpBenchmark, cluster: Cluster) -> TpResult:
     launches = []
     with progress("Timing", benchmark.runs * len(grids), unit="modes", enabled=is_main()) as bar:
         for _ in range(benchmark.runs):  # fresh processes, so that runs share no luck
-            job = Ranks(count=ranks, kind=kind, isolate=True)
+            job = LaunchConfig(count=ranks, kind=kind, isolate=True)
             launches.append(launch(run_rank, benchmark, grids, ranks=job, on_event=lambda _: bar.advance()))
     modes = {
         grid.mode: _mode_result(benchmark, grid, prediction, [[rank[i] for rank in run] for run in launches])
@@ -59,7 +59,9 @@ def compare_modes(benchmark: TpBenchmark, cluster: Cluster) -> TpResult:
     )
 
 
-def _mode_result(benchmark: TpBenchmark, grid: Grid, prediction: Prediction, runs: list[list[Findings]]) -> ModeResult:
+def _mode_result(
+    benchmark: TpBenchmark, grid: Grid, prediction: Prediction, runs: list[list[TpFindings]]
+) -> ModeResult:
     steps = [step for ranks in runs for step in _slowest(ranks)]
     everyone = [findings for ranks in runs for findings in ranks]
     return ModeResult(
@@ -76,13 +78,13 @@ def _mode_result(benchmark: TpBenchmark, grid: Grid, prediction: Prediction, run
     )
 
 
-def _slowest(ranks: Sequence[Findings]) -> list[tuple[float, float]]:
+def _slowest(ranks: Sequence[TpFindings]) -> list[tuple[float, float]]:
     """Forward and backward of each step: a pass is over when its last rank is done."""
     steps = zip(*(findings.seconds for findings in ranks), strict=True)
     return [(max(forward for forward, _ in step), max(backward for _, backward in step)) for step in steps]
 
 
-def _run(ranks: Sequence[Findings], tokens: int) -> Run:
+def _run(ranks: Sequence[TpFindings], tokens: int) -> Run:
     samples = tuple(forward + backward for forward, backward in _slowest(ranks))
     return Run(
         tokens_per_second=tokens / median(samples),

@@ -3,7 +3,7 @@
 from math import gcd, isqrt, lcm, prod
 from typing import NamedTuple
 
-from shardwise.spec.bench import MODES, TpBenchmark
+from shardwise.spec.commands.bench import MODES, TpBenchmark
 from shardwise.spec.errors import InputError
 
 EXPANSION = 4  # the MLP's inner width, in hidden sizes

@@ -10,16 +10,16 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from shardwise.bench.tp.grids import EXPANSION, Grid
-from shardwise.parallel.grid_linear import FEATURES, IN, OUT, GridLinear, Linear2D, Linear2p5D, Linear3D, Split
-from shardwise.parallel.grid_products import Axis, Product
-from shardwise.spec.bench import TpBenchmark
+from shardwise.parallel.multidim.layers import FEATURES, IN, OUT, GridLinear, GridSplit, Linear2D, Linear2p5D, Linear3D
+from shardwise.parallel.multidim.products import GridAxis, Product
+from shardwise.spec.commands.bench import TpBenchmark
 
 
 @dataclass(frozen=True)
 class _Megatron(Product):
     """A local product. A divided input leaves partial outputs to sum; a divided output, partial input gradients."""
 
-    axis: Axis
+    axis: GridAxis
     divides: int
 
     def output(self, inputs: Tensor, weight: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ class _Linear1D(GridLinear):
 
     def __init__(self, linear: nn.Linear, mesh: DeviceMesh, divides: int) -> None:
         inputs, outputs = (FEATURES, None) if divides == IN else (None, FEATURES)
-        super().__init__(linear, mesh, Split((inputs,), (divides,), (outputs,)))
+        super().__init__(linear, mesh, GridSplit((inputs,), (divides,), (outputs,)))
         self.product = _Megatron(self.axes[0], divides)
 
 
@@ -50,7 +50,7 @@ class Case:
     model: nn.Sequential
     inputs: Tensor
     upstream: Tensor
-    replicas: Axis | None = None
+    replicas: GridAxis | None = None
 
     def forward(self) -> Tensor:
         output: Tensor = self.model(self.inputs)
@@ -74,7 +74,7 @@ class Case:
         self.clear()
         return found
 
-    def axes(self) -> list[Axis]:
+    def axes(self) -> list[GridAxis]:
         inner = [axis for layer in self.model if isinstance(layer, GridLinear) for axis in layer.axes]
         return [*inner, self.replicas] if self.replicas else inner
 
@@ -102,7 +102,7 @@ def split_case(whole: Case, grid: Grid, device: torch.device) -> Case:
     replicas = None
     if grid.replicas > 1:
         world = init_device_mesh(device.type, (grid.replicas, *grid.shape), mesh_dim_names=("data", "row", "column"))
-        mesh, replicas = world["row", "column"], Axis(world, 0)
+        mesh, replicas = world["row", "column"], GridAxis(world, 0)
     else:
         mesh = init_device_mesh(device.type, grid.shape)
     up, down = _layers(whole.model, grid.mode, mesh)

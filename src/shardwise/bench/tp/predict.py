@@ -6,8 +6,8 @@ from shardwise.bench.forecast import Subject, device_memory, matmul, prediction
 from shardwise.bench.tp.grids import EXPANSION, Grid
 from shardwise.cost.segments import Kernel
 from shardwise.cost.spans import Span, change, spike
-from shardwise.cost.timing.passes import collective_seconds, kernels_seconds
-from shardwise.spec.bench import TpBenchmark
+from shardwise.cost.timing.overlap import collective_seconds, kernels_seconds
+from shardwise.spec.commands.bench import TpBenchmark
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout
 from shardwise.spec.prediction import ModelId, Prediction
@@ -16,7 +16,7 @@ from shardwise.spec.workload import Workload
 ELEMENT_BYTES = 4
 
 
-class _Blocks(NamedTuple):
+class _LinearShard(NamedTuple):
     """One linear layer on one rank: its share of rows and features at rest, and of the weight."""
 
     rows: int
@@ -37,7 +37,7 @@ class _Blocks(NamedTuple):
         return self.outputs * ELEMENT_BYTES
 
 
-class _Pass(NamedTuple):
+class _LinearCost(NamedTuple):
     memory: Span
     kernels: list[Kernel]
     collectives: list[tuple[str, int, int]]  # kind, bytes of the whole tensor, ranks
@@ -48,8 +48,8 @@ def predict_mode(benchmark: TpBenchmark, grid: Grid, cluster: Cluster) -> Predic
     rows = benchmark.batch * benchmark.seq // grid.batch_parts
     outer = hidden if grid.mode == "1d" else hidden // grid.side
     weight_bytes = hidden * inner * ELEMENT_BYTES // grid.side ** {"1d": 1, "3d": 3}.get(grid.mode, 2)
-    up = _Blocks(rows, outer, inner // grid.side, weight_bytes)
-    down = _Blocks(rows, inner // grid.side, outer, weight_bytes)
+    up = _LinearShard(rows, outer, inner // grid.side, weight_bytes)
+    down = _LinearShard(rows, inner // grid.side, outer, weight_bytes)
     if grid.mode == "1d":
         passes = _megatron(up, grid, sums="input"), _megatron(down, grid, sums="output")
     elif grid.mode == "3d":
@@ -96,14 +96,14 @@ def predict_check(benchmark: TpBenchmark, cluster: Cluster) -> Prediction:
     return predict_mode(benchmark, Grid("1d", (1,)), cluster)
 
 
-def _seconds(passes: list[_Pass], others: list[Kernel], cluster: Cluster) -> float | None:
+def _seconds(passes: list[_LinearCost], others: list[Kernel], cluster: Cluster) -> float | None:
     local = kernels_seconds([*others, *(kernel for each in passes for kernel in each.kernels)], cluster, "float32")
     if local is None:
         return None
     return local + sum(collective_seconds(*collective, cluster) for each in passes for collective in each.collectives)
 
 
-def _products(rows: int, layer: _Blocks, rounds: int = 1) -> tuple[list[Kernel], list[Kernel]]:
+def _products(rows: int, layer: _LinearShard, rounds: int = 1) -> tuple[list[Kernel], list[Kernel]]:
     """The forward product, and the two of backward."""
     inputs, outputs = layer.inputs, layer.outputs
     shapes = (rows, outputs, inputs), (rows, inputs, outputs), (outputs, inputs, rows)
@@ -111,15 +111,17 @@ def _products(rows: int, layer: _Blocks, rounds: int = 1) -> tuple[list[Kernel],
     return [forward], backward
 
 
-def _megatron(layer: _Blocks, grid: Grid, *, sums: str) -> tuple[_Pass, _Pass]:
+def _megatron(layer: _LinearShard, grid: Grid, *, sums: str) -> tuple[_LinearCost, _LinearCost]:
     forward, backward = _products(layer.rows, layer)
     on_output = [("all_reduce", layer.output_bytes, grid.ranks)] if sums == "output" else []
     on_input = [("all_reduce", layer.input_bytes, grid.ranks)] if sums == "input" else []
     gradients = change("temporaries", layer.input_bytes).then(change("gradients", layer.weight_bytes))
-    return _Pass(change("activations", layer.output_bytes), forward, on_output), _Pass(gradients, backward, on_input)
+    return _LinearCost(change("activations", layer.output_bytes), forward, on_output), _LinearCost(
+        gradients, backward, on_input
+    )
 
 
-def _summa(layer: _Blocks, grid: Grid) -> tuple[_Pass, _Pass]:
+def _summa(layer: _LinearShard, grid: Grid) -> tuple[_LinearCost, _LinearCost]:
     forward, backward = _products(layer.rows, layer, grid.side)
     buffers = spike("temporaries", layer.input_bytes + layer.weight_bytes)
     # Each block is broadcast or reduced once. Either moves what an all-gather of that block would.
@@ -129,12 +131,12 @@ def _summa(layer: _Blocks, grid: Grid) -> tuple[_Pass, _Pass]:
     sums.append(("all_reduce", layer.weight_bytes, copies))
     gradients = change("temporaries", layer.input_bytes).then(change("gradients", layer.weight_bytes), buffers)
     return (
-        _Pass(change("activations", layer.output_bytes).then(buffers), forward, rounds),
-        _Pass(gradients, backward, rounds * 2 + sums),
+        _LinearCost(change("activations", layer.output_bytes).then(buffers), forward, rounds),
+        _LinearCost(gradients, backward, rounds * 2 + sums),
     )
 
 
-def _cube(layer: _Blocks, grid: Grid, cluster: Cluster) -> tuple[_Pass, _Pass]:
+def _cube(layer: _LinearShard, grid: Grid, cluster: Cluster) -> tuple[_LinearCost, _LinearCost]:
     side = grid.side
     inputs, weight, outputs = (side * size for size in (layer.input_bytes, layer.weight_bytes, layer.output_bytes))
     copies = cluster.compute_kind == "cpu"  # gloo reduces a copy of the whole tensor
@@ -157,6 +159,6 @@ def _cube(layer: _Blocks, grid: Grid, cluster: Cluster) -> tuple[_Pass, _Pass]:
     scatters = [("reduce_scatter", size, side) for size in (inputs, weight, outputs)]
     output = product(inputs + weight, outputs, change("activations", layer.output_bytes))
     return (
-        _Pass(output, forward, gathers[:2] + scatters[2:]),
-        _Pass(gradients, backward, gathers + scatters[:2] + [("all_reduce", layer.bias_bytes, side)] * 2),
+        _LinearCost(output, forward, gathers[:2] + scatters[2:]),
+        _LinearCost(gradients, backward, gathers + scatters[:2] + [("all_reduce", layer.bias_bytes, side)] * 2),
     )

@@ -11,12 +11,12 @@ from torch.distributed.tensor import DTensor
 
 from shardwise.bench.tp.grids import Grid
 from shardwise.bench.tp.mlp import Case, local, moved, part_of, split_case, whole_case
+from shardwise.launcher.launch import Rank
 from shardwise.meter.clock import now
 from shardwise.meter.memory import MemoryMeter
 from shardwise.meter.tensors import held_bytes
-from shardwise.parallel.grid_products import Collective
-from shardwise.parallel.launch import Rank
-from shardwise.spec.bench import TpBenchmark, Traffic
+from shardwise.parallel.multidim.products import Collective
+from shardwise.spec.commands.bench import TpBenchmark, Traffic
 from shardwise.spec.errors import RunError
 
 MAX_ERROR = 1e-5
@@ -26,7 +26,7 @@ LEAST_STEPS = 3
 WARMUP_STEPS = {"cpu": 1, "cuda": 10}  # after the two steps that check and meter
 
 
-class Findings(NamedTuple):
+class TpFindings(NamedTuple):
     """Of one mode on one rank."""
 
     error: float
@@ -37,7 +37,7 @@ class Findings(NamedTuple):
     seconds: list[tuple[float, float]]  # forward and backward of each step
 
 
-def run_rank(rank: Rank, benchmark: TpBenchmark, grids: list[Grid]) -> list[Findings]:
+def run_rank(rank: Rank, benchmark: TpBenchmark, grids: list[Grid]) -> list[TpFindings]:
     whole = whole_case(benchmark)
     # One device has nothing to split, so there the check is of fp32 against fp64.
     exact = torch.float32 if rank.count > 1 else torch.float64
@@ -45,7 +45,7 @@ def run_rank(rank: Rank, benchmark: TpBenchmark, grids: list[Grid]) -> list[Find
     return [_run_mode(rank, benchmark, grid, split_case(whole, grid, rank.device), expected) for grid in grids]
 
 
-def _run_mode(rank: Rank, benchmark: TpBenchmark, grid: Grid, case: Case, expected: list[Tensor]) -> Findings:
+def _run_mode(rank: Rank, benchmark: TpBenchmark, grid: Grid, case: Case, expected: list[Tensor]) -> TpFindings:
     error = _highest(rank, error_of(case, expected))
     if not error <= MAX_ERROR:
         raise RunError(
@@ -61,7 +61,7 @@ def _run_mode(rank: Rank, benchmark: TpBenchmark, grid: Grid, case: Case, expect
     seconds = [_timed_step(case, rank) for _ in range(steps)]
     if rank.index == 0:
         rank.emit(grid.mode)
-    return Findings(error, meter.peak_bytes, meter.phases, activation_bytes, traffic, seconds)
+    return TpFindings(error, meter.peak_bytes, meter.phases, activation_bytes, traffic, seconds)
 
 
 def error_of(case: Case, expected: list[Tensor]) -> float:

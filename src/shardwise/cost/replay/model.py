@@ -3,49 +3,50 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardwise.cost.replay.blocks import block
-from shardwise.cost.replay.ends import embed, finish, head, token_table
-from shardwise.cost.replay.ledger import TEMPORARIES, Stretch
-from shardwise.cost.replay.linear import is_adapted
-from shardwise.cost.replay.positions import Positions, make_positions
-from shardwise.cost.replay.state import Pass, Replay
-from shardwise.cost.replay.tape import FP32, Node, Tensor
+from shardwise.cost.replay.autograd.allocator import TEMPORARIES, Interval
+from shardwise.cost.replay.autograd.tape import FP32, Node, Tensor
+from shardwise.cost.replay.config import PassConfig, Replay
+from shardwise.cost.replay.layers.blocks import block
+from shardwise.cost.replay.layers.embedding import embed, token_table
+from shardwise.cost.replay.layers.head import finish, head
+from shardwise.cost.replay.layers.linear import is_adapted
+from shardwise.cost.replay.layers.positions import Positions, make_positions
 from shardwise.cost.segments import Segment, Weight
 from shardwise.cost.spans import Span
 from shardwise.spec.shape import Block, Experts, Shape
 
 
-class Kind(NamedTuple):
+class BlockKind(NamedTuple):
     block: Block
     recomputed: bool = False
 
 
-class _Piece(NamedTuple):
+class _ForwardSegment(NamedTuple):
     """A segment, after its forward pass."""
 
-    forward: Stretch
+    forward: Interval
     weights: tuple[Weight, ...]
     first_node: int
     output_bytes: int
     keeps_input: bool
 
 
-def replay(shape: Shape, kinds: Sequence[Kind], of: Pass) -> list[Segment]:
+def replay(shape: Shape, kinds: Sequence[BlockKind], config: PassConfig) -> list[Segment]:
     """The segments of the embedding, the masks and tables, each of `kinds` in turn, and the head."""
-    run = Replay(of)
+    run = Replay(config)
     pieces, outputs = _forward(run, shape, kinds)
-    run.ledger.begin_release()
+    run.allocator.begin_release()
     loss = outputs.pop()
     outputs.clear()
     run.cached_casts = None
-    released = run.ledger.end_release()
-    run.ledger.part = TEMPORARIES
+    released = run.allocator.end_release()
+    run.allocator.part = TEMPORARIES
     if loss.node:
         loss.node.gradient = Tensor(None, 1, FP32)
     segments = []
     for index, piece in reversed(list(enumerate(pieces))):
         run.backward_to(piece.first_node)
-        backward = run.ledger.cut()
+        backward = run.allocator.cut()
         segments.append(
             Segment(
                 weights=piece.weights,
@@ -62,24 +63,24 @@ def replay(shape: Shape, kinds: Sequence[Kind], of: Pass) -> list[Segment]:
     return segments[::-1]
 
 
-def _forward(run: Replay, shape: Shape, kinds: Sequence[Kind]) -> tuple[list[_Piece], list[Tensor]]:
+def _forward(run: Replay, shape: Shape, kinds: Sequence[BlockKind]) -> tuple[list[_ForwardSegment], list[Tensor]]:
     """Returns with what is alive when the model's forward returns. The last of that is the loss."""
-    pieces: list[_Piece] = []
+    pieces: list[_ForwardSegment] = []
     first_node = 0
 
     def cut(output_bytes: int = 0, keeps_input: bool = False) -> None:
         nonlocal first_node
-        pieces.append(_Piece(run.ledger.cut(), tuple(run.weights), first_node, output_bytes, keeps_input))
+        pieces.append(_ForwardSegment(run.allocator.cut(), tuple(run.weights), first_node, output_bytes, keeps_input))
         run.weights.clear()
         first_node = len(run.nodes)
 
     table = token_table(run, shape)
     x, named = embed(run, shape, table, recomputing=any(kind.recomputed for kind in kinds))
     if shape.other_parameters:
-        run.weights.append(_idle(shape.other_parameters, run.of.width))
+        run.weights.append(_idle(shape.other_parameters, run.config.itemsize))
     cut(x.size_bytes)
 
-    positions = make_positions(run, shape, [kind.block.attention for kind in kinds], x.width)
+    positions = make_positions(run, shape, [kind.block.attention for kind in kinds], x.itemsize)
     shared = Node(0, 0, None, ())  # frees what the blocks save of these after all their backward passes
     run.nodes.append(shared)
     cut()
@@ -95,9 +96,9 @@ def _forward(run: Replay, shape: Shape, kinds: Sequence[Kind]) -> tuple[list[_Pi
     x = finish(run, shape, x)
     keeps_input = bool(last and last.saved)
     # A pipeline's stages each drop their own, so there these go when the pass ends.
-    outputs = [*named, *context] if run.of.pipelined else []
+    outputs = [*named, *context] if run.config.pipelined else []
     del last, named, positions, context, returned
-    if run.of.pipelined or not shape.tied:
+    if run.config.pipelined or not shape.tied:
         table = token_table(run, shape)
     else:
         run.weights.append(pieces[0].weights[0])
@@ -109,38 +110,40 @@ def _forward(run: Replay, shape: Shape, kinds: Sequence[Kind]) -> tuple[list[_Pi
     return pieces, outputs
 
 
-def _step(run: Replay, x: Tensor, kind: Kind, positions: Positions) -> tuple[Tensor, list[Tensor], bool]:
+def _step(run: Replay, x: Tensor, kind: BlockKind, positions: Positions) -> tuple[Tensor, list[Tensor], bool]:
     """The block's output, what else it returns, and whether it saved its input."""
     returned: list[Tensor] = []
     if kind.recomputed:
         # Sizes only: the checkpoint's own hold on the real ones must be the only one.
-        sizes = Positions(*(tensor and Tensor(None, tensor.count, tensor.width) for tensor in positions))  # type: ignore[arg-type]
+        sizes = Positions(*(tensor and Tensor(None, tensor.count, tensor.itemsize) for tensor in positions))  # type: ignore[arg-type]
         out = run.checkpoint(
             lambda again: block(run, again, kind.block, sizes, [] if run.recording else returned),
             (x,),
             positions.tensors(),
-            _early_bytes(run.of, kind.block, x),
+            _early_bytes(run.config, kind.block, x),
         )
     else:
         out = block(run, x, kind.block, positions, returned)
-    beside = [] if run.of.pipelined else list(returned)
+    beside = [] if run.config.pipelined else list(returned)
     returned.clear()
     return out, beside, bool(x.storage and x.storage.saved)
 
 
-def _early_bytes(of: Pass, spec: Block, x: Tensor) -> int:
+def _early_bytes(config: PassConfig, spec: Block, x: Tensor) -> int:
     """An adapter on the block's last matrix splits and scales the gradient before it needs anything saved."""
     if isinstance(spec.mlp, Experts) or spec.wiring not in ("pre", "parallel") or spec.residual_dropout:
         return 0
-    if not is_adapted(spec.mlp.output, of.lora):
+    if not is_adapted(spec.mlp.output, config.lora):
         return 0
-    if of.autocast:
-        return x.count * 2 * of.compute_width
+    if config.autocast:
+        return x.count * 2 * config.compute_itemsize
     return x.count * (
-        of.adapter_width + spec.residual_scaled * of.width + (of.width if of.width != of.adapter_width else 0)
+        config.adapter_itemsize
+        + spec.residual_scaled * config.itemsize
+        + (config.itemsize if config.itemsize != config.adapter_itemsize else 0)
     )
 
 
-def _idle(count: int, width: int) -> Weight:
+def _idle(count: int, itemsize: int) -> Weight:
     """Parameters that text never reaches, so that they get no gradient and no optimizer state."""
-    return Weight(count, count, count * width, False, width)
+    return Weight(count, count, count * itemsize, False, itemsize)

@@ -4,13 +4,13 @@ from collections import Counter
 from itertools import islice
 from math import sqrt
 
-from shardwise.cost.inference_memory import pieces
-from shardwise.cost.offload import Streamed, is_streamed, main_place, places_of, streamed_bytes
+from shardwise.cost.memory.inference import pieces
+from shardwise.cost.memory.offload import Streamed, is_streamed, main_place, places_of, streamed_bytes
 from shardwise.cost.profile import inference_profile
 from shardwise.cost.segments import Profile
 from shardwise.cost.timing.constants import Constants, fitted
-from shardwise.cost.timing.passes import PART_NAMES, Kind, Work, segment_work, worker_of
-from shardwise.cost.timing.rates import basis_of, disk_bytes_per_s, speeds_are_known, upload_bytes_per_s
+from shardwise.cost.timing.overlap import PART_NAMES, KernelContext, Work, segment_work, worker_of
+from shardwise.cost.timing.throughput import basis_of, disk_bytes_per_s, speeds_are_known, upload_bytes_per_s
 from shardwise.spec.hardware import Cluster, Device
 from shardwise.spec.layout import Place, Placement
 from shardwise.spec.prediction import Timing
@@ -26,10 +26,10 @@ def inference_time(shape: Shape, workload: Workload, placement: Placement, clust
     """The whole request by cause, or None on a GPU of unknown speed."""
     if not speeds_are_known(cluster):
         return None
-    return Request(shape, workload, placement, cluster).timing(fitted())
+    return InferenceTimer(shape, workload, placement, cluster).timing(fitted())
 
 
-class Request:
+class InferenceTimer:
     """One request: the passes that stand for all of it, and the device that runs each segment."""
 
     def __init__(self, shape: Shape, workload: Workload, placement: Placement, cluster: Cluster) -> None:
@@ -50,8 +50,8 @@ class Request:
             for samples in (prefill, decode)
         )
 
-    def timing(self, known: Constants) -> Timing:
-        prefill, decode = self._parts(self.prefill, known), self._parts(self.decode, known)
+    def timing(self, constants: Constants) -> Timing:
+        prefill, decode = self._parts(self.prefill, constants), self._parts(self.decode, constants)
         decoded = self.placement.batch * (self.workload.new_tokens - 1)
         return Timing(
             parts={name: seconds for name in prefill if (seconds := prefill[name] + decode.get(name, 0.0)) > 0},
@@ -60,29 +60,29 @@ class Request:
             decode_tokens_per_second=decoded / sum(decode.values()) if self.decode else None,
         )
 
-    def _parts(self, passes: list[tuple[Profile, float]], known: Constants) -> dict[str, float]:
+    def _parts(self, passes: list[tuple[Profile, float]], constants: Constants) -> dict[str, float]:
         totals = dict.fromkeys((*PART_NAMES, "offload"), 0.0)
         for profile, count in passes:
-            work = self._work(profile, known)
-            for name, seconds in zip(totals, self._with_offload(work, known), strict=True):
+            work = self._work(profile, constants)
+            for name, seconds in zip(totals, self._with_offload(work, constants), strict=True):
                 totals[name] += count * seconds
         return totals
 
-    def _work(self, profile: Profile, known: Constants) -> Work:
+    def _work(self, profile: Profile, constants: Constants) -> Work:
         """Devices take turns, and one host feeds them all."""
-        kind = Kind(self.workload.compute_dtype, self.workload.kernels, self.placement.tp)
-        first = worker_of(self.devices[0], self.cluster, kind, known)
+        kind = KernelContext(self.workload.compute_dtype, self.workload.kernels, self.placement.tp)
+        first = worker_of(self.devices[0], self.cluster, kind, constants)
         work = Work(host=first.pass_host_seconds)
         segments = (profile.embedding, *profile.blocks, profile.head)
         for (segment, device), count in Counter(zip(segments, self.devices, strict=True)).items():
-            work = work.plus(segment_work(segment, worker_of(device, self.cluster, kind, known))[0], count)
+            work = work.plus(segment_work(segment, worker_of(device, self.cluster, kind, constants))[0], count)
         return first.overlapped(work)
 
-    def _with_offload(self, work: Work, known: Constants) -> tuple[float, ...]:
+    def _with_offload(self, work: Work, constants: Constants) -> tuple[float, ...]:
         """Reading, uploading and computing run side by side, so the slowest of them takes the whole pass."""
         traffic = max(
-            self.streamed.from_disk and self.streamed.from_disk / disk_bytes_per_s(known),
-            self.streamed.to_gpu and self.streamed.to_gpu / upload_bytes_per_s(self.cluster.main, known),
+            self.streamed.from_disk and self.streamed.from_disk / disk_bytes_per_s(constants),
+            self.streamed.to_gpu and self.streamed.to_gpu / upload_bytes_per_s(self.cluster.main, constants),
         )
         return (*Work(), traffic) if traffic > sum(work) else (*work, 0.0)
 

@@ -8,7 +8,7 @@ from math import ceil, log2, sqrt
 from typing import NamedTuple
 
 from shardwise.cost.timing.constants import Constants
-from shardwise.cost.timing.speeds import architecture, calibration_of
+from shardwise.cost.timing.roofline import architecture, calibration_of
 from shardwise.hardware.catalogue import card_by_id
 from shardwise.spec.hardware import Cluster, Device
 
@@ -16,7 +16,7 @@ _FULL_NODE = 8  # GPUs: what a mesh's links and a switch's gain are stated for
 _FEW_NODES = 4  # so many reach the network's full rate in the published all-reduces
 
 
-class Group(NamedTuple):
+class CommGroup(NamedTuple):
     """Ranks that communicate, and the slowest path among them."""
 
     ranks: int = 1
@@ -44,12 +44,12 @@ class Group(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def group_of(cluster: Cluster, ranks: int, stride: int, known: Constants) -> Group:
+def group_of(cluster: Cluster, ranks: int, stride: int, constants: Constants) -> CommGroup:
     """`ranks` ranks that lie `stride` apart."""
     if ranks == 1:
-        return Group()
+        return CommGroup()
     if cluster.compute_kind == "cpu":
-        return _loopback(cluster.main, ranks, known)
+        return _loopback(cluster.main, ranks, constants)
     slowest = min(
         (group.device for group in cluster.groups if group.device.kind == "gpu"),
         key=lambda device: device.link_bytes_per_s or 0,
@@ -58,18 +58,18 @@ def group_of(cluster: Cluster, ranks: int, stride: int, known: Constants) -> Gro
     span = ranks * stride
     one_node = cluster.count("gpu") <= node or node % span == 0
     if one_node:
-        return _within_node(slowest, ranks, known)
+        return _within_node(slowest, ranks, constants)
     nodes = min(ranks, max(2, ceil(span / node)))
-    inside = _within_node(slowest, max(2, min(ranks, node)), known)
-    crowding = 1 + known["network_contention"] * max(0, log2(nodes / _FEW_NODES))
-    network = network_bytes_per_s(cluster, known) * known["network_share"]
-    hop = known["network_hop_seconds"]
-    return Group(
+    inside = _within_node(slowest, max(2, min(ranks, node)), constants)
+    crowding = 1 + constants["network_contention"] * max(0, log2(nodes / _FEW_NODES))
+    network = network_bytes_per_s(cluster, constants) * constants["network_share"]
+    hop = constants["network_hop_seconds"]
+    return CommGroup(
         ranks=ranks,
         # The groups that share a node share its network.
         bus_bytes_per_s=min(inside.bus_bytes_per_s, network / min(stride, node), network / crowding),
         reduce_latency=inside.reduce_latency + 2 * hop * log2(nodes),  # up and down a tree of nodes
-        ring_latency=hop + (ranks - 1) * known["network_ring_seconds"],
+        ring_latency=hop + (ranks - 1) * constants["network_ring_seconds"],
         send_latency=hop,
         send_bytes_per_s=min(inside.send_bytes_per_s, network / node),
         blend=inside.blend,
@@ -81,28 +81,28 @@ def node_doublings(cluster: Cluster) -> float:
     return log2(max(1, ceil(cluster.count("gpu") / cluster.gpus_per_node)))
 
 
-def network_bytes_per_s(cluster: Cluster, known: Constants) -> float:
+def network_bytes_per_s(cluster: Cluster, constants: Constants) -> float:
     """The rate that was given, or what nodes of this kind usually have."""
     if cluster.network_bytes_per_s:
         return cluster.network_bytes_per_s
     card = card_by_id(cluster.main.id)
     if card is None or card.link == "pcie":
-        return known["network_bytes_per_s"]
-    return known.of("network_bytes_per_s", card.architecture) * cluster.gpus_per_node / _FULL_NODE
+        return constants["network_bytes_per_s"]
+    return constants.of("network_bytes_per_s", card.architecture) * cluster.gpus_per_node / _FULL_NODE
 
 
-def _within_node(device: Device, ranks: int, known: Constants) -> Group:
+def _within_node(device: Device, ranks: int, constants: Constants) -> CommGroup:
     card, calibration = card_by_id(device.id), calibration_of(device)
     link = card.link if card else "pcie"
-    rate = device.link_bytes_per_s or known["typical_link_bytes_per_s"]
-    rate *= known["pcie_share" if link == "pcie" else "link_share"]
-    hop, gain = known["hop_seconds"], 1.0
+    rate = device.link_bytes_per_s or constants["typical_link_bytes_per_s"]
+    rate *= constants["pcie_share" if link == "pcie" else "link_share"]
+    hop, gain = constants["hop_seconds"], 1.0
     if link == "nvlink" and ranks >= _FULL_NODE:
-        gain = known.of("switch_gain", architecture(device), default=1.0)
+        gain = constants.of("switch_gain", architecture(device), default=1.0)
     if calibration and (measured := calibration.collectives):
         hop, gain = measured.latency_seconds / (2 * (measured.ranks - 1)), 1.0
         rate = measured.bus_bytes_per_s / (_mesh_share(measured.ranks) if link == "mesh" else 1)
-    return Group(
+    return CommGroup(
         ranks=ranks,
         bus_bytes_per_s=rate * (_mesh_share(ranks) if link == "mesh" else 1),
         reduce_gain=gain,
@@ -110,7 +110,7 @@ def _within_node(device: Device, ranks: int, known: Constants) -> Group:
         ring_latency=(ranks - 1) * hop,
         send_latency=hop,
         send_bytes_per_s=rate * (_mesh_share(2) if link == "mesh" else 1),
-        blend=known["latency_blend"],
+        blend=constants["latency_blend"],
     )
 
 
@@ -119,13 +119,13 @@ def _mesh_share(ranks: int) -> float:
     return min(1.0, (ranks - 1) / (_FULL_NODE - 1))
 
 
-def _loopback(device: Device, ranks: int, known: Constants) -> Group:
-    rate, hop = known["cpu_bus_bytes_per_s"], known["cpu_hop_seconds"]
+def _loopback(device: Device, ranks: int, constants: Constants) -> CommGroup:
+    rate, hop = constants["cpu_bus_bytes_per_s"], constants["cpu_hop_seconds"]
     if (calibration := calibration_of(device)) and (measured := calibration.collectives):
         rate, hop = measured.bus_bytes_per_s, measured.latency_seconds / (2 * (measured.ranks - 1))
     share = min(1.0, device.cores or 1.0)  # the ranks' own cores do the copying
     rate, hop = rate * share, hop / share
-    return Group(
+    return CommGroup(
         ranks=ranks,
         bus_bytes_per_s=rate,
         reduce_latency=2 * (ranks - 1) * hop,

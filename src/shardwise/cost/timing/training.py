@@ -6,38 +6,38 @@ from typing import NamedTuple
 
 from shardwise.cost.segments import Profile, Segment
 from shardwise.cost.timing.constants import Constants, fitted
-from shardwise.cost.timing.network import Group, group_of, node_doublings
-from shardwise.cost.timing.passes import PART_NAMES, Kind, Work, Worker, segment_work, worker_of
-from shardwise.cost.timing.rates import basis_of, speeds_are_known
-from shardwise.cost.timing.state import State, segment_state
+from shardwise.cost.timing.data_parallel import WeightSeconds, weight_seconds
+from shardwise.cost.timing.network import CommGroup, group_of, node_doublings
+from shardwise.cost.timing.overlap import PART_NAMES, KernelContext, Work, Worker, segment_work, worker_of
+from shardwise.cost.timing.throughput import basis_of, speeds_are_known
 from shardwise.spec.hardware import Cluster, Device
 from shardwise.spec.layout import Layout
 from shardwise.spec.prediction import Timing
 from shardwise.spec.workload import Workload
 
-_Holding = tuple[tuple[Segment, int], ...]  # distinct segments, and how many of each
+_SegmentCounts = tuple[tuple[Segment, int], ...]  # distinct segments, and how many of each
 
 
-class _Job(NamedTuple):
+class _StepInputs(NamedTuple):
     workload: Workload
     layout: Layout
     cluster: Cluster
-    known: Constants
+    constants: Constants
 
     def worker(self, device: Device) -> Worker:
-        kind = Kind(self.workload.compute_dtype, self.workload.kernels, self.layout.tp)
-        return worker_of(device, self.cluster, kind, self.known)
+        kind = KernelContext(self.workload.compute_dtype, self.workload.kernels, self.layout.tp)
+        return worker_of(device, self.cluster, kind, self.constants)
 
     @property
-    def replicas(self) -> Group:
-        return group_of(self.cluster, self.layout.dp, self.layout.tp, self.known)
+    def replicas(self) -> CommGroup:
+        return group_of(self.cluster, self.layout.dp, self.layout.tp, self.constants)
 
     def overlap(self, name: str) -> float:
         """CPU ranks move data with the cores that compute, so nothing is hidden."""
-        return self.known[name] if self.cluster.compute_kind == "gpu" else 0.0
+        return self.constants[name] if self.cluster.compute_kind == "gpu" else 0.0
 
 
-class _Rank(NamedTuple):
+class _RankSeconds(NamedTuple):
     """Seconds on one pipeline rank."""
 
     work: Work  # for each micro-batch
@@ -64,23 +64,23 @@ def relative_step_seconds(profile: Profile, workload: Workload, layout: Layout, 
 
 def segment_seconds(segment: Segment, workload: Workload, layout: Layout, cluster: Cluster) -> float:
     """One micro-batch through a segment, forward and backward: its weight in balancing stages."""
-    worker = _Job(workload, layout, cluster, fitted()).worker(cluster.main)
+    worker = _StepInputs(workload, layout, cluster, fitted()).worker(cluster.main)
     forward, backward = segment_work(segment, worker)
     return sum(worker.overlapped(forward.plus(backward)))
 
 
 def step_parts(
-    profile: Profile, workload: Workload, layout: Layout, cluster: Cluster, known: Constants
+    profile: Profile, workload: Workload, layout: Layout, cluster: Cluster, constants: Constants
 ) -> dict[str, float]:
-    job = _Job(workload, layout, cluster, known)
-    holdings = _holdings(profile, layout.pp, layout.virtual_stages, layout.stages)
-    stages = Counter(zip(holdings, _devices(cluster, layout.pp, layout.dp * layout.tp), strict=True))
+    inputs = _StepInputs(workload, layout, cluster, constants)
+    by_rank = _segments_by_rank(profile, layout.pp, layout.virtual_stages, layout.stages)
+    stages = Counter(zip(by_rank, _devices(cluster, layout.pp, layout.dp * layout.tp), strict=True))
     ranks = [
-        (max((_rank(job, profile, holding, device) for device in devices), key=_pace), count)
-        for (holding, devices), count in stages.items()
+        (max((_rank(inputs, profile, segments, device) for device in devices), key=_pace), count)
+        for (segments, devices), count in stages.items()
     ]
     slowest = max((rank for rank, _ in ranks), key=_pace)
-    handover, ties = _pipeline_traffic(job, profile)
+    handover, ties = _pipeline_traffic(inputs, profile)
     micro_batches, chunks = layout.grad_accum, layout.virtual_stages
     round_trip = sum((rank.micro_batch + handover) * count for rank, count in ranks)
     pace = slowest.micro_batch + handover
@@ -90,7 +90,7 @@ def step_parts(
     parts["pipeline bubble"] = bubble_seconds(pace, round_trip, micro_batches, chunks)
     busy = sum(parts.values())
     last = max((rank for rank, _ in ranks), key=lambda rank: rank.reduce + rank.update)
-    waiting = busy * known["straggler_share"] * node_doublings(cluster) * (layout.dp > 1)
+    waiting = busy * constants["straggler_share"] * node_doublings(cluster) * (layout.dp > 1)
     parts["data-parallel"] = slowest.sharding * micro_batches + last.reduce + waiting
     parts["optimizer"] = last.update
     return {name: seconds for name, seconds in parts.items() if seconds > 0}
@@ -108,31 +108,31 @@ def bubble_seconds(pace: float, round_trip: float, micro_batches: int, chunks: i
     return max(filling, starved, 0.0)
 
 
-def _pace(rank: _Rank) -> float:
+def _pace(rank: _RankSeconds) -> float:
     return rank.micro_batch
 
 
-def _rank(job: _Job, profile: Profile, holding: _Holding, device: Device) -> _Rank:
-    worker, layout, replicas = job.worker(device), job.layout, job.replicas
+def _rank(inputs: _StepInputs, profile: Profile, segments: _SegmentCounts, device: Device) -> _RankSeconds:
+    worker, layout, replicas = inputs.worker(device), inputs.layout, inputs.replicas
     work, window = Work(host=worker.pass_host_seconds), 0.0
-    totals = [0.0] * len(State._fields)
-    unhidden = State()  # the embedding is gathered first and reduced last, with nothing to hide behind
-    for segment, count in holding:
+    totals = [0.0] * len(WeightSeconds._fields)
+    unhidden = WeightSeconds()  # the embedding is gathered first and reduced last, with nothing to hide behind
+    for segment, count in segments:
         forward, backward = segment_work(segment, worker)
         work = work.plus(forward, count).plus(backward, count)
         window += count * max(backward.device, backward.host)
-        own = segment_state(segment, worker, job.workload, replicas, layout.shard, layout.pp > 1)
+        own = weight_seconds(segment, worker, inputs.workload, replicas, layout.shard, layout.pp > 1)
         totals = [total + count * seconds for total, seconds in zip(totals, own, strict=True)]
         if segment is profile.embedding:
             unhidden = own
-    state = State(*totals)
+    state = WeightSeconds(*totals)
     added = state.copies + state.accumulate * (1 - 1 / layout.grad_accum)
     work = worker.overlapped(work.plus(Work(memory=added, host=state.host)))
-    hidden_sharding = job.overlap("sharding_overlap") * min(state.sharding - unhidden.sharding, sum(work))
-    hidden_reduce = job.overlap("gradient_overlap" + ".network" * replicas.spans_nodes) * min(
+    hidden_sharding = inputs.overlap("sharding_overlap") * min(state.sharding - unhidden.sharding, sum(work))
+    hidden_reduce = inputs.overlap("gradient_overlap" + ".network" * replicas.spans_nodes) * min(
         state.reduce - unhidden.reduce, window / layout.virtual_stages
     )
-    return _Rank(
+    return _RankSeconds(
         work=work,
         sharding=state.sharding - hidden_sharding,
         reduce=state.reduce - hidden_reduce + state.gather,
@@ -140,24 +140,24 @@ def _rank(job: _Job, profile: Profile, holding: _Holding, device: Device) -> _Ra
     )
 
 
-def _pipeline_traffic(job: _Job, profile: Profile) -> tuple[float, float]:
+def _pipeline_traffic(inputs: _StepInputs, profile: Profile) -> tuple[float, float]:
     """Seconds on each rank for each micro-batch, and once a step to sum the gradients of a tied matrix."""
-    layout = job.layout
+    layout = inputs.layout
     if layout.pp == 1:
         return 0.0, 0.0
-    stages = group_of(job.cluster, layout.pp, layout.dp * layout.tp, job.known)
+    stages = group_of(inputs.cluster, layout.pp, layout.dp * layout.tp, inputs.constants)
     size = profile.blocks[0].output_bytes if profile.blocks else 0
-    if job.workload.kernels == "fused" and not layout.sequence_parallel:
+    if inputs.workload.kernels == "fused" and not layout.sequence_parallel:
         size //= layout.tp  # each tensor-parallel rank sends a slice, and the receivers gather
-    one = job.known["pipeline_handover_seconds"] + stages.seconds("send", size)
-    tied = sum(w.count * w.element_bytes for w in profile.head.weights if w.tied and w.trainable)
+    one = inputs.constants["pipeline_handover_seconds"] + stages.seconds("send", size)
+    tied = sum(w.count * w.itemsize for w in profile.head.weights if w.tied and w.trainable)
     if layout.shard in ("gradients", "full"):
         tied //= layout.dp
     return 2 * layout.virtual_stages * one, stages.seconds("send", tied, bool(tied))
 
 
 @functools.lru_cache(maxsize=4096)
-def _holdings(profile: Profile, pp: int, chunks: int, stages: tuple[int, ...]) -> tuple[_Holding, ...]:
+def _segments_by_rank(profile: Profile, pp: int, chunks: int, stages: tuple[int, ...]) -> tuple[_SegmentCounts, ...]:
     """What each pipeline rank holds."""
     held: list[Counter[Segment]] = [Counter() for _ in range(pp)]
     held[0][profile.embedding] += 1

@@ -3,7 +3,7 @@
 import html
 from typing import Any, NamedTuple
 
-Figure = dict[str, Any]
+PlotlyFigure = dict[str, Any]
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 BLUE, SKY, GREEN, ORANGE, RED, PINK, YELLOW = (
@@ -22,7 +22,7 @@ SERIES = (BLUE, ORANGE, GREEN, PINK, SKY, RED, YELLOW, GREY)
 class Chart(NamedTuple):
     title: str
     caption: str
-    figure: Figure
+    figure: PlotlyFigure
 
 
 def text(words: str) -> str:
@@ -30,7 +30,9 @@ def text(words: str) -> str:
     return html.escape(words, quote=False)
 
 
-def figure(traces: list[Figure], *, x: Figure, y: Figure, height: int = 300, **layout: Any) -> Figure:
+def figure(
+    traces: list[PlotlyFigure], *, x: PlotlyFigure, y: PlotlyFigure, height: int = 300, **layout: Any
+) -> PlotlyFigure:
     axis = {"automargin": True, "gridcolor": "#e8ebef", "zeroline": False, "fixedrange": True}
     return {
         "data": traces,
@@ -46,11 +48,11 @@ def figure(traces: list[Figure], *, x: Figure, y: Figure, height: int = 300, **l
     }
 
 
-def titled(title: str, **more: Any) -> Figure:
+def titled(title: str, **more: Any) -> PlotlyFigure:
     return {"title": {"text": title, "standoff": 8}, **more}
 
 
-def rows_axis() -> Figure:
+def rows_axis() -> PlotlyFigure:
     """Categories from the top down."""
     return {"type": "category", "autorange": "reversed", "showgrid": False, "ticksuffix": " "}
 
@@ -59,7 +61,7 @@ def rows_height(rows: int, each: int = 30) -> int:
     return 120 + rows * max(10, min(each, 600 // max(rows, 1)))
 
 
-def bars(name: str, labels: list[str], values: list[float], colour: str, **more: Any) -> Figure:
+def bars(name: str, labels: list[str], values: list[float], colour: str, **more: Any) -> PlotlyFigure:
     """One series of horizontal bars."""
     return {
         "type": "bar",

@@ -15,10 +15,10 @@ from shardwise.report.page.measured import measured_charts, mode_charts
 from shardwise.report.page.memory import memory_charts
 from shardwise.report.page.speed import layouts_chart, schedule_chart, time_chart
 from shardwise.report.terminal import plain_text
-from shardwise.spec.bench import TpResult
+from shardwise.spec.commands.bench import TpResult
+from shardwise.spec.commands.charts import ChartData
 from shardwise.spec.errors import InputError
 from shardwise.spec.measurement import Measurement
-from shardwise.spec.pictures import Pictures
 from shardwise.spec.plan import PlanResult
 from shardwise.spec.prediction import Overview, Prediction
 from shardwise.spec.record import Record
@@ -47,11 +47,11 @@ def predictions_in(result: Record) -> list[Prediction]:
     raise InputError(f"there is no page for a {type(result).__name__}", "give an estimate, a plan or a measurement")
 
 
-def page(result: Record, pictures: Sequence[Pictures], command: str) -> str:
-    """`pictures` go with `predictions_in(result)`."""
+def page(result: Record, chart_data: Sequence[ChartData], command: str) -> str:
+    """`chart_data` go with `predictions_in(result)`."""
     sections = [
         _predicted(prediction, drawn, result)
-        for prediction, drawn in zip(predictions_in(result), pictures, strict=True)
+        for prediction, drawn in zip(predictions_in(result), chart_data, strict=True)
     ]
     if isinstance(result, Measurement | TpResult):
         headline, _, figures = plain_text(result).partition("\n\n")
@@ -70,12 +70,12 @@ def page(result: Record, pictures: Sequence[Pictures], command: str) -> str:
     )
 
 
-def _predicted(prediction: Prediction, pictures: Pictures, result: Record) -> Section:
-    charts = list(memory_charts(prediction, pictures))
+def _predicted(prediction: Prediction, chart_data: ChartData, result: Record) -> Section:
+    charts = list(memory_charts(prediction, chart_data))
     if isinstance(result, PlanResult) and (layouts := layouts_chart(result)):
         charts.append(layouts)
-    if prediction.layout and pictures.schedule:
-        charts.append(schedule_chart(prediction.layout, pictures.schedule))
+    if prediction.layout and chart_data.schedule:
+        charts.append(schedule_chart(prediction.layout, chart_data.schedule))
     if prediction.timing:
         charts.append(time_chart(prediction.timing))
     facts = {

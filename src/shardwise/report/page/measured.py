@@ -4,10 +4,21 @@ import statistics
 from collections.abc import Iterator
 
 from shardwise.report.measured import expected_devices, highest_peaks
-from shardwise.report.page.charts import BLUE, GREY, ORANGE, Chart, Figure, bars, figure, rows_axis, rows_height, titled
-from shardwise.spec.bench import TpResult
+from shardwise.report.page.charts import (
+    BLUE,
+    GREY,
+    ORANGE,
+    Chart,
+    PlotlyFigure,
+    bars,
+    figure,
+    rows_axis,
+    rows_height,
+    titled,
+)
+from shardwise.spec.commands.bench import TpResult
+from shardwise.spec.commands.training import TrainResult
 from shardwise.spec.measurement import Measurement
-from shardwise.spec.training import TrainResult
 from shardwise.spec.units import byte_unit, format_figure
 
 
@@ -41,7 +52,7 @@ def mode_charts(result: TpResult) -> Iterator[Chart]:
     yield Chart("Peak memory of each mode", "On the fullest rank, predicted beside measured.", made)
 
 
-def _beside(labels: list[str], predicted: list[float | None], measured: list[float], unit: str) -> Figure:
+def _beside(labels: list[str], predicted: list[float | None], measured: list[float], unit: str) -> PlotlyFigure:
     traces = [
         bars(name, labels, [value or 0 for value in values], colour)
         | {"text": [format_figure(value) if value else "" for value in values], "textangle": 0, "hoverinfo": "skip"}
@@ -52,7 +63,7 @@ def _beside(labels: list[str], predicted: list[float | None], measured: list[flo
 
 
 def _losses(result: TrainResult) -> Chart:
-    traces: list[Figure] = [
+    traces: list[PlotlyFigure] = [
         {"name": "training", "x0": result.first_step, "dx": 1, "y": list(result.losses), "line": {"color": BLUE}}
     ]
     if checks := result.validations:

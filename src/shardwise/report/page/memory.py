@@ -5,8 +5,8 @@ from itertools import groupby
 
 from shardwise.report import phrases
 from shardwise.report.page import charts
-from shardwise.report.page.charts import INK, Chart, Figure, bars, figure, rows_axis, rows_height, text, titled
-from shardwise.spec.pictures import FitMap, Pictures
+from shardwise.report.page.charts import INK, Chart, PlotlyFigure, bars, figure, rows_axis, rows_height, text, titled
+from shardwise.spec.commands.charts import ChartData, FitMap
 from shardwise.spec.prediction import PARTS, Moment, Prediction
 from shardwise.spec.units import byte_unit, format_bytes
 
@@ -21,14 +21,14 @@ _MOST_DIVIDED = 6  # phases; a pipeline alternates too often to mark each change
 _NEAR = 4  # a limit further off than this many times the peak would flatten the chart
 
 
-def memory_charts(prediction: Prediction, pictures: Pictures) -> Iterator[Chart]:
-    if pictures.timeline:
-        yield _through_a_step(prediction, pictures.timeline)
+def memory_charts(prediction: Prediction, chart_data: ChartData) -> Iterator[Chart]:
+    if chart_data.timeline:
+        yield _through_a_step(prediction, chart_data.timeline)
     yield _devices(prediction)
-    if pictures.homes:
-        yield _homes(pictures.homes)
-    if pictures.fit_map:
-        yield _fit_map(prediction, pictures.fit_map)
+    if chart_data.block_devices:
+        yield _block_devices(chart_data.block_devices)
+    if chart_data.fit_map:
+        yield _fit_map(prediction, chart_data.fit_map)
 
 
 def _label(part: str) -> str:
@@ -39,7 +39,7 @@ def _through_a_step(prediction: Prediction, moments: tuple[Moment, ...]) -> Char
     usable, totals = phrases.usable_bytes(prediction.tightest), [sum(moment.parts.values()) for moment in moments]
     peak = max(totals)
     unit, size = byte_unit(peak)
-    traces: list[Figure] = [
+    traces: list[PlotlyFigure] = [
         {
             "name": _label(part),
             "y": [round(moment.parts[part] / size, 3) for moment in moments],
@@ -55,7 +55,7 @@ def _through_a_step(prediction: Prediction, moments: tuple[Moment, ...]) -> Char
     side = 1 if at < len(totals) / 2 else -1
     rise = -30 if peak <= usable < 1.08 * peak else -8  # clear of a line that lies just above
     notes = [{"x": at, "y": peak / size, "text": f"peak {format_bytes(peak)}", "ax": 80 * side, "ay": rise}]
-    lines: list[Figure] = []
+    lines: list[PlotlyFigure] = []
     is_near = usable < _NEAR * peak
     if is_near:
         level = {"y0": usable / size, "y1": usable / size}
@@ -111,9 +111,11 @@ def _devices(prediction: Prediction) -> Chart:
     return Chart("The peak on each device", "What is alive at each device's own highest point.", made)
 
 
-def _homes(homes: tuple[str, ...]) -> Chart:
-    runs = [(home, [index for index, _ in run]) for home, run in groupby(enumerate(homes), lambda pair: pair[1])]
-    colours = {home: charts.SERIES[index % 4] for index, home in enumerate(dict.fromkeys(homes))}
+def _block_devices(block_devices: tuple[str, ...]) -> Chart:
+    runs = [
+        (home, [index for index, _ in run]) for home, run in groupby(enumerate(block_devices), lambda pair: pair[1])
+    ]
+    colours = {home: charts.SERIES[index % 4] for index, home in enumerate(dict.fromkeys(block_devices))}
     trace = bars(
         "blocks",
         [home for home, _ in runs],
@@ -127,7 +129,9 @@ def _homes(homes: tuple[str, ...]) -> Chart:
         marker={"color": [colours[home] for home, _ in runs]},
     )
     made = figure([trace], x=titled("block"), y=rows_axis(), height=rows_height(len(colours)) - 40, barmode="overlay")
-    return Chart("Which blocks sit where", f"The model's {len(homes)} blocks, in the order that they run.", made)
+    return Chart(
+        "Which blocks sit where", f"The model's {len(block_devices)} blocks, in the order that they run.", made
+    )
 
 
 def _fit_map(prediction: Prediction, found: FitMap) -> Chart:

@@ -6,7 +6,7 @@ from shardwise.report.page.charts import (
     ORANGE,
     RED,
     Chart,
-    Figure,
+    PlotlyFigure,
     bars,
     figure,
     rows_axis,
@@ -85,7 +85,7 @@ def layouts_chart(result: PlanResult) -> Chart | None:
         "does not fit": (GREY, [(one.peak_bytes, one.tokens_per_second, one.summary) for one in timed if not one.fits]),
         "the pick": (RED, [(picked.peak_bytes, picked.tokens_per_second, describe_setup(picked))]),
     }
-    traces: list[Figure] = [
+    traces: list[PlotlyFigure] = [
         {
             "name": name,
             "mode": "markers",

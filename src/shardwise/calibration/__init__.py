@@ -1,0 +1,1 @@
+"""This package measures this machine's rates for the time model."""

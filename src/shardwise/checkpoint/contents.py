@@ -1,0 +1,42 @@
+"""A checkpoint as its headers describe it, whatever its format."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from shardwise.checkpoint.errors import BadFileError
+from shardwise.checkpoint.tensors import StoredTensor
+from shardwise.spec.commands.checkpoint import Fault, Format
+
+
+@dataclass(kw_only=True)
+class Weights:
+    path: Path  # the step, folder or file that was read
+    format: Format
+    tensors: dict[str, StoredTensor] = field(default_factory=dict)  # under clean names; tied names share an object
+    config: dict[str, Any] | None = None  # in transformers' form
+    adapter: dict[str, Any] | None = None  # peft's config, when `tensors` are adapters
+    assets: Path | None = None  # the folder that may hold its tokenizer
+    files: tuple[Path, ...] = ()
+    step: int | None = None
+    optimizer_bytes: int = 0
+    fused: bool = False  # experts are stacked as the model holds them, though its files hold them one by one
+    lacks_index: bool = False
+    faults: list[Fault] = field(default_factory=list)
+    warnings: tuple[str, ...] = ()
+
+    def whole(self) -> "Weights":
+        """Itself, unless something is wrong with it."""
+        if self.faults:
+            first, rest = self.faults[0], len(self.faults) - 1
+            more = f" ({rest:,} more: see `shardwise checkpoint verify`)" if rest else ""
+            raise BadFileError(Path(first.file), first.message + more, first.hint)
+        return self
+
+
+def split_aliases(tensors: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Each object under its first name, and its other names with that first one."""
+    first: dict[int, str] = {}
+    aliases = {name: kept for name, tensor in tensors.items() if (kept := first.setdefault(id(tensor), name)) != name}
+    return {name: tensor for name, tensor in tensors.items() if name not in aliases}, aliases

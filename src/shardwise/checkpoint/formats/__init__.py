@@ -1,0 +1,1 @@
+"""Each module reads or writes one file format."""

@@ -1,0 +1,1 @@
+"""This package merges LoRA adapters into their base."""

@@ -1,0 +1,54 @@
+"""LoRA on bare parameters (peft's `target_parameters`): fused experts, and their routers."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from shardwise.checkpoint.tensors import Index, StoredTensor
+from shardwise.modeling.names import without_base_layers
+
+
+def adapted_parameter(module: str, targets: Sequence[str], names: Iterable[str]) -> str | None:
+    """The parameter that the adapter at `module` is for. `names` are the model's, in its own order.
+
+    peft wraps a module once for each of its targeted parameters, so the first of them lies deepest.
+    """
+    owner = without_base_layers(module)
+    own = [name for name in names if name.rpartition(".")[0] == owner]
+    targeted = [name for name in own if any(f".{name}".endswith(f".{target}") for target in targets)]
+    depth = module.count(".") - owner.count(".")
+    return targeted[-1 - depth] if depth < len(targeted) else None
+
+
+def stored_as_in_by_out(model: torch.nn.Module) -> Mapping[str, bool]:
+    """For each stack of experts, whether its matrices are (in, out). A square one does not tell by its shape."""
+    return {
+        f"{path}.{name}": bool(getattr(module, "is_transposed", False))
+        for path, module in model.named_modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.ndim == 3
+    }
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MergedExperts(StoredTensor):
+    """Each expert's matrix + scale × its own factors, summed in fp32 and rounded once."""
+
+    base: StoredTensor
+    left: StoredTensor  # (out, rank × experts)
+    right: StoredTensor  # (experts × rank, in)
+    scale: float
+    transposed: bool
+
+    def _read_into(self, out: torch.Tensor, start: Index) -> None:
+        rank = self.right.shape[0] // self.shape[0]
+        rows, columns = (slice(at, at + size) for at, size in zip(start[1:], out.shape[1:], strict=True))
+        outputs, inputs = (columns, rows) if self.transposed else (rows, columns)
+        lefts = self.left.read((outputs,), torch.float32).unflatten(1, (rank, -1))  # the experts' columns interleave
+        for expert, target in enumerate(out, start[0]):
+            left = lefts[:, :, expert]
+            right = self.right.read((slice(expert * rank, (expert + 1) * rank), inputs), torch.float32)
+            update = right.T @ left.T if self.transposed else left @ right
+            matrix = self.base.read((slice(expert, expert + 1), rows, columns), torch.float32)[0]
+            target.copy_(matrix.add_(update * self.scale).to(self.dtype))

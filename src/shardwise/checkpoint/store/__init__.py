@@ -1,0 +1,1 @@
+"""This package keeps a run's steps on disk, whole and verified."""

@@ -1,0 +1,162 @@
+"""The folder of a run: its steps, its lock, and which steps to keep."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from shardwise.checkpoint.errors import DamagedError
+from shardwise.checkpoint.formats.hf_reader import weight_sets
+from shardwise.checkpoint.store.atomic import discard, leftovers, publish
+from shardwise.checkpoint.store.manifest import Manifest
+from shardwise.checkpoint.store.saved_step import STEP_NAME, SavedStep, is_step
+from shardwise.spec.errors import InputError, shown
+from shardwise.spec.files import PathLike
+
+LOCK = ".lock"
+_REPLACED = ".{}.replaced"  # a step's name for the moment in which another of the same number takes its place
+
+# Steps that this process wrote or read through, so that rotation does not read them again.
+_verified: dict[Path, Manifest] = {}
+
+
+class Found(NamedTuple):
+    step: SavedStep | None
+    warnings: tuple[str, ...] = ()
+
+
+class RunFolder:
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path).expanduser()
+
+    def steps(self) -> list[SavedStep]:
+        """Oldest first, by recorded step. Damaged ones too."""
+        folders = [path for path in self.path.glob("step-*") if STEP_NAME.fullmatch(path.name) and path.is_dir()]
+        folders += [path for path, name in self._replaced() if not name.exists()]
+        ours = [SavedStep(path) for path in folders if is_step(path) or not weight_sets(path)]
+        return sorted(ours, key=lambda step: (step.number, step.path.name))
+
+    def _replaced(self) -> list[tuple[Path, Path]]:
+        return [(path, self.path / path.stem[1:]) for path in self.path.glob(_REPLACED.format("step-*"))]
+
+    @contextmanager
+    def claim(self, *, resume: bool) -> Iterator["RunFolder"]:
+        """Be the one run that writes here. The system frees the lock when its process dies."""
+        lock = FileLock(self.path / LOCK, timeout=0, thread_local=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout as error:
+            raise InputError(f"another run is writing to {self.path}", "wait for it, or give another folder") from error
+        except OSError as error:
+            raise InputError(
+                f"cannot write to {self.path}: {error.strerror}", "give a folder that you can write to"
+            ) from error
+        try:
+            self._check_use(resume=resume)
+            self._clear_leftovers()
+            yield self
+        finally:
+            lock.release()
+
+    def _check_use(self, *, resume: bool) -> None:
+        steps = self.steps()
+        if steps and not resume:
+            raise InputError(
+                f"{self.path} already holds a run, saved up to step {steps[-1].number:,}",
+                "continue it with --resume, or give another folder",
+            )
+        if not steps and any(
+            name.startswith(("model.", "pytorch_model.", "adapter_model.")) for name in weight_sets(self.path)
+        ):
+            raise InputError(f"{self.path} holds a model, and no step to resume from", "give another folder")
+
+    def _clear_leftovers(self) -> None:
+        for path, name in self._replaced():
+            if name.exists():
+                discard(path)
+            else:
+                path.rename(name)
+        for path in leftovers(self.path):
+            shutil.rmtree(path, ignore_errors=True)
+
+    def newest_whole(self, identity: Mapping[str, Any] | None = None, *, checksums: bool = True) -> Found:
+        """The step to resume from, with a warning for each later one that is damaged."""
+        damage = []
+        for step in reversed(self.steps()):
+            if faults := step.faults(checksums=checksums):
+                damage.append("; ".join(fault.message for fault in faults))
+                continue
+            if checksums:
+                _verified[step.path.absolute()] = step.manifest
+            _check_identity(step, identity or {})
+            return Found(step, tuple(f"{message}. Falling back to {step.path.name}." for message in damage))
+        if damage:
+            raise DamagedError(
+                f"no checkpoint in {self.path} is whole: {'; '.join(damage)}",
+                "restore a step from a copy, or start again in another folder",
+            )
+        return Found(None)
+
+    def add(self, draft: Path, number: int) -> SavedStep:
+        """Publish a verified draft. At no moment is a step that it replaces out of reach."""
+        step = SavedStep(self.path / f"step-{number}")
+        replaced = self.path / _REPLACED.format(step.path.name)
+        if step.path.exists():
+            if replaced.exists():
+                discard(replaced)
+            step.path.rename(replaced)
+        publish(draft, step.path)
+        if replaced.exists():
+            discard(replaced)
+        _verified[step.path.absolute()] = step.manifest
+        return step
+
+    def rotate(self, newest: SavedStep, keep: int) -> None:
+        """Leave `keep` whole steps up to `newest`, and the best by validation loss. Damaged ones do not count."""
+        older = [step for step in self.steps() if step.number < newest.number]
+        kept = 1
+        while older and kept < keep and len(older) > keep - kept:
+            kept += _is_whole(older.pop())
+        if kept < keep:
+            return
+        scored = [
+            step for step in self.steps() if not step.faults(checksums=False) and step.validation_loss is not None
+        ]
+        ranked = sorted(scored, key=lambda step: (step.validation_loss, -step.number))
+        best = next((step.path for step in ranked if _is_whole(step)), None)
+        for step in older:
+            if step.path != best:
+                discard(step.path)
+                _verified.pop(step.path.absolute(), None)
+
+    def export(self, step: SavedStep) -> Path:
+        """Write the step's model into this folder, for `from_pretrained` or peft."""
+        from shardwise.checkpoint.formats.hf_writer import (
+            export_step,  # brings in transformers, which saving does not need
+        )
+
+        export_step(step, self.path)
+        return self.path
+
+
+def _is_whole(step: SavedStep) -> bool:
+    if step.faults(checksums=False):
+        return False
+    if _verified.get(step.path.absolute()) != step.manifest and step.faults():
+        return False
+    _verified[step.path.absolute()] = step.manifest
+    return True
+
+
+def _check_identity(step: SavedStep, identity: Mapping[str, Any]) -> None:
+    for key, value in msgspec.json.decode(msgspec.json.encode(dict(identity))).items():
+        if step.identity.get(key, value) != value:
+            raise InputError(
+                f"{step.path.parent} holds another run: its {key} is {shown(step.identity[key])}, not {shown(value)}",
+                f"resume with the same {key}, or give another folder",
+            )

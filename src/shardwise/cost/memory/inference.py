@@ -1,0 +1,194 @@
+"""Memory of a forward pass or a whole generation."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+from shardwise.cost.profile import base_pass, profile_of
+from shardwise.cost.replay.config import PassConfig
+from shardwise.cost.replay.layers.attention import cached_bytes
+from shardwise.cost.segments import Piece, Profile, Segment
+from shardwise.cost.spans import INDEX, Bytes, Span, chain, change, named, plus
+from shardwise.spec.hardware import Device, DeviceKind
+from shardwise.spec.layout import Placement
+from shardwise.spec.prediction import DeviceMemory, Moment
+from shardwise.spec.shape import Attention, Shape
+from shardwise.spec.workload import Workload
+
+_CACHE = INDEX["cache"]
+_ID_BYTES, _SCORE_BYTES = 8, 4
+_ID_COPIES = 3  # `generate` keeps the token ids, a mask and the positions
+_SCORE_COPIES = 2  # and the last logits in fp32, before and after its processors
+_PROCESSING_COPIES = 4  # alive while two processors run, as for a minimum length or for sampling
+
+
+class _CriticalPass(NamedTuple):
+    """One of the passes in which the peak can lie."""
+
+    phase: str
+    config: PassConfig
+    profile: Profile
+    beside: Span  # what `generate` holds meanwhile
+    after: Span  # and takes, once it has the logits
+
+
+def _critical_passes(shape: Shape, workload: Workload, kind: DeviceKind, placement: Placement) -> list[_CriticalPass]:
+    seq, batch = workload.seq, placement.batch
+    whole = base_pass(shape, workload, kind, batch, seq)._replace(tp=placement.tp)
+    if workload.task != "generate":
+        return [
+            _CriticalPass(
+                "forward", whole, profile_of(shape, whole), change("activations", batch * seq * _ID_BYTES), Span()
+            )
+        ]
+    chunk = min(placement.prefill_chunk or seq, seq)
+    full, rest = divmod(seq, chunk)
+    # Each pass as (tokens, past, tokens of the pass before). The last new token is never fed back.
+    prefill = [(chunk, (full - 1) * chunk, chunk * (full > 1)), *[(rest, full * chunk, chunk)] * (rest > 0)]
+    decode = [(1, seq, rest or chunk), (1, seq + workload.new_tokens - 2, 1)][: max(workload.new_tokens - 1, 0)]
+    scores = batch * shape.vocab * _SCORE_BYTES
+    processing = _PROCESSING_COPIES * scores + shape.vocab * (_ID_BYTES + 1)  # with a mask over the token ids
+    critical_passes = []
+    for phase, passes in (("prefill", prefill), ("decode", decode)):
+        for tokens, past, previous in passes:
+            config = whole._replace(cached=True, tokens=tokens, past=past, previous_tokens=previous)
+            held = _SCORE_COPIES * scores * (phase == "decode")
+            beside = change("activations", _ID_COPIES * batch * max(seq, past + 1) * _ID_BYTES).then(
+                change("logits", held)
+            )
+            critical_passes.append(
+                _CriticalPass(
+                    phase, config, profile_of(shape, config), beside, change("logits", processing - held // 2)
+                )
+            )
+    return critical_passes
+
+
+def _layer_cache(attention: Attention, config: PassConfig, positions: int) -> int:
+    return config.batch * positions * sum(cached_bytes(attention, config)) * config.cached
+
+
+def _attentions(shape: Shape) -> Iterator[tuple[Attention, int]]:
+    return ((block.attention, count) for block, count in Counter(shape.blocks).items())
+
+
+def kv_cache_bytes(shape: Shape, workload: Workload, batch: int) -> int:
+    """Of the whole model, with the prompt and all new tokens in it. A sliding layer counts its window."""
+    config = base_pass(shape, workload, "gpu", batch, 1)._replace(cached=workload.task == "generate")
+    length = workload.seq + workload.new_tokens
+    return sum(n * _layer_cache(spec, config, min(length, spec.window or length)) for spec, n in _attentions(shape))
+
+
+def _weight_bytes(profile: Profile) -> int:
+    blocks = sum(segment.weight_bytes * count for segment, count in Counter(profile.blocks).items())
+    return profile.embedding.weight_bytes + blocks + profile.head.weight_bytes - _tied_bytes(profile)
+
+
+def _tied_bytes(profile: Profile) -> int:
+    return sum(weight.stored_bytes for weight in profile.head.weights if weight.tied)
+
+
+def _start(shape: Shape, critical: _CriticalPass) -> Span:
+    cache = sum(
+        n * _layer_cache(spec, critical.config, critical.config.held(spec.window)) for spec, n in _attentions(shape)
+    )
+    return change("weights", _weight_bytes(critical.profile) + shape.buffer_bytes).then(
+        change("cache", cache), critical.beside
+    )
+
+
+def _spans(critical: _CriticalPass) -> list[tuple[Span, int]]:
+    profile = critical.profile
+    blocks = [(segment.forward, len(list(run))) for segment, run in groupby(profile.blocks)]
+    ends = (profile.embedding.forward, profile.context.forward, profile.head.forward.then(critical.after))
+    return [(ends[0], 1), (ends[1], 1), *blocks, (ends[2], 1)]
+
+
+def resident_memory(shape: Shape, workload: Workload, placement: Placement, device: Device) -> DeviceMemory:
+    """With the whole model, or one tensor-parallel slice of it, on `device`."""
+    peaks: dict[str, Bytes] = {}
+    critical_passes = _critical_passes(shape, workload, device.kind, placement)
+    for critical in critical_passes:
+        peak = _start(shape, critical).then(chain(_spans(critical))).peak
+        peaks[critical.phase] = max(peak, peaks.get(critical.phase, peak), key=sum)
+    phase = max(peaks, key=lambda name: sum(peaks[name]))
+    return DeviceMemory(
+        name=device.name,
+        blocks=len(shape.blocks),
+        peak_bytes=sum(peaks[phase]),
+        parts=named(peaks[phase]),
+        state={"weights": _weight_bytes(critical_passes[0].profile), "gradients": 0, "optimizer": 0},
+        reserve_bytes=device.reserve_bytes,
+        capacity_bytes=device.capacity_bytes,
+        peak_phase=phase,
+        phases={name: sum(peak) for name, peak in peaks.items()},
+        ranks=placement.tp,
+    )
+
+
+def resident_timeline(shape: Shape, workload: Workload, placement: Placement, kind: DeviceKind) -> list[Moment]:
+    """The last pass of the prefill, then the first and last of decoding, segment by segment."""
+    moments = []
+    for critical in _critical_passes(shape, workload, kind, placement):
+        live = _start(shape, critical).net
+        moments.append(Moment(phase=critical.phase, parts=named(live)))
+        for span, count in _spans(critical):
+            for _ in range(count):
+                moments += [Moment(phase=critical.phase, parts=named(plus(live, point))) for point in span]
+                live = plus(live, span.net)
+    return moments
+
+
+def pieces(shape: Shape, workload: Workload, kind: DeviceKind, *, batch: int, prefill_chunk: int) -> tuple[Piece, ...]:
+    """What a placement moves about. Each figure is the most over all passes."""
+    critical_passes = _critical_passes(
+        shape, workload, kind, Placement(device_map={}, batch=batch, prefill_chunk=prefill_chunk)
+    )
+    working = [max(figures) for figures in zip(*map(_working_bytes, critical_passes), strict=True)]
+    caches = {
+        block: max(
+            _layer_cache(block.attention, critical.config, critical.config.visible(block.attention.window))
+            for critical in critical_passes
+        )
+        for block in set(shape.blocks)
+    }
+    profile, names = critical_passes[0].profile, shape.modules
+    weights = {segment: segment.weight_bytes for segment in set(profile.blocks)}
+    blocks = (
+        Piece(
+            role="block",
+            modules=(f"{names.blocks}.{index}",),
+            weight_bytes=weights[segment],
+            cache_bytes=caches[block],
+            working_bytes=working[index + 1],
+        )
+        for index, (block, segment) in enumerate(zip(shape.blocks, profile.blocks, strict=True))
+    )
+    first_bytes, last_bytes = profile.embedding.weight_bytes + shape.buffer_bytes, profile.head.weight_bytes
+    return (
+        Piece(role="embedding", modules=names.before, weight_bytes=first_bytes, working_bytes=working[0]),
+        *blocks,
+        Piece(
+            role="head",
+            modules=names.after,
+            weight_bytes=last_bytes,
+            tied_bytes=_tied_bytes(profile),
+            working_bytes=working[-1],
+        ),
+    )
+
+
+def _working_bytes(critical: _CriticalPass) -> list[int]:
+    """For the embedding, each block and the head: what is alive beside weights and the caches at their fullest."""
+    profile = critical.profile
+    opening = critical.beside.then(profile.embedding.forward, profile.context.forward)
+    live, found = sum(opening.net), [sum(opening.peak)]
+    changes: dict[Segment, tuple[int, int]] = {}
+    for segment in profile.blocks:
+        if segment not in changes:
+            peak, net = segment.forward
+            changes[segment] = sum(peak) - max(min(peak[_CACHE], net[_CACHE]), 0), sum(net) - net[_CACHE]
+        found.append(live + changes[segment][0])
+        live += changes[segment][1]
+    return [*found, live + sum(profile.head.forward.then(critical.after).peak)]

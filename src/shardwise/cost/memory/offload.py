@@ -1,0 +1,179 @@
+"""What a device map asks of each device, and what it moves in every pass. The runtime follows the same rules.
+
+- Arithmetic runs on the GPUs if there are any. A piece that lies elsewhere is *streamed*: it runs on the main device,
+  which also keeps its cache.
+- Streamed pieces pass through one staging buffer on the main device. Those that lie on disk pass through one in RAM.
+- An embedding is never staged: only the rows that a pass needs are read.
+- A tied matrix counts once where embedding and head share a place, and twice where they do not.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from shardwise.cost.segments import Piece
+from shardwise.spec.errors import InputError, shown
+from shardwise.spec.hardware import Cluster, Device
+from shardwise.spec.layout import Place
+from shardwise.spec.prediction import PARTS, DeviceMemory
+from shardwise.spec.units import MiB
+
+# Bytes as stored, on their way from a file into staging: the windows that `inference.offload.files` casts through.
+READ_WINDOW_BYTES = 8 * MiB
+
+
+class Streamed(NamedTuple):
+    """Bytes moved by one pass over the model, in the dtype that it runs in."""
+
+    from_disk: int  # disk to RAM
+    to_gpu: int  # RAM to the main GPU, what came from disk included
+
+
+class Staging(NamedTuple):
+    """A buffer that streamed pieces pass through."""
+
+    buffers: int  # blocks that it holds: with two, the next one arrives while this one runs
+    whole_head: bool  # otherwise a streamed head passes in slices of its rows
+
+    def size_bytes(self, block_bytes: int, head_bytes: int) -> int:
+        return max(self.buffers * block_bytes, head_bytes * self.whole_head)
+
+
+STAGINGS = (Staging(2, True), Staging(1, True), Staging(2, False), Staging(1, False))  # the best first
+
+
+def place_of(name: str, device_map: Mapping[str, Place]) -> Place:
+    """Where a module or tensor lies: the entry of its nearest ancestor."""
+    key = name
+    while key and key not in device_map:
+        key = key.rpartition(".")[0]
+    if key not in device_map:
+        raise InputError(f"the device map has no place for {shown(name)}", "make the plan again for this model")
+    return device_map[key]
+
+
+def places_of(pieces: Sequence[Piece], device_map: Mapping[str, Place]) -> list[Place]:
+    return [place_of(piece.modules[-1 if piece.role == "head" else 0], device_map) for piece in pieces]
+
+
+def device_at(place: Place, cluster: Cluster) -> Device | None:
+    if isinstance(place, int):
+        return next(islice(cluster.devices("gpu"), place, None), None) if place >= 0 else None
+    return next(cluster.devices(place), None)
+
+
+def room_bytes(device: Device) -> int:
+    return device.capacity_bytes - device.reserve_bytes
+
+
+def main_place(device_map: Mapping[str, Place], cluster: Cluster) -> Place:
+    """Where streamed pieces run: the first GPU in use, as under accelerate, or else the roomiest."""
+    if cluster.compute_kind == "cpu":
+        return "cpu"
+    if used := [place for place in device_map.values() if isinstance(place, int)]:
+        return min(used)
+    groups = [group for group in cluster.groups if group.device.kind == "gpu"]
+    roomiest = max(range(len(groups)), key=lambda index: room_bytes(groups[index].device))
+    return sum(group.count for group in groups[:roomiest])
+
+
+def is_streamed(place: Place, cluster: Cluster) -> bool:
+    return place == "disk" or (place == "cpu" and cluster.compute_kind == "gpu")
+
+
+def offloads(device_map: Mapping[str, Place], cluster: Cluster) -> bool:
+    return any(is_streamed(place, cluster) for place in set(device_map.values()))
+
+
+def streamed_bytes(pieces: Sequence[Piece], device_map: Mapping[str, Place], cluster: Cluster) -> Streamed:
+    from_disk = elsewhere = 0
+    for piece, place in zip(pieces, places_of(pieces, device_map), strict=True):
+        if piece.role != "embedding" and not isinstance(place, int):
+            elsewhere += piece.weight_bytes
+            from_disk += piece.weight_bytes * (place == "disk")
+    return Streamed(from_disk, elsewhere if cluster.compute_kind == "gpu" else 0)
+
+
+def window_bytes(block_bytes: int, head_bytes: int) -> int:
+    return min(READ_WINDOW_BYTES, max(block_bytes, head_bytes))
+
+
+def device_places(device_map: Mapping[str, Place], cluster: Cluster) -> tuple[Place, ...]:
+    """The places that a map uses, in the order of `device_memories`."""
+    used = set(device_map.values())
+    if offloads(device_map, cluster):
+        used.add(main_place(device_map, cluster))
+    if "disk" in used and cluster.count("cpu"):
+        used.add("cpu")
+    lower: tuple[Place, ...] = ("cpu", "disk")
+    return (*sorted(place for place in used if isinstance(place, int)), *(place for place in lower if place in used))
+
+
+def device_memories(
+    pieces: Sequence[Piece], device_map: Mapping[str, Place], cluster: Cluster
+) -> tuple[DeviceMemory, ...]:
+    """One record for each of `device_places`. Staging counts among the temporaries."""
+    ledger = _PlacedPieces(pieces, device_map, cluster)
+    return tuple(ledger.memory(place) for place in device_places(device_map, cluster))
+
+
+def staging_bytes(pieces: Sequence[Piece], device_map: Mapping[str, Place], cluster: Cluster, place: Place) -> int:
+    """The size of the staging buffer on the main GPU, or in RAM."""
+    ledger = _PlacedPieces(pieces, device_map, cluster)
+    return ledger.staging(place, sum(ledger.parts(place).values()))[0]
+
+
+class _PlacedPieces:
+    def __init__(self, pieces: Sequence[Piece], device_map: Mapping[str, Place], cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.main = main_place(device_map, cluster)
+        self.held: dict[Place, list[Piece]] = {}
+        for piece, place in zip(pieces, places_of(pieces, device_map), strict=True):
+            self.held.setdefault(place, []).append(piece)
+        self.streamed = [piece for place in self.held if is_streamed(place, cluster) for piece in self.held[place]]
+
+    def parts(self, place: Place) -> dict[str, int]:
+        """All that is alive at the peak, but staging."""
+        held = self.held.get(place, [])
+        running = ([] if is_streamed(place, self.cluster) else held) + (self.streamed if place == self.main else [])
+        shared = any(piece.role == "embedding" for piece in held)
+        parts: dict[str, int] = dict.fromkeys(PARTS, 0)
+        parts["weights"] = sum(piece.weight_bytes - piece.tied_bytes * shared for piece in held)
+        parts["cache"] = sum(piece.cache_bytes for piece in running)
+        if running:
+            busiest = max(running, key=lambda piece: piece.working_bytes)
+            parts["logits" if busiest.role == "head" else "activations"] = busiest.working_bytes
+        return parts
+
+    def staging(self, place: Place, other_bytes: int) -> tuple[int, int]:
+        """The best buffer that fits beside `other_bytes`, and the read window."""
+        passing = self.held.get("disk", []) if place == "cpu" else self.streamed if place == self.main else []
+        block, head = (
+            max((piece.weight_bytes for piece in passing if piece.role == role), default=0)
+            for role in ("block", "head")
+        )
+        window = window_bytes(block, head) if place == "cpu" else 0
+        device = device_at(place, self.cluster)
+        sizes = [staging.size_bytes(block, head) for staging in STAGINGS]
+        fitting = (size for size in sizes if device is None or other_bytes + window + size <= room_bytes(device))
+        return next(fitting, sizes[-1]), window
+
+    def memory(self, place: Place) -> DeviceMemory:
+        device = device_at(place, self.cluster)
+        if device is None:
+            raise InputError(
+                f"the device map uses {f'GPU {place}' if isinstance(place, int) else place}, which is not listed",
+                "add it to --on, or make the plan again",
+            )
+        parts = self.parts(place)
+        parts["temporaries"] = sum(self.staging(place, sum(parts.values())))
+        numbered = isinstance(place, int) and self.cluster.count("gpu") > 1
+        return DeviceMemory(
+            name=f"{device.name} #{place}" if numbered else device.name,
+            blocks=sum(piece.role == "block" for piece in self.held.get(place, [])),
+            peak_bytes=sum(parts.values()),
+            parts=parts,
+            state={"weights": parts["weights"], "gradients": 0, "optimizer": 0},
+            reserve_bytes=device.reserve_bytes,
+            capacity_bytes=device.capacity_bytes,
+        )

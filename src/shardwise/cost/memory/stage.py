@@ -1,0 +1,166 @@
+"""Memory through one micro-batch's forward and backward pass on one pipeline stage."""
+
+from itertools import groupby
+from typing import NamedTuple
+
+from shardwise.cost.memory.model_state import ModelStateBytes, model_state, sharding_of
+from shardwise.cost.segments import Profile, Segment
+from shardwise.cost.spans import INDEX, Repeats, Span, change, spike
+from shardwise.spec.layout import Layout
+from shardwise.spec.workload import Workload
+
+_GRADIENTS = INDEX["gradients"]
+
+
+class SegmentRun(NamedTuple):
+    """So many equal segments in a row."""
+
+    segment: Segment
+    repeats: int
+    model_state: ModelStateBytes
+
+
+class StageMemory:
+    def __init__(self, profile: Profile, workload: Workload, layout: Layout, index: int, blocks: range) -> None:
+        self.profile, self.workload, self.layout = profile, workload, layout
+        self.sharding = sharding_of(workload, layout)
+        self.is_first, self.is_last = index == 0, index == layout.pp * layout.virtual_stages - 1
+        runs = groupby(profile.blocks[blocks.start : blocks.stop])
+        self.blocks = [self._run_of(segment, len(list(run))) for segment, run in runs]
+        self.before = [self._run_of(profile.embedding)] * self.is_first
+        self.after = [self._run_of(profile.head)] * self.is_last
+        self.runs = [*self.before, *self.blocks, *self.after]
+
+    def _run_of(self, segment: Segment, repeats: int = 1) -> SegmentRun:
+        return SegmentRun(segment, repeats, model_state(segment, self.workload, self.sharding))
+
+    def total(self, figure: str) -> int:
+        return sum(run.repeats * int(getattr(run.model_state, figure)) for run in self.runs)
+
+    @property
+    def _received_bytes(self) -> int:
+        return 0 if self.is_first else self.profile.embedding.output_bytes
+
+    @property
+    def _unsaved_input_bytes(self) -> int:
+        """The stage holds its input for backward, even where its first block would let go of it."""
+        return 0 if self.runs and self.runs[0].segment.keeps_input else self._received_bytes
+
+    def forward(self, *, gathered: bool = False) -> Repeats:
+        """`gathered`: the stage's last pass was a forward one, so FSDP2 still has the weights that it keeps."""
+        spans = [(change("activations", self._received_bytes + self._unsaved_input_bytes), 1)]
+        spans += [(run.segment.forward, 1) for run in self.before]
+        spans.append((self.profile.context.forward, 1))
+        if self.sharding.weights == 1:
+            spans += [(run.segment.forward, run.repeats) for run in (*self.blocks, *self.after)]
+        else:
+            spans = self._gathering_forward(spans, gathered)
+        spans.append((self.profile.context.released, 1))
+        return spans + [(run.segment.released, run.repeats) for run in self.runs]
+
+    def backward(self, *, fresh: bool, gathered: bool = True) -> Repeats:
+        """`fresh`: no gradients exist yet."""
+        sent = 0 if self.is_last else self.profile.embedding.output_bytes
+        spans = [(change("temporaries", 2 * sent), 1)]  # the caller holds the gradient that it received to the end
+        if self.sharding.weights == 1:
+            spans += self._plain_backward((*self.blocks, *self.after), fresh)
+            spans += [(self.profile.context.backward, 1), *self._plain_backward(tuple(self.before), fresh)]
+        else:
+            spans += self._gathering_backward(fresh, gathered)
+        spans.append((change("temporaries", -sent - self._received_bytes), 1))
+        return [*spans, (change("activations", -sent - self._unsaved_input_bytes), 1)]
+
+    @staticmethod
+    def _plain_backward(runs: tuple[SegmentRun, ...], fresh: bool) -> Repeats:
+        return [(run.segment.backward if fresh else run.segment.accumulating, run.repeats) for run in reversed(runs)]
+
+    # FSDP2. Each block is a group, and the rest of the stage is the root group. Weights are gathered into one buffer
+    # and copied out of it, and gradients are copied into one buffer to be summed. A buffer lives until the next
+    # group's exists, so that communication overlaps computation.
+
+    @property
+    def _root(self) -> ModelStateBytes:
+        ends = [run.model_state for run in (*self.before, *self.after)]
+        return ModelStateBytes(
+            gradients=sum(end.gradients for end in ends),
+            gathered=sum(end.gathered for end in ends),
+            reduced=sum(end.reduced for end in ends),
+            trained=tuple(part for end in ends for part in end.trained),
+        )
+
+    @property
+    def _reshards(self) -> bool:
+        return self.layout.shard == "full"
+
+    def _gathering_forward(self, opening: Repeats, gathered: bool) -> Repeats:
+        buffer = 0 if gathered else self._root.gathered
+        spans = [(_temporary(2 * buffer), 1), *opening]
+        for run in self.blocks:
+            size = 0 if gathered and not self._reshards else run.model_state.gathered
+            body = _temporary(size).then(run.segment.forward, _temporary(-size * self._reshards))
+            spans.append((self._gather(size).then(_temporary(-buffer), body), 1))
+            spans.append((self._gather(size).then(_temporary(-size), body), run.repeats - 1))
+            buffer = size
+        return [*spans, *((run.segment.forward, 1) for run in self.after), (_temporary(-buffer), 1)]
+
+    def _gathering_backward(self, fresh: bool, gathered: bool) -> Repeats:
+        fetched = [run.model_state.gathered * (self._reshards or not gathered) for run in self.blocks]
+        if gathered:
+            spans = [(self._gather(fetched[-1] if fetched else 0), 1)]
+        else:  # the backward pass before has also cleared the order by which FSDP2 prefetches
+            spans = [(self._gather_now(self._root.gathered), 1)]
+        spans += [(run.segment.backward, 1) for run in self.after]
+        buffer = 0
+        for index, run in reversed(list(enumerate(self.blocks))):
+            size, following = fetched[index], fetched[index - 1] if index else 0
+            plan = [(size, 1), (size, run.repeats - 2), (following, 1)] if run.repeats > 1 else [(following, 1)]
+            for prefetched, count in plan:
+                arrive = (
+                    spike("temporaries", size).then(self._gather(prefetched)) if gathered else self._gather_now(size)
+                )
+                made = run.segment.backward.net[_GRADIENTS]
+                spans.append(
+                    (arrive.then(run.segment.backward, self._reduce(run.model_state, made, buffer, fresh)), count)
+                )
+                buffer = run.model_state.reduced or buffer
+        spans += [(self.profile.context.backward, 1), *((run.segment.backward, 1) for run in self.before)]
+        made = sum(run.segment.backward.net[_GRADIENTS] for run in (*self.before, *self.after))
+        return [
+            *spans,
+            (self._reduce(self._root, made, buffer, fresh, self._last_gradient_bytes(made)), 1),
+            (_temporary(-(self._root.reduced or buffer)), 1),
+        ]
+
+    def _gather(self, size_bytes: int) -> Span:
+        """fp32 shards are cast before they are sent, and gloo gathers into a buffer of its own first."""
+        casts = self.workload.autocast or self.workload.master_weights
+        meanwhile = casts * size_bytes // self.layout.dp + (0 if self.profile.cuda else size_bytes)
+        return _temporary(size_bytes).then(spike("temporaries", meanwhile))
+
+    def _gather_now(self, size_bytes: int) -> Span:
+        return self._gather(size_bytes).then(spike("temporaries", size_bytes))
+
+    def _last_gradient_bytes(self, made_bytes: int) -> int:
+        """FSDP2 holds a group's last gradient until the sum is made. In a block that is a vector; here, a table."""
+        trained = self._root.trained
+        return made_bytes * trained[-1].elements // sum(part.elements for part in trained) if trained else 0
+
+    def _reduce(
+        self, group: ModelStateBytes, made_bytes: int, older_buffer: int, fresh: bool, held_bytes: int = 0
+    ) -> Span:
+        """Drop a group's gathered weights, and turn its whole gradients into this rank's share."""
+        dropped = _temporary(-group.gathered)
+        if not group.reduced:
+            return dropped
+        return dropped.then(
+            _temporary(-older_buffer),
+            _temporary(group.reduced),
+            change("gradients", held_bytes - made_bytes),
+            change("gradients", group.gradients),
+            spike("temporaries", 0 if self.profile.cuda else group.reduced),  # gloo all-reduces a copy
+            change("gradients", -held_bytes - (0 if fresh else group.gradients)),
+        )
+
+
+def _temporary(size_bytes: int) -> Span:
+    return change("temporaries", size_bytes)

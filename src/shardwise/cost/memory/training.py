@@ -1,0 +1,152 @@
+"""Memory on one rank through a whole optimizer step, from the second step on, when the optimizer has its state."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shardwise.cost.memory.optimizer import step_bytes
+from shardwise.cost.memory.stage import StageMemory
+from shardwise.cost.segments import Profile
+from shardwise.cost.spans import ZERO, Bytes, Repeats, Span, chain, change, named, plus, spike
+from shardwise.spec.hardware import Device, DeviceKind
+from shardwise.spec.layout import Layout
+from shardwise.spec.prediction import DeviceMemory, Moment
+from shardwise.spec.schedule import Pipeline, actions, in_flight
+from shardwise.spec.workload import Workload
+
+_TOKEN_ID_BYTES = 8
+_ROUNDS_TO_SETTLE = 3  # an interleaved schedule repeats itself after this many groups of micro-batches
+
+
+class _Passes(NamedTuple):
+    """So many passes in a row through one of a rank's stages."""
+
+    phase: str
+    stage: StageMemory
+    repeats: int
+    fresh: bool = False
+    gathered: bool = False  # the stage's pass before was a forward one
+
+    def spans(self) -> Repeats:
+        if self.phase == "forward":
+            return self.stage.forward(gathered=self.gathered)
+        return self.stage.backward(fresh=self.fresh, gathered=self.gathered)
+
+
+class RankMemory:
+    """One pipeline rank, with its one or more stages."""
+
+    def __init__(self, stages: Sequence[StageMemory], rank: int, kind: DeviceKind) -> None:
+        self.stages, self.rank, self.kind = stages, rank, kind
+        self.workload, self.layout = stages[0].workload, stages[0].layout
+        self.state = {
+            part: sum(stage.total(part) for stage in stages) for part in ("weights", "gradients", "optimizer")
+        }
+        # Megatron-LM's gradient buffers never go away.
+        self.keeps_gradients = self.workload.kernels == "fused" and stages[0].sharding.weights == 1
+
+    @classmethod
+    def of(cls, profile: Profile, workload: Workload, layout: Layout, kind: DeviceKind, rank: int) -> "RankMemory":
+        blocks = layout.stage_blocks(len(profile.blocks))
+        indices = range(rank, len(blocks), layout.pp)
+        return cls([StageMemory(profile, workload, layout, index, blocks[index]) for index in indices], rank, kind)
+
+    def resting(self, *, gradients: bool) -> Span:
+        return change("weights", self.state["weights"] + self.stages[0].profile.buffer_bytes).then(
+            change("optimizer", self.state["optimizer"]),
+            change("gradients", self.state["gradients"] * (gradients or self.keeps_gradients)),
+            change("activations", self.layout.batch * self.workload.seq * _TOKEN_ID_BYTES),
+        )
+
+    def update(self) -> Span:
+        trained = [part for stage in self.stages for run in stage.runs for part in run.model_state.trained]
+        all_bytes = sum(stage.total("updated_bytes") for stage in self.stages)
+        return spike("temporaries", step_bytes(self.workload, self.kind, trained, all_bytes))
+
+    def schedule_passes(self) -> list[_Passes]:
+        """Enough of the schedule to hold its peak."""
+        if self.stages[0].sharding.weights == 1:
+            return self._schedule()
+        schedule_passes, latest = [], dict.fromkeys(self.stages, "backward")
+        for passes in self._schedule():
+            schedule_passes.append(passes._replace(repeats=1, gathered=latest[passes.stage] == "forward"))
+            schedule_passes += [passes._replace(repeats=passes.repeats - 1, gathered=True)] * (passes.repeats > 1)
+            latest[passes.stage] = passes.phase
+        return schedule_passes
+
+    def _schedule(self) -> list[_Passes]:
+        layout, fresh = self.layout, not self.keeps_gradients
+        pipeline = Pipeline(
+            layout.schedule if layout.pp > 1 else "1f1b", layout.pp, len(self.stages), layout.grad_accum
+        )
+        if layout.virtual_stages == 1 or len(self.stages) == 1:
+            ahead = in_flight(pipeline._replace(virtual_stages=layout.virtual_stages), self.rank)
+            ahead, stage = -(-ahead // layout.virtual_stages), self.stages[0]
+            schedule_passes = [_Passes("forward", stage, ahead), _Passes("backward", stage, 1, fresh)]
+            schedule_passes += [_Passes("forward", stage, 1)] * (layout.grad_accum > ahead)
+            return schedule_passes + [_Passes("backward", stage, 1)] * (layout.grad_accum > 1)
+        if layout.schedule != "gpipe" and layout.grad_accum > 2 * _ROUNDS_TO_SETTLE * layout.pp:
+            pipeline = pipeline._replace(
+                micro_batches=_ROUNDS_TO_SETTLE * layout.pp + (layout.grad_accum % layout.pp > 0)
+            )
+        return [
+            _Passes(action.kind, self.stages[action.stage // layout.pp], 1, fresh and action.micro_batch == 0)
+            for action in actions(pipeline, self.rank)
+        ]
+
+    def peaks(self) -> dict[str, Bytes]:
+        """What is alive at the highest point of each phase."""
+        live, peaks = self.resting(gradients=False).net, {"forward": ZERO, "backward": ZERO}
+        spans: dict[tuple[str, StageMemory, bool, bool], Span] = {}
+        for passes in self.schedule_passes():
+            phase, repeats = passes.phase, passes.repeats
+            key = (phase, passes.stage, passes.fresh and phase == "backward", passes.gathered)
+            if key not in spans:
+                spans[key] = chain(passes.spans())
+            span = spans[key].repeated(repeats) if repeats > 1 else spans[key]
+            if sum(live) + sum(span.peak) > sum(peaks[phase]):
+                peaks[phase] = plus(live, span.peak)
+            live = plus(live, span.net)
+        return peaks | {"optimizer": self.resting(gradients=True).then(self.update()).peak}
+
+    def peak(self) -> Bytes:
+        return max(self.peaks().values(), key=sum)
+
+    def timeline(self) -> list[Moment]:
+        """The highest and the last point of every segment's turn."""
+        live = self.resting(gradients=False).net
+        moments = [Moment(phase="forward", parts=named(live))]
+        for passes in self.schedule_passes():
+            for span, count in passes.spans() * passes.repeats:
+                for _ in range(count if span != Span() else 0):
+                    moments += [Moment(phase=passes.phase, parts=named(plus(live, point))) for point in span]
+                    live = plus(live, span.net)
+        last = self.resting(gradients=True)
+        points = (last.net, last.then(self.update()).peak, last.net, self.resting(gradients=False).net)
+        return moments + [Moment(phase="optimizer", parts=named(point)) for point in points]
+
+    def memory(self, device: Device) -> DeviceMemory:
+        peaks = self.peaks()
+        phase = max(peaks, key=lambda name: sum(peaks[name]))
+        return DeviceMemory(
+            name=device.name,
+            blocks=sum(run.repeats for stage in self.stages for run in stage.blocks),
+            peak_bytes=sum(peaks[phase]),
+            parts=named(peaks[phase]),
+            state=self.state,
+            reserve_bytes=device.reserve_bytes,
+            capacity_bytes=device.capacity_bytes,
+            peak_phase=phase,
+            phases={name: sum(peak) for name, peak in peaks.items()},
+            ranks=self.layout.dp * self.layout.tp,
+        )
+
+
+def rank_memory(profile: Profile, workload: Workload, layout: Layout, kind: DeviceKind, rank: int) -> Span:
+    return Span(RankMemory.of(profile, workload, layout, kind, rank).peak())
+
+
+def stage_peak(
+    profile: Profile, workload: Workload, layout: Layout, kind: DeviceKind, stage: int, blocks: range
+) -> int:
+    """The peak of a rank that held only this stage. With several stages a rank, this stage's part of it."""
+    return sum(RankMemory([StageMemory(profile, workload, layout, stage, blocks)], stage % layout.pp, kind).peak())

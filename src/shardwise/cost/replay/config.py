@@ -1,0 +1,105 @@
+"""What one replay is of, and the weights that it meets on the way."""
+
+from typing import NamedTuple
+
+from shardwise.cost.replay.autograd.ops import Ops
+from shardwise.cost.replay.autograd.tape import FP32, Node, Tensor
+from shardwise.cost.segments import Weight
+from shardwise.spec.shape import Linear, Quantization
+from shardwise.spec.workload import AttentionImpl, Lora
+
+
+class PassConfig(NamedTuple):
+    """One pass of one micro-batch through one tensor-parallel rank."""
+
+    batch: int
+    tokens: int
+    cuda: bool
+    itemsize: int  # bytes an element, of the weights as the layers see them
+    autocast: bool = False
+    training: bool = False
+    attention: AttentionImpl = "sdpa"
+    fused: bool = False  # fused kernels, as Megatron-LM has them
+    lora: Lora | None = None
+    adapter_itemsize: int = FP32
+    quantization: Quantization | None = None
+    tp: int = 1
+    sequence_parallel: bool = False
+    # Training
+    recompute_attention: bool = False
+    chunked_loss: bool = False
+    deferred_loss: bool = False  # the chunked loss makes its gradients in backward
+    pipelined: bool = False
+    fp32_gradients: bool = False
+    # Generation
+    cached: bool = False
+    past: int = 0  # positions in the cache
+    previous_tokens: int = 0  # how many of them the pass before this one added
+
+    @property
+    def rows(self) -> int:
+        return self.batch * self.tokens
+
+    @property
+    def residual_rows(self) -> int:
+        return self.batch * share(self.tokens, self.tp) if self.sequence_parallel else self.rows
+
+    @property
+    def compute_itemsize(self) -> int:
+        return 2 if self.autocast else self.itemsize
+
+    def visible(self, window: int | None) -> int:
+        """Keys that this pass attends to, which is also how many the cache holds after it."""
+        return self.tokens + (min(self.past, window - 1) if window else self.past)
+
+    def held(self, window: int | None) -> int:
+        """Positions that the cache holds before this pass. A sliding cache is a view that keeps its whole storage."""
+        older = self.past - self.previous_tokens
+        return self.previous_tokens + (min(older, window - 1) if window else older)
+
+
+def share(size: int, ranks: int) -> int:
+    """The largest rank's share."""
+    return -(-size // ranks)
+
+
+def is_quantized(linear: Linear, quantization: Quantization | None) -> bool:
+    if quantization is None:
+        return False
+    if linear.copies > 1:
+        return quantization.covers != "linears"
+    return linear.module and quantization.covers != "experts"
+
+
+class Replay(Ops):
+    def __init__(self, config: PassConfig) -> None:
+        super().__init__(cuda=config.cuda, recording=config.training, autocast=config.autocast)
+        self.config = config
+        self.fp32_gradients = config.fp32_gradients
+        self.weights: list[Weight] = []
+
+    def rate(self, dropout: float) -> float:
+        return dropout if self.config.training else 0.0
+
+    def parameter(self, rows: int, columns: int = 1, *, itemsize: int = 0, adapter: bool = False) -> Tensor:
+        itemsize, trainable = itemsize or self.config.itemsize, adapter or self.config.lora is None
+        made = Tensor(None, rows * columns, itemsize)
+        if trainable:
+            made.node = Node(made.count, itemsize, None, ())
+        self.weights.append(Weight(made.count, rows, made.size_bytes, trainable, itemsize))
+        return made
+
+    def packed(self, copies: int, outputs: int, inputs: int, quantization: Quantization) -> None:
+        """A quantized matrix, which is never trained."""
+        count = copies * outputs * inputs
+        scales = copies * (outputs * quantization.row_bytes + inputs * quantization.column_bytes)
+        size_bytes = int(count * (quantization.bits + quantization.overhead_bits) / 8) + scales
+        self.weights.append(Weight(count, count, size_bytes, False, self.config.itemsize))
+
+    def sides(self, linear: Linear) -> tuple[int, int]:
+        """This rank's inputs and outputs."""
+        tp = self.config.tp
+        return (
+            share(linear.inputs, tp) if linear.split == "rows" else linear.inputs,
+            share(linear.outputs, tp) if linear.split == "columns" else linear.outputs,
+        )

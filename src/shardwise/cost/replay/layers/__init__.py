@@ -1,0 +1,1 @@
+"""Each module replays one kind of layer."""

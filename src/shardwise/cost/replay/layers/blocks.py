@@ -1,0 +1,66 @@
+"""One block: its two halves, and how norms and the residual stream join them."""
+
+from collections.abc import Callable
+
+from shardwise.cost.replay.autograd.tape import Tensor
+from shardwise.cost.replay.config import Replay
+from shardwise.cost.replay.layers.attention import attention
+from shardwise.cost.replay.layers.experts import experts
+from shardwise.cost.replay.layers.mlp import mlp
+from shardwise.cost.replay.layers.norms import norm
+from shardwise.cost.replay.layers.positions import Positions
+from shardwise.spec.shape import Block, Experts
+
+
+def block(run: Replay, x: Tensor, spec: Block, positions: Positions, returned: list[Tensor]) -> Tensor:
+    """`returned` takes what the family's code hands back beside the output."""
+    first = len(run.weights)
+    out = _wired(run, x, spec, positions, returned)
+    if spec.norms[0].kind != "layer" and spec.wiring != "post":
+        run.weights.append(run.weights.pop(first))  # an optimizer meets these families' matrices first
+    return out
+
+
+def _wired(run: Replay, x: Tensor, spec: Block, positions: Positions, returned: list[Tensor]) -> Tensor:
+    norms = iter(spec.norms)
+    named: list[Tensor | None] = []  # alive until the block returns
+
+    def attend(hidden: Tensor) -> Tensor:
+        out, weights = attention(run, hidden, spec.attention, positions)
+        named.append(weights)
+        if weights and spec.keeps in ("weights", "everything"):
+            returned.append(weights)
+        return out
+
+    def feed(hidden: Tensor) -> Tensor:
+        return experts(run, hidden, spec.mlp) if isinstance(spec.mlp, Experts) else mlp(run, hidden, spec.mlp)
+
+    def half(residual: Tensor, layer: Callable[[Tensor], Tensor]) -> Tensor:
+        normed = norm(run, residual, next(norms)) if spec.wiring in ("pre", "sandwich") else residual
+        out = layer(normed)
+        if spec.keeps == "nothing":
+            del normed
+        if spec.wiring in ("post", "sandwich"):
+            out = norm(run, out, next(norms))
+        if spec.keeps in ("outputs", "everything"):
+            out = _dropped(run, out, spec)
+            named.append(out)
+            return run.add(residual, out)
+        out = _dropped(run, out, spec)
+        out = run.add(residual, out)
+        return norm(run, out, next(norms)) if spec.wiring == "after-sum" else out
+
+    if spec.wiring != "parallel":
+        return half(half(x, attend), feed)
+    first = norm(run, x, next(norms))
+    attended = _dropped(run, attend(first), spec)
+    if spec.keeps == "everything" or len(spec.norms) == 1:
+        named.append(first)
+    second = first if len(spec.norms) == 1 else norm(run, x, next(norms))
+    del first
+    return run.add(run.add(_dropped(run, feed(second), spec), attended), x)
+
+
+def _dropped(run: Replay, x: Tensor, spec: Block) -> Tensor:
+    x = run.dropout(x, run.rate(spec.residual_dropout), fused=run.config.fused)
+    return run.scale(x) if spec.residual_scaled and not run.config.fused else x

@@ -1,0 +1,34 @@
+"""Replays the way from token ids to the first block."""
+
+from shardwise.cost.replay.autograd.tape import Node, Tensor
+from shardwise.cost.replay.config import Replay, share
+from shardwise.cost.replay.layers.linear import linear, reduce_from_tp_region
+from shardwise.cost.replay.layers.norms import norm
+from shardwise.spec.shape import Linear, Shape
+
+
+def token_table(run: Replay, shape: Shape) -> Tensor:
+    return run.parameter(share(shape.vocab, run.config.tp), shape.embedding_dim or shape.hidden)
+
+
+def embed(run: Replay, shape: Shape, table: Tensor, *, recomputing: bool) -> tuple[Tensor, list[Tensor]]:
+    """The first block's input, and what the model's code keeps a name for until its blocks are done."""
+    config = run.config
+    x = reduce_from_tp_region(run, run.gather(table, config.rows * (shape.embedding_dim or shape.hidden)))
+    x = run.scale(x) if shape.embedding_scaled else x
+    if recomputing and x.node is None:  # transformers makes a frozen embedding's output a leaf, and it gets a gradient
+        x.node = Node(x.count, x.itemsize, lambda _: (), ())
+        is_part = config.sequence_parallel and not config.fused  # and then the leaf is the whole, from which it was cut
+        x.node.saved = [run.new(x.count * config.tp, x.itemsize).storage if is_part else x.storage]
+        run.nodes.append(x.node)
+    x = run.scale(x) if shape.inputs_scaled else x
+    if shape.embedding_dim:
+        x = linear(run, x, Linear(name="project_in", inputs=shape.embedding_dim, outputs=shape.hidden))
+    named = [x]
+    if shape.position_rows:
+        rows = config.residual_rows // (1 if shape.positions_per_row or config.cached else config.batch)
+        named.append(run.gather(run.parameter(shape.position_rows, shape.hidden), rows * shape.hidden))
+        x = run.add(x, named[-1])
+    if shape.embedding_norm:
+        x = norm(run, x, shape.embedding_norm)
+    return run.dropout(x, run.rate(shape.embedding_dropout), fused=config.fused), named

@@ -1,0 +1,121 @@
+"""Replays the way from the last block to the logits and the loss."""
+
+from shardwise.cost.replay.autograd.allocator import ACTIVATIONS, LOGITS, TEMPORARIES
+from shardwise.cost.replay.autograd.tape import FP32, InputGradients, Tensor
+from shardwise.cost.replay.config import Replay, share
+from shardwise.cost.replay.layers.linear import affine, copy_to_tp_region, linear
+from shardwise.cost.replay.layers.norms import norm
+from shardwise.spec.engine import LOSS_CHUNK_ROWS
+from shardwise.spec.shape import Linear, Shape
+
+
+def finish(run: Replay, shape: Shape, x: Tensor) -> Tensor:
+    if shape.final_norm:
+        x = norm(run, x, shape.final_norm)
+    if shape.embedding_dim:
+        x = linear(run, x, Linear(name="project_out", inputs=shape.hidden, outputs=shape.embedding_dim))
+    return x
+
+
+def head(run: Replay, shape: Shape, x: Tensor, table: Tensor) -> list[Tensor]:
+    """The logits, then the loss in training."""
+    config, hidden = run.config, shape.embedding_dim or shape.hidden
+    bias = run.parameter(share(shape.vocab, config.tp)) if shape.head_bias else None
+    x = (
+        copy_to_tp_region(run, x.view(count=config.batch * hidden) if config.cached else x)
+        if config.training or config.cached
+        else x
+    )
+    if config.chunked_loss:
+        operands = run.autocast_down(x), run.autocast_weight(table, cached=False)
+        return [_chunked_loss(run, shape, operands[0], (operands[1], bias and run.autocast_down(bias)))]
+    table = run.autocast_weight(table)
+    autocast_down = run.autocast_down(x)
+    run.allocator.part = LOGITS
+    logits = affine(run, autocast_down, table, bias, hidden)
+    del autocast_down, table
+    if shape.logits != "plain":
+        logits = run.scale(logits)
+    if shape.logits == "capped":
+        logits = run.unary(logits, saves_output=True)
+        logits = run.scale(logits)
+    made = [logits]
+    if config.training:
+        made.append((_in_place_loss if config.tp > 1 or config.fused else _plain_loss)(run, logits))
+    run.allocator.part = ACTIVATIONS
+    return made
+
+
+def _plain_loss(run: Replay, logits: Tensor) -> Tensor:
+    """transformers' own: three fp32 copies of the logits are alive at once in backward."""
+    count, itemsize, rows = logits.count, logits.itemsize, run.config.rows
+    wide = run.map(logits, itemsize=FP32) if itemsize < FP32 else logits
+    labels = run.indices(rows)
+    log_probabilities = run.map(wide)
+
+    def of_picking(_: Tensor) -> InputGradients:
+        run.launch(count * FP32, 2)
+        return (run.new(count, FP32, part=LOGITS),)
+
+    def of_softmax(gradient: Tensor) -> InputGradients:
+        run.launch(3 * gradient.size_bytes)
+        return (run.new(count, FP32, part=LOGITS),)
+
+    def of_cast(_: Tensor) -> InputGradients:
+        run.launch(count * (FP32 + itemsize))
+        return (run.new(count, itemsize, part=LOGITS),)
+
+    if itemsize < FP32:
+        run.record(wide, (logits,), of_cast)
+    run.record(log_probabilities, (wide,), of_softmax, (log_probabilities,))
+    return run.record(run.new(1, FP32), (log_probabilities,), of_picking, (labels,))
+
+
+def _in_place_loss(run: Replay, logits: Tensor) -> Tensor:
+    """Vocabulary-parallel: one fp32 copy of this rank's logits becomes the softmax, and then the gradient."""
+    wide, itemsize = run.map(logits, itemsize=FP32), logits.itemsize
+    run.launch(6 * wide.size_bytes, 5, in_place=True)
+    if run.config.tp > 1:
+        for _ in ("maximum", "sum", "target"):
+            run.communicate("all_reduce", run.config.rows * FP32)
+    kept = [wide]
+
+    def backward(_: Tensor) -> InputGradients:
+        gradient = kept.pop()
+        run.launch(2 * gradient.size_bytes, 2, in_place=True)
+        if itemsize == FP32:
+            return (gradient,)
+        run.launch(gradient.count * (FP32 + itemsize))
+        return (run.new(gradient.count, itemsize, part=LOGITS),)
+
+    return run.record(run.new(1, FP32), (logits,), backward)
+
+
+def _chunked_loss(run: Replay, shape: Shape, x: Tensor, weights: tuple[Tensor, Tensor | None]) -> Tensor:
+    """Makes the gradients chunk by chunk as it goes, so that only one chunk's logits ever exist."""
+    config, (table, _) = run.config, weights
+    hidden, itemsize = shape.embedding_dim or shape.hidden, config.compute_itemsize
+    vocab, rows = table.count // hidden, x.count // hidden
+    chunk = min(rows, LOSS_CHUNK_ROWS["gpu" if config.cuda else "cpu"])
+    chunks = share(rows, chunk)
+    sizes = [tensor and tensor.node and tensor.count for tensor in (x, *weights)]
+    per_logit = FP32 * (1 + (shape.logits == "capped")) + (itemsize if itemsize < FP32 else 0)
+
+    def sweep(*, gradients: bool) -> list[Tensor | None]:
+        made = [run.new(size, itemsize, part=TEMPORARIES) if size and gradients else None for size in sizes]
+        run.new(chunk * vocab, per_logit, part=LOGITS)
+        products = ((1, chunk, vocab, hidden), (1, chunk, hidden, vocab), (1, vocab, hidden, chunk))
+        for sides, needed in zip(products, (True, *made), strict=False):
+            if needed:
+                run.multiply(sides, itemsize, 2 * rows * vocab * hidden, chunks, in_place=True)
+        run.launch(rows * vocab * (6 * FP32 + 2 * itemsize), 10 * chunks, in_place=True)
+        return made
+
+    kept = sweep(gradients=not config.deferred_loss)
+
+    def backward(_: Tensor) -> InputGradients:
+        found = sweep(gradients=True) if config.deferred_loss else list(kept)
+        kept.clear()
+        return found
+
+    return run.record(run.new(1, FP32), (x, *weights), backward, (x, table) if config.deferred_loss else ())

@@ -1,0 +1,120 @@
+"""Linear layers: plain, quantized, with LoRA adapters, and divided among tensor-parallel ranks."""
+
+from shardwise.cost.replay.autograd.tape import InputGradients, Tensor
+from shardwise.cost.replay.config import Replay, is_quantized
+from shardwise.cost.segments import Kernel
+from shardwise.spec.shape import Linear
+from shardwise.spec.workload import Lora
+
+# peft takes the names that experts had before transformers fused them.
+_UNFUSED_NAMES = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
+
+
+def is_adapted(linear: Linear, lora: Lora | None) -> bool:
+    if lora is None or not linear.adaptable:
+        return False
+    names = (linear.name, *(() if linear.module else _UNFUSED_NAMES.get(linear.name, ())))
+    return not lora.targets or any(target.rpartition(".")[2] in names for target in lora.targets)
+
+
+def linear(run: Replay, x: Tensor, spec: Linear, outputs: int | None = None) -> Tensor:
+    """`outputs` replaces this rank's even share of them."""
+    inputs, even = run.sides(spec)
+    outputs = outputs or even
+    if run.config.quantization and is_quantized(spec, run.config.quantization):
+        run.packed(1, outputs, inputs, run.config.quantization)
+        result = _dequantizing(run, x, inputs, outputs, run.weights[-1].stored_bytes)
+        if spec.bias:
+            run.parameter(outputs)
+    else:
+        weight = run.parameter(outputs, inputs)
+        bias = run.parameter(outputs) if spec.bias else None
+        if spec.bare_product and not run.config.fused:
+            result = run.product(
+                run.autocast_down(x), run.autocast_weight(weight, cached=False), _dims(x, inputs, outputs)
+            )
+            result = run.add(result, bias) if bias else result
+        else:
+            result = affine(run, x, weight, bias, inputs)
+    if run.config.lora is None or not is_adapted(spec, run.config.lora):
+        return result
+    itemsize, rank, adapter_itemsize = result.itemsize, run.config.lora.rank, run.config.adapter_itemsize
+    down, up = (
+        run.parameter(*sides, itemsize=adapter_itemsize, adapter=True) for sides in ((rank, inputs), (outputs, rank))
+    )
+    x = run.cast(x, adapter_itemsize)
+    rate = run.rate(run.config.lora.dropout)
+    result = run.add(
+        result, run.scale(affine(run, affine(run, run.dropout(x, rate), down, None, inputs), up, None, rank))
+    )
+    return run.cast(result, itemsize)
+
+
+def affine(run: Replay, x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int) -> Tensor:
+    bias = bias and run.autocast_weight(bias)
+    weight = run.autocast_weight(weight)
+    return run.product(run.autocast_down(x), weight, _dims(x, inputs, weight.count // inputs), bias)
+
+
+def _dims(x: Tensor, inputs: int, outputs: int) -> tuple[int, int, int, int]:
+    return 1, x.count // inputs, outputs, inputs
+
+
+def _dequantizing(run: Replay, x: Tensor, inputs: int, outputs: int, stored_bytes: int) -> Tensor:
+    """The matrix is unpacked for each product and dropped after it. One row is multiplied from the packed form."""
+    rows, itemsize, source = x.count // inputs, run.config.compute_itemsize, x.itemsize
+
+    def times_matrix(n: int, k: int) -> Tensor:
+        if rows == 1:
+            run.allocator.kernels.append(Kernel("matmul", stored_bytes, 2 * n * k, (1, 1, n, k), itemsize))
+            return run.new(n, itemsize)
+        matrix = run.scratch(n * k * itemsize)
+        run.launch(stored_bytes + matrix.count)
+        run.multiply((1, rows, n, k), itemsize)
+        return run.new(rows * n, itemsize)
+
+    def backward(_: Tensor) -> InputGradients:
+        return (times_matrix(inputs, outputs),)
+
+    x = run.cast(x, itemsize)
+    return run.cast(run.record(times_matrix(outputs, inputs), (x,), backward), source)
+
+
+def copy_to_tp_region(run: Replay, x: Tensor) -> Tensor:
+    """Before matrices that are divided by outputs: every rank needs the whole input, and sums its gradient."""
+    config = run.config
+    if config.tp == 1:
+        return x
+    local, whole = x.count, x.count // config.residual_rows * config.rows
+
+    def backward(gradient: Tensor) -> InputGradients:
+        run.communicate("reduce_scatter" if config.sequence_parallel else "all_reduce", gradient.size_bytes)
+        if config.sequence_parallel and config.fused:
+            run.communicate("all_gather", gradient.size_bytes)
+        return (gradient if config.fused and local == whole else run.new(local, gradient.itemsize),)
+
+    if not config.sequence_parallel:
+        return run.record(x.view(count=whole), (x,), backward)
+    run.communicate("all_gather", whole * x.itemsize)
+    if not config.fused:
+        return run.record(run.new(whole, x.itemsize), (x,), backward)
+    run.scratch(whole * x.itemsize)  # Megatron-LM saves its share alone, and gathers again in backward
+    return run.record(x.view(count=whole), (x,), backward)
+
+
+def reduce_from_tp_region(run: Replay, x: Tensor) -> Tensor:
+    """After a matrix that is divided by inputs: the ranks' partial results are summed."""
+    config = run.config
+    if config.tp == 1:
+        return x
+    if not config.sequence_parallel:
+        run.communicate("all_reduce", x.size_bytes)
+        return x
+    whole = x.count
+
+    def backward(gradient: Tensor) -> InputGradients:
+        run.communicate("all_gather", whole * gradient.itemsize)
+        return (run.new(whole, gradient.itemsize),)
+
+    run.communicate("reduce_scatter", x.size_bytes)
+    return run.record(run.new(whole // config.rows * config.residual_rows, x.itemsize), (x,), backward)

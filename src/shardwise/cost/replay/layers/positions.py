@@ -1,0 +1,95 @@
+"""What the model makes once for all its blocks: attention masks and rotary tables. And the rotation itself."""
+
+from typing import NamedTuple
+
+from shardwise.cost.replay.autograd.tape import BY_HEAD, BY_TOKEN, FP32, INDEX_BYTES, Tensor
+from shardwise.cost.replay.config import Replay, share
+from shardwise.spec.shape import Attention, Shape
+
+
+class Positions(NamedTuple):
+    """For the blocks of one window size."""
+
+    mask: Tensor | None
+    table: Tensor | None  # stands for the cosines, and holds the memory of the sines too
+    ids: Tensor
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor in self if tensor]
+
+
+def make_positions(run: Replay, shape: Shape, kinds: list[Attention], itemsize: int) -> dict[int | None, Positions]:
+    config, by_window = run.config, {attention.window: attention for attention in kinds}
+    rows = config.rows if config.cached else config.tokens  # generation gives each sequence positions of its own
+    ids = run.indices(rows)
+    unused = {window: kinds[0].replace(window=window) for window in shape.mask_windows}
+    masks = {window: _mask(run, attention, itemsize) for window, attention in (unused | by_window).items()}
+    if kinds[0].scores == "biased":
+        ids = run.new(config.batch * share(kinds[0].heads, config.tp) * config.visible(None), itemsize)
+    elif kinds[0].scores == "filled":
+        ids = run.new(kinds[0].heads * (shape.max_seq or config.tokens), FP32)
+    made: dict[int | None, Positions] = {}
+    table = None
+    for window, attention in by_window.items():
+        if attention.rotary_dim and (table is None or shape.rotary_per_window):
+            table = _table(run, attention, rows, itemsize)
+        made[window] = Positions(masks[window], table, ids)
+    return {window: Positions(mask, None, ids) for window, mask in masks.items()} | made
+
+
+def _table(run: Replay, attention: Attention, rows: int, itemsize: int) -> Tensor:
+    count = rows * attention.rotary_dim
+    if attention.rotary in ("halves-fp32", "complex"):
+        itemsize = FP32
+    if attention.rotary in ("complex", "pairs") or attention.sinks:  # these keep each frequency once
+        count //= 2
+    run.scratch(count * 4 * FP32)
+    run.launch(count * 8 * FP32, 8)
+    return run.new(2 * count, itemsize).view(count=count)
+
+
+def _mask(run: Replay, attention: Attention, itemsize: int) -> Tensor | None:
+    config = run.config
+    keys = config.visible(attention.window)
+    if config.attention == "flash" or config.fused:
+        return None
+    is_plain = not (attention.window and keys >= attention.window) and (config.tokens == 1 or config.past == 0)
+    if config.attention == "sdpa" and is_plain and attention.mask == "when-needed":
+        return None
+    plane = config.tokens * keys
+    run.scratch((config.tokens + keys) * INDEX_BYTES + (3 * plane if attention.window else plane))
+    run.launch(2 * plane, 4)
+    boolean = run.new(plane, 1).view(count=config.batch * plane)
+    if attention.mask == "per-head":
+        return run.new(boolean.count * attention.heads, itemsize)
+    if config.attention == "sdpa":
+        return boolean
+    additive = run.map(boolean, itemsize=itemsize)
+    return run.map(additive, itemsize=1) if attention.scores == "filled" else additive
+
+
+def rotate(run: Replay, x: Tensor, table: Tensor, attention: Attention, head_dim: int) -> Tensor:
+    """`x` holds heads of `head_dim`, of which the first `rotary_dim` turn."""
+    style, turned = attention.rotary, x.count // head_dim * attention.rotary_dim
+    if run.config.fused:
+        return run.scale(x)
+    if style == "complex":
+        return run.cast(run.mul(run.cast(x, FP32), table), x.itemsize)
+    if style == "products":
+        first, second = run.split(x, (x.count // 2,) * 2)
+        halves = [run.add(run.mul(a, table), run.mul(b, table)) for a, b in ((first, second), (second, first))]
+        return run.cat(halves)
+    if style in ("halves", "halves-fp32"):
+        out = _turn(run, x, table)
+        return run.cast(out, x.itemsize) if style == "halves-fp32" else out
+    if style == "pairs":
+        table = run.new(4 * table.count, table.itemsize).view(count=2 * table.count)
+    part, rest = run.slice(x, turned), run.slice(x, x.count - turned)
+    return run.cat((_turn(run, part, table), rest), BY_TOKEN if style == "pairs" else BY_HEAD)
+
+
+def _turn(run: Replay, x: Tensor, table: Tensor) -> Tensor:
+    half = x.count // 2
+    straight = run.mul(x, table)
+    first, second = run.slice(x, half), run.slice(x, x.count - half)
+    return run.add(straight, run.mul(run.cat((run.scale(second), first)), table))

@@ -1,0 +1,130 @@
+"""The time of a list of kernels: the device's work, the host's, and how they overlap."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from shardwise.cost.segments import Kernel, Segment
+from shardwise.cost.timing.constants import Constants, fitted
+from shardwise.cost.timing.network import CommGroup, group_of
+from shardwise.cost.timing.roofline import Speeds, speed_is_known, speeds_of
+from shardwise.spec.hardware import Cluster, Device
+from shardwise.spec.workload import DType, Kernels
+
+PART_NAMES = ("compute", "memory traffic", "tensor-parallel", "host")
+
+
+class Work(NamedTuple):
+    """Seconds, in the order of `PART_NAMES`."""
+
+    compute: float = 0.0
+    memory: float = 0.0
+    collectives: float = 0.0
+    host: float = 0.0
+
+    @property
+    def device(self) -> float:
+        return self.compute + self.memory + self.collectives
+
+    def plus(self, other: "Work", times: float = 1) -> "Work":
+        return Work(
+            self.compute + other.compute * times,
+            self.memory + other.memory * times,
+            self.collectives + other.collectives * times,
+            self.host + other.host * times,
+        )
+
+
+class Worker(NamedTuple):
+    """One device running one style of kernel, with its tensor-parallel peers."""
+
+    speeds: Speeds
+    peers: CommGroup
+    exposed_share: float  # of tensor-parallel traffic
+    collective_host_seconds: float
+    resplit_seconds: float  # the host's, for a gather or scatter of sequence parallelism
+    pass_host_seconds: float
+    sharpness: float  # 1 where the host does the arithmetic too, and the two times add
+
+    def work(self, kernels: Iterable[tuple[Kernel, int]]) -> Work:
+        """`kernels` comes with the number of times that each is launched."""
+        compute = memory = collectives = host = 0.0
+        for kernel, count in kernels:
+            launches = count * kernel.launches
+            if kernel.kind == "memory":
+                host += launches * self.speeds.host_seconds
+                memory += count * self.speeds.elementwise(kernel.moved_bytes, kernel.launches, kernel.in_place)
+            elif kernel.kind in ("matmul", "attention"):
+                arithmetic, traffic = (self.speeds.matmul if kernel.kind == "matmul" else self.speeds.attention)(kernel)
+                compute += count * arithmetic
+                memory += count * traffic
+                host += launches * self.speeds.product_host_seconds
+            else:
+                collectives += count * self.peers.seconds(kernel.kind, kernel.moved_bytes, kernel.launches)
+                host += launches * (
+                    self.collective_host_seconds if kernel.kind == "all_reduce" else self.resplit_seconds
+                )
+        return Work(compute, memory, collectives * self.exposed_share, host)
+
+    def overlapped(self, work: Work) -> Work:
+        """The wall time, shared out by what each cause would save at the margin.
+
+        The host queues kernels while a GPU runs earlier ones, so the slower of the two sets the pace.
+        """
+        device, longer = work.device, max(work.device, work.host)
+        if not device or not work.host:
+            return work
+        on_device, on_host = (device / longer) ** self.sharpness, (work.host / longer) ** self.sharpness
+        unit = longer * (on_device + on_host) ** (1 / self.sharpness - 1)
+        scale = unit * on_device / device
+        return Work(work.compute * scale, work.memory * scale, work.collectives * scale, unit * on_host)
+
+
+class KernelContext(NamedTuple):
+    """What decides the speed of a kernel, beside the device."""
+
+    dtype: DType
+    style: Kernels = "stock"
+    tp: int = 1
+
+
+@functools.lru_cache(maxsize=1024)
+def worker_of(device: Device, cluster: Cluster, kind: KernelContext, constants: Constants) -> Worker:
+    on_gpu = device.kind == "gpu"
+    sharpness = constants["host_sharpness.coupled" if kind.tp > 1 else "host_sharpness"]
+    collective = constants["host_collective_seconds"]
+    return Worker(
+        speeds=speeds_of(device, kind.dtype, kind.style, cluster.given_peak_flops, constants),
+        peers=group_of(cluster, kind.tp, 1, constants),
+        exposed_share=constants.of("tensor_exposed", kind.style, default=1.0),
+        collective_host_seconds=collective * on_gpu,
+        resplit_seconds=constants.of("host_resplit_seconds", kind.style, default=collective) * on_gpu,
+        pass_host_seconds=constants["host_pass_seconds"] * on_gpu,
+        sharpness=sharpness if on_gpu else 1.0,
+    )
+
+
+@functools.lru_cache(maxsize=16384)
+def segment_work(segment: Segment, worker: Worker) -> tuple[Work, Work]:
+    """Forward and backward."""
+    forward, backward = _counted(segment)
+    return worker.work(forward), worker.work(backward)
+
+
+@functools.lru_cache(maxsize=4096)
+def _counted(segment: Segment) -> tuple[tuple[tuple[Kernel, int], ...], ...]:
+    return tuple(tuple(Counter(kernels).items()) for kernels in (segment.forward_kernels, segment.backward_kernels))
+
+
+def kernels_seconds(kernels: Iterable[Kernel], cluster: Cluster, dtype: DType, ranks: int = 1) -> float | None:
+    """The wall time of any list of kernels on `cluster.main`, with collectives among `ranks`. None if unknown."""
+    if not speed_is_known(cluster.main, cluster.given_peak_flops):
+        return None
+    worker = worker_of(cluster.main, cluster, KernelContext(dtype, tp=ranks), fitted())
+    return sum(worker.overlapped(worker.work((kernel, 1) for kernel in kernels)))
+
+
+def collective_seconds(kind: str, size_bytes: int, ranks: int, cluster: Cluster) -> float:
+    """One `all_reduce`, `all_gather`, `reduce_scatter` or `send` among neighbouring ranks, of a tensor's whole size."""
+    return group_of(cluster, ranks, 1, fitted()).seconds(kind, size_bytes)

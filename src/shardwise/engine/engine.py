@@ -1,0 +1,235 @@
+"""One rank's part of a training step, under any layout."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from shardwise.engine import state_dict
+from shardwise.engine.micro_batches import MicroBatches
+from shardwise.engine.optimizers import MakeOptimizer
+from shardwise.engine.router_loss import RouterLoss
+from shardwise.engine.update import LossScale, Updater, clip_factor
+from shardwise.modeling.skeleton import WeightSource
+from shardwise.parallel.data_parallel import GradientReducer
+from shardwise.parallel.mesh import Mesh
+from shardwise.parallel.param_shard import ParamShard
+from shardwise.parallel.pipeline.runner import PipelineRunner
+from shardwise.parallel.pipeline.stage import MicroBatch, Stage
+from shardwise.parallel.seeds import seeded
+from shardwise.parallel.torch_private import has_values
+from shardwise.spec.engine import Tuning
+from shardwise.spec.errors import InputError
+from shardwise.spec.layout import Layout
+from shardwise.spec.record import Record
+from shardwise.spec.schedule import Action
+from shardwise.spec.workload import Precision
+
+
+class StepResult(Record, frozen=True, kw_only=True):
+    """The same on every rank."""
+
+    loss: float  # mean over the predicted tokens, plus a router loss
+    grad_norm: float  # before clipping
+    tokens: int  # predicted in the whole batch
+    loss_scale: float | None = None  # for the next step, under fp16
+    skipped: bool = False  # the loss or a gradient was not finite, and no weight changed
+
+
+class Evaluation(Record, frozen=True, kw_only=True):
+    loss: float  # mean over the predicted tokens
+    tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardedModel:
+    """A model that is split, sharded and filled: what an engine drives."""
+
+    model: nn.Module
+    stages: dict[int, Stage]
+    shards: list[ParamShard]
+    cut: Callable[[Any], MicroBatches]
+    mesh: Mesh
+    layout: Layout
+    precision: Precision
+    router: RouterLoss | None = None
+    aliases: dict[str, str] = field(default_factory=dict)
+    lora_config: Any = None
+
+
+class Engine:
+    """Trains a model that is spread over ranks. Every rank calls the same methods with the same, whole batch."""
+
+    def __init__(
+        self, parts: ShardedModel, tuning: Tuning, make_optimizer: MakeOptimizer, source: WeightSource | None = None
+    ) -> None:
+        """`source` has the weights as they were before 16 bits rounded them, for the optimizer's fp32 copy."""
+        self.model = parts.model
+        self.device = parts.mesh.device
+        self.coordinates = parts.mesh.coordinates
+        self.aliases = parts.aliases  # tied names, to the name under which the weight is stored
+        self.lora_config = parts.lora_config
+        self.on_phase: Callable[[str], None] | None = None  # told as "forward", "backward" or "optimizer" begins
+        self._parts = parts
+        self._tuning = tuning
+        self._runner = PipelineRunner(parts.stages, parts.layout, parts.mesh)
+        self._sharded = [m for stage in parts.stages.values() for m in stage.modules() if isinstance(m, FSDPModule)]
+        master, by_rows = parts.precision.endswith("-master"), parts.layout.shard == "optimizer"
+        self._gradients = GradientReducer(parts.shards, parts.mesh, widen=master)
+        self._updater = Updater(self._gradients, parts.mesh, make_optimizer, by_rows=by_rows, master=master)
+        if source:
+            self._updater.fill_copies(source)
+        self.optimizer = self._updater.optimizer
+        self._scale = LossScale(tuning.loss_scale) if parts.precision.startswith("fp16") else None
+        self._steps = 0
+        self._pending: tuple[Tensor, int] | None = None  # loss and tokens, between `backward` and `update`
+        self.model.train()
+
+    def step(self, batch: Any, lr: float | None = None) -> StepResult:
+        """One optimizer step: `backward`, then `update`."""
+        self.backward(batch)
+        return self.update(lr)
+
+    def backward(self, batch: Any) -> Tensor:
+        """Compute the gradients of the batch's mean loss, and return that loss."""
+        if self._pending is not None:
+            raise InputError(
+                "`backward` was called twice without `update`",
+                "to accumulate, pass one larger batch: it is run in micro-batches",
+            )
+        micro_batches, tokens = self._parts.cut(batch)
+        scale = self._loss_scale * (self._parts.mesh.dp.size if self._sharded else 1)  # FSDP2 averages over replicas
+        micro_batches = [micro.replace(weight=micro.weight * scale) for micro in micro_batches]
+        router = self._parts.router
+
+        def before(action: Action) -> None:
+            self._announce(action.kind)
+            if action.kind == "backward":
+                self._gradients.last_pass = action.micro_batch == len(micro_batches) - 1
+                if router:
+                    router.settle(scale)
+
+        if router:
+            router.begin()
+            if len(micro_batches) > 1 or self._parts.mesh.pp.size > 1:  # some backward pass precedes some forward one
+                with torch.no_grad():
+                    self._run(micro_batches, lambda action: self._announce(action.kind))
+                router.settle(scale)
+        with torch.enable_grad():
+            loss = self._run(micro_batches, before)
+        self._gradients.finish()
+        loss = self._whole(loss) / scale + (router.value if router else 0.0)
+        self._pending = loss, tokens
+        return loss
+
+    def update(self, lr: float | None = None) -> StepResult:
+        """Clip and apply the gradients, unless one is not finite on some rank. `lr` holds from this step on."""
+        if self._pending is None:
+            raise InputError("`update` was called without `backward`", "call `step(batch)`, which does both")
+        (loss_tensor, tokens), self._pending = self._pending, None
+        self._announce("optimizer")
+        for group in self.optimizer.param_groups if lr is not None else ():
+            group["lr"] = lr
+        loss, norm = _number(loss_tensor), _number(self._updater.norm()) / self._loss_scale
+        skipped = not (math.isfinite(loss) and math.isfinite(norm))
+        if skipped:
+            self._gradients.clear()
+        else:
+            self._updater.apply(clip_factor(norm, self._tuning.clip) / self._loss_scale)
+        if self._scale:
+            self._scale.record(overflowed=skipped)
+        self._steps += 1
+        scale = self._scale.value if self._scale else None
+        return StepResult(loss=loss, grad_norm=norm, tokens=tokens, loss_scale=scale, skipped=skipped)
+
+    @torch.no_grad()
+    def evaluate(self, batch: Any) -> Evaluation:
+        """The batch's loss without dropout, gradients or a router loss."""
+        micro_batches, tokens = self._parts.cut(batch)
+        modes = [(module, module.training) for module in self.model.modules()]
+        self.model.eval()
+        try:
+            loss = self._run(micro_batches, lambda action: None)
+        finally:
+            for module, training in modes:
+                module.training = training
+        return Evaluation(loss=_number(self._whole(loss)), tokens=tokens)
+
+    def _run(self, micro_batches: list[MicroBatch], before: Callable[[Action], None]) -> Tensor:
+        place = self.coordinates
+        # Tensor-parallel peers must drop the same activations, unless each has its own positions.
+        peer = place.tp if self._parts.layout.sequence_parallel else 0
+        with seeded(self.device, "dropout", self._tuning.seed, self._steps, place.pp, place.dp, peer):
+            loss = self._runner.run(micro_batches, before)
+        for module in self._sharded:  # FSDP2 leaves parameters gathered after a pass that has no backward
+            module.reshard()
+        return loss
+
+    def _whole(self, loss: Tensor) -> Tensor:
+        total = loss if self.coordinates.tp == 0 else torch.zeros_like(loss)
+        self._parts.mesh.world.sum_(total)
+        return total
+
+    @property
+    def _loss_scale(self) -> float:
+        return self._scale.value if self._scale else 1.0
+
+    def _announce(self, phase: str) -> None:
+        if self.on_phase:
+            self.on_phase(phase)
+
+    def state(self) -> dict[str, Any]:
+        """Live views of all that a resumed run needs, for `torch.distributed.checkpoint` to save or to load into.
+
+        Keys are the unsplit model's names, so any other layout can load them. With LoRA, only adapters are included.
+        """
+        self._updater.create_state()
+        scale = self._scale or LossScale(self._tuning.loss_scale)
+        counters = {"steps": self._steps, "loss_scale": scale.value, "good_steps": scale.good_steps}
+        shards = [shard for shard in self._parts.shards if shard.is_adapter or self.lora_config is None]
+        return {
+            "model": state_dict.weights(shards, self._updater, self._parts.mesh),
+            "optimizer": state_dict.optimizer_state(self._updater, self._parts.mesh),
+            "engine": {name: torch.tensor(value, dtype=torch.float64) for name, value in counters.items()},
+        }
+
+    def load_state(self, loaded: Mapping[str, Any]) -> None:
+        """Go on from what `state_dict` gave, once a checkpoint has been loaded into it."""
+        live = self.state()
+        state_dict.copy_into(live["model"], loaded["model"])
+        state_dict.restore_optimizer(self._updater, live["optimizer"], loaded.get("optimizer", {}))
+        self._updater.publish()
+        counters = loaded["engine"]
+        self._steps = int(counters["steps"])
+        if self._scale:
+            self._scale = LossScale(float(counters["loss_scale"]), int(counters["good_steps"]))
+
+    def gather(self, what: Literal["weights", "gradients"] = "weights") -> dict[str, Tensor]:
+        """Whole tensors in rank 0's RAM, under all their names; nothing on other ranks. For models that fit there."""
+        mesh = self._parts.mesh
+        if what == "weights":
+            parts = [(shard, shard.local) for shard in self._parts.shards]
+        else:
+            found = ((shard, self._gradients.of(shard)) for shard in self._gradients.shards)
+            parts = [(shard, gradient / self._loss_scale) for shard, gradient in found if gradient is not None]
+        whole = state_dict.gather(parts, mesh)
+        return whole | {alias: whole[name] for alias, name in self.aliases.items() if name in whole}
+
+    def held_tensors(self) -> dict[str, list[Tensor]]:
+        """This rank's weights, gradients and optimizer state (with an fp32 copy of the weights), as they are now."""
+        gradients = (self._gradients.of(shard) for shard in self._gradients.shards)
+        moments = (value for entry in self.optimizer.state.values() for value in entry.values())
+        copies = [target.tensor for target in self._updater.targets.values() if target.is_copy]
+        return {
+            "weights": [shard.local for shard in self._parts.shards],
+            "gradients": [gradient for gradient in gradients if gradient is not None],
+            "optimizer": copies + [value for value in moments if isinstance(value, Tensor)],
+        }
+
+
+def _number(tensor: Tensor) -> float:
+    return tensor.item() if has_values(tensor) else 1.0

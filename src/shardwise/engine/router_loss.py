@@ -1,0 +1,81 @@
+"""The load-balancing loss of a mixture of experts, over the whole batch whatever the layout.
+
+transformers takes `experts * sum(load * probability)`, both being means over all layers and tokens. That is not a sum
+over micro-batches or stages. But the load has no gradient, so once it is known each router can add its own term.
+"""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.parallel.mesh import Mesh
+from shardwise.parallel.pipeline.stage import MicroBatch
+
+
+class RouterLoss:
+    def __init__(self, model: Any, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._coefficient = model.router_aux_loss_coef * model.num_experts
+        self._top_k, self._experts = model.num_experts_per_tok, model.num_experts
+        self._weights: Tensor | None = None  # of the tokens of the running micro-batch
+        self._tally: Tensor | None = None  # assignments and probabilities by expert, while they are being counted
+        self._slope: Tensor | None = None  # of the loss, in one token's probabilities
+        self.value: Tensor | float = 0.0
+        routers = [module for module in model.modules() if type(module).__name__.endswith("TopKRouter")]
+        assert routers, f"{type(model).__name__} has a router loss and no routers"
+        for router in routers:
+            router.register_forward_hook(torch.compiler.disable(self._on_routing))
+
+    @staticmethod
+    def applies_to(model: Any) -> bool:
+        """As in transformers, the config switches it on."""
+        return hasattr(model, "router_aux_loss_coef") and bool(getattr(model.config, "output_router_logits", False))
+
+    def begin(self) -> None:
+        """Count the forward passes from here to `settle`."""
+        self._tally = torch.zeros(2, self._experts, device=self._mesh.device)
+
+    def enter(self, micro_batch: MicroBatch) -> None:
+        real = torch.ones_like(micro_batch.inputs) if micro_batch.mask is None else micro_batch.mask
+        self._weights = real.reshape(-1, 1).float() * (not micro_batch.is_filler)
+
+    def settle(self, scale: float) -> None:
+        """End the count, unless it has ended. Collective. Backward passes then add `scale` times the gradient."""
+        if self._tally is None:
+            return
+        tally, self._tally = self._tally, None
+        self._mesh.world.sum_(tally)
+        rows = (tally[0].sum() / self._top_k).clamp(min=1)
+        load, probability = tally / rows
+        self.value = self._coefficient * (load * probability).sum()
+        self._slope = load * (self._coefficient * scale / rows)
+
+    def _on_routing(self, router: nn.Module, inputs: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        logits, scores, *rest = output
+        if self._tally is not None and self._weights is not None:
+            probabilities = logits.detach().softmax(dim=-1)
+            chosen = probabilities.topk(self._top_k, dim=-1).indices
+            self._tally[0].scatter_add_(0, chosen.flatten(), self._weights.expand_as(chosen).flatten())
+            self._tally[1] += (probabilities * self._weights).sum(dim=0)
+        return logits, cast(Tensor, _Balanced.apply(scores, logits, self._weights, self)), *rest  # type: ignore[no-untyped-call]
+
+    def gradient(self, logits: Tensor, weights: Tensor) -> Tensor:
+        assert self._slope is not None
+        probabilities = logits.float().softmax(dim=-1)
+        expected = (probabilities * self._slope).sum(dim=-1, keepdim=True)
+        return (probabilities * (self._slope - expected) * weights).to(logits.dtype)
+
+
+class _Balanced(torch.autograd.Function):
+    """Passes the routing scores on, and in backward gives the logits their gradient from the router loss."""
+
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, logits: Tensor, weights: Tensor, loss: RouterLoss) -> Tensor:
+        ctx.save_for_backward(logits)
+        ctx.weights, ctx.loss = weights, loss
+        return scores.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return gradient, ctx.loss.gradient(ctx.saved_tensors[0], ctx.weights), None, None

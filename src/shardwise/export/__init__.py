@@ -1,0 +1,1 @@
+"""Each module writes a plan as the files of one other tool."""

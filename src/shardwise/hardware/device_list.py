@@ -1,0 +1,67 @@
+"""The text of `--on`: `[COUNTx]NAME[:SIZE]`, with commas."""
+
+import re
+from typing import NamedTuple
+
+from shardwise.hardware.catalogue import GENERIC_NAMES, catalogue, match_typed_name, parse_memory
+from shardwise.spec.commands.catalogue import Card
+from shardwise.spec.errors import InputError, nearest, shown
+from shardwise.spec.hardware import DeviceKind
+from shardwise.spec.limits import MAX_DEVICES
+from shardwise.spec.units import parse_count
+
+_MAX_ITEMS = 1024
+_MAX_ITEM_LENGTH = 200
+_ITEM = re.compile(r"(?:(?P<count>[+-]?[\d.]+)\s*[x×*]\s*)?(?P<name>[^:]*)(?::(?P<size>.*))?", re.I | re.S)
+_FORM = "write it like 8xh100, 4xcpu, gpu:24GiB or rtx-4090,cpu:64GiB,disk"
+_KINDS: dict[str, DeviceKind] = {"gpu": "gpu", "cpu": "cpu", "ram": "cpu", "disk": "disk"}
+
+
+class Item(NamedTuple):
+    kind: DeviceKind
+    card: Card | None = None  # None for `gpu`, `cpu` and `disk`
+    copies: int = 1
+    cap_bytes: int | None = None
+
+
+def parse_listing(text: object) -> list[Item]:
+    if not isinstance(text, str):
+        raise InputError(f"--on takes text, not {shown(text)}", _FORM)
+    pieces = [piece.strip() for piece in text.split(",", _MAX_ITEMS)]
+    if len(pieces) > _MAX_ITEMS:
+        raise InputError(f"--on has more than {_MAX_ITEMS:,} entries", "count equal devices, like 512xh100")
+    items = [_item(piece) for piece in pieces if piece]
+    if all(item.kind == "disk" for item in items):
+        raise InputError(f"--on {shown(text)} lists no device that computes", _FORM)
+    if (total := sum(item.copies for item in items)) > MAX_DEVICES:
+        raise InputError(f"--on lists {total:,} devices, past the limit of {MAX_DEVICES:,}", "list fewer")
+    if sum(item.copies for item in items if item.kind == "disk") > 1:
+        raise InputError(f"--on {shown(text)} lists more than one disk", "list it once, like disk or disk:2TB")
+    return items
+
+
+def _item(text: str) -> Item:
+    match = _ITEM.fullmatch(text) if len(text) <= _MAX_ITEM_LENGTH else None
+    if match is None or not (name := match["name"].strip()):
+        raise InputError(f"--on has an entry that names no device: {shown(text)}", _FORM)
+    copies = parse_count(match["count"] or 1, f"the count in --on {shown(text)}", most=MAX_DEVICES)
+    card = None if name.lower() in _KINDS else match_typed_name(name)
+    if card is None and name.lower() not in _KINDS:
+        raise _unknown(name)
+    cap = None if match["size"] is None else parse_memory(match["size"], f"the size in --on {shown(text)}")
+    return Item(_KINDS.get(name.lower(), "gpu"), card, copies, cap)
+
+
+def _unknown(name: str) -> InputError:
+    message = f"unknown device {shown(name)}"
+    if name.lower() == "any":
+        return InputError("--on any asks for a choice of hardware", "use it alone, with `shardwise plan`")
+    if name.lower() in ("cuda", "mps", "auto"):
+        return InputError(message, "leave --on out to use this machine, or write `gpu`, `gpu:24GiB` or `cpu`")
+    if (turned := re.fullmatch(r"(.+?)\s*[x×*]\s*(\d+)", name, re.I)) and (card := match_typed_name(turned[1])):
+        return InputError(message, f"the count comes first: {turned[2]}x{card.id}")
+    spellings = {spelling: card.id for card in catalogue() for spelling in (card.id, *card.aliases)}
+    bare = re.sub(r"(?i)^(?:nvidia|amd)[\s-]+", "", name)
+    close = nearest(bare, [*spellings, *GENERIC_NAMES])
+    guess = f"did you mean `{spellings.get(close[0], close[0])}`? " if close else ""
+    return InputError(message, f"{guess}`shardwise hardware list` shows all; gpu:SIZE describes any other card")

@@ -1,0 +1,1 @@
+"""This package streams weights from RAM or disk while a model runs."""

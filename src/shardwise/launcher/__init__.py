@@ -1,0 +1,1 @@
+"""This package starts ranks, watches them and reports the first failure."""

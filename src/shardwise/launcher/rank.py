@@ -1,0 +1,159 @@
+"""What one rank knows of its job, and how it joins the others."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from shardwise.spec.errors import InputError
+from shardwise.spec.hardware import DeviceKind
+from shardwise.spec.record import Record
+from shardwise.spec.units import parse_number
+
+if TYPE_CHECKING:
+    import torch
+
+DEFAULT_TIMEOUT_SECONDS = 600.0  # torch's own default for NCCL
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class LaunchConfig(Record, frozen=True, kw_only=True):
+    """The processes to run."""
+
+    count: int = 1
+    kind: DeviceKind = "cpu"
+    threads: int | None = None  # for each; by default an equal share of the cores
+    timeout_seconds: float | None = None  # how long a rank waits for another
+    isolate: bool = False  # even a single rank gets a process of its own
+    graceful: bool = False  # the first SIGTERM or Ctrl-C only sets `Rank.should_stop`
+    keep_stdout: bool = False  # otherwise what ranks print goes to stderr
+
+    @property
+    def timeout(self) -> float:
+        text = os.environ.get("SHARDWISE_TIMEOUT")
+        given = self.timeout_seconds or (parse_number(text, "SHARDWISE_TIMEOUT", example="1800") if text else None)
+        return given or DEFAULT_TIMEOUT_SECONDS
+
+    @property
+    def threads_each(self) -> int:
+        limit = os.environ.get("OMP_NUM_THREADS", "")
+        cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+        if hasattr(os, "sched_getaffinity"):
+            cores = min(cores, len(os.sched_getaffinity(0)))
+        return self.threads or (int(limit) if limit.isdecimal() else cores // self.count) or 1
+
+
+@dataclass
+class StopRequest:
+    """A request to stop."""
+
+    signal: int = 0  # the one that made it; 0 until then
+
+    def request(self, number: int) -> None:
+        self.signal = self.signal or number
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One process of a job: the first argument of a launched function."""
+
+    index: int
+    count: int
+    device: "torch.device"
+    emit: Callable[[Any], None] = field(repr=False)  # hands an event to the launcher's `on_event`
+    stop: StopRequest = field(repr=False, default_factory=StopRequest)
+
+    @property
+    def stop_signal(self) -> int | None:
+        """The signal that asked for a stop. All ranks know it once `should_stop` has said yes."""
+        return self.stop.signal or None
+
+    def should_stop(self) -> bool:
+        """Whether any rank was asked to stop. All ranks must call it together, and get the same answer."""
+        if self.count == 1:
+            return bool(self.stop.signal)
+        import torch
+        import torch.distributed as dist
+
+        asked = torch.tensor(self.stop.signal)
+        dist.all_reduce(asked, dist.ReduceOp.MAX)
+        self.stop.request(int(asked))
+        return bool(asked)
+
+
+def torchrun_world() -> tuple[int, int] | None:
+    """This process's rank and the number of ranks, if torchrun or its like started it."""
+    if not all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
+        return None
+    rank, world = os.environ["RANK"], os.environ["WORLD_SIZE"]
+    if not (rank.isdecimal() and world.isdecimal() and int(rank) < int(world)):
+        raise InputError(f"RANK={rank} is not one of WORLD_SIZE={world} ranks", "unset both, or start with torchrun")
+    return int(rank), int(world)
+
+
+def is_main() -> bool:
+    """Whether this process speaks for the job. Under torchrun only rank 0 does."""
+    world = torchrun_world()
+    return world is None or world[0] == 0
+
+
+def take_device(kind: DeviceKind, local_index: int) -> "torch.device":
+    import torch
+
+    if kind == "gpu":
+        if local_index >= (visible := torch.cuda.device_count()):
+            raise InputError(f"local rank {local_index} has no GPU: torch sees {visible}", "start a rank for each GPU")
+        torch.cuda.set_device(local_index)
+    return torch.device("cuda", local_index) if kind == "gpu" else torch.device("cpu")
+
+
+def join_group(ranks: LaunchConfig, index: int, address: str = "env://") -> None:
+    """Start the default process group. CPU tensors go over gloo on GPUs too."""
+    import torch
+    import torch.distributed as dist
+
+    # torchrun's group is made once, and a later launch in the same process may be for its GPUs.
+    may_use_gpus = ranks.kind == "gpu" or (address == "env://" and torch.cuda.is_available())
+    backend = "cpu:gloo,cuda:nccl" if may_use_gpus and dist.is_nccl_available() else "gloo"
+    timeout = timedelta(seconds=ranks.timeout)
+    dist.init_process_group(backend, init_method=address, rank=index, world_size=ranks.count, timeout=timeout)
+
+
+_running: list[tuple[LaunchConfig, Rank]] = []
+
+
+@contextmanager
+def running(ranks: LaunchConfig, rank: Rank) -> Iterator[Rank]:
+    """Mark this process as a launched rank."""
+    _running.append((ranks, rank))
+    try:
+        yield rank
+    finally:
+        _running.pop()
+
+
+def launched_device() -> "torch.device | None":
+    return _running[-1][1].device if _running else None
+
+
+def group_timeout() -> timedelta | None:
+    """The running job's timeout, which torch does not pass on from the default group to new ones."""
+    return timedelta(seconds=_running[-1][0].timeout) if _running else None
+
+
+@contextmanager
+def on_stop_signal(handle: Callable[[int], None]) -> Iterator[None]:
+    """Call `handle` on Ctrl-C or SIGTERM. Only the main thread can: elsewhere this does nothing."""
+    signals = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, lambda number, frame: handle(number)) for number in signals}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,0 +1,128 @@
+"""The life of one launched rank, and what it tells the launcher."""
+
+import io
+import marshal
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from types import CodeType
+from typing import Any, NoReturn
+
+import cloudpickle
+
+from shardwise.launcher.rank import STOP_SIGNALS, LaunchConfig, Rank, StopRequest, join_group, running, take_device
+from shardwise.spec.errors import RunError, ShardwiseError
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
+
+
+@dataclass(frozen=True)
+class Assignment:
+    ranks: LaunchConfig
+    folder: Path  # holds the pickled call and the file store
+    environment: dict[str, str]  # the fork server's own dates from the first launch
+
+    @property
+    def call_file(self) -> Path:
+        return self.folder / "call"
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    at: float  # peers fail a moment after the rank that caused it
+    error: ShardwiseError
+    waiting: bool = False  # it only gave up on another rank
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle drops the file's name, and a traceback would show no lines
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def dumps(value: Any) -> bytes:
+    """Pickles functions of a script or a notebook too."""
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(value)
+    return buffer.getvalue()
+
+
+def describe_failure(index: int, error: BaseException) -> Failure:
+    if isinstance(error, ShardwiseError):
+        return Failure(index, time.monotonic(), error)
+    summary = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    waiting = isinstance(error, RuntimeError) and any(text in summary.lower() for text in ("timed out", "timeout"))
+    return Failure(index, time.monotonic(), RunError(f"rank {index} failed: {summary}\n\n{trace}"), waiting)
+
+
+def serve(job: Assignment, index: int, launcher: Connection) -> NoReturn:
+    stop, sending = StopRequest(), threading.Lock()
+    for number in STOP_SIGNALS:
+        signal.signal(number, (lambda number, frame: stop.request(number)) if job.ranks.graceful else signal.SIG_DFL)
+    threading.Thread(target=_listen, args=(launcher, stop, job.folder), daemon=True).start()
+
+    def send(kind: str, value: Any) -> None:
+        message = dumps((kind, value))
+        with sending:
+            launcher.send_bytes(message)
+
+    try:
+        _prepare_process(job)
+        function, args = pickle.loads(job.call_file.read_bytes())
+        device = take_device(job.ranks.kind, index)
+        join_group(job.ranks, index, f"file://{job.folder / 'store'}")
+        with running(job.ranks, Rank(index, job.ranks.count, device, partial(send, "event"), stop)) as rank:
+            outcome = function(rank, *args)
+        _flush()
+        send("result", outcome)
+    except BaseException as error:
+        _flush()
+        send("failure", describe_failure(index, error))
+    # Leaving now would break connections that slower peers still read from. The launcher ends all ranks together.
+    while True:
+        signal.pause()
+
+
+def _prepare_process(job: Assignment) -> None:
+    os.environ.clear()
+    os.environ.update({name: value for name, value in job.environment.items() if name not in _TORCHRUN_VARIABLES})
+    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)
+    if not job.ranks.keep_stdout:
+        os.dup2(2, 1)
+    if job.ranks.kind == "cpu" and job.ranks.count > 1:
+        # A thread that wakes then no longer preempts the one that woke it. Otherwise gloo's event loop spins on a lock
+        # whose holder it displaced, which triples a collective's latency, and its workers free their buffers late.
+        with suppress(AttributeError, OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    import torch
+
+    torch.set_num_threads(job.ranks.threads_each)
+
+
+def _listen(launcher: Connection, stop: StopRequest, folder: Path) -> NoReturn:
+    """Take stop requests, and end this rank when the launcher is gone, however it went."""
+    with suppress(EOFError, OSError):
+        while True:
+            stop.request(launcher.recv())
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()

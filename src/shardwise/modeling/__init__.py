@@ -1,0 +1,1 @@
+"""This package builds, adapts and inspects transformers' modules."""

@@ -1,0 +1,48 @@
+"""Adds LoRA adapters to a model through peft, and names and initialises their weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from shardwise.modeling.names import without_base_layers
+from shardwise.spec.errors import InputError
+from shardwise.spec.workload import Lora
+
+
+def add_lora(model: Any, lora: Lora) -> Any:
+    """Put adapters into `model`, without values, and freeze the rest. Returns peft's config."""
+    import peft
+
+    targets = list(lora.targets) or "all-linear"
+    transposed = any(isinstance(module, Conv1D) for module in model.modules())
+    config = peft.LoraConfig(r=lora.rank, target_modules=targets, lora_dropout=lora.dropout, fan_in_fan_out=transposed)
+    try:
+        adapted = peft.get_peft_model(model, config, low_cpu_mem_usage=True)
+    except ValueError as error:
+        linears = {name.rpartition(".")[2] for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)}
+        raise InputError(
+            f"LoRA cannot adapt {', '.join(lora.targets) or 'this model'}: {str(error).splitlines()[0]}",
+            f"choose --lora-targets from: {', '.join(sorted(linears))}",
+        ) from error
+    return adapted.peft_config["default"]
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+def stored_name(name: str) -> str:
+    """A base weight's name without peft's wrappers, and an adapter's as in peft's files, less their prefix."""
+    return name.replace(".default", "") if is_adapter(name) else without_base_layers(name)
+
+
+def fresh_adapter(name: str, shape: torch.Size, device: torch.device) -> Tensor:
+    """As peft starts them: one factor is zero, so the model begins as its base."""
+    value = torch.zeros(shape, device=device)
+    if ".lora_A" in name:
+        nn.init.kaiming_uniform_(value, a=5**0.5)
+    elif ".lora_embedding_B" in name:
+        nn.init.normal_(value)
+    return value

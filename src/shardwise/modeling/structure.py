@@ -1,0 +1,58 @@
+"""Where a transformers model keeps its blocks, and what runs before and after them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from shardwise.spec.shape import Shape
+
+
+@dataclass(frozen=True)
+class ModelStructure:
+    model: Any
+    shape: Shape | None  # None unless it is a described decoder, run by transformers' own code
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        if self.shape:
+            return list(self.model.get_submodule(self.shape.modules.blocks))
+        # Any other model: the members of its outermost lists, unless they share weights with something else.
+        uses = Counter(id(parameter) for _, parameter in self.model.named_parameters(remove_duplicate=False))
+        found = [(block, list(block.parameters())) for block in _listed(self.model)]
+        return [block for block, own in found if own and all(uses[id(parameter)] == 1 for parameter in own)]
+
+    @property
+    def embedding(self) -> nn.Module:
+        embedding: nn.Module = self.model.get_input_embeddings()
+        return embedding
+
+    @property
+    def head(self) -> nn.Module:
+        head: nn.Module = self.model.get_output_embeddings()
+        return head
+
+    @property
+    def predicts_next_token(self) -> bool:
+        return not (self.model.config.is_encoder_decoder or type(self.model).__name__.endswith("ForMaskedLM"))
+
+
+def _listed(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield child
+        else:
+            yield from _listed(child)
+
+
+def with_hidden(change: Callable[[Any], Any]) -> Callable[..., Any]:
+    """A forward pre-hook (with keywords) that changes the hidden states, however they are passed."""
+
+    def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if args:
+            return (change(args[0]), *args[1:]), kwargs
+        return args, {**kwargs, "hidden_states": change(kwargs["hidden_states"])}
+
+    return hook

@@ -1,0 +1,77 @@
+"""Finds the config that a name stands for: a file, a folder, a preset or a Hub id."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardwise.models.hub import hub_file, unknown_model
+from shardwise.models.presets import find_preset
+from shardwise.models.quantization import MODELOPT_FILE
+from shardwise.spec.errors import InputError, shown
+from shardwise.spec.files import read_json
+from shardwise.spec.limits import MAX_CONFIG_BYTES
+
+_ADAPTER_FILE = "adapter_config.json"
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+_ALLAMO_ORDER = ("config_final_ckpt.json", "config_last_eval_ckpt.json", "config_ckpt.json")
+
+
+class ConfigSource(NamedTuple):
+    values: dict[str, Any]
+    origin: str  # for messages
+    location: str | None  # the folder or Hub id of its weights
+
+
+def find_source(name: str, revision: str | None, *, adapters: bool = True) -> ConfigSource:
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises on an unknown user)
+    if name and os.path.exists(path):  # noqa: PTH110 (Path's own raises on a long name)
+        return _from_folder(path, adapters) if path.is_dir() else _from_file(path)
+    found = find_preset(name)
+    if found and not (revision and found[1]):
+        return ConfigSource(dict(found[0].config), f"the preset {name}", found[1])
+    hub_id = found[1] if found and found[1] else name
+    if not _HUB_ID.fullmatch(hub_id) or hub_id.endswith(".json"):
+        raise unknown_model(name, f"no preset, file or folder is named {shown(name)}")
+    if file := hub_file(hub_id, "config.json", revision):
+        return ConfigSource(_read(file), f"the config of {hub_id}", hub_id)
+    if adapters and (file := hub_file(hub_id, _ADAPTER_FILE, revision)):
+        return _base_of(file, hub_id)
+    raise InputError(f"{hub_id} has no config.json", "give a model that transformers can load")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return read_json(path, "config", limit_bytes=MAX_CONFIG_BYTES)
+
+
+def _from_file(path: Path) -> ConfigSource:
+    if path.name == _ADAPTER_FILE:
+        return _base_of(path, str(path.parent.absolute()))
+    values = _read(path)
+    if (beside := path.with_name(MODELOPT_FILE)).is_file() and not values.get("quantization_config"):
+        values["quantization_config"] = _read(beside).get("quantization")
+    return ConfigSource(values, str(path), str(path.parent.absolute()))
+
+
+def _from_folder(folder: Path, adapters: bool) -> ConfigSource:
+    steps = [path for path in folder.glob("step-*") if path.name[5:].isdecimal() and (path / "config.json").is_file()]
+    allamo = sorted(folder.glob("config_*.json"))
+    candidates = [
+        folder / "config.json",
+        *[folder / _ADAPTER_FILE] * adapters,
+        *(step / "config.json" for step in sorted(steps, key=lambda path: -int(path.name[5:]))),
+        *(folder / name for name in _ALLAMO_ORDER),
+        *allamo,
+    ]
+    if (file := next((file for file in candidates if file.is_file()), None)) is None:
+        raise InputError(
+            f"the folder {folder} holds no config.json", "give a model's folder, or the config file itself"
+        )
+    return _from_file(file)._replace(location=str(folder.absolute()))
+
+
+def _base_of(adapter_file: Path, location: str) -> ConfigSource:
+    base = _read(adapter_file).get("base_model_name_or_path")
+    if not isinstance(base, str) or not base:
+        raise InputError(f"{adapter_file} does not name its base model", "set `base_model_name_or_path` in it")
+    return find_source(base, None, adapters=False)._replace(location=location)

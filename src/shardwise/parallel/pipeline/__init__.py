@@ -1,0 +1,1 @@
+"""Pipeline parallelism. The schedules themselves are data, in `spec.schedule`."""

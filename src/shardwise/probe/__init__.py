@@ -1,1 +1,0 @@
-"""Measures, traces and calibrates by running the real code."""

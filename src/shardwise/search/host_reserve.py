@@ -1,0 +1,38 @@
+"""What a generating process holds in RAM beside its tensors. On a small budget that is more than the usual share."""
+
+from pathlib import Path
+
+from shardwise.spec.hardware import Cluster
+from shardwise.spec.model import Model
+from shardwise.spec.units import MiB
+
+# Measured on x86 Linux with torch 2.13: kernels' code as it is first run, thread stacks, and the model's own objects.
+PROCESS_BYTES = 32 * MiB
+# A BPE tokenizer's tables, for each entry of its vocabulary.
+TOKENIZER_BYTES_PER_ENTRY = 640
+# A toy model is lighter than the process around it. No budget near its size can hold, and refusing one helps nobody.
+TOY_PARAMETERS = 30_000_000
+TOY_WIDTH = 256  # tells the same of a model whose parameters are not counted yet
+
+
+def with_host_reserve(cluster: Cluster, model: Model) -> Cluster:
+    """`cluster`, with at least that much set aside in its RAM."""
+    if model.shape and model.shape.parameters < TOY_PARAMETERS:
+        return cluster
+    vocab = model.shape.vocab if model.shape else model.config.get("vocab_size")
+    width = model.config.get("hidden_size") or model.config.get("d_model")
+    if not isinstance(vocab, int) or (not model.shape and isinstance(width, int) and width < TOY_WIDTH):
+        return cluster
+    least = PROCESS_BYTES + TOKENIZER_BYTES_PER_ENTRY * vocab * _may_have_tokenizer(model)
+    groups = (
+        group.replace(device=group.device.replace(reserve_bytes=max(group.device.reserve_bytes, least)))
+        if group.device.kind == "cpu"
+        else group
+        for group in cluster.groups
+    )
+    return cluster.replace(groups=tuple(groups))
+
+
+def _may_have_tokenizer(model: Model) -> bool:
+    folder = Path(model.location or "")
+    return not model.location or not folder.is_dir() or any(folder.glob("*token*")) or any(folder.glob("adapter_*"))

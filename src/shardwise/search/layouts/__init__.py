@@ -1,0 +1,1 @@
+"""This package searches for the fastest training layout that fits."""

@@ -1,0 +1,63 @@
+"""Why each layout that was tried lost to the best one."""
+
+from collections.abc import Sequence
+
+from shardwise.cost.timing.training import training_time
+from shardwise.search import wording
+from shardwise.search.layouts.branch_and_bound import Trial
+from shardwise.search.layouts.evaluate import LayoutEvaluator
+from shardwise.spec.layout import Layout
+from shardwise.spec.plan import Alternative
+from shardwise.spec.prediction import Prediction, Timing
+from shardwise.spec.units import format_bytes
+
+_TIE = 0.0005  # a loss of speed that would print as 0.0%
+
+
+def alternative(layout: Layout, peak_bytes: int, room_bytes: int, reason: str = "") -> Alternative:
+    """`reason` is for a layout that fits."""
+    fits = peak_bytes <= room_bytes
+    return Alternative(
+        summary=wording.layout_words(layout),
+        flags=wording.flags(wording.layout_values(layout)),
+        dp=layout.dp,
+        tp=layout.tp,
+        pp=layout.pp,
+        batch=layout.batch,
+        grad_accum=layout.grad_accum,
+        fits=fits,
+        peak_bytes=peak_bytes,
+        tokens_per_second=None,
+        reason=reason if fits else f"needs {format_bytes(peak_bytes - room_bytes)} more",
+    )
+
+
+def alternatives(
+    evaluator: LayoutEvaluator, best: Trial, others: Sequence[Trial], chosen: Prediction
+) -> tuple[Alternative, ...]:
+    def reason(trial: Trial) -> str:
+        slower = 1 - best.seconds / trial.seconds
+        if slower <= -_TIE:
+            return f"{-slower:.1%} faster, for {format_bytes(trial.peak_bytes - best.peak_bytes)} more"
+        if slower < _TIE:
+            return "no faster"
+        timing = training_time(evaluator.profile(trial.layout), evaluator.workload, trial.layout, evaluator.cluster)
+        if not (timing and chosen.timing):
+            return "likely slower"
+        cause = _cause(trial.layout, timing, best.layout, chosen.timing)
+        return f"{slower:.{1 if slower < 0.1 else 0}%} slower: {cause}"
+
+    rate = chosen.tokens_per_second
+    return tuple(
+        alternative(trial.layout, trial.peak_bytes, evaluator.room_bytes, reason(trial) if trial.fits else "").replace(
+            tokens_per_second=rate and rate * (best.seconds / trial.seconds)
+        )
+        for trial in others
+    )
+
+
+def _cause(layout: Layout, timing: Timing, best: Layout, best_timing: Timing) -> str:
+    """The part of the time that grew most."""
+    scale = layout.global_batch / best.global_batch
+    part = max(timing.parts, key=lambda name: timing.parts[name] - scale * best_timing.parts.get(name, 0))
+    return part.replace("_", " ")

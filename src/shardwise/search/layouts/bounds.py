@@ -1,0 +1,128 @@
+"""Quick, optimistic figures for a layout, which spare the search from looking closely at most of them.
+
+They come from one replay for each way of dividing a layer, at the largest micro-batch, where kernels are at their
+best. Temporaries, the head's activations and data-parallel traffic count as nothing.
+"""
+
+import math
+from collections import Counter
+from functools import lru_cache
+from typing import NamedTuple
+
+from shardwise.cost.memory.model_state import model_state, sharding_of
+from shardwise.cost.profile import gathers_weights
+from shardwise.cost.spans import INDEX
+from shardwise.search.layouts.evaluate import LayoutEvaluator
+from shardwise.spec.layout import Layout, Recompute
+from shardwise.spec.schedule import Pipeline, in_flight
+
+
+class _SequenceCost(NamedTuple):
+    """For one sequence through the whole model."""
+
+    seconds: float
+    saved_bytes: float  # by the blocks, for backward
+
+
+class _StateBytes(NamedTuple):
+    """Over all stages."""
+
+    lasting_bytes: int  # the blocks' weights and optimizer state
+    gradient_bytes: int  # and their gradients
+    whole_bytes: int  # with the embedding and the head
+
+
+class LowerBounds:
+    def __init__(self, evaluator: LayoutEvaluator, largest_batch: int) -> None:
+        self.evaluator = evaluator
+        self.batch = largest_batch
+        self._rates: dict[tuple[object, ...], _SequenceCost] = {}
+        self._states: dict[tuple[object, ...], _StateBytes] = {}
+
+    def state_bytes(self, candidate: Layout) -> int:
+        """Weights, gradients and optimizer state, if the stages could share them evenly."""
+        return self._state(candidate).whole_bytes // candidate.pp
+
+    def seconds(self, candidate: Layout) -> float:
+        """For each sequence: even stages that wait for nothing but the pipeline's bubble."""
+        slots = 1 + (candidate.pp - 1) / candidate.virtual_stages / candidate.grad_accum
+        return slots * self._rates_of(candidate, candidate.recompute).seconds / (candidate.dp * candidate.pp)
+
+    def recompute_seconds(self, candidate: Layout, recomputes: list[Recompute]) -> float:
+        """What recomputation adds to each sequence, at least, for the frame to fit. Infinite if it cannot."""
+        if self.state_bytes(candidate) > self.evaluator.room_bytes:
+            return math.inf
+        # Recomputing attention alone counts as free.
+        kept = self._rates_of(candidate, "attention" if "attention" in recomputes else candidate.recompute)
+        if self._may_fit(candidate, kept):
+            return 0.0
+        whole = self._rates_of(candidate, recomputes[-1])
+        if not self._may_fit(candidate, whole):
+            return math.inf
+        room = self.evaluator.room_bytes * candidate.pp - self._held_bytes(candidate)
+        over = [max(kept.saved_bytes - room / sequences, 0) for sequences in _sequences_held(candidate)]
+        share = sum(min(size / (kept.saved_bytes - whole.saved_bytes), 1) for size in over) / candidate.pp
+        return share * max(whole.seconds - kept.seconds, 0) / (candidate.dp * candidate.pp)
+
+    def saves_memory(self, candidate: Layout, recompute: Recompute) -> bool:
+        """Whether it frees at least a hundredth. Fused attention keeps no scores, so there is nothing to free."""
+        return (
+            self._rates_of(candidate, recompute).saved_bytes
+            < 0.99 * self._rates_of(candidate, candidate.recompute).saved_bytes
+        )
+
+    def _may_fit(self, candidate: Layout, rates: _SequenceCost) -> bool:
+        """Whether the shares of the blocks that the ranks have room for add up to all of them."""
+        held, room = self._held_bytes(candidate), self.evaluator.room_bytes
+        return sum(room / (held + sequences * rates.saved_bytes) for sequences in _sequences_held(candidate)) >= 1
+
+    def _held_bytes(self, candidate: Layout) -> int:
+        """What lies beside the activations. Gradients do, once a backward pass has come before a forward one."""
+        state = self._state(candidate)
+        steady = candidate.grad_accum > candidate.pp and candidate.schedule == "1f1b"
+        return state.lasting_bytes + state.gradient_bytes * steady
+
+    def _reference(self, candidate: Layout, recompute: Recompute) -> Layout:
+        return candidate.replace(batch=self.batch, pp=1, recompute=recompute)
+
+    def _rates_of(self, candidate: Layout, recompute: Recompute) -> _SequenceCost:
+        key = (
+            candidate.tp,
+            candidate.sequence_parallel,
+            gathers_weights(self.evaluator.workload, candidate),
+            candidate.loss,
+            recompute,
+        )
+        if key not in self._rates:
+            layout = self._reference(candidate, recompute)
+            saved = sum(block.forward.net[INDEX["activations"]] for block in self.evaluator.profile(layout).blocks)
+            self._rates[key] = _SequenceCost(sum(self.evaluator.costs(layout)) / self.batch, saved / self.batch)
+        return self._rates[key]
+
+    def _state(self, candidate: Layout) -> _StateBytes:
+        key = (candidate.dp, candidate.tp, candidate.shard)
+        if key not in self._states:
+            workload = self.evaluator.workload
+            profile = self.evaluator.profile(self._reference(candidate, candidate.recompute))
+            sharding = sharding_of(workload, candidate.replace(pp=1))
+            blocks = [(model_state(block, workload, sharding), n) for block, n in Counter(profile.blocks).items()]
+            lasting = sum((held.weights + held.optimizer) * count for held, count in blocks)
+            gradients = sum(held.gradients * count for held, count in blocks)
+            ends = (model_state(end, workload, sharding) for end in (profile.embedding, profile.head))
+            rest = sum(held.weights + held.gradients + held.optimizer for held in ends)
+            self._states[key] = _StateBytes(lasting, gradients, lasting + gradients + rest)
+        return self._states[key]
+
+
+def _sequences_held(candidate: Layout) -> list[float]:
+    """How many sequences' activations each rank holds at most, for each of its blocks."""
+    enough = (
+        candidate.grad_accum if candidate.schedule == "gpipe" else min(candidate.grad_accum, 4 * candidate.pp)
+    )  # to fill the pipe
+    pipeline = Pipeline(candidate.schedule, candidate.pp, candidate.virtual_stages, enough)
+    return [candidate.batch * passes / candidate.virtual_stages for passes in _passes_held(pipeline)]
+
+
+@lru_cache(maxsize=1024)
+def _passes_held(pipeline: Pipeline) -> list[int]:
+    return [in_flight(pipeline, rank) for rank in range(pipeline.pp)]

@@ -1,0 +1,203 @@
+"""Finds the fastest training layout that fits.
+
+Layouts wait in a queue under a floor on their time. The one at the front is looked at more closely: first its real
+time, then its memory, with recomputation and a chunked loss added only as far as it needs them. Each look can only
+slow it down, so the first to come out finished is the best, and most are never looked at.
+"""
+
+import functools
+import heapq
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple, get_args
+
+from shardwise.search.advice.largest import largest
+from shardwise.search.layouts.bounds import LowerBounds
+from shardwise.search.layouts.candidates import Candidates
+from shardwise.search.layouts.evaluate import LayoutEvaluator
+from shardwise.search.request import Request
+from shardwise.spec.layout import Layout, Loss, Recompute, Shard
+
+# Recomputing just enough blocks would fill the device to its last byte. This share stays free, for the model's error.
+PARTIAL_HEADROOM = 0.03
+# In a pipeline each count of blocks means a new cut into stages, so only the most promising pipelines try it.
+PARTIAL_PIPELINES = 6
+EVALUATIONS_PER_RUNNER_UP = 4  # at a layout's memory, once the best is known
+# Where memory is very tight the floors say little. The search then ends after this many looks, with the best so far.
+MOST_EVALUATIONS = {"full": 150, "quick": 6}
+QUICK_STAGES = 16
+LEAN_FAMILIES = 4  # the ways of dividing the weights that are tried for whether anything fits at all
+# A CPU's RAM is shared with all else on the machine, and its times are rough: so near the fastest, the leanest wins.
+CPU_TIE = 0.02
+CPU_LEAST_SAVING = 0.1
+
+Effort = Literal["full", "quick"]  # a quick search also leaves out the refinements that gain a few percent
+
+
+class Trial(NamedTuple):
+    layout: Layout
+    peak_bytes: int
+    fits: bool
+    seconds: float  # for each sequence, so that layouts compare even where their global batch follows dp
+
+
+class LayoutSearch:
+    def __init__(self, request: Request, effort: Effort = "full") -> None:
+        self.effort = effort
+        self.candidates = Candidates(request)
+        self.evaluator = LayoutEvaluator(request.shape, request.workload, request.cluster)
+        self.base_layouts = self.candidates.base_layouts()
+        if effort == "quick":
+            plain = [f for f in self.base_layouts if f.virtual_stages == 1 and f.sequence_parallel == (f.tp > 1)]
+            plain = [candidate for candidate in plain if candidate.pp <= QUICK_STAGES]
+            self.base_layouts = plain or self.base_layouts
+        self.bounds = LowerBounds(self.evaluator, max(candidate.batch for candidate in self.base_layouts))
+        if not request.settings.loss:
+            self.base_layouts = self._with_faster_loss(self.base_layouts)
+        self._tie = CPU_TIE * (request.cluster.compute_kind == "cpu")
+        self._trials: dict[Layout, Trial] = {}
+        self._partial_pipelines = PARTIAL_PIPELINES if effort == "full" else 0
+        self._savings: dict[tuple[bool, bool, Loss], tuple[list[Loss], list[Recompute]]] = {}
+
+    def spare_bytes(self) -> int:
+        """What is left by the first layout found to fit. If none does, the figure is below zero, and rough."""
+        room, leanest = self.evaluator.room_bytes, self._leanest()
+        spares = []
+        for candidate in leanest:
+            if self.bounds.state_bytes(candidate) <= room:
+                spares.append(room - self.evaluator.fitted(self._lean(candidate))[1])
+                if spares[-1] >= 0:
+                    break
+        return max(spares, default=room - self.bounds.state_bytes(leanest[0]))
+
+    def run(self, runners_up: int = 0) -> list[Trial]:
+        """Everything tried: the pick, what else fits, fastest first, and then the rest, closest first."""
+        refinements = [self._refinements(candidate) for candidate in self.base_layouts]
+        queue = [(0.0, True, _simplicity(candidate), index) for index, candidate in enumerate(self.base_layouts)]
+        heapq.heapify(queue)
+        settled: dict[int, Trial] = {}
+        found, most_trials, tied_seconds = 0, MOST_EVALUATIONS[self.effort], 0.0
+        while queue and len(self._trials) <= most_trials and (found <= runners_up or queue[0][0] < tied_seconds):
+            seconds, is_open, simplicity, index = heapq.heappop(queue)
+            if not is_open:
+                found += 1
+                tied_seconds = tied_seconds or seconds * (1 + self._tie)
+                if not self._tie:
+                    most_trials = min(most_trials, len(self._trials) + runners_up * EVALUATIONS_PER_RUNNER_UP)
+            elif isinstance(seen := next(refinements[index], math.inf), Trial):
+                settled[index] = seen
+                heapq.heappush(queue, (seen.seconds, False, simplicity, index))
+            elif seen < math.inf:
+                heapq.heappush(queue, (seen, True, simplicity, index))
+        if not settled:
+            for index, candidate in enumerate(self._leanest()):
+                if (lean := self._try(self._lean(candidate))).fits:
+                    *_, last = self._refinements(candidate)
+                    settled[index] = last if isinstance(last, Trial) else lean
+        too_large = (trial for trial in self._trials.values() if not trial.fits)
+        trials = sorted({*settled.values(), *too_large}, key=_rank)
+        pick = self._lean_tie(trials)
+        return [pick, *(trial for trial in trials if trial is not pick)]
+
+    def _lean_tie(self, trials: list[Trial]) -> Trial:
+        """The first trial, unless one that is nearly as fast needs much less."""
+        first = trials[0]
+        most_seconds, most_bytes = first.seconds * (1 + self._tie), first.peak_bytes * (1 - CPU_LEAST_SAVING)
+        ties = (trial for trial in trials if trial.fits and trial.seconds < most_seconds)
+        return min((tie for tie in ties if tie.peak_bytes <= most_bytes), key=lambda t: t.peak_bytes, default=first)
+
+    def _with_faster_loss(self, base_layouts: list[Layout]) -> list[Layout]:
+        """The chunked loss works in place, so it may win even where the plain one fits."""
+
+        @functools.cache
+        def chunked_wins(tp: int, batch: int) -> bool:
+            plain = Layout(tp=tp, batch=batch)
+            return self.evaluator.costs(plain.replace(loss="chunked"))[-1] < self.evaluator.costs(plain)[-1]
+
+        chunked = (candidate.replace(loss="chunked") for candidate in base_layouts)
+        return [
+            other if chunked_wins(candidate.tp, candidate.batch) and self.candidates.allows(other) else candidate
+            for candidate, other in zip(base_layouts, chunked, strict=True)
+        ]
+
+    def _refinements(self, candidate: Layout) -> Iterator[float | Trial]:
+        """Ever higher floors on a frame's time, and at last its best trial that fits."""
+        losses, recomputes = self._open_savings(candidate)
+        yield (bound := self.bounds.seconds(candidate))
+        yield bound + (added := self.bounds.recompute_seconds(candidate, recomputes))
+        yield self._seconds(self.evaluator.balanced(candidate)) + added
+        if not added and (plain := self._try(candidate)).fits:
+            yield plain
+            return
+        partial = len(recomputes) > 1 and (candidate.pp == 1 or self._partial_pipelines > 0)
+        if added and not partial:
+            yield self._seconds(self.evaluator.balanced(candidate.replace(recompute=recomputes[-1])))
+        fitting: list[Trial] = []
+        for loss in losses:
+            *milder, leanest = (candidate.replace(loss=loss, recompute=what) for what in recomputes)
+            if not added and (first := next((trial for trial in map(self._try, milder) if trial.fits), None)):
+                fitting.append(first)
+                if first.layout.recompute == candidate.recompute:
+                    break
+            if (last := self._try(leanest)).fits:
+                fitting.append(self._fewest_recomputed(last) if partial else last)
+        if fitting:
+            self._partial_pipelines -= candidate.pp > 1
+            yield min(fitting, key=_rank)
+
+    def _open_savings(self, candidate: Layout) -> tuple[list[Loss], list[Recompute]]:
+        key = (candidate.tp > 1, candidate.pp > 1, candidate.loss)
+        if key not in self._savings:
+            losses, (first, *more) = self.candidates.savings(candidate)
+            useful = [what for what in more if what == "full" or self.bounds.saves_memory(candidate, what)]
+            self._savings[key] = losses, [first, *useful]
+        return self._savings[key]
+
+    def _leanest(self) -> list[Layout]:
+        """For the ways to divide the weights that leave the least state, the frames that hold the least beside it."""
+        base_layouts: dict[tuple[int, int, int, Shard], Layout] = {}
+        for candidate in sorted(self.base_layouts, key=lambda f: (f.batch, not f.sequence_parallel, f.virtual_stages)):
+            base_layouts.setdefault((candidate.dp, candidate.tp, candidate.pp, candidate.shard), candidate)
+        # Among those with much the same state, tensor parallelism leads: it divides the activations too.
+        order = sorted(
+            base_layouts.values(), key=lambda f: (round(math.log2(self.bounds.state_bytes(f) + 1), 1), f.pp, -f.tp)
+        )
+        smallest = order[:LEAN_FAMILIES]
+        # One large micro-batch can be leaner than several small ones, as no gradients wait beside its activations.
+        whole = [f.replace(batch=f.batch * f.grad_accum, grad_accum=1) for f in smallest if f.pp == 1 < f.grad_accum]
+        return smallest + [candidate for candidate in whole if candidate in self.base_layouts]
+
+    def _lean(self, candidate: Layout) -> Layout:
+        losses, recomputes = self._open_savings(candidate)
+        return candidate.replace(loss=losses[-1], recompute=recomputes[-1])
+
+    def _fewest_recomputed(self, whole: Trial) -> Trial:
+        layout, blocks = whole.layout, len(self.evaluator.shape.blocks)
+        room = int(self.evaluator.room_bytes * (1 - PARTIAL_HEADROOM))
+
+        def spare(kept: int) -> int:
+            return room - self.evaluator.peak_bytes(self.evaluator.balanced(layout.replace(recompute=blocks - kept)))
+
+        kept = largest(spare, blocks // 2, blocks - 1) if whole.peak_bytes < room else 0
+        return min(whole, self._try(layout.replace(recompute=blocks - kept)), key=_rank) if kept else whole
+
+    def _try(self, candidate: Layout) -> Trial:
+        if candidate not in self._trials:
+            layout, peak = self.evaluator.fitted(candidate)
+            self._trials[candidate] = Trial(layout, peak, peak <= self.evaluator.room_bytes, self._seconds(layout))
+        return self._trials[candidate]
+
+    def _seconds(self, layout: Layout) -> float:
+        return self.evaluator.seconds(layout) / layout.global_batch
+
+
+def _simplicity(layout: Layout) -> tuple[int, ...]:
+    """Settles ties in time: the fewer moving parts, the better."""
+    shard = get_args(Shard).index(layout.shard)
+    savings = (layout.recompute != "none", layout.loss != "plain")
+    return (*savings, layout.pp, layout.tp, shard, layout.virtual_stages, layout.sequence_parallel, -layout.batch)
+
+
+def _rank(trial: Trial) -> tuple[bool, float, float, tuple[int, ...]]:
+    first, second = (trial.seconds, 0) if trial.fits else (trial.peak_bytes, trial.seconds)
+    return not trial.fits, first, second, _simplicity(trial.layout)

@@ -1,0 +1,144 @@
+"""The training layouts that a request leaves open, and the global batch that they share."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any, get_args
+
+from shardwise.search.defaults import resolve_layout
+from shardwise.search.request import Request
+from shardwise.search.validity.layout import layout_problems
+from shardwise.search.validity.problem import divisors
+from shardwise.search.validity.runnable import even_degrees, unsupported_layout
+from shardwise.spec.errors import InputError
+from shardwise.spec.layout import Layout, Loss, Recompute, Schedule, Shard
+
+# With no global batch given, each device gets about this many tokens a step: eight sequences of the default length
+# on a GPU, as in transformers' Trainer, and one on a CPU.
+DEVICE_TOKENS = {"gpu": 16_384, "cpu": 2_048}
+MOST_DEVICE_SEQUENCES = 8
+MOST_STEP_TOKENS = 2**22  # 4M tokens, the batch that Llama 2 was pre-trained with
+
+MOST_MICRO_BATCH_TOKENS = 2**18  # kernels gain nothing from more
+VIRTUAL_STAGES = (2, 4, 8)
+
+
+class Candidates:
+    """Whatever the request gives is held fixed. Unless it describes another trainer, all that is offered runs."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.settings = request.settings
+        self.workload = request.workload
+        self.global_batch = choose_global_batch(request)
+
+    def base_layouts(self) -> list[Layout]:
+        """The valid layouts, before any saving of memory that only costs speed. Raises if there is none."""
+        base_layouts = [candidate for mesh in self._meshes() for candidate in self._candidates_on(mesh)]
+        if not base_layouts:
+            raise self._refusal()
+        return [candidate for candidate in base_layouts if self._puts_flags_to_use(candidate)] or base_layouts
+
+    def _puts_flags_to_use(self, candidate: Layout) -> bool:
+        """Whoever asks for sharding wants replicas to shard over, and likewise for the other two degrees."""
+        settings = self.settings
+        return not (
+            (candidate.dp == 1 and settings.shard not in (None, "none"))
+            or (candidate.tp == 1 and settings.sequence_parallel)
+            or (candidate.pp == 1 and (settings.schedule not in (None, "1f1b") or (settings.virtual_stages or 1) > 1))
+        )
+
+    def savings(self, candidate: Layout) -> tuple[list[Loss], list[Recompute]]:
+        """The losses and recomputations that are open to a frame, from the fastest to the leanest."""
+        losses: list[Loss] = [] if self.settings.loss or candidate.loss == "chunked" else ["chunked"]
+        recomputes: list[Recompute] = [] if self.settings.recompute else ["attention", "full"]
+        return (
+            [candidate.loss, *(loss for loss in losses if self.allows(candidate.replace(loss=loss)))],
+            [candidate.recompute, *(what for what in recomputes if self.allows(candidate.replace(recompute=what)))],
+        )
+
+    def allows(self, layout: Layout) -> bool:
+        foreign = self.workload.kernels == "fused"
+        return foreign or not any(unsupported_layout(self.request.model, self.workload, layout))
+
+    def _meshes(self) -> Iterator[Layout]:
+        request, settings = self.request, self.settings
+        shape, devices = request.model.shape, request.devices
+        # Tensor parallelism talks in every layer, which only the links within a node can bear.
+        degrees = [tp for tp in even_degrees(shape) if tp <= request.cluster.gpus_per_node] if shape else [1]
+        if settings.dp and settings.pp:
+            degrees = divisors(devices)
+        fixed: dict[str, Any] = {"recompute": settings.recompute or "none", "loss": settings.loss or "plain"}
+        for tp in [settings.tp] if settings.tp else degrees:
+            for pp in [settings.pp] if settings.pp else divisors(max(devices // tp, 1)):
+                mesh = Layout(dp=settings.dp or max(devices // (tp * pp), 1), tp=tp, pp=pp, **fixed)
+                if not layout_problems(request.model, self.workload, mesh, request.cluster, to_run=False):
+                    yield mesh
+
+    def _candidates_on(self, mesh: Layout) -> Iterator[Layout]:
+        settings = self.settings
+        shards: tuple[Shard, ...] = get_args(Shard) if mesh.dp > 1 else ("none",)
+        shards = tuple(shard for shard in shards if mesh.dp == 1 or settings.shard in (None, shard))
+        divided = [value for value in (False, True) if settings.sequence_parallel in (None, value)]
+        for shard, sequence_parallel in product(shards, divided if mesh.tp > 1 else [False]):
+            split = mesh.replace(shard=shard, sequence_parallel=sequence_parallel)
+            if self.allows(split):
+                for batch, grad_accum in self._batches(mesh.dp):
+                    for schedule, virtual in self._schedules(mesh.pp, grad_accum):
+                        yield split.replace(
+                            batch=batch, grad_accum=grad_accum, schedule=schedule, virtual_stages=virtual
+                        )
+
+    def _batches(self, dp: int) -> list[tuple[int, int]]:
+        batch, grad_accum = self.settings.batch, self.settings.grad_accum
+        if self.global_batch is None:
+            return [(batch or 1, grad_accum or 1)]
+        if self.global_batch % dp:
+            return []
+        share = self.global_batch // dp
+        pairs = [(size, share // size) for size in divisors(share)]
+        pairs = [pair for pair in pairs if batch in (None, pair[0]) and grad_accum in (None, pair[1])]
+        return pairs[:1] + [pair for pair in pairs[1:] if pair[0] * self.workload.seq <= MOST_MICRO_BATCH_TOKENS]
+
+    def _schedules(self, pp: int, grad_accum: int) -> list[tuple[Schedule, int]]:
+        if pp == 1:
+            return [("1f1b", 1)]
+        schedule, virtual = self.settings.schedule, self.settings.virtual_stages
+        # GPipe has the bubble of 1F1B and holds more, so it is tried only when asked for.
+        plain: list[tuple[Schedule, int]] = [("gpipe" if schedule == "gpipe" else "1f1b", 1)]
+        if virtual == 1 or (schedule in ("gpipe", "1f1b") and not virtual):
+            return plain
+        counts = [virtual] if virtual else VIRTUAL_STAGES
+        woven: list[tuple[Schedule, int]] = [
+            ("interleaved", n) for n in counts if pp * n <= self.request.model.id.blocks
+        ]
+        if schedule or virtual:
+            return woven if schedule in (None, "interleaved") else []
+        return plain + (woven if grad_accum % pp == 0 else [])  # whole rounds of micro-batches, as Megatron-LM needs
+
+    def _refusal(self) -> InputError:
+        """Why no layout is left: what is wrong with the plainest one that the flags allow."""
+        request, settings = self.request, self.settings
+        layout = resolve_layout(request.model, settings.replace(shard=settings.shard or "none"), request.cluster)
+        problems = layout_problems(request.model, self.workload, layout, request.cluster, to_run=False)
+        for problem in problems or unsupported_layout(request.model, self.workload, layout):
+            return problem.error()
+        return InputError(
+            f"no split of {request.devices:,} devices goes with these flags", "leave out some, and `plan` will choose"
+        )
+
+
+def choose_global_batch(request: Request) -> int | None:
+    """The sequences in a step, the same for every candidate. None where it follows from dp and the flags."""
+    settings, devices = request.settings, request.devices
+    if settings.global_batch:
+        return settings.global_batch
+    if settings.batch and settings.grad_accum:
+        return None
+    replicas = settings.dp or max(devices // ((settings.tp or 1) * (settings.pp or 1)), 1)
+    if settings.batch:
+        return settings.batch * replicas * (settings.pp or 1)
+    if settings.grad_accum:
+        return settings.grad_accum * replicas
+    tokens = min(DEVICE_TOKENS[request.cluster.compute_kind], MOST_STEP_TOKENS // devices)
+    sequences = min(max(tokens // request.workload.seq, 1), MOST_DEVICE_SEQUENCES)
+    return devices * (1 << sequences.bit_length() - 1)

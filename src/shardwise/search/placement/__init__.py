@@ -1,0 +1,1 @@
+"""This package searches for the best device map."""

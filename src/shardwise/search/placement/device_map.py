@@ -1,0 +1,170 @@
+"""Device maps for generation and forward passes, for any model that can be given as a table of pieces.
+
+Nothing is offloaded if it need not be. Among such maps, slower cards are left out where the faster ones suffice, and
+the fullest card in use keeps the most room. Among offloading maps, the least is read from disk in a pass, and then
+the least is copied to the GPU.
+"""
+
+from collections.abc import Callable, Sequence
+
+from shardwise.cost.memory.offload import STAGINGS, device_at, offloads, room_bytes, streamed_bytes
+from shardwise.cost.segments import Piece
+from shardwise.search.placement import packing
+from shardwise.search.placement.packing import BOTH, EMBEDDING, HEAD, Bin, BinContents, PieceTable, StreamedLoad, Tiers
+from shardwise.spec.hardware import Cluster, Device
+from shardwise.spec.layout import Place, Placement
+from shardwise.spec.workload import Workload
+
+# Room beyond this share of the largest card is not worth a hop to one more card.
+AMPLE_ROOM = 0.5
+# An embedding or head out of order costs a hop, so it must gain more room than this share of the largest card.
+ORDER_ROOM = 0.001
+# Below 64 tokens a chunk saves next to nothing, while each one is a whole pass over the weights.
+PREFILL_CHUNKS = (8192, 4096, 2048, 1024, 512, 256, 128, 64)
+# Chunks change the last bits of the logits, so they must cut the streamed bytes by at least this share.
+CHUNK_GAIN = 0.05
+
+
+def place(pieces: Sequence[Piece], cluster: Cluster, *, offload: bool = True) -> dict[str, Place]:
+    """The best device map, as transformers takes it. If none fits, the one that overflows least."""
+    return _DeviceMapSearch(pieces, cluster, offload).device_map()
+
+
+def fits(pieces: Sequence[Piece], cluster: Cluster, *, offload: bool = True) -> bool:
+    """Whether `place` finds a map that fits. Much quicker than making it."""
+    return _DeviceMapSearch(pieces, cluster, offload).fits(0)
+
+
+def smallest_budget(pieces: Sequence[Piece], cluster: Cluster, *, offload: bool = True) -> int:
+    """The least capacity of the first computing device that works, its allowance included.
+
+    With several GPUs, the others grow or shrink by as much.
+    """
+    return cluster.main.capacity_bytes + _DeviceMapSearch(pieces, cluster, offload).shortfall_bytes()
+
+
+def prefill_chunks(workload: Workload) -> list[int]:
+    """The chunks worth trying, the whole prompt (0) first and the smallest last."""
+    return [0, *(chunk for chunk in PREFILL_CHUNKS if chunk < workload.seq and workload.task == "generate")]
+
+
+def choose_placement(
+    pieces_for: Callable[[int], Sequence[Piece]],
+    workload: Workload,
+    cluster: Cluster,
+    *,
+    batch: int = 1,
+    prefill_chunk: int | None = None,
+    offload: bool = True,
+) -> Placement:
+    """The prefill chunk and the device map together. `pieces_for` gives the pieces under a chunk."""
+    best: tuple[float, int, dict[str, Place]] | None = None
+    closest: tuple[int, int, _DeviceMapSearch] | None = None
+    for chunk in prefill_chunks(workload) if prefill_chunk is None else [prefill_chunk]:
+        pieces = pieces_for(chunk)
+        planner = _DeviceMapSearch(pieces, cluster, offload)
+        if not planner.fits(0):
+            if closest is None or planner.whole_bytes < closest[0]:
+                closest = (planner.whole_bytes, chunk, planner)
+            continue
+        device_map = planner.device_map()
+        if not offloads(device_map, cluster):
+            return Placement(device_map=device_map, batch=batch, prefill_chunk=chunk)
+        passes = max(workload.new_tokens - 1, 0) + (-(-workload.seq // chunk) if chunk else 1)
+        traffic = passes * sum(streamed_bytes(pieces, device_map, cluster))
+        if best is None or traffic < (1 - CHUNK_GAIN) * best[0]:
+            best = (traffic, chunk, device_map)
+    if best is not None:
+        return Placement(device_map=best[2], batch=batch, prefill_chunk=best[1])
+    assert closest is not None
+    return Placement(device_map=closest[2].device_map(), batch=batch, prefill_chunk=closest[1])
+
+
+class _DeviceMapSearch:
+    """`extra` is memory added to every computing device: below zero it asks for headroom."""
+
+    def __init__(self, pieces: Sequence[Piece], cluster: Cluster, offload: bool) -> None:
+        self.table = PieceTable(pieces)
+        self.whole_bytes = self.table.need_bytes(BOTH, 0, self.table.count, StreamedLoad())
+        self.has_gpus = cluster.compute_kind == "gpu"
+        self.devices = _computing(cluster, most=len(pieces))
+        self.largest_bytes = max(room_bytes(device) for _, device in self.devices)
+        ram, disk = device_at("cpu", cluster), device_at("disk", cluster)
+        self.ram_bytes, self.disk_bytes = (room_bytes(device) if device else None for device in (ram, disk))
+        self.may_offload = offload and (disk is not None or (self.has_gpus and ram is not None))
+
+    def fits(self, extra: int) -> bool:
+        if packing.resident(self.table, _bins(self.devices, extra)) is not None:
+            return True
+        least = STAGINGS[-1]
+        return self.may_offload and any(packing.offloaded(self.table, self._tiers(extra), least, least))
+
+    def shortfall_bytes(self) -> int:
+        return _least(range(-self.largest_bytes, self.whole_bytes - self.largest_bytes + 1), self.fits)
+
+    def device_map(self) -> dict[str, Place]:
+        extra = 0 if self.fits(0) else self.shortfall_bytes()
+        shares = self._resident(extra) or packing.least_streamed(self.table, self._tiers(extra), STAGINGS)
+        assert shares is not None
+        if len(shares) == 1:
+            return {"": shares[0].place}
+        ends = {"embedding": EMBEDDING, "head": HEAD}
+        places = {role: share.place for role, end in ends.items() for share in shares if share.ends & end}
+        blocks = (share.place for share in shares for _ in share.blocks)
+        device_map: dict[str, Place] = {}
+        for piece in self.table.pieces:
+            device_map |= dict.fromkeys(piece.modules, next(blocks) if piece.role == "block" else places[piece.role])
+        return device_map
+
+    def _tiers(self, extra: int) -> Tiers:
+        if self.has_gpus:
+            return Tiers(_bins(self.devices, extra), self.ram_bytes, self.disk_bytes)
+        return Tiers((), self.largest_bytes + extra, self.disk_bytes)
+
+    def _resident(self, extra: int) -> list[BinContents] | None:
+        for slowest in sorted({_speed(device) for _, device in self.devices}, reverse=True):
+            devices = [(place, device) for place, device in self.devices if _speed(device) >= slowest]
+            if shares := packing.resident(self.table, _bins(devices, extra)):
+                return self._roomiest(devices, extra) if len(devices) > 1 else shares
+        return None
+
+    def _roomiest(self, devices: list[tuple[Place, Device]], extra: int) -> list[BinContents] | None:
+        def packed(change: int) -> list[BinContents] | None:
+            return packing.resident(self.table, _bins(devices, change))
+
+        def in_order(change: int) -> list[BinContents] | None:
+            return packing.resident_in_order(self.table, _bins(devices, change))
+
+        ample = min(extra, -int(AMPLE_ROOM * self.largest_bytes))
+        best = ample if packed(ample) else _least(range(ample, extra + 1), packed)
+        tolerated = min(extra, best + int(ORDER_ROOM * self.largest_bytes))
+        return in_order(_least(range(best, tolerated + 1), in_order)) or packed(best)
+
+
+def _computing(cluster: Cluster, most: int) -> list[tuple[Place, Device]]:
+    """The devices that compute. Of many equal GPUs, no more than `most` can be of use."""
+    devices: list[tuple[Place, Device]] = []
+    first = 0
+    for group in cluster.groups:
+        if group.device.kind == "gpu":
+            devices += [(first + index, group.device) for index in range(min(group.count, most))]
+            first += group.count
+    return devices or [("cpu", cluster.main)]
+
+
+def _bins(devices: list[tuple[Place, Device]], extra: int) -> list[Bin]:
+    return [Bin(place, room_bytes(device) + extra) for place, device in devices]
+
+
+def _speed(device: Device) -> float:
+    """Decoding goes at the pace of memory."""
+    return device.memory_bytes_per_s or 0.0
+
+
+def _least(values: range, works: Callable[[int], object]) -> int:
+    """The first value that works, or else the last."""
+    low, high = values.start, values.stop - 1
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if works(middle) else (middle + 1, high)
+    return low

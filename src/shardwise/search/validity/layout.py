@@ -1,0 +1,115 @@
+"""The one check of a set-up that the search, `estimate` and the runs share. It returns reasons."""
+
+from collections.abc import Iterator
+
+from shardwise.search.validity.problem import Problem, divisors, either, one_of
+from shardwise.search.validity.runnable import unsupported_layout, unsupported_workload
+from shardwise.spec.hardware import Cluster
+from shardwise.spec.layout import Layout
+from shardwise.spec.model import Model
+from shardwise.spec.workload import Workload
+
+
+def layout_problems(
+    model: Model, workload: Workload, layout: Layout, cluster: Cluster, *, to_run: bool
+) -> list[Problem]:
+    """Why this training layout cannot be described or, with `to_run`, run by shardwise. Empty if it can."""
+    problems = [
+        *workload_problems(workload),
+        *tensor_problems(model, layout.tp),
+        *_stage_problems(model, layout),
+        *_device_problems(model, layout, cluster),
+    ]
+    if to_run:
+        problems += [*unsupported_workload(model, workload, cluster), *unsupported_layout(model, workload, layout)]
+    return problems
+
+
+def require_valid(model: Model, workload: Workload, layout: Layout, cluster: Cluster, *, to_run: bool) -> None:
+    for problem in layout_problems(model, workload, layout, cluster, to_run=to_run):
+        raise problem.error()
+
+
+def workload_problems(workload: Workload) -> Iterator[Problem]:
+    if workload.quantize and workload.task == "train" and not workload.lora:
+        yield Problem(
+            message=f"weights that are quantized to {workload.quantize} cannot be trained themselves",
+            hint="train adapters on them with --lora 16, or leave out --quantize",
+        )
+
+
+def tensor_problems(model: Model, tp: int) -> Iterator[Problem]:
+    """Heads must divide evenly. With more ranks than key/value heads, each of those is copied to several ranks."""
+    if tp == 1:
+        return
+    if model.shape is None:
+        yield Problem(
+            message=f"--tp {tp} needs the layers of {model.id.model_type} models, which shardwise has to trace",
+            hint="use --tp 1",
+        )
+        return
+    pairs = {(block.attention.heads, block.attention.kv_heads) for block in set(model.shape.blocks)}
+
+    def works(degree: int) -> bool:
+        return all(heads % degree == 0 and (kv % degree == 0 or degree % kv == 0) for heads, kv in pairs)
+
+    if not works(tp):
+        heads, kv = next(pair for pair in sorted(pairs) if pair[0] % tp or pair[1] % tp)
+        what = f"{heads} attention heads" if heads % tp else f"{kv} key/value heads"
+        degrees = [degree for degree in divisors(kv) if works(degree)]
+        yield Problem(
+            message=f"{what} cannot be shared evenly by {tp} tensor-parallel ranks",
+            hint=f"use {either('--tp', degrees, tp)}",
+        )
+
+
+def _stage_problems(model: Model, layout: Layout) -> Iterator[Problem]:
+    blocks, stages = model.id.blocks, layout.pp * layout.virtual_stages
+    if layout.pp > 1 and model.shape is None:
+        yield Problem(
+            message=f"--pp {layout.pp} needs the layers of {model.id.model_type} models, which shardwise has to trace",
+            hint="use --pp 1, with --shard full to divide the model",
+        )
+    elif stages > max(blocks, 1):
+        virtual = f" × {layout.virtual_stages} virtual stages" if layout.virtual_stages > 1 else ""
+        most = f"--virtual-stages {blocks // layout.pp}" if layout.pp <= blocks else f"--pp {blocks}"
+        yield Problem(message=f"{blocks} blocks cannot fill --pp {layout.pp}{virtual}", hint=f"use at most {most}")
+    if (layout.virtual_stages > 1) != (layout.schedule == "interleaved" and layout.pp > 1):
+        yield Problem(
+            message=f"--virtual-stages {layout.virtual_stages} does not go with --schedule {layout.schedule} "
+            f"and --pp {layout.pp}",
+            hint="interleaving takes --schedule interleaved, with --pp and --virtual-stages of 2 or more",
+        )
+    sizes = layout.stages
+    if sizes and (len(sizes) != stages or sum(sizes) != blocks or min(sizes) < 0 or 0 in sizes[1:-1]):
+        yield Problem(
+            message=f"stages of {list(sizes)} blocks are not a cut of {blocks} blocks into {stages} stages",
+            hint="make the plan again, or remove its `stages` for an even cut",
+        )
+    if layout.sequence_parallel and layout.tp == 1:
+        yield Problem(message="--sequence-parallel needs tensor parallelism", hint="add --tp 2, or leave it out")
+    if isinstance(layout.recompute, int) and layout.recompute > blocks > 0:
+        yield Problem(
+            message=f"--recompute {layout.recompute} is more than the model's {blocks} blocks",
+            hint="use --recompute full",
+        )
+
+
+def _device_problems(model: Model, layout: Layout, cluster: Cluster) -> Iterator[Problem]:
+    count = cluster.count(cluster.compute_kind)
+    if layout.ranks == count:
+        return
+    split = layout.tp * layout.pp
+    listed = f"{count:,} device{'s are' if count > 1 else ' is'} listed"
+    ways = [f"--on {layout.ranks}x{cluster.main.id}"]
+    if count % split == 0:
+        ways.append(f"--dp {count // split}")
+    elif count > 1:
+        tp = max(n for n in divisors(count) if n <= layout.tp and not any(tensor_problems(model, n)))
+        pp = max(n for n in divisors(count // tp) if n <= layout.pp)
+        ways.append(f"--dp {count // (tp * pp)} --tp {tp} --pp {pp}")
+    yield Problem(
+        message=f"dp {layout.dp} × tp {layout.tp} × pp {layout.pp} takes {layout.ranks:,} "
+        f"device{'s' if layout.ranks > 1 else ''}, and {listed}",
+        hint=f"use {one_of(ways)}",
+    )

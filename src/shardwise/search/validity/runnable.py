@@ -1,0 +1,132 @@
+"""What shardwise's own trainer runs, among the set-ups that can be described."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from importlib.util import find_spec
+from math import gcd
+
+from shardwise.search.validity.problem import Problem, divisors, either
+from shardwise.spec.hardware import Cluster
+from shardwise.spec.layout import Layout
+from shardwise.spec.model import Model
+from shardwise.spec.shape import Experts, Shape
+from shardwise.spec.workload import Workload
+
+_WHOLE_MATRIX_OPTIMIZERS = ("adafactor", "adamw-8bit")
+_OWN_ATTENTION = ("bloom", "mpt", "falcon")  # they bypass the attention function that `--recompute attention` wraps
+
+
+def unsupported_workload(model: Model, workload: Workload, cluster: Cluster) -> Iterator[Problem]:
+    """What no split can mend. A plan for such a workload is for another trainer."""
+    if workload.kernels == "fused":
+        yield Problem(
+            message="--kernels fused describes another trainer, such as Megatron-LM or nanotron",
+            hint="use --kernels stock to run with shardwise",
+        )
+    if workload.attention == "flash" and cluster.compute_kind != "gpu":
+        yield Problem(message="--attention flash runs only on GPUs", hint="use --attention sdpa")
+    if workload.task == "train" and model.shape and model.shape.quantization:
+        yield Problem(
+            message=f"shardwise does not train weights that are stored as {model.shape.quantization.method}",
+            hint="use the model's 16-bit weights, with --lora 16 --quantize nf4 if memory is short",
+        )
+
+
+def missing_packages(workload: Workload) -> Iterator[Problem]:
+    """What this Python lacks for the workload. Planning for another machine does not ask."""
+    needs = (
+        (workload.quantize, f"--quantize {workload.quantize}", "bitsandbytes"),
+        (workload.optimizer == "adamw-8bit", "--optimizer adamw-8bit", "bitsandbytes"),
+        (workload.attention == "flash", "--attention flash", "flash-attn"),
+    )
+    for needed, flag, package in needs:
+        if needed and find_spec(package.replace("-", "_")) is None:
+            yield Problem(message=f"{flag} needs {package}, which is not installed", hint=f"pip install {package}")
+
+
+def unsupported_layout(model: Model, workload: Workload, layout: Layout) -> Iterator[Problem]:
+    """Why the trainer would refuse this layout."""
+    shape = model.shape
+    if shape and layout.tp > 1:
+        yield from _tensor_problems(shape, workload, layout)
+    for flag, plain in _needs_structure(layout):
+        if not (shape and shape.native):
+            yield Problem(message=f"{flag} is not tested on {model.id.model_type} models", hint=f"use {plain}")
+    if layout.recompute == "attention" and model.id.model_type in _OWN_ATTENTION:
+        yield Problem(
+            message=f"--recompute attention is not available for {model.id.model_type} models",
+            hint="use --recompute full, or a number of blocks",
+        )
+    shard = layout.shard if layout.dp > 1 else "none"
+    if workload.quantize and (layout.tp > 1 or shard in ("gradients", "full")):
+        flag = f"--tp {layout.tp}" if layout.tp > 1 else f"--shard {shard}"
+        yield Problem(
+            message=f"{flag} cannot divide weights that are quantized to {workload.quantize}",
+            hint="use --tp 1 with --shard none or --shard optimizer; --pp divides the model",
+        )
+    if workload.optimizer in _WHOLE_MATRIX_OPTIMIZERS and (layout.tp > 1 or shard != "none"):
+        flag = f"--tp {layout.tp}" if layout.tp > 1 else f"--shard {shard}"
+        yield Problem(
+            message=f"--optimizer {workload.optimizer} needs whole matrices, and {flag} divides them",
+            hint="use --tp 1 --shard none, or --optimizer adamw",
+        )
+    if (end := _adapted_end(shape, workload)) and (layout.tp > 1 or layout.pp > 1 or layout.loss == "chunked"):
+        yield Problem(
+            message=f"an adapter on {end} needs --tp 1, --pp 1 and --loss plain",
+            hint=f"leave {end} out of --lora-targets",
+        )
+
+
+def _needs_structure(layout: Layout) -> Iterator[tuple[str, str]]:
+    """The choices that reach inside the model, each with the value that does not."""
+    if layout.pp > 1:
+        yield f"--pp {layout.pp}", "--pp 1, with --shard full to divide the model"
+    if layout.loss == "chunked":
+        yield "--loss chunked", "--loss plain"
+    if layout.recompute == "attention":
+        yield "--recompute attention", "--recompute full"
+
+
+def _tensor_problems(shape: Shape, workload: Workload, layout: Layout) -> Iterator[Problem]:
+    tp = layout.tp
+    if not shape.tensor_parallel:
+        yield Problem(
+            message=f"--tp {tp} is not tested on {shape.model_type} models, so shardwise will not run it",
+            hint="use --pp or --shard full; `estimate` describes it, and `plan --kernels fused` plans another trainer",
+        )
+    for what, size in divided_sizes(shape):
+        if size % tp:
+            yield Problem(
+                message=f"{size:,} {what} cannot be shared evenly by {tp} tensor-parallel ranks",
+                hint=f"use {either('--tp', even_degrees(shape), tp)}",
+            )
+    if layout.sequence_parallel and workload.seq % tp:
+        yield Problem(
+            message=f"--sequence-parallel cannot divide --seq {workload.seq} evenly among {tp} ranks",
+            hint=f"use --seq {-(-workload.seq // tp) * tp}, or --no-sequence-parallel",
+        )
+
+
+@lru_cache(maxsize=16)
+def divided_sizes(shape: Shape) -> tuple[tuple[str, int], ...]:
+    """The sizes that tensor parallelism divides."""
+    sizes: dict[tuple[str, int], None] = {}
+    for block in dict.fromkeys(shape.blocks):
+        mlps = (block.mlp.mlp, block.mlp.shared) if isinstance(block.mlp, Experts) else (block.mlp,)
+        sizes["attention heads", block.attention.heads] = None
+        sizes["key/value heads", block.attention.kv_heads] = None
+        sizes |= {("feed-forward units", mlp.output.inputs): None for mlp in mlps if mlp}
+    return tuple(sizes)
+
+
+def even_degrees(shape: Shape) -> list[int]:
+    """The tensor-parallel degrees that divide the model with nothing copied."""
+    return divisors(gcd(*(size for _, size in divided_sizes(shape))))
+
+
+def _adapted_end(shape: Shape | None, workload: Workload) -> str | None:
+    """The LoRA target that names the embedding or the head, if one does."""
+    if not (shape and workload.lora):
+        return None
+    ends = (shape.modules.before[0], shape.modules.after[-1])
+    return next((name for name in workload.lora.targets for end in ends if f".{end}".endswith(f".{name}")), None)

@@ -1,0 +1,1 @@
+"""Each module holds what one command takes and answers."""

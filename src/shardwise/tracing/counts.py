@@ -1,0 +1,54 @@
+"""What a built model is made of."""
+
+import contextlib
+from typing import Any
+
+from shardwise.modeling.blocks import find_blocks
+from shardwise.spec.errors import InputError
+from shardwise.spec.workload import Workload
+from shardwise.tracing.dispatch.tracer import Tracer
+from shardwise.tracing.summary import TraceRun
+
+_ROUTED_KEYS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_top_k", "top_k_experts")
+
+
+def count_parameters(tracer: Tracer, module: Any, workload: Workload) -> TraceRun:
+    """Books that start with the counts of a skeleton, and with what is worth saying of it."""
+    text = module.config.get_text_config()
+    parameters = sum(weight.numel() for weight in module.parameters())
+    blocks = 0
+    with contextlib.suppress(InputError):
+        blocks = len(find_blocks(module))
+    return TraceRun(
+        tracer=tracer,
+        logit_widths=(text.vocab_size,),
+        counts={"parameters": parameters, "active": parameters - _idle(module, text), "blocks": blocks, "decodes": 0},
+        notes=tuple(_notes(module, workload)),
+    )
+
+
+def _idle(module: Any, text: Any) -> int:
+    """Parameters of the experts that a token does not visit."""
+    routed = next((count for key in _ROUTED_KEYS if isinstance(count := getattr(text, key, None), int)), 0)
+    idle = 0
+    for name, part in module.named_modules() if routed else ():
+        if name.rpartition(".")[2] == "experts":
+            stacked = [len(weight) for weight in part.parameters(recurse=False)]
+            if count := stacked[0] if stacked else len(list(part.children())):
+                idle += sum(weight.numel() for weight in part.parameters()) // count * max(count - routed, 0)
+    return idle
+
+
+def _notes(module: Any, workload: Workload) -> list[str]:
+    config = module.config
+    notes = []
+    if config.is_encoder_decoder and workload.task != "generate":
+        notes.append("Encoder and decoder each read --seq tokens")
+    if config.get_text_config() is not config and not config.is_encoder_decoder:
+        notes.append("Run on text alone: the other towers are counted as weights, and get no input")
+    if config.model_type.startswith("llama4"):
+        notes.append("transformers runs every expert of this model on every token, and FLOPs count them all")
+    attends = any("attention" in type(part).__name__.lower() for part in module.modules())
+    if attends and workload.attention != "eager" and config.get_text_config()._attn_implementation == "eager":
+        notes.append("transformers runs this model with eager attention")
+    return notes

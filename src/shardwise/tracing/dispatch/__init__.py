@@ -1,0 +1,1 @@
+"""This package intercepts torch's operators to record their memory and work."""

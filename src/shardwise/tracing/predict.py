@@ -1,0 +1,256 @@
+"""Predictions from a trace: the same records as `cost.predict` gives, for any model that transformers can build."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from shardwise.cost import predict as modelled
+from shardwise.cost.memory import offload
+from shardwise.cost.segments import Kernel, Piece, Profile, Segment, Weight
+from shardwise.cost.spans import Span
+from shardwise.cost.timing.overlap import kernels_seconds
+from shardwise.cost.timing.throughput import basis_of
+from shardwise.cost.timing.training import training_time
+from shardwise.measuring.random_model import transformers_quiet
+from shardwise.modeling.skeleton import model_class, transformers_config
+from shardwise.spec.documents import to_json
+from shardwise.spec.errors import InputError, RunError, ShardwiseError
+from shardwise.spec.hardware import Cluster, Device, DeviceKind
+from shardwise.spec.layout import Layout, Placement
+from shardwise.spec.model import Model
+from shardwise.spec.prediction import DeviceMemory, ModelId, Prediction, Timing
+from shardwise.spec.workload import DTYPE_BYTES, Workload
+from shardwise.tracing.inference import InferenceCase, trace_request
+from shardwise.tracing.module import Example, trace_example
+from shardwise.tracing.summary import LEAD_IN, TraceSummary
+from shardwise.tracing.training import TrainingCase, trace_step, traced_micro_batches
+
+Case = TypeVar("Case", TrainingCase, InferenceCase)
+
+_READING = ("forward", LEAD_IN, "prefill")
+_REMEMBERED = 16
+_traces: dict[tuple[str, object], TraceSummary] = {}
+
+TRACED = "Traced on fake tensors, so a branch on computed values goes one way, and experts share the tokens evenly"
+CUDA_RULES = "CUDA's choice of kernels is emulated on the CPU, and has not been confirmed on a GPU"
+
+
+def predict_training(model: Model, workload: Workload, layout: Layout, cluster: Cluster) -> Prediction:
+    device = modelled.smallest_device(cluster)
+    stages = [
+        _traced(model, TrainingCase(workload, layout, device.kind, stage), trace_step) for stage in range(layout.pp)
+    ]
+    ranges = layout.stage_blocks(stages[0].counts["blocks"])
+    devices = tuple(
+        _memory(summary, device, sum(map(len, ranges[stage :: layout.pp]))).replace(ranks=layout.dp * layout.tp)
+        for stage, summary in enumerate(stages)
+    )
+    first, micro_batches = stages[0], traced_micro_batches(layout)
+    flops = sum(summary.flops.get(phase, 0) for summary in stages for phase in ("forward", "backward")) * layout.tp
+    per_token = flops / (micro_batches * layout.batch * workload.seq)
+    prediction = _prediction(model.id, workload, cluster, first, devices, per_token).replace(layout=layout)
+    prediction = prediction.replace(assumptions=(*model.assumptions, *_storage_notes(model), *prediction.assumptions))
+    if model.shape:
+        return modelled.with_time(prediction, modelled.predict_training(model, workload, layout, cluster).timing)
+    profile = _profile(first, workload, micro_batches)
+    return modelled.with_time(prediction, training_time(profile, workload, layout, cluster))
+
+
+def predict_inference(model: Model, workload: Workload, placement: Placement, cluster: Cluster) -> Prediction:
+    if placement.tp > 1:
+        raise InputError(f"--task {workload.task} does not run under --tp, so it cannot be traced", "leave out --tp")
+    request = InferenceCase(workload, cluster.compute_kind, placement.batch, placement.prefill_chunk)
+    summary = _traced(model, request, trace_request)
+    places = offload.device_places(placement.device_map, cluster)
+    streams = offload.offloads(placement.device_map, cluster)
+    if len(places) > 1 or streams:
+        devices = offload.device_memories(summary.pieces, placement.device_map, cluster)
+    else:
+        device = offload.device_at(places[0], cluster) if places else None
+        devices = (_memory(summary, device or cluster.main, summary.counts["blocks"]),)
+    prediction = _prediction(model.id, workload, cluster, summary, devices, _inference_flops(summary, request))
+    in_memory = devices[:-1] if "disk" in places and len(devices) > 1 else devices
+    prediction = prediction.replace(
+        placement=placement,
+        peak_bytes=max(device.peak_bytes for device in in_memory),
+        kv_cache_bytes=summary.counts["cache_bytes"],
+        assumptions=(*model.assumptions, *_storage_notes(model), *prediction.assumptions),
+    )
+    if model.shape:
+        return modelled.with_time(prediction, modelled.predict_inference(model, workload, placement, cluster).timing)
+    if streams:
+        return prediction.replace(assumptions=(*prediction.assumptions, "A trace gives no times for offloading"))
+    return modelled.with_time(prediction, _inference_time(summary, request, cluster))
+
+
+def pieces(model: Model, workload: Workload, kind: DeviceKind, *, batch: int, prefill_chunk: int) -> tuple[Piece, ...]:
+    """What a placement moves, with the memory that the trace saw each piece use."""
+    summary = _traced(model, InferenceCase(workload, kind, batch, prefill_chunk), trace_request)
+    if summary.pieces:
+        return summary.pieces
+    weight_bytes = summary.parts["weights"]  # with no repeated block, it moves as a whole
+    return (
+        Piece(role="block", modules=("",), weight_bytes=weight_bytes, working_bytes=summary.peak_bytes - weight_bytes),
+    )
+
+
+def generates(model: Model) -> bool:
+    """False for an encoder such as BERT."""
+    auto = model_class(transformers_config(model), trust_remote_code=model.trust_remote_code)
+    return "MaskedLM" not in auto.__name__
+
+
+def predict_module(example: Example, workload: Workload, batch: int, cluster: Cluster) -> Prediction:
+    """For any module, on the first device of `cluster`."""
+    name = type(example.module).__name__
+    with _explained(name):
+        summary = trace_example(example, workload, cluster.compute_kind)
+    identity = ModelId(name=name, model_type=name, blocks=0, fingerprint="")
+    per_token = sum(summary.flops.get(phase, 0) for phase in ("forward", "backward")) / (batch * workload.seq)
+    prediction = _prediction(identity, workload, cluster, summary, (_memory(summary, cluster.main, 0),), per_token)
+    if workload.task == "train":
+        layout = Layout(batch=batch)
+        timing = training_time(_profile(summary, workload, 1), workload, layout, cluster)
+        return modelled.with_time(prediction.replace(layout=layout), timing)
+    placement = Placement(device_map={"": 0 if cluster.compute_kind == "gpu" else "cpu"}, batch=batch)
+    timing = _inference_time(summary, InferenceCase(workload, cluster.compute_kind, batch, 0), cluster)
+    return modelled.with_time(prediction.replace(placement=placement), timing)
+
+
+def _traced(model: Model, run: Case, trace: Callable[[Model, Case], TraceSummary]) -> TraceSummary:
+    key = to_json(model), run
+    if key not in _traces:
+        _require_traceable(run.workload)
+        try:
+            with _explained(f"this {model.id.model_type} model"), transformers_quiet():
+                _traces[key] = trace(model, run)
+        except RunError as error:
+            limit = getattr(transformers_config(model).get_text_config(), "max_position_embeddings", None)
+            written = run.workload.new_tokens
+            if limit and run.workload.seq + written > limit and str(limit) in error.message:
+                raise InputError(
+                    f"{run.workload.seq + written:,} tokens are past the {limit:,} that this model has positions for",
+                    f"use a --seq of at most {max(limit - written, 1)}",
+                ) from error
+            raise
+        if len(_traces) > _REMEMBERED:
+            del _traces[next(iter(_traces))]
+    return _traces[key]
+
+
+def _require_traceable(workload: Workload) -> None:
+    if workload.kernels == "fused":
+        raise InputError("--kernels fused describes another trainer, which cannot be traced", "use --kernels stock")
+    if workload.quantize == "int8":
+        raise InputError(
+            "--quantize int8 cannot be traced: its kernels size their buffers by the outliers in real activations",
+            "use --quantize nf4, or `shardwise measure`",
+        )
+
+
+@contextlib.contextmanager
+def _explained(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except ShardwiseError:
+        raise
+    except Exception as error:  # the model's own code ran, and may raise anything
+        reason = next(iter(str(error).splitlines()), "")
+        raise RunError(
+            f"the trace of {subject} failed: {type(error).__name__}: {reason}",
+            "a real run may fail alike: check the sizes; --debug shows where",
+        ) from error
+
+
+def _storage_notes(model: Model) -> list[str]:
+    stored = model.config.get("quantization_config") or (model.config.get("text_config") or {}).get(
+        "quantization_config"
+    )
+    if not isinstance(stored, dict):
+        return []
+    method = stored.get("quant_method", "quantized")
+    return [f"Its {method} weights are counted unpacked, at the workload's precision: as stored they take less"]
+
+
+def _memory(summary: TraceSummary, device: Device, blocks: int) -> DeviceMemory:
+    return DeviceMemory(
+        name=device.name,
+        blocks=blocks,
+        peak_bytes=summary.peak_bytes,
+        parts=summary.parts,
+        state=summary.state,
+        reserve_bytes=device.reserve_bytes,
+        capacity_bytes=device.capacity_bytes,
+        peak_phase=summary.peak_phase,
+        phases=summary.phases,
+    )
+
+
+def _prediction(
+    model: ModelId,
+    workload: Workload,
+    cluster: Cluster,
+    summary: TraceSummary,
+    devices: tuple[DeviceMemory, ...],
+    flops_per_token: float,
+) -> Prediction:
+    return Prediction(
+        fits=all(device.fits for device in devices),
+        peak_bytes=max(device.peak_bytes for device in devices),
+        parameters=summary.counts["parameters"],
+        active_parameters=summary.counts["active"],
+        flops_per_token=round(flops_per_token),
+        devices=devices,
+        assumptions=(TRACED, *[CUDA_RULES] * (cluster.compute_kind == "gpu"), *summary.notes),
+        method="trace",
+        model=model,
+        workload=workload,
+        cluster=cluster,
+    )
+
+
+def _inference_flops(summary: TraceSummary, request: InferenceCase) -> float:
+    """Per token read, or in generation per token written."""
+    if decodes := summary.counts["decodes"]:
+        return summary.flops["decode"] / decodes / request.batch
+    return sum(summary.flops.get(phase, 0) for phase in _READING) / (request.batch * request.workload.seq)
+
+
+def _kernels(summary: TraceSummary, *phases: str, share: int = 1) -> tuple[Kernel, ...]:
+    counted = sum((summary.kernels.get(phase, Counter()) for phase in phases), Counter[Kernel]())
+    return tuple(kernel for kernel, count in counted.items() if kernel.launches for _ in range(round(count / share)))
+
+
+def _inference_time(summary: TraceSummary, request: InferenceCase, cluster: Cluster) -> Timing | None:
+    workload = request.workload
+    reading, decoding = (
+        kernels_seconds(_kernels(summary, *phases), cluster, workload.compute_dtype)
+        for phases in (_READING, ["decode"])
+    )
+    if not reading or decoding is None:
+        return None
+    if workload.task != "generate":
+        return Timing(parts={"compute": reading}, basis=basis_of(cluster))
+    step = decoding / (summary.counts["decodes"] or 1)
+    return Timing(
+        parts={"prefill": reading, "decode": step * (workload.new_tokens - 1)},
+        basis=basis_of(cluster),
+        first_token_seconds=reading,
+        decode_tokens_per_second=request.batch / step if step else None,
+    )
+
+
+def _profile(summary: TraceSummary, workload: Workload, micro_batches: int) -> Profile:
+    """The whole model as one block, which is all that a time without a pipeline needs."""
+    size = DTYPE_BYTES[workload.weight_dtype]
+    total, trained = summary.counts["parameters"], summary.counts["trained"]
+    counts = ((trained, True), (max(total - trained, 0), False))
+    whole = Segment(
+        weights=tuple(Weight(count, count, count * size, trains, size) for count, trains in counts if count),
+        forward=Span(),
+        forward_kernels=_kernels(summary, "forward", share=micro_batches),
+        backward_kernels=_kernels(summary, "backward", share=micro_batches),
+    )
+    nothing = Segment(weights=(), forward=Span(), forward_kernels=())
+    return Profile(embedding=nothing, context=nothing, blocks=(whole,), head=nothing)

@@ -1,0 +1,102 @@
+"""Traces the training engine: the same set-up and step that `train` runs, as one rank of a fake process group."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from shardwise.cost.memory.optimizer import implementation
+from shardwise.engine.build import EngineConfig, build_engine
+from shardwise.engine.micro_batches import Batch
+from shardwise.measuring.random_model import random_tokens, skeleton
+from shardwise.spec.engine import LOSS_CHUNK_ROWS
+from shardwise.spec.errors import InputError
+from shardwise.spec.hardware import DeviceKind
+from shardwise.spec.layout import Layout
+from shardwise.spec.model import Model
+from shardwise.spec.prediction import Part
+from shardwise.spec.workload import Workload
+from shardwise.tracing.counts import count_parameters
+from shardwise.tracing.depth import Observer, trace_at_depth
+from shardwise.tracing.dispatch import torch_private
+from shardwise.tracing.dispatch.flash import traceable
+from shardwise.tracing.dispatch.tracer import tracing
+from shardwise.tracing.summary import UNCOUNTED, TraceRun, TraceSummary
+
+_WARM_UP_TOKENS = 64  # for each tensor-parallel rank; the first step only has to make the optimizer's state
+_STATE: tuple[Part, ...] = ("weights", "gradients", "optimizer")
+
+
+class TrainingCase(NamedTuple):
+    workload: Workload
+    layout: Layout
+    kind: DeviceKind
+    stage: int = 0  # the pipeline rank
+
+
+def traced_micro_batches(layout: Layout) -> int:
+    """Enough to reach the schedule's steady state, past which more add time and no memory."""
+    if layout.pp == 1:
+        return min(layout.grad_accum, 2)
+    if layout.schedule == "gpipe":
+        return layout.grad_accum
+    if layout.schedule == "1f1b":
+        return min(layout.grad_accum, layout.pp + 2)
+    return min(layout.grad_accum, 3 * layout.pp + layout.grad_accum % layout.pp)
+
+
+def trace_step(model: Model, step: TrainingCase) -> TraceSummary:
+    uniform = step.layout.pp == step.layout.tp == 1 and not isinstance(step.layout.recompute, int)
+    return trace_at_depth(model, lambda model, watch: _trace(model, step, watch), may_shorten=uniform)
+
+
+def _trace(model: Model, step: TrainingCase, watch: Observer) -> TraceRun:
+    workload, layout = step.workload, step.layout.replace(grad_accum=traced_micro_batches(step.layout))
+    # The engine takes these two from the device that it runs on, which here is always the CPU.
+    workload = workload.replace(optimizer_impl=implementation(workload, step.kind))
+    chunks = mock.patch.dict(LOSS_CHUNK_ROWS, cpu=LOSS_CHUNK_ROWS[step.kind])
+    with tracing(step.kind) as tracer, chunks, _as_rank(layout, step.stage):
+        run = count_parameters(tracer, skeleton(model, traceable(workload)), workload)
+        run.logit_widths += tuple(-(-width // layout.tp) for width in run.logit_widths)
+        setup = EngineConfig(model=model, workload=traceable(workload), layout=layout, weights="blank")
+        engine = build_engine(setup, torch.device("cpu"))
+        tracer.allocations.label(engine.model.buffers(), "weights")
+        run.counts["trained"] = sum(weight.numel() for weight in engine.model.parameters() if weight.requires_grad)
+        watch(tracer, engine.model)
+
+        def batch(rows: int, length: int) -> Batch:
+            with (
+                torch_private.untraced() if step.kind == "gpu" else contextlib.nullcontext()
+            ):  # it lies in the host's RAM
+                return Batch(input_ids=random_tokens(engine.model, rows, length))
+
+        def begin(phase: str) -> None:
+            tracer.mark(phase)
+            if phase == "optimizer":
+                held = engine.held_tensors()
+                run.state = {part: tracer.allocations.label(held[part], part) for part in _STATE}
+
+        engine.step(batch(layout.dp * layout.batch, min(workload.seq, _WARM_UP_TOKENS * layout.tp)))
+        tokens = batch(layout.global_batch, workload.seq)
+        tracer.restart()
+        engine.on_phase = begin
+        engine.step(tokens)
+        tracer.mark(UNCOUNTED)
+    return run
+
+
+@contextlib.contextmanager
+def _as_rank(layout: Layout, stage: int) -> Iterator[None]:
+    """As the first rank of a stage, which holds the largest share of whatever does not divide evenly."""
+    if layout.ranks == 1:
+        yield
+        return
+    if dist.is_initialized():
+        raise InputError(
+            "a split cannot be traced inside a running process group", "make the plan first, and pass it with --plan"
+        )
+    with torch_private.fake_group(stage * layout.dp * layout.tp, layout.ranks):
+        yield

@@ -1,0 +1,135 @@
+"""Tokenized data as numbered samples of one length, and batches of them."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwise.spec.errors import InputError
+from shardwise.spec.record import Record
+from shardwise.training.data.sources import DataSource
+from shardwise.training.data.token_cache import Advance, CacheEntry, checked_ids, open_ids, tokenized
+
+NO_LOSS = -100  # the label that transformers and torch pass over
+MIN_TOKENS = 2  # one to read and one to predict
+
+Ids = NDArray[np.int64]
+
+
+class Corpus(Record, frozen=True, kw_only=True):
+    """Where checked tokens lie. Small enough to hand to every rank."""
+
+    names: str
+    digest: str
+    id_files: tuple[str, ...] = ()
+    entry: CacheEntry | None = None
+
+
+def prepare_corpus(sources: Sequence[DataSource], tokenizer: Callable[[], Any], vocab: int, advance: Advance) -> Corpus:
+    """Reads and checks all of the data. `tokenizer` is called only if some of it is not token ids already."""
+    id_files = [source for source in sources if source.kind == "npy"]
+    others = [source for source in sources if source.kind != "npy"]
+    digests = [checked_ids(source, vocab, advance).digest for source in id_files]
+    entry = tokenized(others, tokenizer(), vocab, advance) if others else None
+    return Corpus(
+        names=sources[0].name + (f" and {len(sources) - 1} more" if len(sources) > 1 else ""),
+        digest=hashlib.sha256(" ".join([*digests, entry.digest if entry else ""]).encode()).hexdigest(),
+        id_files=tuple(source.name for source in id_files),
+        entry=entry,
+    )
+
+
+class Rows(Record, frozen=True, kw_only=True):
+    """Samples padded on the right, where causal attention never looks."""
+
+    input_ids: Ids
+    labels: Ids  # in line with the inputs, as transformers takes them
+    present: Ids  # 0 for padding
+
+    @property
+    def real_tokens(self) -> int:
+        return int(self.present.sum())
+
+
+class _Windows:
+    """Each row of ids, cut every `seq` tokens."""
+
+    def __init__(self, ids: NDArray[Any], seq: int) -> None:
+        self.ids, self.seq = ids[None] if ids.ndim == 1 else ids, seq
+        whole, rest = divmod(self.ids.shape[1], seq)
+        self.per_row = whole + (rest >= MIN_TOKENS)
+
+    def __len__(self) -> int:
+        return int(len(self.ids) * self.per_row)
+
+    def sample(self, index: int) -> tuple[Ids, Ids]:
+        row, window = divmod(index, self.per_row)
+        ids = self.ids[row, window * self.seq : (window + 1) * self.seq].astype(np.int64)
+        return ids, ids
+
+
+class _Conversations:
+    """One to a sample, so that none attends to another. Those with no answer within `seq` are left out."""
+
+    def __init__(self, entry: CacheEntry, seq: int) -> None:
+        self.ids, self.answers, self.seq = entry.array("chat"), entry.array("answers"), seq
+        self.ends, self.first_answers = entry.array("turns").reshape(-1, 2).T
+        left_out = np.flatnonzero(self.first_answers >= seq)
+        self.kept_before = left_out - np.arange(len(left_out))  # for each one left out, how many kept ones precede it
+
+    def __len__(self) -> int:
+        return len(self.ends) - len(self.kept_before)
+
+    def sample(self, index: int) -> tuple[Ids, Ids]:
+        index += int(np.searchsorted(self.kept_before, index, side="right"))
+        start = self.ends[index - 1] if index else 0
+        part = slice(start, min(self.ends[index], start + self.seq))
+        ids = self.ids[part].astype(np.int64)
+        return ids, np.where(self.answers[part], ids, NO_LOSS)
+
+    def too_long(self) -> str | None:
+        lengths = np.diff(self.ends, prepend=0)
+        if not (long := int((lengths > self.seq).sum())):
+            return None
+        left_out = (
+            f", and {len(self.kept_before):,} with no answer by then are left out" if len(self.kept_before) else ""
+        )
+        return (
+            f"{long:,} of {len(lengths):,} conversations are cut at --seq {self.seq}{left_out}; "
+            f"the longest has {int(lengths.max()):,} tokens"
+        )
+
+
+class Samples:
+    def __init__(self, corpus: Corpus, seq: int) -> None:
+        if seq < MIN_TOKENS:
+            raise InputError(f"--seq {seq} leaves no next token to predict", f"use at least --seq {MIN_TOKENS}")
+        self.seq = seq
+        self.warning: str | None = None
+        self._parts: list[_Windows | _Conversations] = [_Windows(open_ids(name), seq) for name in corpus.id_files]
+        if corpus.entry:
+            conversations = _Conversations(corpus.entry, seq)
+            self._parts += [_Windows(corpus.entry.array("text"), seq), conversations]
+            self.warning = (fault := conversations.too_long()) and f"{corpus.names}: {fault}"
+        self._starts = list(accumulate(map(len, self._parts), initial=0))
+        if self.warning and not len(self):
+            raise InputError(self.warning, "raise --seq: no conversation is left to train on")
+        if not len(self):
+            raise InputError(f"{corpus.names} has no sequence of {MIN_TOKENS} tokens or more", "give more data")
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def rows(self, indices: Sequence[int]) -> Rows:
+        input_ids = np.zeros((len(indices), self.seq), np.int64)
+        labels = np.full_like(input_ids, NO_LOSS)
+        present = np.zeros_like(input_ids)
+        for row, index in enumerate(indices):
+            part = bisect_right(self._starts, index) - 1
+            ids, targets = self._parts[part].sample(index - self._starts[part])
+            input_ids[row, : len(ids)], labels[row, : len(ids)], present[row, : len(ids)] = ids, targets, 1
+        return Rows(input_ids=input_ids, labels=labels, present=present)
