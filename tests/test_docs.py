@@ -68,6 +68,6 @@ def test_the_table_of_families_is_what_the_code_does():
     for model_type, family in sorted(families().items()):
         needed = {"num_experts_per_tok": 2} if family.defaults or model_type == "gemma3" else own_code
         shape = model_from_config({"model_type": model_type, **needed}).shape
-        marks = ("yes" if mark else "" for mark in (shape.native, shape.tensor_parallel, shape.has_sdpa))
+        marks = ("yes" if mark else "" for mark in (shape.native, shape.tensor_parallel, shape.quirks.has_sdpa))
         rows.append(f"| `{model_type}` | {family.title} | {' | '.join(marks)} |")
     assert re.findall(r"^\| `(?!model_type).*", (ROOT / "docs/families.md").read_text(), flags=re.MULTILINE) == rows

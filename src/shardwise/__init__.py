@@ -7,9 +7,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from shardwise import _moved
+from shardwise.spec import notebook as _notebook
 
 __version__ = "0.1.0"
 
+
+def _render_in_notebook(record: object) -> dict[str, str]:
+    from shardwise.report.terminal import mime_bundle
+
+    return mime_bundle(record)
+
+
+_notebook.renderers.append(_render_in_notebook)
 _moved.install()
 
 # Names load on first use, so that the command starts fast and a plain install never touches torch.

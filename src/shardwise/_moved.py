@@ -18,7 +18,7 @@ _MOVED = {
     "shardwise.probe.internals": "shardwise.tracing.dispatch.torch_private",
     **{
         f"shardwise.spec.{name}": f"shardwise.spec.commands.{name}"
-        for name in ("bench", "calibration", "catalogue", "checkpoint", "detection", "gate", "generation", "training")
+        for name in ("bench", "catalogue", "checkpoint", "detection", "gate", "generation", "training")
     },
 }
 _RENAMED = {"shardwise.parallel.launch": {"Ranks": "LaunchConfig"}}

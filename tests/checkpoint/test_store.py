@@ -199,8 +199,8 @@ def test_a_folder_in_use_or_of_another_run_is_refused(tmp_path, sharded):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_background_save_holds_the_state_of_its_moment(tmp_path, monkeypatch, device):
-    changed, write = Event(), saver.Share.write
-    monkeypatch.setattr(saver.Share, "write", lambda *args: changed.wait(30) and write(*args))
+    changed, write = Event(), saver.RankWriter.write
+    monkeypatch.setattr(saver.RankWriter, "write", lambda *args: changed.wait(30) and write(*args))
     weight, position = torch.zeros(4, device=device), {"seen": [1]}
     with Saver(tmp_path) as writer:
         for step in (1, 2):  # the second reuses the buffers

@@ -92,7 +92,7 @@ def draw_case(family, rng):
     """A config, a workload and a layout."""
     config, task = draw_config(family, rng), rng.choice(["train", "train", "train", "forward", "generate"])
     optimizer = rng.choice(["adamw", "adamw", "sgd", "rmsprop", "adagrad"])
-    has_sdpa = model_from_config(config).shape.has_sdpa
+    has_sdpa = model_from_config(config).shape.quirks.has_sdpa
     workload = Workload(
         task=task,
         seq=rng.choice([8, 16, 33, 64, 128, 200]),

@@ -5,7 +5,7 @@ import pytest
 
 from shardwise.hardware.calibration import calibration_path, save_calibration
 from shardwise.hardware.host import processor_name
-from shardwise.spec.commands.calibration import Calibration, Curve, Rates
+from shardwise.spec.calibration import Calibration, Curve, Rates
 from tests.tiny import write_config
 
 

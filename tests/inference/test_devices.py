@@ -250,7 +250,9 @@ def test_buffers_are_counted_and_move_with_their_layer(ram, tiers, tmp_path, mon
     target = placed(model, cluster(3 * MiB, cpu=ram, disk=AMPLE), CPU, tmp_path)
     assert {place_of(name, target.device_map) for name in names} == tiers
     torch.testing.assert_close(logits_of(model), expected, rtol=0, atol=1e-5)
-    resident = [tensor for tensor in (*model.parameters(), *model.buffers()) if type(tensor).__name__ != "Deferred"]
+    resident = [
+        tensor for tensor in (*model.parameters(), *model.buffers()) if type(tensor).__name__ != "OffloadedTensor"
+    ]
     assert held_bytes(resident) + LateLink.allocated <= 3 * MiB
 
 

@@ -1,44 +1,59 @@
 """Puts a whole answer together: the prediction, with its limits, fixes, notes and choice of hardware."""
 
+from shardwise.api.predictors import predictor_for
 from shardwise.api.requests import wants_any
-from shardwise.search.advice.any_gpu import MOST_SPREAD, fewest_cards, least_cards, option_of
+from shardwise.search.advice.any_gpu import MOST_SPREAD, fewest_cards, option_of
 from shardwise.search.advice.fixes import find_advice
 from shardwise.search.advice.notes import annotated
-from shardwise.search.estimator import Estimator, with_limits
+from shardwise.search.defaults import least_devices
+from shardwise.search.estimator import Estimator, described_layout, with_limits
 from shardwise.search.request import Request, Solver
+from shardwise.search.validity.problem import raise_first
+from shardwise.search.validity.runnable import unsupported_layout, unsupported_workload
 from shardwise.spec.errors import InputError
-from shardwise.spec.plan import PlanResult, plan_of
+from shardwise.spec.notes import assumption
+from shardwise.spec.plan import Alternative, PlanResult, plan_of
 from shardwise.spec.prediction import HardwareOption, Prediction
 
 
 def estimate_of(request: Request, *, trace: bool = False) -> Prediction:
-    solver = Estimator()
-    request, options = _on_chosen_cards(request, solver)
-    if trace or request.model.shape is None:
-        from shardwise.api.traced import traced_estimate
-
-        prediction = traced_estimate(request)
-    else:
-        prediction = with_limits(request, solver.predict(request))
+    request, options = _on_chosen_cards(request, Estimator())
+    if request.workload.facts.engine_limits:
+        _require_engine_runs(request)
+    with predictor_for(request.model, trace=trace) as predictor:
+        solver = Estimator(predictor)
+        prediction = solver.predict(request)
+    if predictor.QUICK:
+        prediction = with_limits(request, prediction)
         prediction = prediction.replace(fixes=find_advice(request, prediction, solver))
     return annotated(request, prediction.replace(options=options), searched=False)
 
 
+def _require_engine_runs(request: Request) -> None:
+    model, workload = request.model, request.workload
+    raise_first(unsupported_workload(model, workload, request.cluster, tp=request.settings.tp or 1))
+    if request.task == "train":
+        raise_first(unsupported_layout(model, workload, described_layout(request)))
+
+
 def plan_result(request: Request, *, limits: bool = True) -> PlanResult:
+    from shardwise.search.layouts.shortlist import first_that_fits
     from shardwise.search.planner import Planner
 
     solver = Planner()
     request, options = _on_chosen_cards(request, Planner("quick"))
-    if request.model.shape is None:
-        from shardwise.api.traced import traced_plan
-
-        prediction, alternatives = traced_plan(request)
-    else:
-        prediction, alternatives = solver.compare(request)
-        if limits or not prediction.fits:
-            prediction = prediction.replace(fixes=find_advice(request, prediction, solver))
-        if limits and prediction.fits and prediction.placement:
-            prediction = with_limits(request, prediction)
+    alternatives: tuple[Alternative, ...] = ()
+    with predictor_for(request.model) as predictor:
+        if predictor.QUICK:
+            prediction, alternatives = solver.compare(request)
+        elif request.task == "train":
+            prediction, alternatives = first_that_fits(request, predictor)
+        else:
+            prediction = Estimator(predictor).predict(request)
+    if predictor.QUICK and (limits or not prediction.fits):
+        prediction = prediction.replace(fixes=find_advice(request, prediction, solver))
+    if predictor.QUICK and limits and prediction.fits and prediction.placement:
+        prediction = with_limits(request, prediction)
     if options:  # the first has now had the full search
         options = (option_of(request, prediction), *options[1:])
     prediction = annotated(request, prediction.replace(options=options), searched=True)
@@ -75,7 +90,8 @@ def _on_chosen_cards(request: Request, solver: Solver) -> tuple[Request, tuple[H
             found.append((sized, option_of(sized, solver.predict(sized))))
             bar.advance(note=card.id)
     if not found:
-        largest = request.changed(on=f"{least_cards(request)}x{cards[0].id}")
-        return largest.replace(notes=("No number of any card does this job; this is the largest card",)), ()
+        largest = request.changed(on=f"{least_devices(request.settings, request.task)}x{cards[0].id}")
+        note = assumption("no-card-fits", "No number of any card does this job; this is the largest card")
+        return largest.replace(notes=(note,)), ()
     found.sort(key=lambda pair: (pair[1].count, pair[1].capacity_bytes, -(pair[1].tokens_per_second or 0)))
     return found[0][0], tuple(option for _, option in found)

@@ -14,6 +14,7 @@ from shardwise.api.requests import ModelLike, hardware_of, make_request, model_o
 from shardwise.console import progress, warn
 from shardwise.cost.memory.offload import device_places, offloads
 from shardwise.models.hub import fetch
+from shardwise.regression.subject import subject_of
 from shardwise.spec.commands.generation import Completion, Decoding, Generation
 from shardwise.spec.errors import InputError, require_extra, shown
 from shardwise.spec.measurement import Run
@@ -218,11 +219,7 @@ class _Session:
         longest = max(batches, key=lambda batch: max(each.prompt_tokens for each in batch.completions), default=None)
         return Generation(
             command="generate",
-            subject={
-                "model": plan.model.fingerprint,
-                "batch": plan.batch,
-                **{name: getattr(plan.workload, name) for name in ("seq", "new_tokens", "precision", "quantize")},
-            },
+            subject=subject_of(plan),
             runs=(Run(tokens_per_second=tokens / seconds, peak_bytes=peaks),) if batches else (),
             prediction=self._job.prediction,
             machine=describe_machine(self._loaded.target.devices.values()),

@@ -8,7 +8,7 @@ from shardwise.hardware.catalogue import card_name, catalogue, source_credits, u
 from shardwise.hardware.cluster import card_device, describe, resolve_cluster
 from shardwise.hardware.gpus import find_gpus
 from shardwise.hardware.host import disk_bytes, find_host
-from shardwise.spec.commands.calibration import Calibrations
+from shardwise.spec.calibration import Calibrations
 from shardwise.spec.commands.catalogue import Card, Catalogue, ListedDevice
 from shardwise.spec.commands.detection import Detection
 from shardwise.spec.errors import InputError, require_extra, shown
@@ -70,7 +70,7 @@ def _listed(card: Card) -> ListedDevice:
         aliases=card.aliases,
         capacity_bytes=device.capacity_bytes,
         reserve_bytes=device.reserve_bytes,
-        usable_bytes=max(0, device.capacity_bytes - device.reserve_bytes),
+        usable_bytes=max(0, device.usable_bytes),
         peak_flops={dtype: round(tflops * 1e12, 0) for dtype, tflops in card.tflops.items()},
         memory_bytes_per_s=device.memory_bytes_per_s,
         link=card.link,

@@ -5,24 +5,27 @@ from typing import cast
 
 from shardwise.api.answers import plan_result
 from shardwise.api.plan_files import PlanLike, check_flags, check_model, plan_from, settings_in
+from shardwise.api.predictors import predictor_for
 from shardwise.api.requests import ModelLike, hardware_of, make_request, model_of, settings_of
 from shardwise.cost.memory.offload import offloads
-from shardwise.cost.predict import predict_inference, predict_training
+from shardwise.cost.predictor import predict
 from shardwise.hardware.cluster import check_runnable, describe
+from shardwise.hardware.rates import with_known_rates
 from shardwise.search.advice.fixes import find_fixes
 from shardwise.search.advice.notes import annotated
 from shardwise.search.estimator import Estimator
 from shardwise.search.request import Request
-from shardwise.search.validity.layout import require_valid
-from shardwise.search.validity.problem import Problem
-from shardwise.search.validity.runnable import missing_packages, unsupported_workload
+from shardwise.search.validity.layout import placement_problems, require_valid
+from shardwise.search.validity.problem import raise_first
+from shardwise.search.validity.runnable import length_problems, missing_packages, unsupported_workload
 from shardwise.spec.errors import DoesNotFitError, InputError
 from shardwise.spec.layout import Layout
 from shardwise.spec.model import Model
+from shardwise.spec.notes import warning
 from shardwise.spec.plan import GenerationPlan, Job, Plan, PlanResult, TrainingPlan, plan_of
 from shardwise.spec.prediction import Prediction
 from shardwise.spec.settings import Hardware, Settings
-from shardwise.spec.workload import Task
+from shardwise.spec.stack import SHARDWISE, Task
 
 
 def prepare(
@@ -53,8 +56,7 @@ def prepare(
         hardware = _launched_devices(hardware, world[1]) if world else hardware
         task = cast(Task, task or settings.task or "train")
         request = make_request(read, settings.replace(**facts), hardware, task, searches=True, to_run=not world)
-        _require_runnable(request)
-        result = plan_result(request.replace(offload=offload), limits=False)
+        result = plan_result(_runnable(request).replace(offload=offload), limits=False)
     else:
         chosen = plan_from(plan)
         if task not in (None, chosen.workload.task):
@@ -69,8 +71,8 @@ def prepare(
             request = request.replace(cluster=check_runnable(request.cluster))
         result = _checked(request, chosen)
     if is_main():
-        for warning in result.prediction.warnings:
-            warn(warning)
+        for text in result.prediction.warnings:
+            warn(text)
     if not (result.fits or force):
         way = f"try {result.fixes[0].flags}" if result.fixes else "see `shardwise plan MODEL --on any`"
         raise DoesNotFitError("this would not fit, so nothing was started", f"{way}; --force runs it anyway", result)
@@ -88,7 +90,7 @@ def planned_request(plan: Plan, model: Model, settings: Settings, hardware: Hard
         settings=held,
         task=plan.workload.task,
         hardware=hardware.replace(on=describe(plan.cluster), num_gpus=None),
-        cluster=plan.cluster,
+        cluster=with_known_rates(plan.cluster),
     )
 
 
@@ -96,35 +98,36 @@ def planned_prediction(request: Request, plan: Plan, *, trace: bool = False, to_
     """For the plan's split, under the request's workload and devices."""
     model, workload, cluster = request.model, request.workload, request.cluster
     split = plan.layout if isinstance(plan, TrainingPlan) else plan.placement.replace(batch=request.settings.batch)
-    if isinstance(plan, TrainingPlan):
-        require_valid(model, workload, plan.layout, cluster, to_run=to_run)
-    if trace or model.shape is None:
-        from shardwise.api.traced import traced
-
-        return annotated(request, traced(request, split), searched=False)
     if isinstance(split, Layout):
-        prediction = predict_training(model, workload, split, cluster)
+        require_valid(model, workload, split, cluster, to_run=to_run)
     else:
-        prediction = predict_inference(model, workload, split, cluster)
-    if not prediction.fits:
+        raise_first(placement_problems(model, workload, split.tp, cluster))
+    with predictor_for(model, trace=trace) as predictor:
+        prediction = predict(predictor, model, workload, split, cluster)
+    if predictor.QUICK and not prediction.fits:
         prediction = prediction.replace(fixes=find_fixes(request, prediction, Estimator()))
     return annotated(request, prediction, searched=False)
 
 
 def _checked(request: Request, plan: Plan) -> PlanResult:
-    _require_runnable(request)
-    prediction = planned_prediction(request, plan, to_run=True)
+    prediction = planned_prediction(_runnable(request), plan, to_run=True)
     return PlanResult(fits=prediction.fits, plan=plan_of(prediction), prediction=prediction, fixes=prediction.fixes)
 
 
-def _require_runnable(request: Request) -> None:
-    workload = request.workload
-    problems = [*unsupported_workload(request.model, workload, request.cluster), *missing_packages(workload)]
-    if request.task != "train" and (request.settings.tp or 1) > 1:
-        message = f"--task {request.task} does not run under --tp; `estimate` only describes it"
-        problems.append(Problem(message=message, hint="leave out --tp, and the blocks are spread over the devices"))
-    if problems:
-        raise problems[0].error()
+def _runnable(request: Request) -> Request:
+    """Refuse what cannot run here, and return the request as it will run."""
+    model, workload = request.model, request.workload
+    raise_first(unsupported_workload(model, workload, request.cluster, tp=request.settings.tp or 1))
+    raise_first((*length_problems(model, workload), *missing_packages(workload)))
+    if (
+        request.task == "train"
+        and model.shape
+        and model.shape.router_loss
+        and not workload.facts.whole_batch_router_loss
+    ):
+        text = f"a run takes the router loss over the whole batch, so its stack is {SHARDWISE.name}"
+        return request.changed(stack=SHARDWISE.name).replace(notes=(*request.notes, warning("stack-replaced", text)))
+    return request
 
 
 def _launched_devices(hardware: Hardware, world: int) -> Hardware:

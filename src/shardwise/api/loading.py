@@ -11,8 +11,9 @@ from shardwise.api.requests import ModelLike, model_of, settings_of
 from shardwise.models.hub import fetch
 from shardwise.spec.errors import InputError, require_extra, shown
 from shardwise.spec.model import Model
+from shardwise.spec.options import flag_of
 from shardwise.spec.plan import Job
-from shardwise.spec.settings import Hardware, ModelRef, Settings, flag_of
+from shardwise.spec.settings import Hardware, ModelRef, Settings
 
 if TYPE_CHECKING:
     from shardwise.inference.loading import LoadedModel

@@ -2,6 +2,8 @@
 
 from shardwise.api.jobs import prepare
 from shardwise.api.requests import model_of, settings_of
+from shardwise.search.validity.problem import raise_first
+from shardwise.search.validity.runnable import length_problems
 from shardwise.spec.errors import InputError, require_extra
 from shardwise.spec.files import PathLike
 from shardwise.spec.measurement import Measurement
@@ -42,6 +44,7 @@ def measure(
     if plan is None and not (settings.batch or settings.global_batch or "batch" in read.defaults):
         settings = settings.replace(batch=1)
     job = prepare(read, settings, on, plan, task=None, force=force)
+    raise_first(length_problems(read, job.plan.workload, exact=True))
 
     from shardwise.measuring.measure import measure_job
 

@@ -2,7 +2,7 @@
 
 from shardwise.api.requests import ModelLike, model_of
 from shardwise.cost.memory import offload
-from shardwise.cost.memory.inference import pieces
+from shardwise.cost.memory.inference import shape_pieces
 from shardwise.cost.predict import inference_devices, timeline, training_devices
 from shardwise.models.presets import find_preset
 from shardwise.spec import schedule
@@ -82,7 +82,7 @@ def _fit_map(shape: Shape, prediction: Prediction) -> FitMap:
         else:
             assert placement
             devices = inference_devices(shape, workload, placement.replace(batch=batch), cluster)
-        return max(device.peak_bytes / max(device.capacity_bytes - device.reserve_bytes, 1) for device in devices)
+        return max(device.peak_bytes / max(device.usable_bytes, 1) for device in devices)
 
     split = layout or placement
     assert split
@@ -98,7 +98,7 @@ def _block_devices(shape: Shape, prediction: Prediction) -> tuple[str, ...]:
         return tuple(f"rank {stage % layout.pp}" for stage, blocks in stages for _ in blocks)
     if not placement or len(set(placement.device_map.values())) < 2:
         return ()
-    table = pieces(shape, prediction.workload, prediction.cluster.compute_kind, batch=1, prefill_chunk=0)
+    table = shape_pieces(shape, prediction.workload, prediction.cluster.compute_kind, batch=1, prefill_chunk=0)
     places = offload.places_of([piece for piece in table if piece.role == "block"], placement.device_map)
     return tuple({"cpu": "RAM", "disk": "disk"}.get(str(place), f"GPU {place}") for place in places)
 

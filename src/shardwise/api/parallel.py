@@ -9,6 +9,7 @@ from shardwise.api.requests import ModelLike, model_of, settings_of
 from shardwise.hardware.cluster import resolve_cluster
 from shardwise.search.defaults import resolve_layout, resolve_workload
 from shardwise.search.validity.layout import require_valid
+from shardwise.search.validity.problem import raise_first
 from shardwise.search.validity.runnable import missing_packages
 from shardwise.spec.engine import Pipelining, Tuning
 from shardwise.spec.errors import InputError, require_extra
@@ -138,8 +139,7 @@ def _split(model: Model, settings: Settings, plan: PlanLike | None, device: "tor
         check_flags(chosen, model, settings, Hardware())
         workload, layout = chosen.workload, chosen.layout
     require_valid(model, workload, layout, cluster, to_run=True)
-    for problem in missing_packages(workload):
-        raise problem.error()
+    raise_first(missing_packages(workload))
     return workload, layout
 
 

@@ -8,16 +8,17 @@ from msgspec import structs
 
 from shardwise.hardware.cluster import describe, resolve_cluster
 from shardwise.hardware.device_list import parse_listing
-from shardwise.search import wording
-from shardwise.search.defaults import UNUSED, resolve_workload
+from shardwise.search.defaults import resolve_workload
 from shardwise.spec.documents import decode_document, write_document
 from shardwise.spec.errors import InputError, shown
 from shardwise.spec.files import PathLike, read_json
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.limits import MAX_DEVICES, MAX_DOCUMENT_BYTES
 from shardwise.spec.model import Model
+from shardwise.spec.options import as_flags, flag_of
 from shardwise.spec.plan import GenerationPlan, Plan, PlanResult, TrainingPlan
-from shardwise.spec.settings import Hardware, Settings, flag_of
+from shardwise.spec.plan_options import OPTIONS, has_effect, setup_values, stored_values
+from shardwise.spec.settings import Hardware, Settings
 from shardwise.spec.units import parse_bytes
 
 PlanLike = Plan | PlanResult | PathLike
@@ -37,7 +38,7 @@ def read_plan(path: PathLike) -> Plan:
         decode_document({"schema": data.get("schema", 1)}, dict, origin)
         what = f"a {data['kind']}" if isinstance(data.get("kind"), str) else "something else"
         raise InputError(f"{path} holds {shown(what)[1:-1]}, not a plan", _REMAKE)
-    plan: Plan = decode_document(data, Plan, origin)
+    plan: Plan = decode_document(data, Plan, origin, strict=True)
     return _sound(plan, origin)
 
 
@@ -57,25 +58,22 @@ def plan_from(plan: PlanLike) -> Plan:
 
 
 def settings_in(plan: Plan) -> Settings:
-    """The flags that would say the same."""
-    values = wording.setup_values(plan.workload, plan)
-    return Settings(**values).replace(task=plan.workload.task, tp=plan.tp, kernels=plan.workload.kernels)
+    """Return the flags that would say the same as the plan."""
+    return Settings(**setup_values(plan.workload, plan))
 
 
 def _sound(plan: Plan, origin: str) -> Plan:
-    """People edit plans, so their figures get the checks that flags get."""
+    """Give a plan's figures the checks that flags get, since people edit plans."""
+    if isinstance(plan, TrainingPlan) != (plan.workload.task == "train") or plan.cluster.gpus_per_node < 1:
+        raise InputError(f"{origin} contradicts itself", _REMAKE)
     try:
-        settings_in(plan)
-        if isinstance(plan, TrainingPlan):
-            Settings(virtual_stages=plan.virtual_stages)
+        Settings(**stored_values(plan.workload, plan) | {"global_batch": None})
     except InputError as error:
         raise InputError(f"{origin} has a bad value: {error.message}", error.hint) from error
     groups = plan.cluster.groups
     sizes_ok = all(g.count > 0 and g.device.capacity_bytes > 0 and g.device.reserve_bytes >= 0 for g in groups)
     if not (sizes_ok and 0 < plan.cluster.count(plan.cluster.compute_kind) <= MAX_DEVICES):
         raise InputError(f"{origin} lists no usable devices", _REMAKE)
-    if isinstance(plan, TrainingPlan) != (plan.workload.task == "train") or plan.cluster.gpus_per_node < 1:
-        raise InputError(f"{origin} contradicts itself", _REMAKE)
     if isinstance(plan, GenerationPlan):
         _check_device_map(plan, origin)
     for record in (plan.cluster, *(group.device for group in groups)):
@@ -108,26 +106,22 @@ def check_model(plan: Plan, model: Model) -> None:
 def check_flags(plan: Plan, model: Model, settings: Settings, hardware: Hardware) -> None:
     """A flag beside a plan may repeat it, and may not contradict it."""
     for name, given, planned in (*_setting_clashes(plan, model, settings), *_hardware_clashes(plan.cluster, hardware)):
-        has = f"no {flag_of(name)}" if planned is None else wording.flags({name: planned})
+        has = f"no {flag_of(name)}" if planned is None else as_flags({name: planned})
         raise InputError(
-            f"{wording.flags({name: given})} contradicts the plan, which has {has}",
+            f"{as_flags({name: given})} contradicts the plan, which has {has}",
             f"leave out {flag_of(name)}, or plan again with it",
         )
 
 
 def _setting_clashes(plan: Plan, model: Model, settings: Settings) -> Iterator[tuple[str, Any, Any]]:
     task = plan.workload.task
-    planned, given = settings_in(plan).given(), settings.given()
-    moot = {"tokens", "price", *UNUSED[task]}
-    if isinstance(plan, TrainingPlan):
-        planned |= {"global_batch": plan.global_batch, "virtual_stages": plan.virtual_stages}
-        moot |= {"shard", "sequence_parallel", "schedule"} - planned.keys()  # their degree is 1
+    planned, given = stored_values(plan.workload, plan), settings.given()
     if settings.precision:  # a bare `bf16` is spelt out first
         bare = Settings(precision=settings.precision)
         given["precision"] = resolve_workload(model, bare, plan.cluster, task).precision
     for name, value in given.items():
-        if name not in moot and value != planned.get(name):
-            yield name, value, planned.get(name)
+        if name in planned and has_effect(OPTIONS[name], plan) and value != planned[name]:
+            yield name, value, planned[name]
 
 
 def _hardware_clashes(cluster: Cluster, hardware: Hardware) -> Iterator[tuple[str, Any, Any]]:

@@ -1,23 +1,26 @@
 """`estimate` describes the set-up that it is given; `plan` finds the best one."""
 
-from typing import Any, cast
+from typing import cast
 
 from shardwise.api.answers import estimate_of, plan_result
 from shardwise.api.jobs import planned_prediction, planned_request, prepare
 from shardwise.api.plan_files import PlanLike, plan_from
+from shardwise.api.predictors import generates
 from shardwise.api.requests import ModelLike, hardware_of, make_request, model_of, settings_of
+from shardwise.export.registry import exporter_of
 from shardwise.search.advice.changes import LORA_RANK
-from shardwise.search.defaults import UNUSED
+from shardwise.search.defaults import with_default_stack
+from shardwise.search.validity.problem import raise_first
+from shardwise.search.validity.runnable import length_problems
 from shardwise.spec.model import Model
+from shardwise.spec.notes import assumption
 from shardwise.spec.plan import PlanResult
+from shardwise.spec.plan_options import ADAPTER_OPTIONS, UNUSED
 from shardwise.spec.prediction import Overview, Prediction
 from shardwise.spec.settings import Hardware, Settings
-from shardwise.spec.workload import Task
+from shardwise.spec.stack import STACKS, TRANSFORMERS, Task
 
 __all__ = ["estimate", "plan", "prepare"]
-
-_ADAPTERS = ("lora", "lora_targets", "lora_dropout")
-_TRAINER: dict[str, Any] = {"tp": 1, "pp": 1, "loss": "plain"}  # all that transformers' Trainer has
 
 
 def estimate(
@@ -31,7 +34,7 @@ def estimate(
     """Memory, FLOPs and time of the set-up that `settings` and the defaults describe, or of a `plan`.
 
     With neither a task nor a plan, the answer is an `Overview` of generation and training. `trace` runs the real
-    model on fake tensors in place of the cost model, and needs the `run` extra.
+    model on hollow tensors in place of the cost model, and needs the `run` extra.
 
     >>> estimate("llama-3.1-8b", Settings(task="generate", seq="8k"), on="rtx-4090").fits
     True
@@ -64,13 +67,18 @@ def plan(
     64
     """
     settings, read = settings_of(settings), model_of(model)
-    trains = settings.given().keys() & {*UNUSED["generate"], *_ADAPTERS, "tokens"}
+    trains = settings.given().keys() & {*UNUSED["generate"], *ADAPTER_OPTIONS, "tokens"}
     task = cast(Task, settings.task or ("train" if trains else _inference_task(read)))
-    if exportable and task == "train":
-        settings = Settings(**_TRAINER | settings.given())
+    if exportable:
+        settings = with_default_stack(settings, TRANSFORMERS)
+        if task == "train":
+            settings = Settings(**exporter_of(settings.stack).HELD_SETTINGS | settings.given())
     request = make_request(read, settings, hardware_of(on), task, searches=True).replace(offload=offload)
     if settings.task is None:
-        request = request.replace(notes=(f"The task is {task}, as no --task names one", *request.notes))
+        note = assumption("default-task", f"The task is {task}, as no --task names one")
+        request = request.replace(notes=(note, *request.notes))
+    if request.workload.facts.runs_here:
+        raise_first(length_problems(read, request.workload, exact=bool(settings.seq or settings.new_tokens)))
     return plan_result(request)
 
 
@@ -83,13 +91,12 @@ def _overview(model: Model, settings: Settings, hardware: Hardware, trace: bool)
     adapters = {"lora": LORA_RANK} if settings.quantize and not settings.lora else {}
     train = half("train", UNUSED["train"], **adapters)
     task = _inference_task(model)
-    return Overview(generate=half(task, (*UNUSED[task], *_ADAPTERS, "tokens", "price")), train=train)
+    left_out = (*UNUSED[task], *ADAPTER_OPTIONS, "tokens", "price")
+    if settings.stack and task not in STACKS[settings.stack].tasks:
+        left_out += ("stack",)
+    return Overview(generate=half(task, left_out), train=train)
 
 
 def _inference_task(model: Model) -> Task:
     """An encoder cannot generate, so a forward pass takes that place."""
-    if model.shape:
-        return "generate"
-    from shardwise.api.traced import generates
-
     return "generate" if generates(model) else "forward"

@@ -4,13 +4,14 @@ from typing import Any
 
 from shardwise.hardware.cluster import resolve_cluster
 from shardwise.models.read import read_model
-from shardwise.search.defaults import with_model_defaults
+from shardwise.search.defaults import least_devices, with_default_stack, with_model_defaults
 from shardwise.search.request import Request, cluster_for
 from shardwise.spec.errors import InputError
 from shardwise.spec.files import PathLike
 from shardwise.spec.model import Model
+from shardwise.spec.notes import Note, assumption
 from shardwise.spec.settings import Hardware, ModelRef, Settings
-from shardwise.spec.workload import Task
+from shardwise.spec.stack import SHARDWISE, TRANSFORMERS, Task
 
 ModelLike = PathLike | ModelRef | Model
 
@@ -43,7 +44,7 @@ def wants_any(hardware: Hardware) -> bool:
 def make_request(
     model: Model, settings: Settings, hardware: Hardware, task: Task, *, searches: bool, to_run: bool = False
 ) -> Request:
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     if wants_any(hardware) and not to_run:  # any card will do until one is chosen
         cluster = resolve_cluster(hardware.replace(on="gpu:1GiB"), task)
     else:
@@ -51,22 +52,26 @@ def make_request(
             changes, notes = _this_machine(settings, task, searches)
             hardware = hardware.replace(**changes)
         cluster = cluster_for(model, hardware, task, to_run=to_run)
-    merged = with_model_defaults(model, settings)
+    merged = with_default_stack(with_model_defaults(model, settings), SHARDWISE if searches else TRANSFORMERS)
     return Request(
         model=model, asked=settings, settings=merged, task=task, hardware=hardware, cluster=cluster, notes=notes
     )
 
 
-def _this_machine(settings: Settings, task: Task, searches: bool) -> tuple[dict[str, Any], tuple[str, ...]]:
+def _this_machine(settings: Settings, task: Task, searches: bool) -> tuple[dict[str, Any], tuple[Note, ...]]:
     """With no devices listed, the degrees say how much of this machine to use."""
     training = task == "train"
-    ranks = (settings.tp or 1) * ((settings.dp or 1) * (settings.pp or 1) if training else 1)
+    ranks = least_devices(settings, task)
+    if training and settings.dp_replicate and not settings.dp and settings.shard != "none":
+        ranks *= 2  # each group needs two ranks to shard anything
     whole = training and settings.dp and (not searches or (settings.tp and settings.pp))
     if ranks == 1 and not whole:
         return {}, ()
     gpus = resolve_cluster(None, task).count("gpu")
     if not gpus and ranks > 1:
-        return {"on": f"{ranks}xcpu"}, (f"{ranks:,} CPU processes on this machine, as no --on lists devices",)
+        text = f"{ranks:,} CPU processes on this machine, as no --on lists devices"
+        return {"on": f"{ranks}xcpu"}, (assumption("default-devices", text),)
     if whole and ranks < gpus:
-        return {"num_gpus": ranks}, (f"The first {ranks} of this machine's {gpus} GPUs, as no --on lists devices",)
+        text = f"The first {ranks} of this machine's {gpus} GPUs, as no --on lists devices"
+        return {"num_gpus": ranks}, (assumption("default-devices", text),)
     return {}, ()

@@ -7,9 +7,11 @@ from shardwise.api.requests import settings_of
 from shardwise.hardware.cluster import resolve_cluster
 from shardwise.spec.errors import InputError, require_extra, shown
 from shardwise.spec.hardware import DeviceGroup
+from shardwise.spec.notes import assumption
 from shardwise.spec.prediction import Prediction
 from shardwise.spec.settings import Hardware, Settings
-from shardwise.spec.workload import Precision, Task, Workload
+from shardwise.spec.stack import TRANSFORMERS, Task
+from shardwise.spec.workload import Precision, Workload
 
 if TYPE_CHECKING:
     import torch
@@ -52,11 +54,13 @@ def trace(
     batch, seq = _rows_and_positions(tensors[0])
     own = next((str(weight.dtype) for weight in module.parameters() if weight.is_floating_point()), "")
     chosen: dict[str, Any] = {name: value for name, value in settings.given().items() if name.startswith("optimizer")}
-    workload = Workload(task=task, seq=seq, precision=_precision(settings, task, own), **chosen)
+    workload = Workload(
+        task=task, seq=seq, precision=_precision(settings, task, own), stack=TRANSFORMERS.name, **chosen
+    )
     cluster = resolve_cluster(on, task)
     prediction = predict_module(example, workload, batch, cluster.replace(groups=(DeviceGroup(device=cluster.main),)))
     note = f"The first input, of shape {list(tensors[0].shape)}, counts as {batch:,} × {seq:,} tokens"
-    return prediction.replace(assumptions=(*prediction.assumptions, note))
+    return prediction.noted(assumption("example-input", note))
 
 
 def _task(settings: Settings) -> Task:

@@ -13,6 +13,7 @@ from shardwise.models.read import read_model
 from shardwise.spec.commands.training import Data, TrainOptions, TrainResult, as_names
 from shardwise.spec.errors import InputError, require_extra
 from shardwise.spec.files import PathLike
+from shardwise.spec.layout import MESH_AXES
 from shardwise.spec.model import Model
 from shardwise.spec.plan import Job, Plan, PlanResult
 from shardwise.spec.settings import Hardware, ModelRef, Settings
@@ -93,14 +94,15 @@ def _resumed_job(
     if same_ranks:
         with suppress(InputError):
             return prepare(model, settings, on, resumed.plan, task="train", force=force)
-    wanted = kept_settings(resumed.plan).replace(**settings.given())
+    kept = kept_settings(resumed.plan)
+    wanted = (kept.replace(stack=None) if settings.kernels else kept).replace(**settings.given())
     hardware = hardware_of(on)
-    if same_ranks and not (hardware.on or hardware.num_gpus or settings.dp or settings.tp or settings.pp):
+    if same_ranks and not (hardware.on or hardware.num_gpus or settings.given().keys() & {"dp", *MESH_AXES}):
         with suppress(InputError):
             same_devices = hardware.replace(on=describe(resumed.plan.cluster))
             return prepare(model, wanted, same_devices, task="train", force=force)
     try:
         return prepare(model, wanted, on, task="train", force=force)
     except InputError as error:
-        kept = f"--resume keeps the run's global batch of {resumed.plan.global_batch}"
-        raise type(error)(error.message, f"{error.hint} ({kept})" if error.hint else kept) from error
+        why = f"--resume keeps the run's global batch of {resumed.plan.global_batch}"
+        raise type(error)(error.message, f"{error.hint} ({why})" if error.hint else why) from error

@@ -17,7 +17,7 @@ from shardwise.console import progress
 from shardwise.hardware.catalogue import card_name
 from shardwise.launcher.launch import LaunchConfig, Rank, launch
 from shardwise.meter.clock import NOISY_SPREAD, sample
-from shardwise.spec.commands.calibration import Calibration, Collectives, Rates
+from shardwise.spec.calibration import Calibration, Collectives, Rates
 from shardwise.spec.commands.detection import FoundGpu, FoundHost
 from shardwise.spec.units import MiB
 

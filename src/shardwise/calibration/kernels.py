@@ -17,7 +17,7 @@ from torch.nn import functional
 from shardwise.cost.profile import training_profile
 from shardwise.meter.clock import sample, timed
 from shardwise.models.read import model_from_config
-from shardwise.spec.commands.calibration import MOVED_PER_OUTPUT, Curve, Rates, matmul_size
+from shardwise.spec.calibration import MOVED_PER_OUTPUT, Curve, Rates, matmul_size
 from shardwise.spec.layout import Layout
 from shardwise.spec.units import KiB, MiB
 from shardwise.spec.workload import DType, Workload

@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 import transformers
 
 from shardwise.checkpoint.contents import Weights
 from shardwise.checkpoint.lora.experts import stored_as_in_by_out
 from shardwise.checkpoint.matching import match_weights
-from shardwise.modeling.skeleton import config_from_dict, model_class
+from shardwise.modeling.skeleton import config_from_dict, saved_class_skeleton
 from shardwise.spec.errors import InputError
 
 
@@ -36,16 +35,8 @@ def own_model(weights: Weights) -> Any:
         return None
     assert weights.config is not None
     config = config_from_dict(weights.config)
-    named = getattr(transformers, str((config.architectures or [""])[0]), None)
     try:
-        with torch.device("meta"):
-            if isinstance(named, type) and getattr(named, "config_class", None) is type(config):
-                return named(config)
-            try:
-                auto = model_class(config)
-            except InputError:
-                auto = transformers.AutoModel
-            return auto.from_config(config, trust_remote_code=False)
+        return saved_class_skeleton(config)
     except Exception as error:  # models check their configs in ways of their own
         raise InputError(f"the config of {weights.path} describes no model: {error}", "mend the config") from error
 

@@ -13,14 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import nn
-from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from shardwise.checkpoint.contents import Weights
 from shardwise.checkpoint.errors import BadFileError, listed
 from shardwise.checkpoint.tensors import BUFFER_BYTES, Computed, Index, Joined, StoredTensor, tiles
+from shardwise.modeling import compat
 from shardwise.modeling.names import clean_name, cleaned, natural
 from shardwise.modeling.skeleton import untie
 from shardwise.spec.errors import InputError
@@ -94,9 +92,7 @@ def _route(
 ) -> tuple[dict[str, StoredTensor], list[_Derivation], list[str]]:
     """Sort stored tensors into those that are only renamed, those that are converted, and the rest."""
     inner = _unwrapped(model)
-    transforms = get_model_conversion_mapping(inner) if isinstance(inner, transformers.PreTrainedModel) else []
-    renamings = [entry for entry in transforms if isinstance(entry, loading.WeightRenaming)]
-    converters = [entry for entry in transforms if isinstance(entry, loading.WeightConverter)]
+    renamings, converters = compat.weight_transforms(inner)
     by_pattern = {pattern: entry for entry in converters for pattern in entry.source_patterns}
     prefix = getattr(inner, "base_model_prefix", None) or None
     keys: dict[str, str] = {}
@@ -105,7 +101,7 @@ def _route(
     own_names = tensors.keys() <= wanted.keys() and not converters
     for key in sorted(tensors, key=natural):
         name, pattern = (
-            (key, None) if own_names else loading.rename_source_key(key, renamings, converters, prefix, wanted)
+            (key, None) if own_names else compat.rename_source_key(key, renamings, converters, prefix, wanted)
         )
         if name not in wanted and key in wanted:
             name, pattern = key, None
@@ -212,7 +208,7 @@ def _tie(found: dict[str, StoredTensor], wanted: Mapping[str, torch.Tensor]) -> 
 
 def _never_saved(wanted: Mapping[str, torch.Tensor], model: nn.Module, path: Path) -> dict[str, StoredTensor]:
     """What a class declares that files may lack, and can make without chance: sinusoids, and constant buffers."""
-    patterns = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+    patterns = compat.may_be_missing(model)
     buffers, modules = dict(model.named_buffers()), dict(model.named_modules())
     made: dict[str, StoredTensor] = {}
     for name, tensor in wanted.items():
@@ -239,7 +235,7 @@ def _same_values(one: StoredTensor, other: StoredTensor) -> bool:
 def _check_extras(extras: list[str], wanted: Mapping[str, torch.Tensor], model: nn.Module, weights: Weights) -> None:
     """Other heads and towers may be left unread. A tensor of a block or module that the model has may not."""
     inner = _unwrapped(model)
-    ignored = getattr(inner, "_keys_to_ignore_on_load_unexpected", None) or ()
+    ignored = compat.may_be_unexpected(inner)
     prefix = getattr(inner, "base_model_prefix", "")
     buffers = {clean_name(name) for name, _ in inner.named_buffers(remove_duplicate=False)}
     owners = {name.rpartition(".")[0] for name in wanted} - {""}
@@ -268,7 +264,7 @@ def _check_extras(extras: list[str], wanted: Mapping[str, torch.Tensor], model: 
 def as_published(tensors: Mapping[str, StoredTensor], model: nn.Module) -> dict[str, StoredTensor]:
     """Tensors under a model's own names, as `save_pretrained` would write them: experts one by one, and so on."""
     shapes = {name: _on_meta(tensor) for name, tensor in tensors.items()}
-    published = loading.revert_weight_conversion(model, shapes)
+    published = compat.revert_weight_conversion(model, shapes)
     renamed = {id(shape): name for name, shape in shapes.items()}
     out = {key: tensors[renamed[id(shape)]] for key, shape in published.items() if id(shape) in renamed}
     # Matching the rest the other way tells which of ours each is made from, so that few are in memory at once.
@@ -282,7 +278,7 @@ def as_published(tensors: Mapping[str, StoredTensor], model: nn.Module) -> dict[
     def part(key: str, names: list[str]) -> torch.Tensor:
         if key not in latest:
             latest.clear()
-            latest.update(loading.revert_weight_conversion(model, {name: tensors[name].read() for name in names}))
+            latest.update(compat.revert_weight_conversion(model, {name: tensors[name].read() for name in names}))
         return latest[key]
 
     for recipe in _route(made, model, shapes)[1]:

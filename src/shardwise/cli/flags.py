@@ -8,10 +8,15 @@ from typing import Any
 import click
 
 from shardwise.spec.errors import InputError, shown
-from shardwise.spec.settings import Hardware, ModelRef, Settings, flag_of
+from shardwise.spec.options import Option, flag_of, options_of
+from shardwise.spec.record import Record
+from shardwise.spec.settings import Hardware, ModelRef, Settings
 
 Callback = Callable[..., Any]
 Decorator = Callable[[Callback], Callback]
+
+_UNPARSED_TYPES = {"N": int, "X": float}  # by metavar, for an option whose record has no parser for it
+_LAST_GROUPS = ("Workload", "Generation", "Training", "Split", "Cost", "Output")
 
 
 class Flag(click.Option):
@@ -30,7 +35,7 @@ class Command(click.Command):
         for param in self.get_params(ctx):
             if isinstance(param, click.Option) and (row := param.get_help_record(ctx)):
                 groups.setdefault(getattr(param, "group", "Output"), []).append(row)
-        for heading in sorted(groups, key=lambda name: name == "Output"):
+        for heading in sorted(groups, key=lambda name: _LAST_GROUPS.index(name) if name in _LAST_GROUPS else -1):
             with formatter.section(heading):
                 formatter.write_dl(groups[heading], col_max=26)
 
@@ -102,76 +107,43 @@ model_flags = gathered(
     ],
 )
 
-_hardware = functools.partial(flag, group="Hardware")
-hardware_flags = gathered(
-    "hardware",
-    Hardware,
-    Hardware.__struct_fields__,
-    [
-        _hardware(
-            "--on",
-            metavar="DEVICES",
-            shell_complete=_complete_device,
-            help="[COUNTx]NAME[:SIZE], with commas: 8xh100, 4xcpu, rtx-4090,cpu:64GiB,disk. Default: this machine.",
-        ),
-        _hardware("--num-gpus", "--num_gpus", metavar="N", type=int, help="Use this machine's first N GPUs."),
-        _hardware("--reserve", metavar="SIZE", help="Allowance per device for context and fragmentation."),
-        _hardware("--gpus-per-node", metavar="N", type=int, help="Default: 8."),
-        _hardware("--network", metavar="RATE", help="Per node, such as 3200Gbit/s."),
-        _hardware("--peak-tflops", metavar="X", type=float, help="The peak behind MFU, per device."),
-    ],
-)
 
-# field: (group, value, help). A value of the form a|b is also what the shell completes.
-_SETTINGS = {
-    "task": ("Workload", "train|generate|forward", ""),
-    "batch": ("Workload", "N", "Sequences in a micro-batch of one replica."),
-    "seq": ("Workload", "N", "Their length (8k is 8,192); in generation, the prompt's."),
-    "precision": ("Workload", "NAME", "fp32, or bf16 or fp16 with -mixed, -true or -master."),
-    "attention": ("Workload", "sdpa|flash|eager", "Default: sdpa."),
-    "quantize": ("Workload", "nf4|int8", "Through bitsandbytes."),
-    "kernels": ("Workload", "stock|fused", "fused describes trainers like Megatron-LM."),
-    "new_tokens": ("Generation", "N", "Default: 256."),
-    "prefill_chunk": ("Generation", "N", "Read the prompt in chunks; 0 takes it whole."),
-    "grad_accum": ("Training", "N", "Micro-batches per replica and step."),
-    "global_batch": ("Training", "N", "batch × grad-accum × dp."),
-    "optimizer": ("Training", "NAME", "adamw, adam, sgd, sgd-momentum, rmsprop, adagrad, adafactor or adamw-8bit."),
-    "optimizer_impl": ("Training", "fused|foreach|loop", ""),
-    "recompute": ("Training", "WHAT", "none, attention, full, or a number of blocks."),
-    "loss": ("Training", "plain|chunked", "chunked never holds all logits."),
-    "lora": ("Training", "RANK", "Train LoRA adapters only."),
-    "lora_targets": ("Training", "NAMES", "With commas. Default: every linear layer but the head."),
-    "lora_dropout": ("Training", "P", "Default: 0."),
-    "dp": ("Split", "N", "Data-parallel replicas."),
-    "tp": ("Split", "N", "Tensor-parallel ranks."),
-    "pp": ("Split", "N", "Pipeline ranks."),
-    "sequence_parallel": ("Split", "", "Also divide norms and residuals under --tp."),
-    "shard": ("Split", "none|optimizer|gradients|full", "ZeRO 0 to 3."),
-    "schedule": ("Split", "gpipe|1f1b|interleaved", ""),
-    "virtual_stages": ("Split", "N", "Stages per rank, when interleaved."),
-    "tokens": ("Cost", "N", "Tokens to train on, such as 1T: gives days and GPU-hours."),
-    "price": ("Cost", "X", "Per GPU-hour: gives the cost."),
-}
-
-
-def _setting(name: str) -> Decorator:
-    group, value, text = _SETTINGS[name]
-    if not value:
-        return flag(f"{flag_of(name)}/{flag_of('no_' + name)}", group=group, default=None, help=text)
-    choices = value.split("|") if "|" in value else []
-    return flag(
-        flag_of(name),
-        group=group,
-        metavar=value,
-        help=text,
-        shell_complete=lambda ctx, param, start: [choice for choice in choices if choice.startswith(start)],
+def option_flags(keyword: str, record: type[Record], *, without: Collection[str] = ()) -> Decorator:
+    """Add a flag for each option of `record`, and pass the record as `keyword`. `without` names fields or groups."""
+    options = {name: option for name, option in options_of(record).items() if {name, option.group}.isdisjoint(without)}
+    defaults = record()
+    return gathered(
+        keyword, record, options, [_option_flag(*each, getattr(defaults, each[0])) for each in options.items()]
     )
 
 
+def _option_flag(name: str, option: Option, default: object) -> Decorator:
+    shown_as = functools.partial(flag, group=option.group, help=option.help)
+    if not option.metavar and default is None:  # a switch that may also be left to us
+        return shown_as(f"{flag_of(name)}/{flag_of('no_' + name)}", default=None)
+    if not option.metavar:
+        return shown_as(flag_of(name), is_flag=True)
+    choices = option.metavar.split("|") if "|" in option.metavar else []
+
+    def complete_choice(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
+        return [choice for choice in choices if choice.startswith(start)]
+
+    return shown_as(
+        flag_of(name),
+        *option.aliases,
+        metavar=option.metavar,
+        multiple=option.multiple,
+        type=None if option.parse else _UNPARSED_TYPES.get(option.metavar),
+        shell_complete=_complete_device if option.metavar == "DEVICES" else complete_choice,
+    )
+
+
+hardware_flags = option_flags("hardware", Hardware)
+
+
 def settings_flags(*, without: Collection[str] = ()) -> Decorator:
-    """The workload and split, as `settings`. `without` names fields or whole groups that the command has no use for."""
-    names = [name for name, (group, _, _) in _SETTINGS.items() if name not in without and group not in without]
-    return gathered("settings", Settings, names, [_setting(name) for name in names])
+    """Add the flags of the workload and the split, as `settings`."""
+    return option_flags("settings", Settings, without=without)
 
 
 plan_flag = flag("--plan", "plan_file", group="Model", metavar="FILE", help="Run this plan, in place of making one.")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from shardwise.cli.flags import flag, gathered, hardware_flags, model_flags, plan_flag, settings_flags
+from shardwise.cli.flags import flag, hardware_flags, model_flags, option_flags, plan_flag, settings_flags
 from shardwise.cli.output import Output, output_flags
 from shardwise.cli.prompts import PromptingCommand, decoded, read_prompts
 from shardwise.spec.commands.generation import Decoding, Generation, Placing
@@ -27,24 +27,6 @@ Examples:
   shardwise generate ./model --temperature 0 < long-prompt.txt"""
 
 _prompting = functools.partial(flag, group="Prompts")
-_sampling = functools.partial(flag, group="Sampling")
-decoding_flags = gathered(
-    "decoding",
-    Decoding,
-    Decoding.__struct_fields__,
-    [
-        _prompting("--system", metavar="TEXT", help="A system message for the chat template."),
-        _prompting("--raw", is_flag=True, help="No chat template: continue the text as it is."),
-        _sampling("--temperature", metavar="X", help="0 is greedy. Defaults are the model's own."),
-        _sampling("--top-k", metavar="N", help="Sample among the N likeliest tokens; 0 is all."),
-        _sampling("--top-p", metavar="P", help="Among the likeliest that add up to P."),
-        _sampling("--min-p", metavar="P", help="Among those at least P times as likely as the best."),
-        _sampling("--repetition-penalty", metavar="X", help="Above 1, tokens that were used are less likely."),
-        _sampling("--seed", metavar="N", help="Makes sampling repeatable."),
-        _sampling("--stop", metavar="TEXT", multiple=True, help="End an answer before this text. May repeat."),
-        _sampling("--prompt-lookup", metavar="N", help="Guess N tokens ahead from the prompt; speeds up editing."),
-    ],
-)
 
 
 @click.command(cls=PromptingCommand, epilog=EPILOG)
@@ -53,7 +35,7 @@ decoding_flags = gathered(
 @_prompting("--prompt", "-p", "texts", metavar="TEXT...", multiple=True, help="One prompt or several.")
 @_prompting("--prompt-file", metavar="FILE", help="A prompt on each line; .jsonl may hold chat messages.")
 @_prompting("--chat", is_flag=True, help="Talk with the model, within --seq tokens of history.")
-@decoding_flags
+@option_flags("decoding", Decoding)
 @hardware_flags
 @flag("--no-offload", group="Hardware", is_flag=True, help="Refuse, in place of streaming weights.")
 @flag("--force", group="Hardware", is_flag=True, help="Run even if it is predicted not to fit.")

@@ -1,62 +1,66 @@
-"""What a memory figure rests on, where the request alone does not say."""
+"""Says what a predicted figure rests on, where the request alone does not."""
 
-from shardwise.cost.memory.model_state import model_state, sharding_of
-from shardwise.cost.memory.optimizer import implementation
-from shardwise.cost.profile import attention_of, quantization_of, training_profile
-from shardwise.cost.replay.layers.linear import is_adapted
-from shardwise.spec.errors import unknown
+from collections.abc import Iterator
+
+from shardwise.cost.memory.model_state import model_state
+from shardwise.cost.profile import attention_of, quantization_of
+from shardwise.cost.segments import Profile
+from shardwise.cost.timing.training import forward_passes
 from shardwise.spec.hardware import DeviceKind
 from shardwise.spec.layout import Layout
+from shardwise.spec.notes import Note, assumption, warning
+from shardwise.spec.optimizers import implementation
 from shardwise.spec.shape import Experts, Shape
+from shardwise.spec.sharding import sharding_of
 from shardwise.spec.units import format_bytes
-from shardwise.spec.workload import Lora, Workload
+from shardwise.spec.workload import Workload
 
-_NOT_MODELLED = {
-    "train": "Not modelled: FP8 training, context or expert parallelism, optimizer offload",
-    "other": "Not modelled: serving engines with paged or quantized caches",
-}
+_NOT_MODELLED_IN_TRAINING = "Not modelled: FP8 training, context or expert parallelism, optimizer offload"
+_NOT_MODELLED_IN_INFERENCE = "Not modelled: serving engines with paged or quantized caches"
 
 
-def check_targets(shape: Shape, lora: Lora | None) -> None:
-    """A LoRA target that matches nothing would silently train less."""
-    linears = [linear for block in set(shape.blocks) for linear in block.linears()]
-    for target in lora.targets if lora else ():
-        if not any(is_adapted(linear, Lora(rank=1, targets=(target,))) for linear in linears):
-            raise unknown("LoRA target", target, sorted({linear.name for linear in linears if linear.adaptable}))
-
-
-def memory_assumptions(shape: Shape, workload: Workload, kind: DeviceKind) -> list[str]:
-    notes = []
+def workload_notes(shape: Shape, workload: Workload, kind: DeviceKind) -> Iterator[Note]:
+    stack, training = workload.facts, workload.task == "train"
     if attention_of(shape, workload) != workload.attention:
-        notes.append(f"transformers has no SDPA for {shape.model_type}, so attention is eager")
+        yield assumption("eager-attention", f"transformers has no SDPA for {shape.model_type}, so attention is eager")
     has_experts = any(isinstance(block.mlp, Experts) for block in set(shape.blocks))
+    yield from _quantization_notes(shape, workload, has_experts)
+    if has_experts and workload.lora and not workload.lora.targets:
+        text = "peft adapts fused experts by making a whole copy of their weights in each pass"
+        yield assumption("lora-on-experts", text)
+    if shape.other_parameters:
+        yield assumption("text-only", "The input is text alone: the vision tower is held, but neither run nor trained")
+    if training and implementation(workload.optimizer, workload.optimizer_impl, kind) != workload.optimizer_impl:
+        yield assumption("unfused-optimizer", f"torch has no fused {workload.optimizer} here, so it runs as foreach")
+    if workload.task not in stack.tasks:
+        text = f"the {stack.name} stack has no --task {workload.task}: these are its kernels in transformers' loop"
+        yield warning("task-outside-stack", text)
+    if kind == "gpu":
+        yield assumption("not-modelled", _NOT_MODELLED_IN_TRAINING if training else _NOT_MODELLED_IN_INFERENCE)
+
+
+def _quantization_notes(shape: Shape, workload: Workload, has_experts: bool) -> Iterator[Note]:
     if stored := quantization_of(shape, workload):
         covered = {"linears": "the blocks' linear layers", "experts": "the experts", "both": "the blocks' matrices"}
         rest = "; fused experts are not quantized" if has_experts and stored.covers == "linears" else ""
-        notes.append(f"{stored.method} covers {covered[stored.covers]}, not the embedding or head{rest}")
+        text = f"{stored.method} covers {covered[stored.covers]}, not the embedding or head{rest}"
+        yield assumption("quantized", text)
         if shape.quantization and workload.quantize:
-            notes.append(f"The model is quantized already, so --quantize {workload.quantize} changes nothing")
+            text = f"The model is quantized already, so --quantize {workload.quantize} changes nothing"
+            yield assumption("quantized-already", text)
         if workload.task == "train":
-            notes.append("What is not quantized is prepared as peft does for k-bit training")
+            yield assumption("k-bit-training", "What is not quantized is prepared as peft does for k-bit training")
     elif shape.quantization:
-        notes.append(f"Its {shape.quantization.method} weights cannot be trained, so they count as unpacked")
-    if has_experts and workload.lora and not workload.lora.targets:
-        notes.append("peft adapts fused experts by making a whole copy of their weights in each pass")
-    if shape.other_parameters:
-        notes.append("The input is text alone: the vision tower is held, but neither run nor trained")
-    if workload.task == "train" and implementation(workload, kind) != workload.optimizer_impl:
-        notes.append(f"torch has no fused {workload.optimizer} here, so it runs as foreach")
-    if workload.kernels == "fused":
-        notes.append("Fused kernels, as Megatron-LM or nanotron run them")
-    if kind == "gpu":
-        notes.append(_NOT_MODELLED["train" if workload.task == "train" else "other"])
-    return notes
+        text = f"Its {shape.quantization.method} weights cannot be trained, so they count as unpacked"
+        yield assumption("unpacked", text)
 
 
-def sharding_assumptions(shape: Shape, workload: Workload, layout: Layout, kind: DeviceKind) -> list[str]:
-    sharding = sharding_of(workload, layout)
-    if sharding.weights == 1:
-        return []
-    blocks = set(training_profile(shape, workload, layout, kind).blocks)
-    size = max(model_state(segment, workload, sharding).gathered for segment in blocks)
-    return [f"Temporaries include the weights that FSDP2 gathers: {format_bytes(size)} a block"]
+def layout_notes(profile: Profile, workload: Workload, layout: Layout) -> Iterator[Note]:
+    if (sharding := sharding_of(workload, layout)).fsdp:
+        size = format_bytes(max(model_state(segment, workload, sharding).gathered for segment in set(profile.blocks)))
+        yield assumption("fsdp-gathers", f"Temporaries include the weights that FSDP2 gathers: {size} a block")
+    if forward_passes(profile, workload, layout) > 1:
+        yield assumption("router-loss", "The router loss is over the whole batch, which takes one more forward pass")
+    elif profile.router_loss and not workload.facts.whole_batch_router_loss:
+        text = "The router loss is each micro-batch's own; --stack shardwise counts the pass that `train` adds for it"
+        yield assumption("router-loss", text)

@@ -4,13 +4,16 @@ from collections import Counter
 
 from shardwise.cost.profile import base_pass, profile_of
 from shardwise.spec.shape import Shape
+from shardwise.spec.stack import LayerFacts
 from shardwise.spec.workload import Workload
 
 
 def flops_per_token(shape: Shape, workload: Workload) -> int:
     """Forward and backward in training. In generation, of one new token when half of them exist."""
     config = base_pass(shape, workload, "gpu", 1, workload.seq)
-    config = config._replace(attention="eager", fused=False, quantization=None, training=workload.task == "train")
+    config = config._replace(
+        attention="eager", layers=LayerFacts(), quantization=None, training=workload.task == "train"
+    )
     if workload.task == "generate":
         config = config._replace(cached=True, tokens=1, past=workload.seq + workload.new_tokens // 2 - 1)
     profile = profile_of(shape, config)

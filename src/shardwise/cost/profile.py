@@ -9,6 +9,7 @@ from shardwise.models.quantization import INT8, NF4_NESTED
 from shardwise.spec.hardware import DeviceKind
 from shardwise.spec.layout import Layout
 from shardwise.spec.shape import Quantization, Shape
+from shardwise.spec.sharding import sharding_of
 from shardwise.spec.workload import DTYPE_BYTES, AttentionImpl, Workload
 
 _CACHED_REPLAYS = 4096
@@ -22,14 +23,8 @@ def quantization_of(shape: Shape, workload: Workload) -> Quantization | None:
 
 
 def attention_of(shape: Shape, workload: Workload) -> AttentionImpl:
-    lacks_sdpa = workload.attention == "sdpa" and not shape.has_sdpa and workload.kernels == "stock"
+    lacks_sdpa = workload.attention == "sdpa" and not shape.quirks.has_sdpa and not workload.facts.layers.own_attention
     return "eager" if lacks_sdpa else workload.attention
-
-
-def gathers_weights(workload: Workload, layout: Layout) -> bool:
-    """Whether FSDP2 holds the weights. It then also does the casting that autocast or a master copy would."""
-    stages = ("gradients", "full") if workload.kernels == "stock" else ("full",)
-    return layout.dp > 1 and layout.shard in stages
 
 
 def base_pass(shape: Shape, workload: Workload, kind: DeviceKind, batch: int, tokens: int) -> PassConfig:
@@ -40,14 +35,15 @@ def base_pass(shape: Shape, workload: Workload, kind: DeviceKind, batch: int, to
         itemsize=DTYPE_BYTES[workload.weight_dtype],
         autocast=workload.autocast,
         attention=attention_of(shape, workload),
-        fused=workload.kernels == "fused",
+        layers=workload.facts.layers,
+        quirks=shape.quirks,
         lora=workload.lora,
         quantization=quantization_of(shape, workload),
     )
 
 
 def training_profile(shape: Shape, workload: Workload, layout: Layout, kind: DeviceKind) -> Profile:
-    config = _training_pass(shape, workload, kind, layout.batch, gathers_weights(workload, layout))._replace(
+    config = _training_pass(shape, workload, kind, layout.batch, sharding_of(workload, layout).fsdp)._replace(
         tp=layout.tp,
         sequence_parallel=layout.sequence_parallel and layout.tp > 1,
         recompute_attention=layout.recompute == "attention",
@@ -59,10 +55,10 @@ def training_profile(shape: Shape, workload: Workload, layout: Layout, kind: Dev
 
 
 @lru_cache(_CACHED_REPLAYS)
-def _training_pass(shape: Shape, workload: Workload, kind: DeviceKind, batch: int, gathered: bool) -> PassConfig:
+def _training_pass(shape: Shape, workload: Workload, kind: DeviceKind, batch: int, fsdp: bool) -> PassConfig:
     config = base_pass(shape, workload, kind, batch, workload.seq)._replace(training=True)
     narrow = DTYPE_BYTES[workload.compute_dtype]
-    if gathered:
+    if fsdp:
         has_policy = workload.autocast or workload.master_weights
         return config._replace(
             itemsize=narrow, autocast=False, adapter_itemsize=narrow if has_policy else config.adapter_itemsize
@@ -86,7 +82,13 @@ def profile_of(shape: Shape, config: PassConfig, recomputed: int = 0) -> Profile
     embedding, context, *blocks, head = _segments(shape, kinds, config)
     each = tuple([blocks[place] for place in places])
     return Profile(
-        embedding=embedding, context=context, blocks=each, head=head, buffer_bytes=shape.buffer_bytes, cuda=config.cuda
+        embedding=embedding,
+        context=context,
+        blocks=each,
+        head=head,
+        buffer_bytes=shape.buffer_bytes,
+        cuda=config.cuda,
+        router_loss=shape.router_loss,
     )
 
 

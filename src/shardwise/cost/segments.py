@@ -69,6 +69,7 @@ class Profile(Record, frozen=True, kw_only=True, eq=False):
     context: Segment = Segment(weights=(), forward=Span(), forward_kernels=())  # masks and rotary tables
     buffer_bytes: int = 0
     cuda: bool = True
+    router_loss: bool = False
 
     __hash__ = object.__hash__
 

@@ -5,20 +5,20 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from shardwise.engine import initial_weights
 from shardwise.engine.allocation import Inventory, ShardAllocator
 from shardwise.engine.engine import Engine, ShardedModel
-from shardwise.engine.micro_batches import TokenBatcher
 from shardwise.engine.model_stage import ModelStage, Stream
-from shardwise.engine.objective import Objective
+from shardwise.engine.next_token import NextTokenLoss
+from shardwise.engine.objective import MakeObjective
 from shardwise.engine.optimizers import MakeOptimizer, optimizer_maker
 from shardwise.modeling.lora import add_lora
 from shardwise.modeling.quantize import Quantizer
-from shardwise.modeling.skeleton import WeightSource, build_skeleton, transformers_config
+from shardwise.modeling.skeleton import WeightSource, skeleton_for
 from shardwise.modeling.structure import ModelStructure
 from shardwise.parallel.activation_checkpoint import apply_activation_checkpointing
+from shardwise.parallel.fsdp import apply_fsdp, shard_dtype
 from shardwise.parallel.mesh import Mesh
 from shardwise.parallel.param_shard import ParamShard
 from shardwise.parallel.tensor_parallel import ShardDims, TensorParallel
@@ -26,6 +26,7 @@ from shardwise.spec.engine import Tuning
 from shardwise.spec.layout import Layout
 from shardwise.spec.model import Model
 from shardwise.spec.record import Record
+from shardwise.spec.sharding import sharding_of
 from shardwise.spec.workload import Workload
 
 # Held by a vision-language model but never run on text, so they are not trained.
@@ -33,7 +34,7 @@ _IDLE_MODULES = {"vision_tower", "multi_modal_projector"}
 
 
 class EngineConfig(Record, frozen=True, kw_only=True):
-    """What an engine is built from. It must have passed `search.validity.layout`."""
+    """What an engine is built from. It must have passed `search.validity`."""
 
     model: Model
     workload: Workload
@@ -44,22 +45,23 @@ class EngineConfig(Record, frozen=True, kw_only=True):
     folder: Path | None = None  # with the model's config and code; by default its location, if that is local
 
 
-def build_engine(config: EngineConfig, device: torch.device) -> Engine:
-    """Collective."""
-    return engine_builder(config, device).build()
+def build_engine(config: EngineConfig, device: torch.device, make_objective: MakeObjective = NextTokenLoss) -> Engine:
+    """Build this rank's engine. Every rank must call it."""
+    return engine_builder(config, device, make_objective=make_objective).build()
 
 
-def engine_builder(config: EngineConfig, device: torch.device, *, verify: bool = False) -> "EngineBuilder":
-    """The part of building that allocates no weights. Collective. `verify`: no launcher has checked the checksums."""
-    model = _skeleton(config, _weight_dtype(config.workload))
+def engine_builder(
+    config: EngineConfig, device: torch.device, *, verify: bool = False, make_objective: MakeObjective = NextTokenLoss
+) -> "EngineBuilder":
+    """Do the part of building that allocates no weights, on every rank. `verify` checks the weights' checksums too."""
+    model = skeleton_for(config.model, config.workload, config.folder, dtype=_weight_dtype(config.workload))
     source: WeightSource | None = None
     if config.weights == "random":
-        source = initial_weights.FreshWeights(
-            _structure(_skeleton(config, torch.float32), config), config.tuning.seed, device
-        )
+        twin = skeleton_for(config.model, config.workload, config.folder, dtype=torch.float32)
+        source = initial_weights.FreshWeights(_structure(twin, config), config.tuning.seed, device)
     elif config.weights != "blank":
         source = initial_weights.from_files(config.weights, model, verify=verify)
-    return EngineBuilder(model, config, device, source)
+    return EngineBuilder(model, config, device, source, make_objective)
 
 
 def builder_in_place(model: Any, config: EngineConfig, device: torch.device) -> "EngineBuilder":
@@ -79,14 +81,6 @@ def _weight_dtype(workload: Workload) -> torch.dtype:
     return torch.float32 if workload.quantize else getattr(torch, workload.weight_dtype)
 
 
-def _skeleton(config: EngineConfig, dtype: torch.dtype) -> Any:
-    location = Path(config.model.location) if config.model.location else None
-    folder = config.folder or (location if location and (location / "config.json").is_file() else None)
-    model_config = transformers_config(config.model, folder)
-    trusted = config.model.trust_remote_code
-    return build_skeleton(model_config, dtype=dtype, attention=config.workload.attention, trust_remote_code=trusted)
-
-
 def _structure(model: Any, config: EngineConfig) -> ModelStructure:
     shape = config.model.shape
     is_native = type(model).__module__.startswith("transformers.")
@@ -96,12 +90,19 @@ def _structure(model: Any, config: EngineConfig) -> ModelStructure:
 class EngineBuilder:
     """A model on the meta device, adapted and split for this rank."""
 
-    def __init__(self, model: Any, config: EngineConfig, device: torch.device, source: WeightSource | None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        config: EngineConfig,
+        device: torch.device,
+        source: WeightSource | None,
+        make_objective: MakeObjective = NextTokenLoss,
+    ) -> None:
         workload, layout = config.workload, config.layout
         self._config, self._source = config, source
         self._mesh = mesh = Mesh(layout, device)
         self._compute_dtype: torch.dtype = getattr(torch, workload.compute_dtype)
-        self._fully_sharded = layout.dp > 1 and layout.shard in ("gradients", "full")
+        self._sharding = sharding_of(workload, layout)
         self._structure = structure = _structure(model, config)
 
         apply_activation_checkpointing(structure, layout)
@@ -113,15 +114,16 @@ class EngineBuilder:
         shard_dims = ShardDims()
         if layout.tp > 1:  # after LoRA, whose factors are cut with their matrix
             assert structure.shape is not None
-            shard_dims = TensorParallel(mesh.tp, sequence_parallel=layout.sequence_parallel).apply(
-                structure, structure.shape
-            )
-        self._objective = Objective(structure, layout, mesh)
+            rates = [attention.dropout for attention in structure.shape.attentions]
+            drops = any(rates) or bool(workload.lora and workload.lora.dropout)
+            tensor_parallel = TensorParallel(mesh.tp, sequence_parallel=layout.sequence_parallel, dropout=drops)
+            shard_dims = tensor_parallel.apply(structure, structure.shape)
+        self._objective = make_objective(structure, layout, mesh)
         # FSDP2 gathers 16-bit weights from its fp32 shards, so it has no use for autocast.
         is_mixed = workload.autocast or (workload.quantize and workload.precision != "fp32")
-        autocast = self._compute_dtype if is_mixed and not self._fully_sharded else None
+        autocast = self._compute_dtype if is_mixed and not self._sharding.fsdp else None
         stream = Stream(torch.float32 if autocast else self._compute_dtype, device, autocast)
-        count = layout.pp * layout.virtual_stages
+        count = layout.stage_count
         stages = [ModelStage(structure, layout, index, self._objective, stream) for index in range(count)]
         self._stages = {index: stages[index] for index in range(mesh.pp.index, count, layout.pp)}
 
@@ -134,7 +136,6 @@ class EngineBuilder:
             dtype_of=self._resting_dtype,
             passed_over=self._quantizer.weight_names if self._quantizer else set(),
         )
-        self._meshes = mesh.meshes
         if source and workload.lora:
             shapes = {name: tensor.shape for name, tensor in inventory.tensors.items()}
             self._source = initial_weights.with_fresh_adapters(source, shapes, config.tuning.seed)
@@ -149,53 +150,34 @@ class EngineBuilder:
             if self._quantizer:
                 packed = self._quantizer.fill(stage, self._source, mesh.device)
                 shards += [ParamShard(name=name, shape=weight.shape, held=weight) for name, weight in packed.items()]
-            for block in stage.blocks if config.tuning.compile else ():
-                block.forward = torch.compile(block.forward)  # not its hooks, where FSDP2 and the stages work
+            if config.tuning.compile:
+                for block in stage.blocks:
+                    block.forward = torch.compile(block.forward)  # not its hooks, where FSDP2 and the stages work
         self._place_tables()
         for shard in shards:
             if self._source and shard.name not in self._allocator.passed_over:
                 self._source(shard.name, shard.local, shard.start(mesh, by_rows=shard.fully_sharded))
-        cut = TokenBatcher(
-            mesh=mesh,
-            rows=layout.batch,
-            vocab=structure.model.config.get_text_config().vocab_size,
-            shift=int(structure.predicts_next_token),
-            length_multiple=layout.tp if layout.sequence_parallel else 1,
-        )
         parts = ShardedModel(
             model=structure.model,
             stages=dict(self._stages),
             shards=shards,
-            cut=cut,
             mesh=mesh,
             layout=layout,
+            sharding=self._sharding,
             precision=workload.precision,
-            router=self._objective.router,
             aliases=self._allocator.inventory.aliases,
             lora_config=self._lora_config,
         )
         make = make_optimizer or optimizer_maker(workload.optimizer, workload.optimizer_impl, config.tuning)
         source, self._source = self._source, None
-        return Engine(parts, config.tuning, make, source)
+        return Engine(parts, self._objective, config.tuning, make, source)
 
     def _resting_dtype(self, tensor: Tensor) -> torch.dtype:
-        """Under FSDP2 the shards themselves are the fp32 copy, and all that is trained must be of one type."""
-        workload = self._config.workload
-        if not (self._fully_sharded and tensor.requires_grad):
-            return tensor.dtype
-        if workload.master_weights or workload.lora:
-            return torch.float32
-        return _weight_dtype(workload)  # also DeepSeek's routers, which transformers makes in fp32
+        return shard_dtype(tensor, self._config.workload) if self._sharding.fsdp else tensor.dtype
 
     def _apply_fsdp(self, unit: nn.Module) -> None:
-        if not self._fully_sharded:
-            return
-        workload = self._config.workload
-        is_mixed = workload.autocast or workload.master_weights
-        policy = MixedPrecisionPolicy(self._compute_dtype, torch.float32) if is_mixed else MixedPrecisionPolicy()
-        # A stage's own parameters would be gathered again at once, for backward.
-        reshard = self._config.layout.shard == "full" and not isinstance(unit, ModelStage)
-        fully_shard(unit, mesh=self._meshes["dp",], reshard_after_forward=reshard, mp_policy=policy)
+        if self._sharding.fsdp:
+            apply_fsdp(unit, self._mesh, self._config.workload, self._sharding)
 
     def _place_tables(self) -> None:
         """Buffers that are computed, not saved, as rotary frequencies are. Other stages' blocks give theirs up."""

@@ -3,30 +3,31 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 
+from shardwise.checkpoint.store.engines import register_engine
 from shardwise.engine import state_dict
-from shardwise.engine.micro_batches import MicroBatches
+from shardwise.engine.objective import Objective
 from shardwise.engine.optimizers import MakeOptimizer
-from shardwise.engine.router_loss import RouterLoss
 from shardwise.engine.update import LossScale, Updater, clip_factor
 from shardwise.modeling.skeleton import WeightSource
 from shardwise.parallel.data_parallel import GradientReducer
+from shardwise.parallel.fsdp import fsdp_modules, sync_replicas
 from shardwise.parallel.mesh import Mesh
 from shardwise.parallel.param_shard import ParamShard
 from shardwise.parallel.pipeline.runner import PipelineRunner
 from shardwise.parallel.pipeline.stage import MicroBatch, Stage
 from shardwise.parallel.seeds import seeded
-from shardwise.parallel.torch_private import has_values
 from shardwise.spec.engine import Tuning
 from shardwise.spec.errors import InputError
 from shardwise.spec.layout import Layout
 from shardwise.spec.record import Record
 from shardwise.spec.schedule import Action
+from shardwise.spec.sharding import Sharding
 from shardwise.spec.workload import Precision
 
 
@@ -52,11 +53,10 @@ class ShardedModel:
     model: nn.Module
     stages: dict[int, Stage]
     shards: list[ParamShard]
-    cut: Callable[[Any], MicroBatches]
     mesh: Mesh
     layout: Layout
     precision: Precision
-    router: RouterLoss | None = None
+    sharding: Sharding = field(default_factory=Sharding)
     aliases: dict[str, str] = field(default_factory=dict)
     lora_config: Any = None
 
@@ -65,7 +65,12 @@ class Engine:
     """Trains a model that is spread over ranks. Every rank calls the same methods with the same, whole batch."""
 
     def __init__(
-        self, parts: ShardedModel, tuning: Tuning, make_optimizer: MakeOptimizer, source: WeightSource | None = None
+        self,
+        parts: ShardedModel,
+        objective: Objective,
+        tuning: Tuning,
+        make_optimizer: MakeOptimizer,
+        source: WeightSource | None = None,
     ) -> None:
         """`source` has the weights as they were before 16 bits rounded them, for the optimizer's fp32 copy."""
         self.model = parts.model
@@ -75,10 +80,11 @@ class Engine:
         self.lora_config = parts.lora_config
         self.on_phase: Callable[[str], None] | None = None  # told as "forward", "backward" or "optimizer" begins
         self._parts = parts
+        self._objective = objective
         self._tuning = tuning
         self._runner = PipelineRunner(parts.stages, parts.layout, parts.mesh)
-        self._sharded = [m for stage in parts.stages.values() for m in stage.modules() if isinstance(m, FSDPModule)]
-        master, by_rows = parts.precision.endswith("-master"), parts.layout.shard == "optimizer"
+        self._fsdp = {index: fsdp_modules(stage) for index, stage in parts.stages.items()}
+        master, by_rows = parts.precision.endswith("-master"), parts.sharding.optimizer > parts.sharding.gradients
         self._gradients = GradientReducer(parts.shards, parts.mesh, widen=master)
         self._updater = Updater(self._gradients, parts.mesh, make_optimizer, by_rows=by_rows, master=master)
         if source:
@@ -88,6 +94,7 @@ class Engine:
         self._steps = 0
         self._pending: tuple[Tensor, int] | None = None  # loss and tokens, between `backward` and `update`
         self.model.train()
+        register_engine(self)
 
     def step(self, batch: Any, lr: float | None = None) -> StepResult:
         """One optimizer step: `backward`, then `update`."""
@@ -101,28 +108,27 @@ class Engine:
                 "`backward` was called twice without `update`",
                 "to accumulate, pass one larger batch: it is run in micro-batches",
             )
-        micro_batches, tokens = self._parts.cut(batch)
-        scale = self._loss_scale * (self._parts.mesh.dp.size if self._sharded else 1)  # FSDP2 averages over replicas
+        micro_batches, tokens = self._objective.micro_batches(batch)
+        replicas = self._parts.mesh.dp.size if self._parts.sharding.fsdp else 1  # FSDP2 averages over them
+        scale = self._loss_scale * replicas
         micro_batches = [micro.replace(weight=micro.weight * scale) for micro in micro_batches]
-        router = self._parts.router
 
         def before(action: Action) -> None:
             self._announce(action.kind)
             if action.kind == "backward":
-                self._gradients.last_pass = action.micro_batch == len(micro_batches) - 1
-                if router:
-                    router.settle(scale)
+                self._gradients.last_pass = last_pass = action.micro_batch == len(micro_batches) - 1
+                sync_replicas(self._fsdp[action.stage], last_pass=last_pass)
+                self._objective.before_backward()
 
-        if router:
-            router.begin()
-            if len(micro_batches) > 1 or self._parts.mesh.pp.size > 1:  # some backward pass precedes some forward one
-                with torch.no_grad():
-                    self._run(micro_batches, lambda action: self._announce(action.kind))
-                router.settle(scale)
+        @torch.no_grad()
+        def forward_only() -> None:
+            self._run(micro_batches, before)
+
+        self._objective.begin_step(micro_batches, forward_only, scale)
         with torch.enable_grad():
             loss = self._run(micro_batches, before)
         self._gradients.finish()
-        loss = self._whole(loss) / scale + (router.value if router else 0.0)
+        loss = self._whole(loss) / scale + self._objective.extra_loss()
         self._pending = loss, tokens
         return loss
 
@@ -132,9 +138,10 @@ class Engine:
             raise InputError("`update` was called without `backward`", "call `step(batch)`, which does both")
         (loss_tensor, tokens), self._pending = self._pending, None
         self._announce("optimizer")
-        for group in self.optimizer.param_groups if lr is not None else ():
-            group["lr"] = lr
-        loss, norm = _number(loss_tensor), _number(self._updater.norm()) / self._loss_scale
+        if lr is not None:
+            for group in self.optimizer.param_groups:
+                group["lr"] = lr
+        loss, norm = loss_tensor.item(), self._updater.norm().item() / self._loss_scale
         skipped = not (math.isfinite(loss) and math.isfinite(norm))
         if skipped:
             self._gradients.clear()
@@ -146,10 +153,20 @@ class Engine:
         scale = self._scale.value if self._scale else None
         return StepResult(loss=loss, grad_norm=norm, tokens=tokens, loss_scale=scale, skipped=skipped)
 
+    def is_finite_unscaled(self, batch: Any) -> bool:
+        """Say whether the batch's gradients are finite without a loss scale. It changes nothing."""
+        scale, self._scale = self._scale, None
+        try:
+            self.backward(batch)
+            return math.isfinite(self._updater.norm().item())
+        finally:
+            self._gradients.clear()
+            self._scale, self._pending = scale, None
+
     @torch.no_grad()
     def evaluate(self, batch: Any) -> Evaluation:
         """The batch's loss without dropout, gradients or a router loss."""
-        micro_batches, tokens = self._parts.cut(batch)
+        micro_batches, tokens = self._objective.micro_batches(batch)
         modes = [(module, module.training) for module in self.model.modules()]
         self.model.eval()
         try:
@@ -157,7 +174,7 @@ class Engine:
         finally:
             for module, training in modes:
                 module.training = training
-        return Evaluation(loss=_number(self._whole(loss)), tokens=tokens)
+        return Evaluation(loss=self._whole(loss).item(), tokens=tokens)
 
     def _run(self, micro_batches: list[MicroBatch], before: Callable[[Action], None]) -> Tensor:
         place = self.coordinates
@@ -165,7 +182,8 @@ class Engine:
         peer = place.tp if self._parts.layout.sequence_parallel else 0
         with seeded(self.device, "dropout", self._tuning.seed, self._steps, place.pp, place.dp, peer):
             loss = self._runner.run(micro_batches, before)
-        for module in self._sharded:  # FSDP2 leaves parameters gathered after a pass that has no backward
+        # FSDP2 leaves parameters gathered after a pass that has no backward.
+        for module in chain.from_iterable(self._fsdp.values()):
             module.reshard()
         return loss
 
@@ -190,15 +208,31 @@ class Engine:
         self._updater.create_state()
         scale = self._scale or LossScale(self._tuning.loss_scale)
         counters = {"steps": self._steps, "loss_scale": scale.value, "good_steps": scale.good_steps}
-        shards = [shard for shard in self._parts.shards if shard.is_adapter or self.lora_config is None]
         return {
-            "model": state_dict.weights(shards, self._updater, self._parts.mesh),
+            "model": self.weight_views(),
             "optimizer": state_dict.optimizer_state(self._updater, self._parts.mesh),
             "engine": {name: torch.tensor(value, dtype=torch.float64) for name, value in counters.items()},
         }
 
+    def weight_views(self) -> dict[str, Tensor]:
+        """Return the weights of `state` alone. After writing into them, call `publish_weights`."""
+        shards = [shard for shard in self._parts.shards if shard.is_adapter or self.lora_config is None]
+        return state_dict.weights(shards, self._updater, self._parts.mesh)
+
+    def publish_weights(self) -> None:
+        """Bring the model up to date with what was written into `weight_views`."""
+        self._updater.publish()
+
+    def adopt_weights(self) -> None:
+        """Bring the optimizer's fp32 copies up to date with what was written into the model."""
+        self._updater.refresh_copies()
+
+    def optimizer_names(self) -> dict[Tensor, str]:
+        """Return the unsplit model's name for each tensor that the optimizer updates."""
+        return {target.tensor: shard.name for shard, target in self._updater.targets.items()}
+
     def load_state(self, loaded: Mapping[str, Any]) -> None:
-        """Go on from what `state_dict` gave, once a checkpoint has been loaded into it."""
+        """Go on from what `state` gave, once a checkpoint has been loaded into it."""
         live = self.state()
         state_dict.copy_into(live["model"], loaded["model"])
         state_dict.restore_optimizer(self._updater, live["optimizer"], loaded.get("optimizer", {}))
@@ -229,7 +263,3 @@ class Engine:
             "gradients": [gradient for gradient in gradients if gradient is not None],
             "optimizer": copies + [value for value in moments if isinstance(value, Tensor)],
         }
-
-
-def _number(tensor: Tensor) -> float:
-    return tensor.item() if has_values(tensor) else 1.0

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from shardwise.checkpoint.matching import match_weights
 from shardwise.checkpoint.weights import open_weights
+from shardwise.modeling import compat
 from shardwise.modeling.lora import fresh_adapter, is_adapter
 from shardwise.modeling.skeleton import WeightSource
 from shardwise.modeling.structure import ModelStructure
@@ -100,10 +101,10 @@ class FreshWeights:
         ancestors = [self._model.get_submodule(".".join(parts[:depth])) for depth in reversed(range(len(parts)))]
         owner = next(module for module in ancestors if isinstance(module, PreTrainedModel))
         for module in modules:
-            owner._init_weights(module)
+            compat.init_weights(owner, module)
             own = module.parameters(recurse=False)
             if hasattr(module, "reset_parameters") and any(parameter.sum().isnan() for parameter in own):
                 module.reset_parameters()  # left to torch's default, as a model that is built in memory has it
         for ancestor in ancestors:
             owner = ancestor if isinstance(ancestor, PreTrainedModel) else owner
-            owner._init_weights(ancestor)
+            compat.init_weights(owner, ancestor)

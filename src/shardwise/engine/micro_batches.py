@@ -10,7 +10,6 @@ from torch.nn import functional
 
 from shardwise.parallel.mesh import Mesh
 from shardwise.parallel.pipeline.stage import MicroBatch
-from shardwise.parallel.torch_private import has_values
 from shardwise.spec.errors import InputError
 
 IGNORED = -100  # a label without loss, as torch and transformers spell it
@@ -47,7 +46,7 @@ class TokenBatcher:
             labels = functional.pad(ids if labels is None else labels, (0, padding), value=IGNORED)
             mask = None if mask is None else functional.pad(mask, (0, padding))
             ids = functional.pad(ids, (0, padding))
-        if labels is not None and has_values(labels):
+        if labels is not None:
             counts = (labels[:, self.shift :] != IGNORED).sum(dim=1).tolist()
         else:
             counts = [ids.shape[1] - self.shift] * len(ids)
@@ -80,9 +79,9 @@ class TokenBatcher:
             if tensor is not None and tensor.shape != ids.shape:
                 raise InputError(f"{name} has the shape {tuple(tensor.shape)}, and input_ids {tuple(ids.shape)}")
         ids, labels = ids.long(), None if batch.labels is None else batch.labels.long()
-        if has_values(ids):  # a rank with a part of the vocabulary would take a stray id for another rank's
-            self._check_range("input_ids", ids)
-            self._check_range("labels", ids[:0] if labels is None else labels[labels != IGNORED])
+        # A rank with a part of the vocabulary would take a stray id for another rank's.
+        self._check_range("input_ids", ids)
+        self._check_range("labels", ids[:0] if labels is None else labels[labels != IGNORED])
         return Batch(ids, labels, batch.attention_mask)
 
     def _check_range(self, name: str, ids: Tensor) -> None:

@@ -34,7 +34,7 @@ class ModelStage(Stage):
     ) -> None:
         super().__init__()
         self._structure, self._objective, self._stream = structure, objective, stream
-        self._is_last = index == layout.pp * layout.virtual_stages - 1
+        self._is_last = index == layout.stage_count - 1
         self._stand_ins: dict[str, nn.Module] = {}
         self._length_divisor = 1
         if layout.pp == 1:
@@ -77,7 +77,7 @@ class ModelStage(Stage):
         stream = self._stream
         with torch.autocast(stream.device.type, stream.autocast, enabled=bool(stream.autocast)), self._fed(received):
             try:
-                return self._objective(micro_batch)
+                return self._objective.loss(self._structure.model, micro_batch)
             except Finished as finished:
                 return finished.result if self._is_last else finished.result.to(stream.dtype)
 

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 
 from shardwise.spec import workload
-from shardwise.spec.engine import MOMENTUM, WIDE_SLICE_ELEMENTS, Tuning
+from shardwise.spec.engine import WIDE_SLICE_ELEMENTS, Tuning
+from shardwise.spec.optimizers import OPTIMIZERS, implementation
 
 MakeOptimizer = Callable[[list[Tensor]], optim.Optimizer]
 
 # These treat each element alone, so they can work on any slice of a parameter.
-_ELEMENTWISE = (optim.Adam, optim.AdamW, optim.SGD, optim.RMSprop, optim.Adagrad)
+_ELEMENTWISE = tuple(getattr(optim, facts.class_name) for facts in OPTIMIZERS.values() if facts.elementwise)
 
 
 def optimizer_maker(name: workload.Optimizer, impl: workload.OptimizerImpl, tuning: Tuning) -> MakeOptimizer:
@@ -22,26 +24,18 @@ def optimizer_maker(name: workload.Optimizer, impl: workload.OptimizerImpl, tuni
             {"params": [p for p in parameters if p.ndim > 1], "weight_decay": tuning.weight_decay},
             {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
         ]
-        on_cpu = all(parameter.device.type == "cpu" for parameter in parameters)
-        has_fused = name in ("adamw", "adam", "sgd", "sgd-momentum") or (name == "adagrad" and on_cpu)
-        options: dict[str, Any] = {"fused": True} if impl == "fused" and has_fused else {"foreach": impl != "loop"}
-        moments: dict[str, Any] = {"betas": tuning.betas, "eps": tuning.eps}
-        if name == "adamw-8bit":
-            import bitsandbytes
-
-            optimizer: optim.Optimizer = bitsandbytes.optim.AdamW8bit(groups, lr=tuning.lr, **moments)
+        facts = OPTIMIZERS[name]
+        settings = {"lr": tuning.lr} | {field: getattr(tuning, field) for field in facts.tuning}
+        optimizer: optim.Optimizer
+        if facts.package:
+            optimizer = getattr(import_module(facts.package).optim, facts.class_name)(groups, **settings)
             return optimizer
-        kinds: dict[str, tuple[Callable[..., optim.Optimizer], dict[str, Any]]] = {
-            "adamw": (optim.AdamW, moments),
-            "adam": (optim.Adam, moments),
-            "sgd": (optim.SGD, {}),
-            "sgd-momentum": (optim.SGD, {"momentum": MOMENTUM}),
-            "rmsprop": (optim.RMSprop, {"eps": tuning.eps}),
-            "adagrad": (optim.Adagrad, {}),
-            "adafactor": (optim.Adafactor, {}),
-        }
-        kind, settings = kinds[name]
-        optimizer = kind(groups, lr=tuning.lr, **settings, **options)
+        if facts.momentum:
+            settings["momentum"] = facts.momentum
+        on_cpu = all(parameter.device.type == "cpu" for parameter in parameters)
+        chosen = implementation(name, impl, "cpu" if on_cpu else "gpu")
+        settings |= {"fused": True} if chosen == "fused" else {"foreach": chosen == "foreach"}
+        optimizer = getattr(optim, facts.class_name)(groups, **settings)
         for state in optimizer.state.values():  # Adagrad makes its sums at once; see `step_in_fp32`
             state.update({key: value.bfloat16() for key, value in state.items() if value.dtype == torch.float16})
         return optimizer

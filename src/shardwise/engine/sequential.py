@@ -1,6 +1,7 @@
 """A user's own `nn.Sequential` as a pipeline, one run of layers on each rank."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 from shardwise.engine.allocation import Inventory
 from shardwise.engine.engine import Engine, ShardedModel
 from shardwise.engine.initial_weights import copy_from_first_rank, from_tensors
-from shardwise.engine.micro_batches import PairBatcher
+from shardwise.engine.micro_batches import MicroBatches, PairBatcher
+from shardwise.engine.objective import Objective
 from shardwise.engine.optimizers import MakeOptimizer, optimizer_maker
 from shardwise.parallel.mesh import Axis, Mesh
 from shardwise.parallel.param_shard import ParamShard
@@ -24,6 +26,7 @@ from shardwise.spec.workload import Workload
 __all__ = ["Pipelining", "pipeline_sequential"]
 
 LossFunction = Callable[..., Tensor]
+_Place = Callable[[Tensor], Tensor]
 
 
 def pipeline_sequential(
@@ -34,7 +37,7 @@ def pipeline_sequential(
     device: torch.device,
     make_optimizer: MakeOptimizer | None = None,
 ) -> Engine:
-    """Collective. This rank's layers move to `device` and train in place. The others are left as they are."""
+    """Build this rank's engine; every rank must call it. Its layers move to `device` and train in place."""
     if not isinstance(model, nn.Sequential):
         raise InputError(f"a pipeline needs an nn.Sequential, not a {type(model).__name__}")
     ranks = dist.get_world_size() if dist.is_initialized() else 1
@@ -46,15 +49,19 @@ def pipeline_sequential(
 
     inventory, layers = Inventory(model), list(model)
     stages = [_LayerStage(layers[run.start : run.stop], workload, device) for run in layout.stage_blocks(len(layers))]
-    stages[-1].finish_with(loss, fused=how.loss_in_last)
+    if isinstance(loss, nn.Module):
+        loss.to(device)
+    place = partial(_placed, workload=workload, device=device)
+    objective = _PairLoss(loss, layers[-1] if how.loss_in_last else None, how.micro_batches or len(stages), place)
+    stages[-1].finish_with(objective, calls_last_layer=how.loss_in_last)
     ties = inventory.ties([*stages], mesh)
     own: dict[int, Stage] = {index: stages[index] for index in range(mesh.pp.index, len(stages), ranks)}
     held = nn.ModuleList(own.values())
     names = {key: inventory.name_of(tensor) or key for key, tensor in held.state_dict(keep_vars=True).items()}
     exact = {name: inventory.tensors[name].detach() for name in names.values()}
     held.to(device)
-    for parameter in held.parameters() if how.precision != "fp32" else ():  # buffers keep their type
-        if parameter.is_floating_point():
+    for parameter in held.parameters():  # buffers keep their type
+        if how.precision != "fp32" and parameter.is_floating_point():
             parameter.data = parameter.data.to(getattr(torch, workload.weight_dtype))
     tensors = {names[key]: tensor for key, tensor in held.state_dict(keep_vars=True).items()}
     shards = [ParamShard(name=name, shape=t.shape, held=t, tie=ties.get(name, Axis())) for name, t in tensors.items()]
@@ -62,14 +69,13 @@ def pipeline_sequential(
         model=held,
         stages=own,
         shards=shards,
-        cut=PairBatcher(count=how.micro_batches or len(stages)),
         mesh=mesh,
         layout=layout,
         precision=how.precision,
         aliases=inventory.aliases,
     )
     make = make_optimizer or optimizer_maker(how.optimizer, workload.optimizer_impl, tuning)
-    return Engine(parts, tuning, make, from_tensors(exact))
+    return Engine(parts, objective, tuning, make, from_tensors(exact))
 
 
 def _stage_sizes(model: nn.Sequential, how: Pipelining, ranks: int) -> tuple[int, ...]:
@@ -90,43 +96,61 @@ def _stage_sizes(model: nn.Sequential, how: Pipelining, ranks: int) -> tuple[int
     return sizes
 
 
-class _LayerStage(Stage):
-    def __init__(self, layers: Sequence[nn.Module], workload: Workload, device: torch.device) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList(layers)
-        self._workload, self._device = workload, device
-        self._loss: tuple[LossFunction, bool] | None = (
-            None  # in a tuple, or a loss that is a module would join the stage
-        )
+class _PairLoss(Objective):
+    """This objective is the user's own loss on (inputs, targets)."""
 
-    def finish_with(self, loss: LossFunction, *, fused: bool) -> None:
-        if isinstance(loss, nn.Module):
-            loss.to(self._device)
-        self._loss = loss, fused
+    def __init__(self, loss: LossFunction, last_layer: nn.Module | None, count: int, place: _Place) -> None:
+        """With a `last_layer`, the loss is given that layer and its input, so that it can fuse the two."""
+        self._loss, self._last_layer, self._batcher, self._place = loss, last_layer, PairBatcher(count=count), place
 
-    def forward(self, received: Tensor | None, micro_batch: MicroBatch) -> Tensor:
-        workload, device = self._workload, self._device
-        value: Any = self._placed(micro_batch.inputs) if received is None else received
-        if received is not None and getattr(self.layers[0], "inplace", False):
-            value = value.clone()
-        loss, fused = self._loss or (None, False)
-        layers = list(self.layers)
-        with torch.autocast(device.type, getattr(torch, workload.compute_dtype), enabled=workload.autocast):
-            for layer in layers[:-1] if fused else layers:
-                value = layer(value)
-            if loss is None:
-                if not isinstance(value, Tensor):
-                    raise InputError(
-                        f"{type(layers[-1]).__name__} ends a stage, and returns a {type(value).__name__}",
-                        "only one tensor can pass between stages: give another balance",
-                    )
-                return value
-            targets = self._placed(micro_batch.targets)
-            mean = loss(layers[-1], value, targets) if fused else loss(value, targets)
+    def micro_batches(self, batch: Any) -> MicroBatches:
+        return self._batcher(batch)
+
+    def loss(self, model: Callable[..., Any], micro_batch: MicroBatch) -> Tensor:
+        value, targets = model(), self._place(micro_batch.targets)
+        mean = self._loss(value, targets) if self._last_layer is None else self._loss(self._last_layer, value, targets)
         if mean.ndim:
             raise InputError(f"the loss has the shape {tuple(mean.shape)}", "return the micro-batch's mean")
         return mean.float() * micro_batch.weight
 
-    def _placed(self, tensor: Tensor) -> Tensor:
-        is_narrow = tensor.is_floating_point() and self._workload.weight_dtype != "float32"
-        return tensor.to(self._device, getattr(torch, self._workload.weight_dtype) if is_narrow else tensor.dtype)
+
+class _LayerStage(Stage):
+    """This stage is a run of an `nn.Sequential`'s layers."""
+
+    def __init__(self, layers: Sequence[nn.Module], workload: Workload, device: torch.device) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+        self._called = list(layers)
+        self._workload, self._device = workload, device
+        self._objective: Objective | None = None
+
+    def finish_with(self, objective: Objective, *, calls_last_layer: bool) -> None:
+        self._objective = objective
+        if calls_last_layer:
+            self._called.pop()
+
+    def forward(self, received: Tensor | None, micro_batch: MicroBatch) -> Tensor:
+        workload = self._workload
+        with torch.autocast(self._device.type, getattr(torch, workload.compute_dtype), enabled=workload.autocast):
+            if self._objective:
+                return self._objective.loss(partial(self._output, received, micro_batch), micro_batch)
+            output = self._output(received, micro_batch)
+        if not isinstance(output, Tensor):
+            raise InputError(
+                f"{type(self.layers[-1]).__name__} ends a stage, and returns a {type(output).__name__}",
+                "only one tensor can pass between stages: give another balance",
+            )
+        return output
+
+    def _output(self, received: Tensor | None, micro_batch: MicroBatch) -> Any:
+        value = _placed(micro_batch.inputs, self._workload, self._device) if received is None else received
+        if received is not None and getattr(self.layers[0], "inplace", False):
+            value = value.clone()
+        for layer in self._called:
+            value = layer(value)
+        return value
+
+
+def _placed(tensor: Tensor, workload: Workload, device: torch.device) -> Tensor:
+    is_narrow = tensor.is_floating_point() and workload.weight_dtype != "float32"
+    return tensor.to(device, getattr(torch, workload.weight_dtype) if is_narrow else tensor.dtype)

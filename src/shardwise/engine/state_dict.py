@@ -55,7 +55,7 @@ def gather(parts: list[tuple[ParamShard, Tensor]], mesh: Mesh) -> dict[str, Tens
     own = [
         (shard.name, shard.shape, shard.start(mesh, by_rows=shard.fully_sharded), part.to("cpu", copy=True))
         for shard, part in parts
-        if shard.fully_sharded or mesh.dp.index == 0
+        if (mesh.dp_replicate if shard.fully_sharded else mesh.dp).index == 0
     ]
     ranks: list[Any] = [own] * mesh.world.size
     if mesh.world.size > 1:

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from shardwise.engine.optimizers import MakeOptimizer, create_state, step_in_fp32
 from shardwise.modeling.skeleton import WeightSource
-from shardwise.parallel.collectives import share_rows
+from shardwise.parallel.collectives import all_gather_rows
 from shardwise.parallel.data_parallel import GradientReducer
 from shardwise.parallel.mesh import Mesh
 from shardwise.parallel.param_shard import ParamShard
 from shardwise.parallel.torch_private import fp32_norms, multiply_all
-from shardwise.spec.engine import LOSS_SCALE_GROWTH_STEPS
+from shardwise.spec.engine import LOSS_SCALE_GROWTH_STEPS, MIN_LOSS_SCALE
 from shardwise.spec.errors import InputError
 
 CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
@@ -28,7 +28,7 @@ class LossScale:
     def record(self, *, overflowed: bool) -> None:
         self.good_steps = 0 if overflowed else self.good_steps + 1
         if overflowed:
-            self.value /= 2
+            self.value = max(self.value / 2, min(self.value, MIN_LOSS_SCALE))
         elif self.good_steps == LOSS_SCALE_GROWTH_STEPS:
             self.value, self.good_steps = self.value * 2, 0
 
@@ -63,6 +63,12 @@ class Updater:
             if target.is_copy:
                 source(shard.name, target.tensor, shard.start(self._mesh, by_rows=target.rows is not None))
 
+    def refresh_copies(self) -> None:
+        """Bring the optimizer's fp32 copies up to date with the model's weights."""
+        for shard, target in self.targets.items():
+            if target.is_copy:
+                target.tensor.copy_(target.cut(shard.local))
+
     def is_by_rows(self, shard: ParamShard) -> bool:
         return shard.fully_sharded or self.targets[shard].rows is not None
 
@@ -81,7 +87,7 @@ class Updater:
         return total.sqrt()
 
     def _counts_here(self, shard: ParamShard) -> bool:
-        first_replica = self.is_by_rows(shard) or self._mesh.dp.index == 0
+        first_replica = (self._mesh.dp_replicate if self.is_by_rows(shard) else self._mesh.dp).index == 0
         return first_replica and (shard.tp_dim is not None or self._mesh.tp.index == 0) and shard.tie.index == 0
 
     def apply(self, factor: float) -> None:
@@ -110,7 +116,7 @@ class Updater:
             if target.is_copy:
                 target.cut(shard.local).copy_(target.tensor)
             if target.rows is not None:
-                share_rows(shard.local, self._mesh.dp)
+                all_gather_rows(shard.local, self._mesh.dp_shard)
 
     def create_state(self) -> None:
         if self._owned_gradients():
@@ -123,7 +129,7 @@ def clip_factor(norm: float, limit: float | None) -> float:
 
 
 def _target(shard: ParamShard, mesh: Mesh, by_rows: bool, master: bool) -> OptimizerParam:
-    rows = mesh.dp.part(len(shard.held)) if by_rows and mesh.dp.size > 1 and shard.held.ndim else None
+    rows = mesh.dp_shard.part(len(shard.held)) if by_rows and mesh.dp_shard.size > 1 and shard.held.ndim else None
     is_copy = master and shard.held.dtype != torch.float32
     if rows is None and not is_copy and not shard.fully_sharded:
         return OptimizerParam(shard.held, None, False)

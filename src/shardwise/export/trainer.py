@@ -1,21 +1,74 @@
-"""A plan in the words of transformers and accelerate."""
+"""Exports a plan to transformers' Trainer and `from_pretrained`, and to accelerate."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
+from shardwise.console import warn
 from shardwise.spec.errors import InputError
-from shardwise.spec.plan import TrainingPlan
+from shardwise.spec.optimizers import OPTIMIZERS
+from shardwise.spec.plan import GenerationPlan, Plan, TrainingPlan
+from shardwise.spec.sharding import sharding_of
 
-_OPTIMIZERS = {
-    "adamw": "adamw_torch",
-    "sgd": "sgd",
-    "rmsprop": "rmsprop",
-    "adagrad": "adagrad",
-    "adafactor": "adafactor",
-    "adamw-8bit": "adamw_bnb_8bit",
-}
-# Under FSDP2: whether a block's weights are dropped again after its forward pass.
-_RESHARDS = {"optimizer": False, "gradients": False, "full": True}
+HELD_SETTINGS: dict[str, Any] = {"tp": 1, "pp": 1, "dp_replicate": 1, "loss": "plain"}
+
+_ATTENTION = {"sdpa": "sdpa", "eager": "eager", "flash": "flash_attention_2"}
+
+
+def files(plan: Plan) -> dict[str, str]:
+    """Return the text of each file by its name, and warn where the Trainer will differ from the plan."""
+    if plan.workload.facts.exporter is None:
+        warn(f"the plan is for the {plan.workload.stack} stack, and these files are for transformers, which needs more")
+    return _generation_files(plan) if isinstance(plan, GenerationPlan) else _training_files(plan)
+
+
+def _generation_files(plan: GenerationPlan) -> dict[str, str]:
+    if plan.tp > 1:
+        raise InputError(f"a device map cannot express --tp {plan.tp}", "plan again without --tp")
+    if plan.prefill_chunk:
+        warn(f"the plan reads the prompt in chunks: pass prefill_chunk_size={plan.prefill_chunk} to `generate`")
+    if set(plan.device_map.values()) == {"disk"}:
+        warn("transformers refuses a map that leaves the whole model on disk; `shardwise generate` runs it")
+    keywords = _loading(plan) | {"device_map": plan.device_map}
+    if "disk" in plan.device_map.values():
+        keywords["offload_folder"] = "offload"
+    return {"device_map.json": _json(plan.device_map), "from_pretrained.json": _json(keywords)}
+
+
+def _training_files(plan: TrainingPlan) -> dict[str, str]:
+    require_data_parallel(plan)
+    for difference in differences(plan):
+        warn(difference)
+    files = {
+        "accelerate.yaml": _yaml(accelerate_config(plan)),
+        "training_arguments.json": _json(training_arguments(plan)),
+        "from_pretrained.json": _json(_loading(plan)),
+    }
+    lora = lora_config(plan)
+    return files | ({"lora_config.json": _json(lora)} if lora else {})
+
+
+def _loading(plan: Plan) -> dict[str, Any]:
+    workload = plan.workload
+    if workload.quantize:
+        warn(f"the plan counts {workload.quantize} weights: pass a BitsAndBytesConfig to `from_pretrained` as well")
+    keywords = {"dtype": "float32" if workload.master_weights and workload.task == "train" else workload.weight_dtype}
+    # Left alone, transformers takes SDPA wherever the model has it.
+    return keywords | ({} if workload.attention == "sdpa" else {"attn_implementation": _ATTENTION[workload.attention]})
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, indent=2) + "\n"
+
+
+def _yaml(config: dict[str, Any], indent: str = "") -> str:
+    """A JSON scalar is a YAML one, and its quotes keep `no` from turning into false."""
+    return "".join(
+        f"{indent}{key}:\n{_yaml(value, indent + '  ')}"
+        if isinstance(value, dict)
+        else f"{indent}{key}: {json.dumps(value)}\n"
+        for key, value in config.items()
+    )
 
 
 def require_data_parallel(plan: TrainingPlan) -> None:
@@ -24,10 +77,16 @@ def require_data_parallel(plan: TrainingPlan) -> None:
             f"accelerate and the Trainer cannot take this plan's tp {plan.tp} × pp {plan.pp}",
             "plan again with --tp 1 --pp 1, or run this one with `shardwise train --plan`",
         )
-    if plan.workload.optimizer not in _OPTIMIZERS:
+    if plan.dp_replicate > 1 and _sharded(plan):
+        raise InputError(
+            f"the export has no way to say this plan's --dp-replicate {plan.dp_replicate}",
+            "plan again with --dp-replicate 1, or run this one with `shardwise train --plan`",
+        )
+    if OPTIMIZERS[plan.workload.optimizer].trainer_name is None:
+        named = [name for name, facts in OPTIMIZERS.items() if facts.trainer_name]
         raise InputError(
             f"the Trainer has no name for --optimizer {plan.workload.optimizer}",
-            f"plan again with one of: {', '.join(_OPTIMIZERS)}",
+            f"plan again with one of: {', '.join(named)}",
         )
 
 
@@ -49,7 +108,7 @@ def accelerate_config(plan: TrainingPlan) -> dict[str, Any]:
         config["fsdp_config"] = {
             "fsdp_version": 2,
             "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
-            "fsdp_reshard_after_forward": _RESHARDS[plan.shard],
+            "fsdp_reshard_after_forward": sharding_of(plan.workload, plan).reshards_after_forward,
             "fsdp_cpu_ram_efficient_loading": True,
             "fsdp_state_dict_type": "SHARDED_STATE_DICT",
         }
@@ -64,7 +123,7 @@ def training_arguments(plan: TrainingPlan) -> dict[str, Any]:
         "per_device_train_batch_size": plan.batch,
         "gradient_accumulation_steps": plan.grad_accum,
         "gradient_checkpointing": plan.recompute != "none",  # the name that every supported transformers takes
-        "optim": "adamw_torch_fused" if fused else _OPTIMIZERS[workload.optimizer],
+        "optim": "adamw_torch_fused" if fused else OPTIMIZERS[workload.optimizer].trainer_name,
         "bf16": _mixed(plan) == "bf16",
         "fp16": _mixed(plan) == "fp16",
         "use_cpu": plan.cluster.compute_kind == "cpu",
@@ -84,9 +143,9 @@ def differences(plan: TrainingPlan) -> Iterator[str]:
         yield "the Trainer has no chunked loss, so it will need more memory than this plan: plan with --loss plain"
     if plan.recompute not in ("none", "full"):
         yield "the Trainer will recompute every block, which takes less memory than this plan and more time"
-    if plan.dp > 1 and plan.shard == "optimizer":
+    if _sharded(plan) and plan.shard == "optimizer":
         yield "accelerate has no ZeRO-1 of its own, so the export shards gradients too"
-    if plan.dp > 1 and plan.shard == "none":
+    if plan.dp > 1 and not _sharded(plan):
         yield "torch's DistributedDataParallel keeps buckets as large as the gradients, which this plan does not count"
     if _sharded(plan) and plan.grad_accum > 1:
         yield "while it accumulates, the Trainer keeps whole gradients on each device, which this plan does not count"
@@ -97,7 +156,7 @@ def differences(plan: TrainingPlan) -> Iterator[str]:
 
 
 def _sharded(plan: TrainingPlan) -> bool:
-    return plan.dp > 1 and plan.shard != "none"
+    return sharding_of(plan.workload, plan).optimizer > 1
 
 
 def _mixed(plan: TrainingPlan) -> str | None:

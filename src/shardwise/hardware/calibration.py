@@ -4,7 +4,7 @@ import functools
 import re
 from pathlib import Path
 
-from shardwise.spec.commands.calibration import Calibration
+from shardwise.spec.calibration import Calibration
 from shardwise.spec.documents import read_document, write_document
 from shardwise.spec.errors import InputError
 from shardwise.spec.paths import config_folder

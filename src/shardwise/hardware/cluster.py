@@ -7,6 +7,7 @@ from shardwise.hardware.catalogue import card_by_id
 from shardwise.hardware.device_list import Item, parse_listing
 from shardwise.hardware.gpus import find_gpus
 from shardwise.hardware.host import disk_bytes, find_host
+from shardwise.hardware.rates import with_known_rates
 from shardwise.hardware.reserve import cpu_reserve, gpu_reserve
 from shardwise.spec.commands.catalogue import Card
 from shardwise.spec.commands.detection import FoundGpu
@@ -14,8 +15,8 @@ from shardwise.spec.errors import InputError, shown
 from shardwise.spec.hardware import Cluster, Device, DeviceGroup
 from shardwise.spec.limits import MAX_DEVICES
 from shardwise.spec.settings import Hardware
+from shardwise.spec.stack import Task
 from shardwise.spec.units import GiB, KiB, MiB, TiB, parse_bytes, parse_count, parse_number, parse_rate
-from shardwise.spec.workload import Task
 
 ANY_DISK_BYTES = 16 * TiB  # a listed `disk` of no stated size holds any model
 IMPORT_BYTES = 400 * MiB  # torch and transformers, which ranks share through their fork server
@@ -42,9 +43,8 @@ def resolve_cluster(on: str | Hardware | None, task: Task, *, to_run: bool = Fal
         cluster = check_runnable(cluster)
     reserve = None if hardware.reserve is None else parse_bytes(hardware.reserve, "--reserve", least=0)
     communicates = task == "train" and cluster.count("gpu") > 1
-    return _with_devices(
-        cluster, [_reserved(group.device, reserve, communicates=communicates) for group in cluster.groups]
-    )
+    reserved = [_reserved(group.device, reserve, communicates=communicates) for group in cluster.groups]
+    return with_known_rates(_with_devices(cluster, reserved))
 
 
 def check_runnable(cluster: Cluster) -> Cluster:
@@ -69,7 +69,7 @@ def check_runnable(cluster: Cluster) -> Cluster:
             groups.append(group.replace(device=_within(here_cpu, group.device)))
         elif group.device.kind == "disk":
             groups.append(group)
-    return cluster.replace(groups=_merged(groups))
+    return with_known_rates(cluster.replace(groups=_merged(groups)))
 
 
 def describe(cluster: Cluster) -> str:

@@ -10,13 +10,14 @@ from torch import nn
 
 from shardwise.console import warn
 from shardwise.inference.offload.streamer import LoadTarget
+from shardwise.modeling import compat
 from shardwise.modeling.blocks import find_blocks
 from shardwise.spec.errors import InputError
 
 
 def spread(model: nn.Module, target: LoadTarget) -> None:
     """Send each piece its inputs, and the model's outputs back to where its inputs came from."""
-    skip = getattr(model, "_skip_keys_device_placement", None)
+    skip = compat.unmoved_arguments(model)
     modules = dict(model.named_modules())
     if len(target.devices) > 1:
         for name in target.device_map.keys() & modules.keys():

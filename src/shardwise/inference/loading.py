@@ -27,9 +27,10 @@ from shardwise.inference.offload.streamer import LoadTarget, Streamer, complete,
 from shardwise.inference.offload.weight import SourcedWeight
 from shardwise.meter import rss
 from shardwise.meter.tensors import held_bytes
+from shardwise.modeling import compat
 from shardwise.modeling.blocks import find_blocks, has_own_code
 from shardwise.modeling.quantize import bitsandbytes_config
-from shardwise.modeling.skeleton import build_skeleton, transformers_config
+from shardwise.modeling.skeleton import skeleton_for
 from shardwise.spec.errors import InputError
 from shardwise.spec.files import read_json
 from shardwise.spec.layout import Place
@@ -68,20 +69,14 @@ def load_model(job: Job, path: Path, options: Mapping[str, Any], *, quiet: bool 
     dtype, target = getattr(torch, plan.workload.weight_dtype), _target(job, plan)
     if _is_tight(job, plan):
         rss.return_freed_memory()
-    config = transformers_config(job.model, folder)
-    skeleton = build_skeleton(
-        config,
-        dtype=dtype,
-        attention=options.get("attn_implementation") or _attention(plan),
-        trust_remote_code=job.model.trust_remote_code,
-    )
+    skeleton = skeleton_for(job.model, plan.workload, folder, attention=options.get("attn_implementation"))
     _check_map(skeleton, plan.device_map)
     if job.model.shape is None and not quiet:
         block = type(skeleton.get_submodule(find_blocks(skeleton)[0])).__name__
         say(f"Each {block} stays whole; --set block_class=NAME chooses another class.")
-    options = {"attn_implementation": skeleton.config._attn_implementation, **options, "dtype": dtype}
+    options = {"attn_implementation": compat.attention_implementation(skeleton.config), **options, "dtype": dtype}
     with torch.inference_mode(False):
-        if getattr(config, "quantization_config", None):
+        if getattr(skeleton.config, "quantization_config", None):
             loaded = LoadedModel(_prequantized(skeleton, folder, plan, options), None, target)
         else:
             stored = match_weights(files, skeleton)
@@ -126,7 +121,7 @@ class _Loader(NamedTuple):
         if streams and target.main != "cpu":
             spread(model, target)
         elif len(target.devices) > 1:
-            dispatch_model(model, dict(target.device_map), skip_keys=model._skip_keys_device_placement)
+            dispatch_model(model, dict(target.device_map), skip_keys=compat.unmoved_arguments(model))
         # `pipeline` takes the first entry for the device of its inputs.
         model.hf_device_map = {"": target.main, **target.device_map} if streams else dict(target.device_map)
         return LoadedModel(model, streamer, target)
@@ -136,8 +131,7 @@ class _Loader(NamedTuple):
 
         So its options, dtypes and computed buffers are those of `from_pretrained`, and nothing is ever held twice.
         """
-        dtype_plan = getattr(self.skeleton, "_get_dtype_plan", None)  # some weights stay in fp32
-        kept: dict[str, torch.dtype] = dtype_plan(self.options["dtype"]) if dtype_plan else {}
+        kept = compat.dtype_plan(self.skeleton, self.options["dtype"])
         for index, (name, like) in enumerate(self._distinct().items()):
             dtype = next((kept[pattern] for pattern in kept if fnmatch(name, f"*{pattern}*")), like.dtype)
             # Unequal values, or transformers would tie what the files keep apart.
@@ -206,7 +200,7 @@ def _target(job: Job, plan: GenerationPlan) -> LoadTarget:
         raise InputError(
             "the plan uses a GPU, and this build of torch has no CUDA", "install one that has, or use --on cpu"
         )
-    rooms = {place: memory.parts.get("temporaries", 0) + max(memory.spare_bytes, 0) for place, memory in places.items()}
+    rooms = {place: memory.staging_bytes + max(memory.spare_bytes, 0) for place, memory in places.items()}
     return LoadTarget(plan.device_map, gpus or {"cpu": _CPU}, main, rooms)
 
 
@@ -216,11 +210,6 @@ def _is_tight(job: Job, plan: GenerationPlan) -> bool:
     weights = ram.parts["weights"]
     slack_bytes = SLACK_FACTOR * (ram.peak_bytes - weights) + SLACK_SHARE * weights
     return offloads(plan.device_map, plan.cluster) or ram.spare_bytes < slack_bytes
-
-
-def _attention(plan: GenerationPlan) -> str | None:
-    """None leaves it to transformers, which takes sdpa where the model has it."""
-    return None if plan.workload.attention == "sdpa" else plan.workload.attention
 
 
 def _check_map(skeleton: Any, device_map: Mapping[str, Place]) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import statistics
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,7 @@ from shardwise.meter import clock
 from shardwise.meter.machine import describe_machine
 from shardwise.meter.memory import MemoryMeter, reference_kernels
 from shardwise.meter.tensors import held_bytes
+from shardwise.regression.subject import subject_of
 from shardwise.spec.measurement import Machine, Measurement, Run
 from shardwise.spec.plan import GenerationPlan, Job, TrainingPlan
 
@@ -61,7 +62,7 @@ def measure_job(job: Job, runs: int, steps: int) -> Measurement:
     names = tuple(name for report in reports[0] for name in report.machine.devices)
     return Measurement(
         command="measure",
-        subject=_subject(plan),
+        subject=subject_of(plan) | {"model": f"{plan.model.model_type} {plan.model.fingerprint}"},
         runs=made,
         prediction=job.prediction,
         machine=reports[0][0].machine.replace(devices=names),
@@ -81,15 +82,6 @@ def _run(plan: TrainingPlan | GenerationPlan, reports: list[_Report]) -> Run:
         phases=tuple(reading.phases for reading in readings),
         state=tuple(reading.state for reading in readings),
     )
-
-
-def _subject(plan: TrainingPlan | GenerationPlan) -> dict[str, Any]:
-    """What two measurements must share to be compared."""
-    split = plan.layout.to_dict() if isinstance(plan, TrainingPlan) else plan.placement.to_dict()
-    if isinstance(plan, GenerationPlan):
-        split["device_map"] = ",".join(map(str, device_places(plan.device_map, plan.cluster)))
-    facts = {"model": f"{plan.model.model_type} {plan.model.fingerprint}", **plan.workload.to_dict(), **split}
-    return {name: str(value) if isinstance(value, dict | list) else value for name, value in facts.items()}
 
 
 def _notes(job: Job) -> Iterator[str]:

@@ -9,7 +9,11 @@ import transformers
 
 from shardwise.modeling.lora import add_lora
 from shardwise.modeling.quantize import Quantizer
-from shardwise.modeling.skeleton import build_skeleton, restore_buffers, saved_buffers, transformers_config
+from shardwise.modeling.skeleton import (
+    restore_buffers,
+    saved_buffers,
+    skeleton_for,
+)
 from shardwise.spec.errors import InputError
 from shardwise.spec.model import Model
 from shardwise.spec.workload import Workload
@@ -20,15 +24,10 @@ _SPECIAL_TOKENS = 3  # padding, start and end, at the head of most vocabularies
 
 def skeleton(model: Model, workload: Workload) -> Any:
     """The model in the workload's type and attention, with its parameters on the meta device."""
-    config = transformers_config(model)
-    for each in {id(part): part for part in (config, config.get_text_config())}.values():
-        each.use_cache = workload.task == "generate"
-    module = build_skeleton(
-        config,
-        dtype=getattr(torch, workload.weight_dtype),
-        attention=workload.attention,
-        trust_remote_code=model.trust_remote_code,
-    )
+    module = skeleton_for(model, workload)
+    for config in (module.config, module.config.get_text_config(), getattr(module, "generation_config", None)):
+        if config is not None:
+            config.use_cache = workload.task == "generate"
     if workload.task == "generate" and not module.can_generate():
         raise InputError(f"a {model.id.model_type} model does not generate text", "use --task forward or --task train")
     return module

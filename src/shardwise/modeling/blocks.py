@@ -1,5 +1,6 @@
 """Finds the repeated block of any model, and cuts the model into the pieces that a placement moves."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
@@ -36,6 +37,23 @@ def find_blocks(model: nn.Module, block_class: str | None = None) -> list[str]:
         apart = (run for run in runs if not _inside(run[0], chosen) and not _inside(chosen[0], run))
         chosen = chosen + next(apart, [])
     return list(filter(set(chosen).__contains__, modules))
+
+
+def find_all_blocks(model: nn.Module) -> list[str]:
+    """Return the names of the blocks and of other towers' layers, less any that shares a weight. There may be none."""
+    runs = list(_runs(model))
+    chosen = find_blocks(model) if runs else []
+    for run in runs:  # the outermost come first
+        is_list = isinstance(model.get_submodule(run[0].rpartition(".")[0]), nn.ModuleList)
+        if (
+            is_list
+            and not any(_inside(name, chosen) for name in run)
+            and not any(_inside(name, run) for name in chosen)
+        ):
+            chosen += run
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    modules = ((name, module) for name, module in model.named_modules() if name in chosen)
+    return [name for name, module in modules if all(uses[id(parameter)] == 1 for parameter in module.parameters())]
 
 
 def weight_pieces(model: nn.Module, block_class: str | None = None) -> tuple[Piece, ...]:

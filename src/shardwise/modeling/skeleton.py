@@ -13,6 +13,7 @@ from torch import nn
 from shardwise.modeling.names import clean_name
 from shardwise.spec.errors import InputError, shown
 from shardwise.spec.model import Model
+from shardwise.spec.workload import Workload
 
 _AUTO_CLASSES = {  # in order of preference, each with its table of configs
     "AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING",
@@ -102,6 +103,38 @@ def build_skeleton(
     if getattr(config, "scale_decoder_outputs", None) is False and hasattr(model, "lm_head"):
         untie(model, "lm_head.weight")  # all that T5's config keeps of `tie_word_embeddings: false`
     return model
+
+
+def skeleton_for(
+    model: Model,
+    workload: Workload,
+    folder: Path | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    attention: str | None = None,
+) -> Any:
+    """Build the skeleton that a workload runs on, in its type and with its attention unless others are given."""
+    if folder is None and model.location and Path(model.location, "config.json").is_file():
+        folder = Path(model.location)
+    return build_skeleton(
+        transformers_config(model, folder),
+        dtype=dtype or getattr(torch, workload.weight_dtype),
+        attention=attention or workload.attention,
+        trust_remote_code=model.trust_remote_code,
+    )
+
+
+def saved_class_skeleton(config: Any) -> Any:
+    """Build the class that the config says it was saved from, which may have any head, wholly on the meta device."""
+    named = getattr(transformers, str((config.architectures or [""])[0]), None)
+    with torch.device("meta"):
+        if isinstance(named, type) and getattr(named, "config_class", None) is type(config):
+            return named(config)
+        try:
+            auto = model_class(config)
+        except InputError:
+            auto = transformers.AutoModel
+        return auto.from_config(config, trust_remote_code=False)
 
 
 def untie(model: nn.Module, name: str) -> None:

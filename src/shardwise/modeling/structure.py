@@ -1,12 +1,12 @@
 """Where a transformers model keeps its blocks, and what runs before and after them."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
+from shardwise.modeling.blocks import find_all_blocks
 from shardwise.spec.shape import Shape
 
 
@@ -19,10 +19,7 @@ class ModelStructure:
     def blocks(self) -> list[nn.Module]:
         if self.shape:
             return list(self.model.get_submodule(self.shape.modules.blocks))
-        # Any other model: the members of its outermost lists, unless they share weights with something else.
-        uses = Counter(id(parameter) for _, parameter in self.model.named_parameters(remove_duplicate=False))
-        found = [(block, list(block.parameters())) for block in _listed(self.model)]
-        return [block for block, own in found if own and all(uses[id(parameter)] == 1 for parameter in own)]
+        return [self.model.get_submodule(name) for name in find_all_blocks(self.model)]
 
     @property
     def embedding(self) -> nn.Module:
@@ -37,14 +34,6 @@ class ModelStructure:
     @property
     def predicts_next_token(self) -> bool:
         return not (self.model.config.is_encoder_decoder or type(self.model).__name__.endswith("ForMaskedLM"))
-
-
-def _listed(module: nn.Module) -> Iterator[nn.Module]:
-    for child in module.children():
-        if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield child
-        else:
-            yield from _listed(child)
 
 
 def with_hidden(change: Callable[[Any], Any]) -> Callable[..., Any]:

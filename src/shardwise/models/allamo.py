@@ -65,7 +65,7 @@ def with_options(shape: Shape, args: Config) -> Shape:
     from shardwise.models.parts import with_head_norms
 
     block = shape.blocks[0]
-    attention = block.attention.replace(window=args.optional("sliding_window"))
+    attention = shape.attentions[0].replace(window=args.optional("sliding_window"))
     if args.flag("qk_norm"):
         attention = with_head_norms(attention)
     if args.flag("attn_output_gate"):
@@ -74,7 +74,7 @@ def with_options(shape: Shape, args: Config) -> Shape:
     mlp: Any = block.mlp
     if not args.flag("gated_mlp", True):
         mlp = mlp.replace(inputs=mlp.inputs[1:], gated=False)
-    changed = block.replace(attention=attention, mlp=mlp)
+    changed = block.replace(mixer=attention, mlp=mlp)
     native = changed == block and not args.flag("exclusive_self_attention")
     changed = changed.replace(residual_dropout=args.fraction("dropout"))
     return shape.replace(blocks=(changed,) * len(shape.blocks), native=native)

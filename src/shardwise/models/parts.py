@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 from shardwise.models.config import Config, NotDescribedError
-from shardwise.spec.shape import Activation, Attention, Block, Linear, Mlp, Norm, Shape
+from shardwise.spec.quirks import Quirks
+from shardwise.spec.shape import Activation, Attention, Block, Linear, Mixer, Mlp, Norm, Shape
 
 _ACTIVATIONS = {"swish": "silu", "gelu_pytorch_tanh": "gelu"}  # the same single kernel, as memory and time go
 
@@ -106,15 +107,19 @@ def partly_rotated(
     config: Config, attention: Attention, default: float, key: str = "partial_rotary_factor"
 ) -> Attention:
     share = config.nested("rope_parameters", {}).fraction("partial_rotary_factor", config.fraction(key, default))
-    return attention.replace(rotary="joined", rotary_dim=int(attention.head_dim * share))
+    return attention.replace(rotary_dim=int(attention.head_dim * share))
 
 
 def with_head_norms(attention: Attention, kind: Any = "rms") -> Attention:
     return attention.replace(norms=(Norm(kind=kind, width=attention.head_dim),) * 2)
 
 
-def pre_norm(attention: Attention, mlp: Any, norm: Norm, **changes: Any) -> Block:
-    return Block(attention=attention, mlp=mlp, norms=(norm, norm)).replace(**changes)
+def with_quirks(shape: Shape, **quirks: Any) -> Shape:
+    return shape.replace(quirks=shape.quirks.replace(**quirks))
+
+
+def pre_norm(mixer: Mixer, mlp: Any, norm: Norm, **changes: Any) -> Block:
+    return Block(mixer=mixer, mlp=mlp, norms=(norm, norm)).replace(**changes)
 
 
 def repeated(config: Config, block: Block, key: str = "num_hidden_layers") -> tuple[Block, ...]:
@@ -130,14 +135,15 @@ def windowed(config: Config, block: Block, window: int | None, slides: Callable[
             raise config.fault("layer_types", listed, f"a list with an entry for each of the {depth} layers")
         if any(kind not in kinds for kind in listed):
             raise NotDescribedError("layer_types")
-    sliding = block.replace(attention=block.attention.replace(window=window))
+    sliding = block.replace(mixer=block.mixer.replace(window=window))
     blocks = tuple(sliding if (listed[i] == kinds[1] if listed else slides(i)) else block for i in range(depth))
-    return decoder(config, blocks, block.norms[0], mask_windows=(None, window))
+    return decoder(config, blocks, block.norms[0], quirks=Quirks(mask_windows=(None, window)))
 
 
 def decoder(config: Config, blocks: tuple[Block, ...], final_norm: Norm, **changes: Any) -> Shape:
     """A whole model under Llama's keys and module names."""
-    rotary_tables = 2 * 4 * (blocks[0].attention.rotary_dim // 2)  # fp32 frequencies, and their original copy
+    rotary_dim = next((block.mixer.rotary_dim for block in blocks if isinstance(block.mixer, Attention)), 0)
+    rotary_tables = 2 * 4 * (rotary_dim // 2)  # fp32 frequencies, and their original copy
     shape = Shape(
         model_type="",
         vocab=config.size("vocab_size"),

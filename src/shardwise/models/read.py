@@ -15,6 +15,7 @@ from shardwise.models.registry import families
 from shardwise.spec.errors import InputError, nearest, shown
 from shardwise.spec.limits import MAX_LAYERS
 from shardwise.spec.model import Model
+from shardwise.spec.notes import Note, assumption
 from shardwise.spec.prediction import ModelId
 from shardwise.spec.settings import ModelRef
 from shardwise.spec.shape import Shape
@@ -49,11 +50,12 @@ def _model(source: ConfigSource, ref: ModelRef) -> Model:
         shape = allamo.with_options(shape, args)
     if assumed := (args or config).assumed:
         listed = ", ".join(f"{key}={json.dumps(value)}" for key, value in assumed.items())
-        notes.append(f"Not in the config, so at their defaults: {listed}")
+        notes.append(assumption("config-defaults", f"Not in the config, so at their defaults: {listed}"))
     if shape:
         _check_overrides(ref.overrides, source.values, (args or config).read)
     if shape and not shape.native:
-        notes.append("This model runs on code of its own: its weights are counted exactly, its activations closely")
+        text = "This model runs on code of its own: its weights are counted exactly, its activations closely"
+        notes.append(assumption("own-code", text))
     blocks = len(shape.blocks) if shape else _depth(config)
     return Model(
         id=ModelId(
@@ -66,7 +68,7 @@ def _model(source: ConfigSource, ref: ModelRef) -> Model:
         overrides={} if args else overrides,
         trust_remote_code=ref.trust_remote_code,
         defaults=defaults,
-        assumptions=tuple(notes),
+        notes=tuple(notes),
     )
 
 
@@ -83,7 +85,7 @@ def _model_type(values: dict[str, Any], origin: str) -> str:
     return model_type.strip().lower() if model_type.strip().lower() in families() else model_type
 
 
-def _describe(values: dict[str, Any], origin: str) -> tuple[Shape | None, Config, list[str]]:
+def _describe(values: dict[str, Any], origin: str) -> tuple[Shape | None, Config, list[Note]]:
     model_type = values["model_type"]
     if (family := families().get(model_type)) is None:
         return None, Config(values, {}, {}, origin), []
@@ -91,7 +93,8 @@ def _describe(values: dict[str, Any], origin: str) -> tuple[Shape | None, Config
     try:
         shape = family.describe(config)
     except NotDescribedError as option:
-        return None, Config(values, {}, {}, origin), [f"`{option}` is outside the description of {family.title}"]
+        note = assumption("not-described", f"`{option}` is outside the description of {family.title}")
+        return None, Config(values, {}, {}, origin), [note]
     quantization = read_quantization(values, origin)
     return (
         shape.replace(model_type=model_type, quantization=quantization, tensor_parallel=family.tensor_parallel),
@@ -160,8 +163,8 @@ def _fingerprint(shape: Shape | None, values: dict[str, Any]) -> str:
     """Stored plans hold this, so the recipe must not change."""
     facts: object
     if shape:
-        attention = shape.blocks[0].attention
-        facts = [shape.model_type, len(shape.blocks), shape.hidden, attention.heads, shape.vocab, shape.parameters]
+        heads = shape.attentions[0].heads if shape.attentions else 0
+        facts = [shape.model_type, len(shape.blocks), shape.hidden, heads, shape.vocab, shape.parameters]
     else:
         sized = {**values, **(values.get("text_config") or {})}
         keys = (*_DEPTH_KEYS, "hidden_size", "d_model", "intermediate_size", "d_ff", "vocab_size")

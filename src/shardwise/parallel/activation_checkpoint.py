@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from shardwise.modeling import compat
 from shardwise.modeling.structure import ModelStructure
 from shardwise.spec.errors import InputError
 from shardwise.spec.layout import Layout
@@ -49,12 +49,12 @@ def _recompute_attention(structure: ModelStructure) -> None:
             "use --recompute full, or a number of blocks",
         )
     for attention in attentions:
-        name = attention.config._attn_implementation
+        name = compat.attention_implementation(attention.config)
         if name in ("eager", "sdpa"):  # flash attention never keeps its scores
             AttentionInterface.register(f"recomputed_{name}", partial(_recomputed, name))
             # A config of its own, so that the model still makes the mask that the plain function expects.
             attention.config = copy.copy(attention.config)
-            attention.config._attn_implementation = f"recomputed_{name}"
+            compat.set_attention_implementation(attention.config, f"recomputed_{name}")
 
 
 def _is_attention(module: nn.Module) -> bool:
@@ -65,6 +65,6 @@ def _is_attention(module: nn.Module) -> bool:
 
 def _recomputed(name: str, module: nn.Module, *tensors: Any, **options: Any) -> Any:
     eager = sys.modules[type(module).__module__].eager_attention_forward
-    attend = eager if name == "eager" else ALL_ATTENTION_FUNCTIONS[name]
+    attend = eager if name == "eager" else compat.attention_function(name)
     # Only the output leaves, so that nothing outside holds on to the scores.
     return checkpoint(lambda *inputs: attend(module, *inputs, **options)[0], *tensors, use_reentrant=False), None

@@ -3,26 +3,22 @@
 from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from shardwise.parallel import torch_private
 from shardwise.parallel.mesh import Axis
 
-# Renamed in torch 2.13.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
-
-def share_rows(tensor: Tensor, axis: Axis) -> None:
+def all_gather_rows(tensor: Tensor, axis: Axis) -> None:
     """Fill `tensor`, of which each rank holds its own rows, with the other ranks' rows."""
     own = tensor[axis.part(len(tensor))]
     if len(tensor) % axis.size == 0:
-        _all_gather(tensor, own, group=axis.group)
+        torch_private.all_gather(tensor, own, group=axis.group)
         return
     step = -(-len(tensor) // axis.size)
     padded = tensor.new_empty((step * axis.size, *tensor.shape[1:]))
     padded[axis.index * step :][: len(own)] = own
-    _all_gather(padded, padded[axis.part(len(padded))], group=axis.group)
+    torch_private.all_gather(padded, padded[axis.part(len(padded))], group=axis.group)
     tensor.copy_(padded[: len(tensor)])
 
 
@@ -50,7 +46,7 @@ def scatter_sequence(partial: Tensor, axis: Axis) -> Tensor:
 def _gather(part: Tensor, axis: Axis) -> Tensor:
     batch, length, width = part.shape
     stacked = part.new_empty((axis.size * batch, length, width))
-    _all_gather(stacked, part.contiguous(), group=axis.group)
+    torch_private.all_gather(stacked, part.contiguous(), group=axis.group)
     return stacked.view(axis.size, batch, length, width).transpose(0, 1).reshape(batch, -1, width)
 
 
@@ -58,7 +54,7 @@ def _scatter(partial: Tensor, axis: Axis) -> Tensor:
     batch, length, width = partial.shape
     stacked = partial.reshape(batch, axis.size, -1, width).transpose(0, 1).contiguous().flatten(0, 1)
     part = partial.new_empty((batch, length // axis.size, width))
-    _reduce_scatter(part, stacked, group=axis.group)
+    torch_private.reduce_scatter(part, stacked, group=axis.group)
     return part
 
 

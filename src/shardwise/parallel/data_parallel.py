@@ -1,7 +1,7 @@
-"""From each rank's own gradients to those of the whole batch.
+"""Data parallelism without FSDP: sums each gradient over the replicas where it lies, while the backward pass goes on.
 
-DDP's wrapper does not compose with stages and tensor slices, and its buckets double the gradients' memory. Here each
-gradient is summed where it lies, while the rest of the backward pass runs.
+torch's DistributedDataParallel would wrap the model, which changes its names; it accumulates in the parameter's own
+type, where master weights need fp32; and it knows nothing of a weight that two pipeline stages share.
 """
 
 from functools import partial
@@ -13,7 +13,6 @@ from torch import Tensor
 
 from shardwise.parallel.mesh import Mesh
 from shardwise.parallel.param_shard import ParamShard, local_part
-from shardwise.parallel.torch_private import has_values
 
 
 class GradientReducer:
@@ -29,8 +28,9 @@ class GradientReducer:
         self._order = replicated if mesh.dp.size > 1 else []
         self._ready: set[ParamShard] = set()
         self._sums: list[Any] = []
-        for shard in replicated if widen or self._order else ():
-            shard.held.register_post_accumulate_grad_hook(partial(self._on_gradient, shard))
+        if widen or self._order:
+            for shard in replicated:
+                shard.held.register_post_accumulate_grad_hook(partial(self._on_gradient, shard))
 
     def of(self, shard: ParamShard) -> Tensor | None:
         """The gradient of `share.local`."""
@@ -85,7 +85,7 @@ class GradientReducer:
         self._ready.clear()
         if not all(used):  # what no replica used keeps no gradient, so the optimizer passes over it as on one device
             for position, shard in enumerate(self._order):
-                if not used[position] and not (has_values(users) and users[position]):
+                if not used[position] and not users[position]:
                     self._drop(shard)
 
     def clear(self) -> None:

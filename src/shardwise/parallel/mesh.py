@@ -1,4 +1,4 @@
-"""The ranks of a job as a pp × dp × tp grid, with tensor-parallel peers next to each other."""
+"""The ranks of a job as named axes, on torch's `init_device_mesh`. `spec.layout` gives their order and degrees."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,13 +7,14 @@ from typing import Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardwise.launcher.rank import group_timeout
+from shardwise.parallel.torch_private import flattened, set_timeout
 from shardwise.spec.errors import InputError
 from shardwise.spec.layout import Layout
 
-AxisName = Literal["dp", "tp"]
+ShardingAxis = Literal["tp", "dp_shard"]  # the axes that divide a tensor, in the order in which they do
 
 
 class Coordinates(NamedTuple):
@@ -24,7 +25,7 @@ class Coordinates(NamedTuple):
 
 @dataclass(frozen=True)
 class Axis:
-    """This rank and its peers along one dimension of the grid."""
+    """An axis is this rank and its peers along one dimension of the mesh."""
 
     index: int = 0
     size: int = 1
@@ -41,7 +42,7 @@ class Axis:
 
 
 class Mesh:
-    """Making one is collective."""
+    """A mesh gives this rank its place and its peers on each axis. Making one is collective."""
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
         rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
@@ -52,38 +53,50 @@ class Mesh:
             )
         self.device = device
         self.world = Axis(rank, world, dist.group.WORLD if world > 1 else None)
-        self._ranks = torch.arange(world).view(layout.pp, layout.dp, layout.tp)
-        self.pp, self.dp, self.tp = (self._axis(self._ranks, dimension) for dimension in range(3))
+        self._stage_ranks = torch.arange(world).view(layout.pp, -1)
+        # An axis of one rank is left out, as torch would make a process group of each rank for it.
+        self._degrees: dict[str, int] = {name: degree for name, degree in layout.mesh.items() if degree > 1}
+        if self._degrees:
+            shape, names = tuple(self._degrees.values()), tuple(self._degrees)
+            self._root = init_device_mesh(device.type, shape, mesh_dim_names=names)
+        self.pp, self.tp = self._axis("pp"), self._axis("tp")
+        self.dp_shard = self._axis("dp_shard")
+        self.dp_replicate = self._axis("dp_replicate")
+        self.dp = self._axis("dp_replicate", "dp_shard")
 
     @property
     def coordinates(self) -> Coordinates:
         return Coordinates(self.pp.index, self.dp.index, self.tp.index)
 
-    def across(self, pipeline_ranks: Sequence[int]) -> Axis:
-        """The axis that joins some pipeline ranks, as those that hold one tied weight. All ranks must call it."""
-        return self._axis(self._ranks[list(pipeline_ranks)], 0)
+    def submesh(self, *names: str) -> DeviceMesh:
+        """Return the mesh of these axes through this rank, less those of one rank."""
+        return self._root[tuple(name for name in names if name in self._degrees)]
 
-    def _axis(self, ranks: torch.Tensor, dimension: int) -> Axis:
-        lines: list[list[int]] = ranks.movedim(dimension, -1).flatten(0, -2).tolist()
-        size = len(lines[0])
-        if size == 1:
+    def _axis(self, *names: str) -> Axis:
+        if not any(name in self._degrees for name in names):
             return Axis()
-        if size == self.world.size:
+        line = flattened(self.submesh(*names))
+        if timeout := group_timeout():
+            set_timeout(line.get_group(), timeout)
+        return Axis(line.get_local_rank(), line.size(), line.get_group())
+
+    def across(self, pipeline_ranks: Sequence[int]) -> Axis:
+        """Return the axis that joins some pipeline ranks, as those that tie a weight. All ranks must call it."""
+        lines: list[list[int]] = self._stage_ranks[list(pipeline_ranks)].T.tolist()
+        if len(pipeline_ranks) == self.world.size:
             return self.world
         groups = [(line, dist.new_group(line, timeout=group_timeout())) for line in lines]
         rank = self.world.index
-        return next((Axis(line.index(rank), size, group) for line, group in groups if rank in line), Axis())
+        return next((Axis(line.index(rank), len(line), group) for line, group in groups if rank in line), Axis())
 
     @cached_property
-    def meshes(self) -> dict[tuple[AxisName, ...], DeviceMesh]:
-        """This stage's ranks along the axes that shard tensors. tp comes first, because dp divides what tp left."""
-        kind = self.device.type
-        axes: dict[AxisName, Axis] = {"tp": self.tp, "dp": self.dp}
+    def tensor_meshes(self) -> dict[tuple[ShardingAxis, ...], DeviceMesh]:
+        """The meshes that a checkpoint's tensors lie on. tp comes first, because FSDP divides what tp left."""
+        axes: dict[ShardingAxis, Axis] = {"tp": self.tp, "dp_shard": self.dp_shard}
         groups = {name: axis.group for name, axis in axes.items() if axis.group is not None}
-        meshes: dict[tuple[AxisName, ...], DeviceMesh] = {
-            (name,): DeviceMesh.from_group(group, kind, mesh_dim_names=(name,)) for name, group in groups.items()
-        }
-        if len(groups) == len(axes):
-            ranks = self._ranks[self.pp.index].T.contiguous()
-            meshes["tp", "dp"] = DeviceMesh.from_group(list(groups.values()), kind, ranks, mesh_dim_names=("tp", "dp"))
+        meshes: dict[tuple[ShardingAxis, ...], DeviceMesh] = {(name,): self.submesh(name) for name in groups}
+        if len(groups) == len(axes):  # torch slices a mesh only in its own order, so this one is put together by hand
+            ranks = self.submesh("dp_shard", "tp").mesh.T.contiguous()
+            both = DeviceMesh.from_group(list(groups.values()), self.device.type, ranks, mesh_dim_names=tuple(axes))
+            meshes[tuple(axes)] = both
         return meshes

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
-from shardwise.parallel.mesh import Axis, AxisName, Mesh
+from shardwise.parallel.mesh import Axis, Mesh, ShardingAxis
 
 
 @dataclass(eq=False, kw_only=True)
@@ -36,17 +36,17 @@ class ParamShard:
         if self.tp_dim is not None:
             start[self.tp_dim] = mesh.tp.part(self.shape[self.tp_dim]).start
         if by_rows:
-            start[0] += mesh.dp.part(len(self.held)).start
+            start[0] += mesh.dp_shard.part(len(self.held)).start
         return start
 
     def placed(self, part: Tensor, mesh: Mesh, *, by_rows: bool) -> Tensor:
         """`part` as a piece of the whole, as distributed checkpoints take it. It shares its memory."""
-        dims: dict[AxisName, int | None] = {"tp": self.tp_dim, "dp": 0 if by_rows else None}
+        dims: dict[ShardingAxis, int | None] = {"tp": self.tp_dim, "dp_shard": 0 if by_rows else None}
         shard_dims = {axis: Shard(dim) for axis, dim in dims.items() if dim is not None}
         if not shard_dims:
             return part.detach()
         stride = torch.empty(self.shape, device="meta").stride()
-        device_mesh = mesh.meshes[tuple(shard_dims)]
+        device_mesh = mesh.tensor_meshes[tuple(shard_dims)]
         return DTensor.from_local(
             part.detach(), device_mesh, list(shard_dims.values()), shape=self.shape, stride=stride
         )

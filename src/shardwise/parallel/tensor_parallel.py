@@ -1,7 +1,8 @@
 """Tensor parallelism as in Shoeybi et al. 2019 ("Megatron-LM"), from outside the model.
 
 Modules keep their class and names, and hold plain slices of their weights. Hooks add the collectives where a block's
-attention or MLP begins and ends.
+attention or MLP begins and ends. transformers' own `tp_plan` is not used: plain slices also take LoRA's factors and
+sequence parallelism.
 """
 
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from torch.nn import functional
 from shardwise.modeling.structure import ModelStructure, with_hidden
 from shardwise.parallel.collectives import gather_sequence, scatter_sequence, sum_gradients, sum_values
 from shardwise.parallel.mesh import Axis
+from shardwise.parallel.seeds import RegionDropout
 from shardwise.spec.shape import Block, Shape
 
 
@@ -28,7 +30,10 @@ class ShardDims:
 
 
 class TensorParallel:
-    def __init__(self, axis: Axis, *, sequence_parallel: bool) -> None:
+    def __init__(self, axis: Axis, *, sequence_parallel: bool, dropout: bool = False) -> None:
+        """`dropout` says whether anything between a block's collectives drops activations."""
+        # Under sequence parallelism each rank has its own positions, and so its own seed throughout.
+        self._dropout = RegionDropout(axis.index) if dropout and not sequence_parallel else None
         self._axis = axis
         self._by_sequence = sequence_parallel
         self._dims = ShardDims()
@@ -52,7 +57,7 @@ class TensorParallel:
             linears = [(splits[name], child) for name, child in half.named_children() if name in splits]
             if not linears:
                 continue
-            _before(half, self._enter)
+            _before(half, self._enter_half)
             self._dims.partial |= {id(parameter) for parameter in half.parameters()}
             for split, linear in linears:
                 assert split != "none", f"{type(half).__name__} has a matrix that cannot be split"
@@ -94,10 +99,17 @@ class TensorParallel:
     def _own_positions(self, hidden: Tensor) -> Tensor:
         return hidden[:, self._axis.part(hidden.shape[1])].clone()
 
+    def _enter_half(self, hidden: Tensor) -> Tensor:
+        if self._dropout:
+            self._dropout.enter(hidden.device)
+        return self._enter(hidden)
+
     def _enter(self, hidden: Tensor) -> Tensor:
         return (gather_sequence if self._by_sequence else sum_gradients)(hidden, self._axis)
 
     def _leave(self, base: Any, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        if self._dropout:
+            self._dropout.leave()
         total = (scatter_sequence if self._by_sequence else sum_values)(output, self._axis)
         return total if base.bias is None else total + base.bias.to(total.dtype)
 

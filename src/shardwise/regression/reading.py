@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, TypeGuard
 
+from shardwise.regression.subject import implied_subject
 from shardwise.spec.documents import Document, decode_document
 from shardwise.spec.errors import InputError, shown
 from shardwise.spec.limits import MAX_BYTES
@@ -13,6 +14,7 @@ from shardwise.spec.record import Record
 MAX_RUNS = 2000
 # Wider than any real speed, and narrow enough that the ratio of two never overflows.
 _SPEED_RANGE = (1e-18, 1e18)
+_PLANNED_COMMANDS = ("measure", "train", "generate")
 _RECORD_HINT = "record one with `shardwise measure MODEL --runs 10 -o FILE`, or with `bench` or `train`"
 
 
@@ -48,18 +50,29 @@ def read_recording(data: Mapping[str, Any], origin: str) -> Recording:
 
     machine = _mapping(data.get("machine"))
     device = {"devices": machine.get("devices")}
-    setting = {**_mapping(machine.get("versions")), "system": machine.get("system")}
+    setting = {**_mapping(machine.get("versions")), "system": machine.get("system"), "stack": data.get("stack")}
     (device if _ran_on_cpu(data) else setting)["cores"] = machine.get("cores")
     losses, first_step = data.get("losses"), data.get("first_step", 1)
     return Recording(
         origin=origin,
         series=series,
         command=data.get("command"),
-        subject=dict(_mapping(data.get("subject"))),
+        subject=_subject(data),
         device=device,
         setting=setting,
         last_step=first_step + len(losses) - 1 if isinstance(losses, list) and type(first_step) is int else None,
     )
+
+
+def _subject(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the subject as it was recorded, completed from the prediction where an earlier version recorded less."""
+    subject = dict(_mapping(data.get("subject")))
+    if not subject or data.get("command") not in _PLANNED_COMMANDS:
+        return subject
+    implied = implied_subject(data.get("prediction"))
+    if implied and isinstance(subject.get("lora"), str):  # `measure` once recorded the whole record as text
+        del subject["lora"]
+    return implied | subject
 
 
 def _mapping(value: object) -> Mapping[str, Any]:

@@ -12,6 +12,7 @@ from shardwise.spec.errors import InputError
 
 _WORST_FIRST: tuple[Verdict, ...] = ("regression", "inconclusive", "pass")
 _NAMED_IN_SUMMARY = 3
+_UNSET_IF_ABSENT = ("lora", "quantize")  # `train` once left these out where they were not set
 
 
 def judge(golden: Recording, run: Recording, rules: GateRules) -> GateResult:
@@ -25,6 +26,8 @@ def judge(golden: Recording, run: Recording, rules: GateRules) -> GateResult:
         )
 
     notes = [f"Mode {mode} has no golden runs." for mode in run.series if mode and mode not in golden.series]
+    if uncompared := sorted(_one_sided(golden, run).difference(_UNSET_IF_ABSENT)):
+        notes.append(f"Only one side records {', '.join(uncompared)}, so the two may differ in that.")
     same_steps = None in (golden.last_step, run.last_step) or golden.last_step == run.last_step
     found: list[Check] = []
     for mode, old in golden.series.items():
@@ -68,11 +71,18 @@ def _other_subject(golden: Recording, run: Recording) -> list[Difference]:
         return commands
     if not (golden.subject and run.subject):  # a file with nothing but runs makes no claim
         return []
-    # A setting that one side leaves out is unset there, as LoRA is in a full fine-tune.
-    pairs = {name: (golden.subject.get(name), run.subject.get(name)) for name in golden.subject | run.subject}
+    # A setting that only one side knows of came with a later version, and is no claim of the other.
+    both = [
+        name for name in golden.subject | run.subject if name in _UNSET_IF_ABSENT or name not in _one_sided(golden, run)
+    ]
+    pairs = {name: (golden.subject.get(name), run.subject.get(name)) for name in both}
     return [
         Difference(name=name, golden=_text(old), run=_text(new)) for name, (old, new) in pairs.items() if old != new
     ]
+
+
+def _one_sided(golden: Recording, run: Recording) -> set[str]:
+    return golden.subject.keys() ^ run.subject.keys() if golden.subject and run.subject else set()
 
 
 def _other_runs(golden: Recording, run: Recording) -> Iterator[Difference]:

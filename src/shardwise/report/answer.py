@@ -44,17 +44,23 @@ def overview_view(overview: Overview) -> RenderableType:
         for name, prediction in halves.items():
             sheet.line(verdict(prediction, name), _verdict_style(prediction))
         sheet.line(phrases.model_words(overview.train))
+        stacks = {phrases.stack_words(prediction): name for name, prediction in halves.items()}
+        for words, name in stacks.items():
+            sheet.line(words if len(stacks) == 1 else f"{words}, in {name}", "dim")
         sheet.gap()
         _add_both_peaks(sheet, halves)
         sheet.gap()
         for label, prediction in zip(("Generate" if generates else "Forward", "Train"), halves.values(), strict=True):
             sheet.labelled(label, *_summary(prediction))
-        both = [
-            text.replace("Defaults:", f"Defaults for {name}:")
+        defaults = [
+            f"In {name}, {note.text[0].lower()}{note.text[1:]}"
             for name, prediction in halves.items()
-            for text in prediction.assumptions
+            for note in prediction.notes
+            if note.code == "defaults"
         ]
-        add_assumptions(sheet, sorted(dict.fromkeys(both), key=lambda text: not text.startswith("Defaults")))
+        notes = (note for prediction in halves.values() for note in prediction.notes)
+        others = (note.text for note in notes if note.level == "assumption" and note.code != "defaults")
+        add_assumptions(sheet, [*defaults, *dict.fromkeys(others)])
 
     return Page(fill)
 
@@ -62,6 +68,7 @@ def overview_view(overview: Overview) -> RenderableType:
 def add_verdict(sheet: Sheet, prediction: Prediction) -> None:
     sheet.line(verdict(prediction), _verdict_style(prediction))
     sheet.line(f"{phrases.model_words(prediction)}: {phrases.task_words(prediction)}")
+    sheet.line(phrases.stack_words(prediction), "dim")
 
 
 def add_figures(sheet: Sheet, prediction: Prediction, setup_label: str) -> None:

@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from shardwise.spec.commands.calibration import Calibration, Calibrations, Rates
+from shardwise.spec.calibration import Calibration, Calibrations, Rates
 from shardwise.spec.commands.catalogue import Catalogue
 from shardwise.spec.commands.detection import Detection
 from shardwise.spec.units import format_bytes, format_figure, format_seconds

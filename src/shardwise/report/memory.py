@@ -3,7 +3,7 @@
 from rich.text import Text
 
 from shardwise.hardware.cluster import ANY_DISK_BYTES
-from shardwise.report.phrases import deciding_device, usable_bytes
+from shardwise.report.phrases import deciding_device
 from shardwise.report.sheet import Cell, Sheet, bar
 from shardwise.spec.prediction import PARTS, DeviceMemory, Prediction
 from shardwise.spec.units import format_bytes
@@ -24,7 +24,7 @@ _BESIDE_BAR = 19  # columns that a row's figure and the gaps take
 
 def part_bars(device: DeviceMemory, cells: int) -> dict[str, Text]:
     """A bar for each part that starts where the one before it ends, and one for the whole peak."""
-    limit = usable_bytes(device)
+    limit = device.usable_bytes
     scale = max(device.peak_bytes, limit, 1)
     bars, start = {}, 0
     for part in PARTS:
@@ -45,7 +45,7 @@ def add_breakdown(sheet: Sheet, prediction: Prediction) -> None:
         elif later := device.state.get(part, 0):
             rows.append([part, "0 B", Text(f"{format_bytes(later)} at full size, later in the step", "dim")])
     rows.append([Text(peak, "bold"), Text(format_bytes(device.peak_bytes), "bold"), bars["peak"]])
-    left = f"leaves {format_bytes(usable_bytes(device))} of {format_bytes(device.capacity_bytes)} usable (│)"
+    left = f"leaves {format_bytes(device.usable_bytes)} of {format_bytes(device.capacity_bytes)} usable (│)"
     rows.append(["allowance", format_bytes(device.reserve_bytes), Text(left, "dim")])
     sheet.columns(rows, right=(1,))
 
@@ -61,7 +61,7 @@ def add_devices(sheet: Sheet, prediction: Prediction) -> None:
     rows: list[list[Cell]] = [["Stages" if prediction.layout else "Devices", "blocks", "peak", "usable", ""]]
     for index, device in enumerate(devices):
         if index in shown:
-            limit = usable_bytes(device)
+            limit = device.usable_bytes
             fill = bar(0, device.peak_bytes, limit, max(device.peak_bytes, limit, 1), sheet.width // 4, "green")
             name = f"stage {index}" if prediction.layout else device.name
             sized: list[Cell] = [format_bytes(limit), fill] if limit != ANY_DISK_BYTES else ["", ""]

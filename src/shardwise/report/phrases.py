@@ -1,16 +1,11 @@
 """The sentences of an answer."""
 
-from shardwise.cost.memory.offload import device_places, is_streamed
 from shardwise.search.wording import layout_words
 from shardwise.spec.prediction import Bill, DeviceMemory, Prediction
 from shardwise.spec.units import byte_unit, format_bytes, format_count, format_figure, format_seconds
 
 LEAST_SHARE = 0.02  # of the time, for a part to be named
 _LONGEST_NAME = 48
-
-
-def usable_bytes(device: DeviceMemory) -> int:
-    return max(device.capacity_bytes - device.reserve_bytes, 0)
 
 
 def deciding_device(prediction: Prediction) -> DeviceMemory:
@@ -21,12 +16,9 @@ def deciding_device(prediction: Prediction) -> DeviceMemory:
 
 
 def offloaded(prediction: Prediction) -> dict[str, DeviceMemory]:
-    """The devices that hold weights which run elsewhere, under `RAM` and `disk`."""
-    placement, cluster = prediction.placement, prediction.cluster
-    if placement is None or placement.tp > 1:
-        return {}
-    places = zip(device_places(placement.device_map, cluster), prediction.devices, strict=False)
-    return {"RAM" if place == "cpu" else "disk": device for place, device in places if is_streamed(place, cluster)}
+    """Return the memory that holds what runs elsewhere, under `RAM` and `disk`."""
+    names = {"host": "RAM", "disk": "disk"}
+    return {names[device.place]: device for device in prediction.devices if device.place in names}
 
 
 def verdict(prediction: Prediction, subject: str = "") -> str:
@@ -35,7 +27,7 @@ def verdict(prediction: Prediction, subject: str = "") -> str:
     stores = [name for name, store in offloaded(prediction).items() if store.parts["weights"]]
     answer = "does not fit" if not prediction.fits else f"fits with {' and '.join(stores)}" if stores else "fits"
     answer = f"{subject} {answer}".strip()
-    needed, usable = _pair(device.peak_bytes, usable_bytes(device))
+    needed, usable = _pair(device.peak_bytes, device.usable_bytes)
     return f"{answer[0].upper()}{answer[1:]}: {needed} needed, {usable} usable on {_where(prediction, device)}"
 
 
@@ -60,19 +52,24 @@ def _pair(needed: int, usable: int) -> tuple[str, str]:
 def _where(prediction: Prediction, device: DeviceMemory) -> str:
     cluster, split = prediction.cluster, prediction.layout or prediction.placement
     count = prediction.layout.ranks if prediction.layout else split.tp if split else 1
-    kinds = [group.device for group in cluster.groups if group.device.kind == cluster.compute_kind]
-    if count == 1:
+    kinds = cluster.computing
+    if count == 1 or device.place != "device":
         return device.name
     if len({(kind.name, kind.capacity_bytes) for kind in kinds}) > 1:
         return f"the smallest of {count:,} devices"
     name = "CPU processes" if cluster.compute_kind == "cpu" else f"× {cluster.main.name}"
-    return f"{'each' if len(prediction.devices) == 1 else 'the fullest'} of {count:,} {name}"
+    return f"{'each' if len(prediction.computing) == 1 else 'the fullest'} of {count:,} {name}"
 
 
 def model_words(prediction: Prediction) -> str:
     name, total, active = prediction.model.name, prediction.parameters, prediction.active_parameters
     name = name if len(name) <= _LONGEST_NAME else "..." + name[3 - _LONGEST_NAME :]
     return f"{name} ({format_count(total)} parameters{f', {format_count(active)} active' if active < total else ''})"
+
+
+def stack_words(prediction: Prediction) -> str:
+    """Name the stack, and say whose code that is."""
+    return f"Stack: {prediction.stack} ({prediction.workload.facts.summary})"
 
 
 def task_words(prediction: Prediction) -> str:
@@ -90,9 +87,7 @@ def task_words(prediction: Prediction) -> str:
 def describe_setup(prediction: Prediction) -> str:
     """`dp 2, ZeRO-3, batch 2, grad-accum 4, global batch 16`."""
     if layout := prediction.layout:
-        accumulation = f", grad-accum {layout.grad_accum:,}" if layout.grad_accum > 1 else ""
-        whole = f", global batch {layout.global_batch:,}" if layout.global_batch > layout.batch else ""
-        return layout_words(layout).replace(f"batch {layout.batch}", f"batch {layout.batch}{accumulation}{whole}", 1)
+        return layout_words(layout, with_accumulation=True)
     placement = prediction.placement
     assert placement
     words = (

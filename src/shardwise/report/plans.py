@@ -42,7 +42,7 @@ def _add_runners_up(sheet: Sheet, result: PlanResult) -> None:
 def _telling(result: PlanResult) -> list[Alternative]:
     """The best of each split of the devices, and then others; and the fastest of those that did not fit."""
     fitting = [each for each in result.alternatives if each.fits]
-    by_split = {(each.dp, each.tp, each.pp): each for each in reversed(fitting)}
+    by_split = {(each.dp, each.dp_replicate, each.tp, each.pp): each for each in reversed(fitting)}
     chosen = sorted(fitting, key=lambda each: each not in by_split.values())[:RUNNERS_UP]
     too_large = [each for each in result.alternatives if not each.fits]
     fastest = sorted(too_large, key=lambda each: -(each.tokens_per_second or 0))[:1]

@@ -60,6 +60,11 @@ def notebook_html(record: Any) -> str:
     return _recorded(record).export_html(inline_styles=True, code_format=frame)
 
 
+def mime_bundle(record: Any) -> dict[str, str]:
+    """Render a record for a notebook. One that has no view gives nothing, and is shown by its repr."""
+    return {"text/plain": plain_text(record), "text/html": notebook_html(record)} if has_view(record) else {}
+
+
 def show(record: Any, *, stderr: bool = False) -> None:
     out = rich_console(stderr=stderr)
     with out.capture() as captured:

@@ -6,24 +6,15 @@ from shardwise.spec.errors import InputError
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout
 from shardwise.spec.model import Model
+from shardwise.spec.options import flag_of
+from shardwise.spec.plan_options import ADAPTER_OPTIONS, given_fields
 from shardwise.spec.settings import Settings
-from shardwise.spec.workload import Lora, Precision, Task, Workload
+from shardwise.spec.stack import BY_KERNELS, SHARDWISE, STACKS, Kernels, Stack, Task
+from shardwise.spec.workload import Lora, Precision, Workload
 
 DEFAULT_SEQ = 2048
 DEFAULT_NEW_TOKENS = 256
 DEFAULT_VIRTUAL_STAGES = 2
-
-_TRAINING_ONLY = (
-    *("grad_accum", "global_batch", "optimizer", "optimizer_impl", "recompute", "loss"),
-    *("dp", "pp", "sequence_parallel", "shard", "schedule", "virtual_stages"),
-)
-_GENERATION_ONLY = ("new_tokens", "prefill_chunk")
-# The settings that mean nothing to each task.
-UNUSED: dict[Task, tuple[str, ...]] = {
-    "train": _GENERATION_ONLY,
-    "generate": _TRAINING_ONLY,
-    "forward": _TRAINING_ONLY + _GENERATION_ONLY,
-}
 
 
 def with_model_defaults(model: Model, settings: Settings) -> Settings:
@@ -37,19 +28,33 @@ def with_model_defaults(model: Model, settings: Settings) -> Settings:
 
 
 def resolve_workload(model: Model, settings: Settings, cluster: Cluster, task: Task) -> Workload:
+    """Return the workload that the settings describe, with every default filled in."""
     settings = with_model_defaults(model, settings)
-    names = ("attention", "quantize", "kernels", *(("optimizer", "optimizer_impl") if task == "train" else ()))
-    chosen = {name: value for name, value in settings.given().items() if name in names}
-    new_tokens = (settings.new_tokens or DEFAULT_NEW_TOKENS) if task == "generate" else 0
-    seq = settings.seq or min(DEFAULT_SEQ, length_limit(model) or DEFAULT_SEQ)
-    return Workload(
-        task=task,
-        seq=seq,
-        new_tokens=new_tokens,
-        precision=_precision(settings, cluster, task),
-        lora=_lora(settings),
-        **chosen,
+    fields: dict[str, Any] = {"seq": min(DEFAULT_SEQ, length_limit(model) or DEFAULT_SEQ)} | given_fields(
+        settings, "workload", task
     )
+    if task == "generate":
+        fields.setdefault("new_tokens", DEFAULT_NEW_TOKENS)
+    fields |= {"task": task, "stack": _stack(settings, task), "precision": _precision(settings, cluster, task)}
+    return Workload(**fields, lora=_lora(settings, task))
+
+
+def _stack(settings: Settings, task: Task) -> str:
+    if settings.kernels:  # it goes with any task, to describe those kernels under transformers' loop
+        return settings.stack or BY_KERNELS[cast(Kernels, settings.kernels)].name
+    stack = STACKS[settings.stack] if settings.stack else SHARDWISE
+    if task not in stack.tasks:
+        able = [name for name, other in STACKS.items() if task in other.tasks]
+        raise InputError(
+            f"the {stack.name} stack does not {task if task != 'forward' else 'run a forward pass alone'}",
+            f"use --task {' or '.join(stack.tasks)}, or --stack {' or '.join(able)}",
+        )
+    return stack.name
+
+
+def with_default_stack(settings: Settings, stack: Stack) -> Settings:
+    """Return `settings`, with `stack` unless they name another."""
+    return settings if settings.stack or settings.kernels else settings.replace(stack=stack.name)
 
 
 def length_limit(model: Model) -> int | None:
@@ -76,34 +81,52 @@ def _precision(settings: Settings, cluster: Cluster, task: Task) -> Precision:
     return cast(Precision, f"{'bf16' if has_bf16 else 'fp16'}-{mode}")
 
 
-def _lora(settings: Settings) -> Lora | None:
+def _lora(settings: Settings, task: Task) -> Lora | None:
     if settings.lora:
-        return Lora(rank=settings.lora, targets=tuple(settings.lora_targets or ()), dropout=settings.lora_dropout or 0)
-    if settings.lora_targets or settings.lora_dropout:
-        flag = "--lora-targets" if settings.lora_targets else "--lora-dropout"
-        raise InputError(f"{flag} describes adapters, and no --lora asks for any", "add a rank, such as --lora 16")
+        return Lora(**given_fields(settings, "workload.lora", task))
+    for name in ADAPTER_OPTIONS:
+        if getattr(settings, name):
+            message = f"{flag_of(name)} describes adapters, and no --lora asks for any"
+            raise InputError(message, "add a rank, such as --lora 16")
     return None
 
 
+def given_layout(settings: Settings) -> Layout:
+    """Return a layout with the values that the settings give, and the record's own defaults for the rest."""
+    fields = given_fields(settings, "split", "train")
+    fields.pop("global_batch", None)
+    return Layout(**fields)
+
+
+def replicas_on(settings: Settings, devices: int) -> int:
+    """Return `--dp`, or else the replicas that so many devices hold."""
+    return settings.dp or max(devices // given_layout(settings).ranks_per_replica, 1)
+
+
+def least_devices(settings: Settings, task: Task) -> int:
+    """Return how many devices the degrees in the settings take."""
+    if task != "train":
+        return settings.tp or 1
+    return given_layout(settings).replace(dp=settings.dp or settings.dp_replicate or 1).ranks
+
+
 def resolve_layout(model: Model, settings: Settings, cluster: Cluster) -> Layout:
-    """The layout that the settings describe, with no search. Whether it is valid is for `validity` to say."""
+    """Return the layout that the settings describe, with no search. Whether it is valid is for `validity` to say."""
     settings = with_model_defaults(model, settings)
-    tp, pp = settings.tp or 1, settings.pp or 1
-    dp = settings.dp or max(cluster.count(cluster.compute_kind) // (tp * pp), 1)
+    dp = replicas_on(settings, cluster.count(cluster.compute_kind))
     batch, grad_accum = split_global_batch(settings, dp)
-    schedule = settings.schedule or ("interleaved" if (settings.virtual_stages or 1) > 1 else "1f1b")
-    chosen: dict[str, Any] = {
-        "shard": (settings.shard or "full") if dp > 1 else "none",
-        "recompute": settings.recompute or "none",
-        "loss": settings.loss or "plain",
-    }
-    if pp > 1:
+    layout = given_layout(settings).replace(dp=dp, batch=batch, grad_accum=grad_accum)
+    schedule, stages = "1f1b", 1
+    if layout.pp > 1:
+        schedule = settings.schedule or ("interleaved" if layout.virtual_stages > 1 else "1f1b")
         stages = settings.virtual_stages or (DEFAULT_VIRTUAL_STAGES if schedule == "interleaved" else 1)
-        plain = schedule == "interleaved" and stages == 1  # one stage a rank leaves nothing to interleave
-        chosen |= {"schedule": "1f1b" if plain else schedule, "virtual_stages": stages}
-    sequence_parallel = bool(settings.sequence_parallel) and tp > 1
-    return Layout(
-        dp=dp, tp=tp, pp=pp, batch=batch, grad_accum=grad_accum, sequence_parallel=sequence_parallel, **chosen
+        if schedule == "interleaved" and stages == 1:  # one stage a rank leaves nothing to interleave
+            schedule = "1f1b"
+    return layout.replace(
+        shard=(settings.shard or "full") if layout.dp_shard > 1 else "none",
+        sequence_parallel=layout.sequence_parallel and layout.tp > 1,
+        schedule=schedule,
+        virtual_stages=stages,
     )
 
 

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from shardwise.cost import predict
-from shardwise.cost.memory.inference import pieces
+from shardwise.cost import predict as described
 from shardwise.cost.memory.offload import offloads
+from shardwise.cost.predictor import Predictor
 from shardwise.cost.segments import Piece
 from shardwise.search.advice.largest import largest
 from shardwise.search.defaults import length_limit, resolve_layout
 from shardwise.search.layouts.evaluate import LayoutEvaluator
 from shardwise.search.placement.device_map import fits, place, smallest_budget
 from shardwise.search.request import Request
-from shardwise.search.validity.layout import require_valid, tensor_problems, workload_problems
-from shardwise.search.validity.problem import Problem
+from shardwise.search.validity.layout import placement_problems, require_valid
+from shardwise.search.validity.problem import raise_first
 from shardwise.spec.layout import Layout, Placement
 from shardwise.spec.limits import MAX_DIMENSION
 from shardwise.spec.prediction import Prediction
@@ -21,12 +21,17 @@ MOST_PLACED_FOR_LIMITS = 16  # each try places the whole model anew, which takes
 
 
 class Estimator:
+    """This solver takes the flags and the defaults as they are. Only `predict` works with a slow predictor."""
+
     searches = False
+
+    def __init__(self, predictor: Predictor = described) -> None:
+        self.predictor = predictor
 
     def fits(self, request: Request) -> bool:
         if request.task == "train" or described_placement(request).device_map:
             return self.spare_bytes(request) >= 0
-        return fits(_pieces(request), request.cluster, offload=request.offload)
+        return fits(self._pieces(request), request.cluster, offload=request.offload)
 
     def spare_bytes(self, request: Request) -> int:
         workload, cluster = request.workload, request.cluster
@@ -34,22 +39,23 @@ class Estimator:
             evaluator = LayoutEvaluator(request.shape, workload, cluster)
             return evaluator.room_bytes - evaluator.peak_bytes(described_layout(request))
         if (bare := described_placement(request)).device_map:
-            return predict.inference_devices(request.shape, workload, bare, cluster)[0].spare_bytes
-        needed = smallest_budget(_pieces(request), cluster, offload=request.offload)
+            return described.inference_devices(request.shape, workload, bare, cluster)[0].spare_bytes
+        needed = smallest_budget(self._pieces(request), cluster, offload=request.offload)
         return cluster.main.capacity_bytes - needed
 
     def predict(self, request: Request) -> Prediction:
         model, workload, cluster = request.model, request.workload, request.cluster
         if request.task == "train":
-            return predict.predict_training(model, workload, described_layout(request), cluster)
+            return self.predictor.predict_training(model, workload, described_layout(request), cluster)
         bare = described_placement(request)
-        device_map = bare.device_map or place(_pieces(request), cluster, offload=request.offload)
-        return predict.predict_inference(model, workload, bare.replace(device_map=device_map), cluster)
+        device_map = bare.device_map or place(self._pieces(request), cluster, offload=request.offload)
+        return self.predictor.predict_inference(model, workload, bare.replace(device_map=device_map), cluster)
 
-
-def _pieces(request: Request) -> Sequence[Piece]:
-    bare, kind = described_placement(request), request.cluster.compute_kind
-    return pieces(request.shape, request.workload, kind, batch=bare.batch, prefill_chunk=bare.prefill_chunk)
+    def _pieces(self, request: Request) -> Sequence[Piece]:
+        bare, kind = described_placement(request), request.cluster.compute_kind
+        return self.predictor.pieces(
+            request.model, request.workload, kind, batch=bare.batch, prefill_chunk=bare.prefill_chunk
+        )
 
 
 def described_layout(request: Request) -> Layout:
@@ -62,12 +68,7 @@ def described_placement(request: Request) -> Placement:
     """With an empty device map where there is a choice of devices to make."""
     settings, cluster = request.settings, request.cluster
     tp = settings.tp or 1
-    problems = [*workload_problems(request.workload), *tensor_problems(request.model, tp)]
-    if tp > request.devices:
-        message = f"--tp {tp} takes {tp} devices, and the list has {request.devices}"
-        problems.append(Problem(message=message, hint=f"use --on {tp}x{cluster.main.id}"))
-    if problems:
-        raise problems[0].error()
+    raise_first(placement_problems(request.model, request.workload, tp, cluster))
     alone = tp > 1 or sum(group.count for group in cluster.groups) == 1
     chunk = (settings.prefill_chunk or 0) if request.task == "generate" else 0
     return Placement(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from shardwise.cost import predict
-from shardwise.cost.memory.inference import pieces
+from shardwise.cost.memory.inference import shape_pieces
 from shardwise.cost.segments import Piece
 from shardwise.search.estimator import Estimator, described_placement
 from shardwise.search.layouts.alternatives import alternatives
@@ -59,7 +59,7 @@ def _best_placement(request: Request) -> Prediction:
         return Estimator().predict(request)
 
     def pieces_for(chunk: int) -> Sequence[Piece]:
-        return pieces(request.shape, workload, cluster.compute_kind, batch=bare.batch, prefill_chunk=chunk)
+        return shape_pieces(request.shape, workload, cluster.compute_kind, batch=bare.batch, prefill_chunk=chunk)
 
     chunk = None if request.settings.prefill_chunk is None else bare.prefill_chunk
     best = choose_placement(

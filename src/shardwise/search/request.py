@@ -7,11 +7,13 @@ from shardwise.search.defaults import resolve_workload
 from shardwise.search.host_reserve import with_host_reserve
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.model import Model
+from shardwise.spec.notes import Note
 from shardwise.spec.prediction import Prediction
 from shardwise.spec.record import Record
 from shardwise.spec.settings import Hardware, Settings
 from shardwise.spec.shape import Shape
-from shardwise.spec.workload import Task, Workload
+from shardwise.spec.stack import Task
+from shardwise.spec.workload import Workload
 
 
 class Request(Record, frozen=True, kw_only=True):
@@ -22,7 +24,7 @@ class Request(Record, frozen=True, kw_only=True):
     hardware: Hardware  # as it was asked for
     cluster: Cluster
     offload: bool = True
-    notes: tuple[str, ...] = ()  # what was assumed in reading the question
+    notes: tuple[Note, ...] = ()  # what was assumed in reading the question
 
     @property
     def workload(self) -> Workload:

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from shardwise.spec.errors import InputError, shown
+from shardwise.spec.errors import InputError, nearest, shown
 from shardwise.spec.files import PathLike, read_json, write_whole
 from shardwise.spec.limits import MAX_DOCUMENT_BYTES
 from shardwise.spec.record import Record
@@ -28,12 +28,14 @@ def write_document(path: PathLike, document: object) -> None:
     write_whole(path, (to_json(document) + "\n").encode())
 
 
-def read_document(path: PathLike, kind: Any, what: str) -> Any:
-    """The document at `path` as a `kind`, which may be a union of records."""
-    return decode_document(read_json(path, what, limit_bytes=MAX_DOCUMENT_BYTES), kind, f"the {what} {path}")
+def read_document(path: PathLike, kind: Any, what: str, *, strict: bool = False) -> Any:
+    """Read the document at `path` as a `kind`, which may be a union of records."""
+    data = read_json(path, what, limit_bytes=MAX_DOCUMENT_BYTES)
+    return decode_document(data, kind, f"the {what} {path}", strict=strict)
 
 
-def decode_document(data: dict[str, Any], kind: Any, origin: str) -> Any:
+def decode_document(data: dict[str, Any], kind: Any, origin: str, *, strict: bool = False) -> Any:
+    """Convert JSON to a record. `strict` refuses unknown keys, for documents that say what to do."""
     schema = data.get("schema", SCHEMA)
     if type(schema) is not int or schema < 1:
         raise InputError(f"{origin} has the schema {shown(schema)}", f"it must be a whole number, such as {SCHEMA}")
@@ -43,6 +45,26 @@ def decode_document(data: dict[str, Any], kind: Any, origin: str) -> Any:
             "upgrade shardwise, or make the file again with this version",
         )
     try:
-        return msgspec.convert(data, kind)
+        record = msgspec.convert(data, kind)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InputError(f"{origin} is not one that shardwise wrote: {error}", "make the file again") from error
+    if strict:
+        _refuse_unknown_keys(data, record, origin)
+    return record
+
+
+def _refuse_unknown_keys(data: Any, value: Any, origin: str, path: str = "") -> None:
+    if isinstance(value, tuple):
+        for index, (raw, item) in enumerate(zip(data, value, strict=True)):
+            _refuse_unknown_keys(raw, item, origin, f"{path.removesuffix('.')}[{index}].")
+    elif isinstance(value, Record):
+        for key in data:
+            if key in value.__struct_fields__:
+                _refuse_unknown_keys(data[key], getattr(value, key), origin, f"{path}{key}.")
+            elif key != value.__struct_config__.tag_field:
+                close = nearest(key, value.__struct_fields__)
+                guess = f"did you mean `{close[0]}`? Otherwise " if close else ""
+                raise InputError(
+                    f"{origin} has the unknown key {shown(path + key)}",
+                    f"{guess}remove it, or upgrade shardwise if a newer version wrote it",
+                )

@@ -19,8 +19,7 @@ WIDE_SLICE_ELEMENTS = 2**22
 # Dynamic loss scaling, with the defaults of torch.amp.GradScaler.
 INITIAL_LOSS_SCALE = 65536.0
 LOSS_SCALE_GROWTH_STEPS = 2000
-
-MOMENTUM = 0.9  # of `sgd-momentum`
+MIN_LOSS_SCALE = 1.0  # as in Megatron-LM: gradients that are not finite unscaled did not overflow by scaling
 
 
 class Tuning(Record, frozen=True, kw_only=True):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal
 
+from shardwise.spec.calibration import Calibration
 from shardwise.spec.record import Record
 from shardwise.spec.workload import DType
 
@@ -26,6 +27,17 @@ class Device(Record, frozen=True, kw_only=True, omit_defaults=True):
     has_bf16: bool = True
     cores: float | None = None  # a CPU process's share; below 1 when processes outnumber cores
     calibrated: str | None = None  # when this machine measured it
+    # From the catalogue and the calibration files, so that the cost model reads no file and a plan carries its rates.
+    architecture: str | None = None
+    link: str | None = None
+    best_matmul_flops: float | None = None
+    calibration: Calibration | None = None
+    read_bytes_per_s: float | None = None  # of a disk
+
+    @property
+    def usable_bytes(self) -> int:
+        """What is left for tensors. It is below zero on a device that is smaller than its reserve."""
+        return self.capacity_bytes - self.reserve_bytes
 
     def peak_flops(self, dtype: DType) -> float | None:
         return {"float32": self.fp32_flops, "float16": self.fp16_flops, "bfloat16": self.bf16_flops}[dtype]
@@ -61,6 +73,17 @@ class Cluster(Record, frozen=True, kw_only=True, cache_hash=True):
     def main(self) -> Device:
         """The first device that computes."""
         return next(self.devices(self.compute_kind))
+
+    @property
+    def computing(self) -> list[Device]:
+        """The distinct devices that compute."""
+        kind = self.compute_kind
+        return [group.device for group in self.groups if group.device.kind == kind]
+
+    @property
+    def smallest(self) -> Device:
+        """The computing device with the least room. Ranks do equal work, so it decides whether they fit."""
+        return min(self.computing, key=lambda device: device.usable_bytes)
 
     def peak_flops(self, dtype: DType) -> float | None:
         """The peak behind MFU, per device: the one given, or the mean of the datasheets' dense peaks."""

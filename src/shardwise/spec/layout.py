@@ -1,6 +1,7 @@
 """How work is split: a layout for training, a placement for generation and forward passes."""
 
 from itertools import accumulate, pairwise
+from math import prod
 from typing import Literal
 
 from shardwise.spec.record import Record
@@ -9,11 +10,18 @@ Shard = Literal["none", "optimizer", "gradients", "full"]
 Schedule = Literal["gpipe", "1f1b", "interleaved"]
 Loss = Literal["plain", "chunked"]
 Recompute = Literal["none", "attention", "full"] | int  # a number: the model's first so many blocks
+# The axes of the device mesh, the outermost first: tensor-parallel peers are neighbours, and a shard group spans as
+# few nodes as it can. `dp` is the two data-parallel axes as one.
+MeshAxis = Literal["pp", "dp_replicate", "dp_shard", "tp"]
+MESH_AXES: tuple[MeshAxis, ...] = ("pp", "dp_replicate", "dp_shard", "tp")
 Place = int | Literal["cpu", "disk"]  # a number: that one of the listed GPUs
 
 
 class Layout(Record, frozen=True, kw_only=True):
-    dp: int = 1
+    """A layout splits training over a mesh of named axes. Nothing else multiplies their degrees."""
+
+    dp: int = 1  # ranks that get different data
+    dp_replicate: int = 1  # HSDP: they form so many groups, each of which shards a whole copy of the state
     tp: int = 1
     pp: int = 1
     batch: int = 1  # sequences in one micro-batch of one replica
@@ -27,8 +35,35 @@ class Layout(Record, frozen=True, kw_only=True):
     stages: tuple[int, ...] = ()  # blocks in each stage; none means even, with the extra blocks first
 
     @property
+    def dp_shard(self) -> int:
+        """The ranks of one group that shards the state."""
+        return self.dp // self.dp_replicate
+
+    @property
+    def mesh(self) -> dict[MeshAxis, int]:
+        """The degree of each axis, as `init_device_mesh` takes them."""
+        return {axis: getattr(self, axis) for axis in MESH_AXES}
+
+    @property
     def ranks(self) -> int:
-        return self.dp * self.tp * self.pp
+        return self.pp * self.ranks_per_stage
+
+    @property
+    def ranks_per_stage(self) -> int:
+        return self.dp * self.tp
+
+    @property
+    def ranks_per_replica(self) -> int:
+        """The ranks that work on the same sequences."""
+        return self.pp * self.tp
+
+    def stride(self, axis: MeshAxis) -> int:
+        """Return how far apart the numbers of two neighbours along `axis` are."""
+        return prod([getattr(self, inner) for inner in MESH_AXES[MESH_AXES.index(axis) + 1 :]])
+
+    @property
+    def stage_count(self) -> int:
+        return self.pp * self.virtual_stages
 
     @property
     def global_batch(self) -> int:
@@ -36,7 +71,7 @@ class Layout(Record, frozen=True, kw_only=True):
 
     def stage_blocks(self, blocks: int) -> list[range]:
         """The blocks of each stage. The first stage also holds the embedding, and the last the head."""
-        count = self.pp * self.virtual_stages
+        count = self.stage_count
         sizes = self.stages or [blocks // count + (i < blocks % count) for i in range(count)]
         return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
@@ -48,6 +83,8 @@ class Layout(Record, frozen=True, kw_only=True):
 
 
 class Placement(Record, frozen=True, kw_only=True):
+    """A placement puts the modules of a model on devices, for generation or a forward pass."""
+
     device_map: dict[str, Place]  # as transformers takes it
     batch: int = 1
     prefill_chunk: int = 0  # 0 takes the prompt whole

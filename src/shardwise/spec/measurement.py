@@ -1,5 +1,7 @@
 """What a real run did. Figures have the names that they have in a prediction."""
 
+from msgspec.structs import force_setattr
+
 from shardwise.spec.documents import Document
 from shardwise.spec.prediction import Prediction
 from shardwise.spec.record import Record
@@ -34,3 +36,8 @@ class Measurement(Document, frozen=True, kw_only=True, tag="measurement"):
     prediction: Prediction | None = None
     machine: Machine = Machine()
     notes: tuple[str, ...] = ()
+    stack: str | None = None  # the prediction's
+
+    def __post_init__(self) -> None:
+        if self.prediction:
+            force_setattr(self, "stack", self.prediction.stack)

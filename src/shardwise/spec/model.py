@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from shardwise.spec.notes import Note
 from shardwise.spec.prediction import ModelId
 from shardwise.spec.record import Record
 from shardwise.spec.shape import Shape
@@ -16,4 +17,4 @@ class Model(Record, frozen=True, kw_only=True):
     overrides: dict[str, Any] = {}
     trust_remote_code: bool = False
     defaults: dict[str, Any] = {}  # settings that the config itself implies, as a training config does
-    assumptions: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()

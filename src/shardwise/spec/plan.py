@@ -44,6 +44,7 @@ class Alternative(Record, frozen=True, kw_only=True):
     summary: str  # "dp 8, ZeRO-3, batch 2"
     flags: str  # holds `plan` to this layout
     dp: int
+    dp_replicate: int = 1
     tp: int
     pp: int
     batch: int
@@ -58,10 +59,14 @@ class PlanResult(Document, frozen=True, kw_only=True, tag="plan-result"):
     """The answer of `plan`. When nothing fits, `plan` is the set-up that comes closest."""
 
     fits: bool
+    stack: str = ""  # the prediction's
     plan: Plan
     prediction: Prediction
     alternatives: tuple[Alternative, ...] = ()  # those that fit first, fastest first
     fixes: tuple[Fix, ...] = ()
+
+    def __post_init__(self) -> None:
+        structs.force_setattr(self, "stack", self.prediction.stack)
 
 
 class Job(Record, frozen=True, kw_only=True):

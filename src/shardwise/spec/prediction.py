@@ -1,15 +1,20 @@
 """What we expect of a run: memory by device and part, time by cause, and what that rests on."""
 
-from typing import Literal
+from typing import Literal, Self, get_args
+
+from msgspec.structs import force_setattr
 
 from shardwise.spec.documents import Document
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout, Placement
+from shardwise.spec.notes import Note
 from shardwise.spec.record import Record
 from shardwise.spec.workload import Workload
 
 Part = Literal["weights", "gradients", "optimizer", "activations", "logits", "cache", "temporaries"]
-PARTS: tuple[Part, ...] = ("weights", "gradients", "optimizer", "activations", "logits", "cache", "temporaries")
+PARTS: tuple[Part, ...] = get_args(Part)
+# device: where the arithmetic runs, which is a GPU's memory or a CPU rank's. host: RAM that serves GPUs.
+MemoryPlace = Literal["device", "host", "disk"]
 
 
 class ModelId(Record, frozen=True, kw_only=True):
@@ -27,7 +32,7 @@ class Moment(Record, frozen=True, kw_only=True):
 
 
 class DeviceMemory(Record, frozen=True, kw_only=True):
-    """One pipeline rank (its replicas and tensor slices are alike), or one device of a placement."""
+    """This record is one pool of memory: a pipeline rank's (its replicas are alike), a placed device's, or a host's."""
 
     name: str
     blocks: int
@@ -39,6 +44,12 @@ class DeviceMemory(Record, frozen=True, kw_only=True):
     peak_phase: str = ""
     phases: dict[str, int] = {}  # the peak within each phase
     ranks: int = 1  # how many devices this stands for
+    place: MemoryPlace = "device"
+    staging_bytes: int = 0  # of its temporaries: what streamed weights pass through
+
+    @property
+    def usable_bytes(self) -> int:
+        return max(self.capacity_bytes - self.reserve_bytes, 0)
 
     @property
     def spare_bytes(self) -> int:
@@ -98,8 +109,11 @@ class HardwareOption(Record, frozen=True, kw_only=True):
 
 
 class Prediction(Document, frozen=True, kw_only=True, tag="prediction"):
+    """A prediction says what memory and time one set-up takes under one stack."""
+
     fits: bool
     peak_bytes: int  # on the fullest device
+    stack: str = ""  # the workload's
     parameters: int
     active_parameters: int
     flops_per_token: int
@@ -117,7 +131,8 @@ class Prediction(Document, frozen=True, kw_only=True, tag="prediction"):
     devices: tuple[DeviceMemory, ...]
     fixes: tuple[Fix, ...] = ()  # what would fit; if this fits already, what would avoid offloading or save much
     options: tuple[HardwareOption, ...] = ()  # under `--on any`, smallest first; the rest describes the first
-    assumptions: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
+    assumptions: tuple[str, ...] = ()  # the texts of the notes at each level
     warnings: tuple[str, ...] = ()
     method: Literal["model", "trace"] = "model"
     model: ModelId
@@ -125,6 +140,23 @@ class Prediction(Document, frozen=True, kw_only=True, tag="prediction"):
     layout: Layout | None = None
     placement: Placement | None = None
     cluster: Cluster
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "stack", self.workload.stack)
+
+    def noted(self, *notes: Note, first: bool = False) -> Self:
+        """Return a copy with more notes, after its own or `first`."""
+        joined = tuple(dict.fromkeys((*notes, *self.notes) if first else (*self.notes, *notes)))
+        return self.replace(
+            notes=joined,
+            assumptions=tuple(note.text for note in joined if note.level == "assumption"),
+            warnings=tuple(note.text for note in joined if note.level == "warning"),
+        )
+
+    @property
+    def computing(self) -> tuple[DeviceMemory, ...]:
+        """The devices that run the model: in training, one for each pipeline rank."""
+        return tuple(device for device in self.devices if device.place == "device")
 
     @property
     def tightest(self) -> DeviceMemory:

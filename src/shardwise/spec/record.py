@@ -1,9 +1,10 @@
 """The base of every record."""
 
-from importlib import import_module
 from typing import Any, Self
 
 import msgspec
+
+from shardwise.spec import notebook
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):
@@ -19,8 +20,5 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
         return plain
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        """A notebook shows a result as the terminal does. Looked up late, since views are built on records."""
-        views = import_module("shardwise.report.terminal")
-        if not views.has_view(self):
-            return {}
-        return {"text/plain": views.plain_text(self), "text/html": views.notebook_html(self)}
+        """Show a result in a notebook as the terminal does."""
+        return {kind: text for render in notebook.renderers for kind, text in render(self).items()}

@@ -1,127 +1,16 @@
 """What a user asks for. Fields mirror the command's flags, and None leaves a choice to us."""
 
 import os
-from collections.abc import Callable, Sequence
-from typing import Any, get_args
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any, get_args
 
-from msgspec.structs import force_setattr
-
-from shardwise.spec import layout, workload
-from shardwise.spec.errors import InputError, shown, unknown
+from shardwise.spec import layout, parsers, workload
 from shardwise.spec.limits import MAX_DEVICES, MAX_LAYERS
+from shardwise.spec.options import Option, Parser, parse_options
 from shardwise.spec.record import Record
-from shardwise.spec.units import parse_count, parse_number, parse_tokens
-
-
-class ModelRef(Record, frozen=True, kw_only=True):
-    """A model with options. Wherever one is taken, a plain name or path will do."""
-
-    name: str | os.PathLike[str]  # a preset, a Hub id, a folder or a config file
-    revision: str | None = None
-    overrides: dict[str, Any] = {}  # config values to change, as `--set` does
-    trust_remote_code: bool = False
-
-
-class Hardware(Record, frozen=True, kw_only=True):
-    """Devices with options. Wherever this is taken, the plain text of `on` will do."""
-
-    on: str | None = None  # "8xh100", "rtx-4090,cpu:64GiB,disk"; None is this machine
-    num_gpus: int | None = None
-    reserve: int | str | None = None
-    gpus_per_node: int | None = None
-    network: str | None = None  # per node: "3200Gbit/s"
-    peak_tflops: float | None = None
-
-
-class Settings(Record, frozen=True, kw_only=True):
-    """The workload and the split. Values are checked at once, and may be spelt as on the command line (`"8k"`)."""
-
-    task: str | None = None
-    batch: int | None = None
-    seq: int | None = None
-    grad_accum: int | None = None
-    global_batch: int | None = None
-    new_tokens: int | None = None
-    prefill_chunk: int | None = None
-    precision: str | None = None
-    optimizer: str | None = None
-    optimizer_impl: str | None = None
-    attention: str | None = None
-    recompute: str | int | None = None
-    loss: str | None = None
-    lora: int | None = None
-    lora_targets: Sequence[str] | None = None
-    lora_dropout: float | None = None
-    quantize: str | None = None
-    kernels: str | None = None
-    dp: int | None = None
-    tp: int | None = None
-    pp: int | None = None
-    sequence_parallel: bool | None = None
-    shard: str | None = None
-    schedule: str | None = None
-    virtual_stages: int | None = None
-    tokens: int | None = None  # how many to train on, for days and cost
-    price: float | None = None  # per GPU-hour
-
-    def __post_init__(self) -> None:
-        for name, parse in _PARSERS.items():
-            if (value := getattr(self, name)) is not None:
-                force_setattr(self, name, parse(value, flag_of(name)))
-
-    def given(self) -> dict[str, Any]:
-        """The fields that are set."""
-        return {name: value for name in self.__struct_fields__ if (value := getattr(self, name)) is not None}
-
-
-Parser = Callable[[Any, str], Any]
-
-
-def flag_of(field: str) -> str:
-    return "--" + field.replace("_", "-")
-
-
-def _choice(names: Sequence[str], aliases: dict[str, str] | None = None) -> Parser:
-    def parse(value: object, flag: str) -> str:
-        name = str(value).strip().lower().replace("_", "-")
-        name = (aliases or {}).get(name, name)
-        if name not in names:
-            raise unknown(f"{flag} value", value, names)
-        return name
-
-    return parse
-
-
-def _count(least: int = 1, **limit: int) -> Parser:
-    return lambda value, flag: parse_count(value, flag, least=least, **limit)
-
-
-def _recompute(value: object, flag: str) -> str | int:
-    if str(value).strip().lstrip("+-")[:1].isdigit():
-        return parse_count(value, flag, least=0, most=MAX_LAYERS) or "none"
-    names = ("none", "attention", "full")
-    if (name := str(value).strip().lower()) not in names:
-        raise unknown(f"{flag} value", value, names, "Choose from: none, attention, full, or a number of blocks")
-    return name
-
-
-def _targets(value: Any, flag: str) -> tuple[str, ...]:
-    items = value if isinstance(value, list | tuple | set) else str(value).replace(",", " ").split()
-    names = tuple(dict.fromkeys(str(name) for name in items))
-    return () if names == ("all-linear",) else names
-
-
-def _dropout(value: object, flag: str) -> float:
-    if (rate := parse_number(value, flag, example="0.05")) >= 1:
-        raise InputError(f"{flag} must be below 1, not {shown(value)}", "write it like 0.05")
-    return rate
-
-
-def _switch(value: object, flag: str) -> bool:
-    if not isinstance(value, bool):
-        raise InputError(f"{flag} must be True or False, not {shown(value)}")
-    return value
-
+from shardwise.spec.stack import STACKS, Kernels, Task, check_kernels, parse_stack
+from shardwise.spec.units import parse_tokens
 
 # A bare `bf16` or `fp16` stays as it is: its meaning depends on the task.
 _PRECISION_ALIASES = {"float32": "fp32", "32": "fp32", "float": "fp32", "fp32-true": "fp32", "32-true": "fp32"} | {
@@ -133,33 +22,270 @@ _SHARDS = get_args(layout.Shard)
 _SHARD_ALIASES = {"ddp": "none", "fsdp": "full"} | {
     f"{prefix}{stage}": name for stage, name in enumerate(_SHARDS) for prefix in ("", "zero", "zero-")
 }
+_QUANTIZE_ALIASES = {"4bit": "nf4", "4-bit": "nf4", "8bit": "int8", "8-bit": "int8"}
 
-_PARSERS: dict[str, Parser] = {
-    "task": _choice(get_args(workload.Task)),
-    "batch": _count(),
-    "seq": _count(),
-    "grad_accum": _count(),
-    "global_batch": _count(),
-    "new_tokens": _count(),
-    "prefill_chunk": _count(0),
-    "precision": _choice((*get_args(workload.Precision), "bf16", "fp16"), _PRECISION_ALIASES),
-    "optimizer": _choice(get_args(workload.Optimizer), {"adamw8bit": "adamw-8bit"}),
-    "optimizer_impl": _choice(get_args(workload.OptimizerImpl)),
-    "attention": _choice(get_args(workload.AttentionImpl), {"flash-attention-2": "flash"}),
-    "recompute": _recompute,
-    "loss": _choice(get_args(layout.Loss)),
-    "lora": _count(),
-    "lora_targets": _targets,
-    "lora_dropout": _dropout,
-    "quantize": _choice(get_args(workload.Quantize), {"4bit": "nf4", "4-bit": "nf4", "8bit": "int8", "8-bit": "int8"}),
-    "kernels": _choice(get_args(workload.Kernels)),
-    "dp": _count(most=MAX_DEVICES),
-    "tp": _count(most=MAX_DEVICES),
-    "pp": _count(most=MAX_LAYERS),
-    "sequence_parallel": _switch,
-    "shard": _choice(_SHARDS, _SHARD_ALIASES),
-    "schedule": _choice(get_args(layout.Schedule)),
-    "virtual_stages": _count(most=MAX_LAYERS),
-    "tokens": parse_tokens,
-    "price": lambda value, flag: parse_number(str(value).strip().removeprefix("$"), flag),
-}
+_COUNT, _DEGREE = parsers.count(), parsers.count(most=MAX_DEVICES)
+
+_hardware = partial(Option, "Hardware")
+_workload = partial(Option, "Workload")
+_generation = partial(Option, "Generation", tasks=("generate",), on_resume="free")
+_training = partial(Option, "Training", tasks=("train",))
+_adapters = partial(Option, "Training")
+_split = partial(Option, "Split", tasks=("train",), searched=True, on_resume="free")
+_cost = partial(Option, "Cost", on_resume="free")
+
+
+def _one_of(literal: Any, aliases: dict[str, str] | None = None) -> Parser:
+    return parsers.choice(get_args(literal), aliases)
+
+
+class ModelRef(Record, frozen=True, kw_only=True):
+    """This record names a model with its options. Wherever one is taken, a plain name or path will do."""
+
+    name: str | os.PathLike[str]  # a preset, a Hub id, a folder or a config file
+    revision: str | None = None
+    overrides: dict[str, Any] = {}  # config values to change, as `--set` does
+    trust_remote_code: bool = False
+
+
+class Hardware(Record, frozen=True, kw_only=True):
+    """This record lists devices with their options. Wherever it is taken, the plain text of `on` will do."""
+
+    on: Annotated[
+        str | None,
+        _hardware(
+            "DEVICES",
+            "[COUNTx]NAME[:SIZE], with commas: 8xh100, 4xcpu, rtx-4090,cpu:64GiB,disk. Default: this machine.",
+        ),
+    ] = None
+    num_gpus: Annotated[int | None, _hardware("N", "Use this machine's first N GPUs.", aliases=("--num_gpus",))] = None
+    reserve: Annotated[int | str | None, _hardware("SIZE", "Allowance per device for context and fragmentation.")] = (
+        None
+    )
+    gpus_per_node: Annotated[int | None, _hardware("N", "Default: 8.")] = None
+    network: Annotated[str | None, _hardware("RATE", "Per node, such as 3200Gbit/s.")] = None
+    peak_tflops: Annotated[float | None, _hardware("X", "The peak behind MFU, per device.")] = None
+
+
+class Settings(Record, frozen=True, kw_only=True):
+    """Settings hold the workload and the split. Values are checked at once, and may be spelt as flags are (`"8k"`).
+
+    The fields are the table of options, in the order in which answers list them.
+    """
+
+    task: Annotated[
+        str | None, _workload("train|generate|forward", "", _one_of(Task), field="workload.task", on_resume="free")
+    ] = None
+    stack: Annotated[
+        str | None,
+        _workload(
+            "|".join(STACKS),
+            "Whose code runs. Default: transformers for estimate and --export, else shardwise.",
+            parse_stack,
+            field="workload.stack",
+            on_resume="keep",
+        ),
+    ] = None
+    kernels: Annotated[
+        str | None,
+        _workload(
+            "stock|fused",
+            "The same as --stack transformers or megatron.",
+            _one_of(Kernels),
+            field="workload.kernels",
+            on_resume="free",
+        ),
+    ] = None
+    seq: Annotated[
+        int | None,
+        _workload("N", "A sequence's length (8k is 8,192); in generation, the prompt's.", _COUNT, field="workload.seq"),
+    ] = None
+    precision: Annotated[
+        str | None,
+        _workload(
+            "NAME",
+            "fp32, or bf16 or fp16 with -mixed, -true or -master.",
+            parsers.choice((*get_args(workload.Precision), "bf16", "fp16"), _PRECISION_ALIASES),
+            field="workload.precision",
+            on_resume="warn",
+        ),
+    ] = None
+    attention: Annotated[
+        str | None,
+        _workload(
+            "sdpa|flash|eager",
+            "Default: sdpa.",
+            _one_of(workload.AttentionImpl, {"flash-attention-2": "flash"}),
+            field="workload.attention",
+            on_resume="keep",
+        ),
+    ] = None
+    optimizer: Annotated[
+        str | None,
+        _training(
+            "NAME",
+            f"One of {', '.join(get_args(workload.Optimizer))}.",
+            _one_of(workload.Optimizer, {"adamw8bit": "adamw-8bit"}),
+            field="workload.optimizer",
+        ),
+    ] = None
+    optimizer_impl: Annotated[
+        str | None,
+        _training(
+            "fused|foreach|loop",
+            "Default: fused.",
+            _one_of(workload.OptimizerImpl),
+            field="workload.optimizer_impl",
+            on_resume="keep",
+        ),
+    ] = None
+    dp: Annotated[int | None, _split("N", "Data-parallel ranks.", _DEGREE, field="split.dp")] = None
+    dp_replicate: Annotated[
+        int | None,
+        _split(
+            "N",
+            "HSDP: the --dp ranks form N groups that each shard the model.",
+            _DEGREE,
+            field="split.dp_replicate",
+            unsaid=1,
+        ),
+    ] = None
+    tp: Annotated[
+        int | None, _split("N", "Tensor-parallel ranks.", _DEGREE, field="split.tp", tasks=get_args(Task))
+    ] = None
+    pp: Annotated[int | None, _split("N", "Pipeline ranks.", parsers.count(most=MAX_LAYERS), field="split.pp")] = None
+    batch: Annotated[
+        int | None,
+        _workload(
+            "N",
+            "Sequences in a micro-batch of one replica.",
+            _COUNT,
+            field="split.batch",
+            searched=True,
+            on_resume="free",
+        ),
+    ] = None
+    grad_accum: Annotated[
+        int | None,
+        _training(
+            "N",
+            "Gradient accumulation: micro-batches per replica and step.",
+            _COUNT,
+            field="split.grad_accum",
+            searched=True,
+            on_resume="free",
+        ),
+    ] = None
+    global_batch: Annotated[
+        int | None, _training("N", "batch × grad-accum × dp.", _COUNT, field="split.global_batch")
+    ] = None
+    shard: Annotated[
+        str | None,
+        _split(
+            "none|optimizer|gradients|full",
+            "ZeRO 0 to 3.",
+            parsers.choice(_SHARDS, _SHARD_ALIASES),
+            field="split.shard",
+            needs="dp_shard",
+        ),
+    ] = None
+    sequence_parallel: Annotated[
+        bool | None,
+        _split(
+            "",
+            "Also divide norms and residuals under --tp.",
+            parsers.switch,
+            field="split.sequence_parallel",
+            needs="tp",
+        ),
+    ] = None
+    schedule: Annotated[
+        str | None,
+        _split(
+            "gpipe|1f1b|interleaved",
+            "The pipeline's. Default: 1f1b.",
+            _one_of(layout.Schedule),
+            field="split.schedule",
+            needs="pp",
+        ),
+    ] = None
+    virtual_stages: Annotated[
+        int | None,
+        _split(
+            "N",
+            "Stages per rank, when interleaved.",
+            parsers.count(most=MAX_LAYERS),
+            field="split.virtual_stages",
+            unsaid=1,
+        ),
+    ] = None
+    recompute: Annotated[
+        str | int | None,
+        _training(
+            "WHAT",
+            "Activation checkpointing: none, attention, full, or a number of blocks.",
+            parsers.recompute,
+            field="split.recompute",
+            searched=True,
+            on_resume="free",
+        ),
+    ] = None
+    loss: Annotated[
+        str | None,
+        _training(
+            "plain|chunked",
+            "chunked never holds all logits.",
+            _one_of(layout.Loss),
+            field="split.loss",
+            searched=True,
+            on_resume="free",
+        ),
+    ] = None
+    new_tokens: Annotated[int | None, _generation("N", "Default: 256.", _COUNT, field="workload.new_tokens")] = None
+    prefill_chunk: Annotated[
+        int | None,
+        _generation(
+            "N",
+            "Read the prompt in chunks; 0 takes it whole.",
+            parsers.count(0),
+            field="split.prefill_chunk",
+            searched=True,
+        ),
+    ] = None
+    lora: Annotated[int | None, _adapters("RANK", "Train LoRA adapters only.", _COUNT, field="workload.lora.rank")] = (
+        None
+    )
+    lora_targets: Annotated[
+        Sequence[str] | None,
+        _adapters(
+            "NAMES",
+            "With commas. Default: every linear layer but the head.",
+            parsers.lora_targets,
+            field="workload.lora.targets",
+        ),
+    ] = None
+    lora_dropout: Annotated[
+        float | None, _adapters("P", "Default: 0.", parsers.dropout, field="workload.lora.dropout", on_resume="warn")
+    ] = None
+    quantize: Annotated[
+        str | None,
+        _workload(
+            "nf4|int8",
+            "Through bitsandbytes.",
+            _one_of(workload.Quantize, _QUANTIZE_ALIASES),
+            field="workload.quantize",
+        ),
+    ] = None
+    tokens: Annotated[
+        int | None, _cost("N", "Tokens to train on, such as 1T: gives days and GPU-hours.", parse_tokens)
+    ] = None
+    price: Annotated[float | None, _cost("X", "Per GPU-hour: gives the cost.", parsers.price)] = None
+
+    def __post_init__(self) -> None:
+        parse_options(self)
+        if self.stack and self.kernels:
+            check_kernels(self.stack, self.kernels)
+
+    def given(self) -> dict[str, Any]:
+        """Return the fields that are set."""
+        return {name: value for name in self.__struct_fields__ if (value := getattr(self, name)) is not None}

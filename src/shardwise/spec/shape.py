@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal
 
+from shardwise.spec.quirks import Quirks
 from shardwise.spec.record import Record
 
 Split = Literal["columns", "rows", "none"]  # which side of a matrix tensor parallelism divides: outputs or inputs
@@ -21,7 +22,6 @@ class Linear(Record, frozen=True, kw_only=True):
     copies: int = 1  # experts are stacked in one tensor
     module: bool = True  # False for a bare parameter, which bitsandbytes passes over
     adaptable: bool = True  # whether peft can put an adapter on it by name
-    bare_product: bool = False  # written `x @ weight.T + bias`, so autocast neither caches it nor casts the bias
 
     @property
     def parameters(self) -> int:
@@ -48,7 +48,34 @@ class Latent(Record, frozen=True, kw_only=True):
     kv_rank: int
 
 
-class Attention(Record, frozen=True, kw_only=True):
+class Mixer(Record, frozen=True, kw_only=True):
+    """A mixer is the half of a block that lets positions see each other: attention, or a recurrent layer.
+
+    A new kind is a subclass, and its entry in `cost.replay.layers.mixers`.
+    """
+
+    window: int | None = None  # how many positions back it keeps state for, if that is limited
+
+    def linears(self) -> tuple[Linear, ...]:
+        raise NotImplementedError
+
+    @property
+    def vector_parameters(self) -> int:
+        """Its parameters outside its linear layers."""
+        return 0
+
+    def tp_sizes(self) -> tuple[tuple[str, int], ...]:
+        """Return the sizes that tensor parallelism divides, each with its name."""
+        raise NotImplementedError
+
+    def tp_conflict(self, degree: int) -> tuple[str, int] | None:
+        """Return a size that no trainer could share among so many ranks, if there is one."""
+        return next(((name, size) for name, size in self.tp_sizes() if size % degree), None)
+
+
+class Attention(Mixer, frozen=True, kw_only=True):
+    """This mixer is multi-head, grouped-query or latent attention, whose state is the KV cache."""
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -57,21 +84,25 @@ class Attention(Record, frozen=True, kw_only=True):
     output: Linear
     norms: tuple[Norm, ...] = ()  # on queries and keys, or on the bottlenecks of `latent`
     rotary_dim: int = 0
-    window: int | None = None
     latent: Latent | None = None
     dropout: float = 0.0
     softcap: bool = False
     sinks: bool = False
-    # How the family writes the same mathematics decides which temporaries exist.
-    # halves: rotates whole heads. halves-fp32: with fp32 tables. joined: rotates a part and joins the rest on.
-    # pairs: as joined, on neighbouring pairs. products: four products of half-heads. complex: one complex product.
-    rotary: Literal["halves", "halves-fp32", "joined", "pairs", "products", "complex"] = "halves"
-    # Eager scores. fp32: softmax in fp32. native: in the scores' type. fp32-product: the product in fp32 too.
-    # biased: the product adds ALiBi. filled: ALiBi is added, then the mask is filled in.
-    scores: Literal["fp32", "native", "fp32-product", "biased", "filled"] = "fp32"
-    packing: Literal["by-role", "by-head", "by-group"] = "by-role"  # the order in a fused projection's output
-    scaled_query: bool = False
-    mask: Literal["when-needed", "always", "per-head"] = "when-needed"
+
+    def linears(self) -> tuple[Linear, ...]:
+        return (*self.projections, self.output)
+
+    @property
+    def vector_parameters(self) -> int:
+        return sum(norm.parameters for norm in self.norms) + (self.heads if self.sinks else 0)
+
+    def tp_sizes(self) -> tuple[tuple[str, int], ...]:
+        return ("attention heads", self.heads), ("key/value heads", self.kv_heads)
+
+    def tp_conflict(self, degree: int) -> tuple[str, int] | None:
+        """With more ranks than key/value heads, each of those is copied to several ranks."""
+        is_copied = self.heads % degree == 0 and degree % self.kv_heads == 0
+        return None if is_copied else super().tp_conflict(degree)
 
 
 class Mlp(Record, frozen=True, kw_only=True):
@@ -91,7 +122,9 @@ class Experts(Record, frozen=True, kw_only=True):
 
 
 class Block(Record, frozen=True, kw_only=True, cache_hash=True):
-    attention: Attention
+    """A block is one transformer layer: a mixer and an MLP, joined by norms and the residual stream."""
+
+    mixer: Mixer
     mlp: Mlp | Experts
     norms: tuple[Norm, ...]
     # pre: a norm before each half. post: a norm on each half's output. sandwich: both.
@@ -99,12 +132,9 @@ class Block(Record, frozen=True, kw_only=True, cache_hash=True):
     wiring: Literal["pre", "post", "sandwich", "after-sum", "parallel"] = "pre"
     residual_dropout: float = 0.0
     residual_scaled: bool = False
-    # What the family's code keeps in variables after its last use. outputs: each half's, to the end of the block.
-    # weights: the attention weights, until the next block returns. everything: both, and the norms' outputs.
-    keeps: Literal["nothing", "outputs", "weights", "everything"] = "nothing"
 
     def linears(self) -> Iterator[Linear]:
-        yield from (*self.attention.projections, self.attention.output)
+        yield from self.mixer.linears()
         if isinstance(self.mlp, Experts):
             yield self.mlp.router
         for mlp in (self.mlp.mlp, self.mlp.shared) if isinstance(self.mlp, Experts) else (self.mlp,):
@@ -113,9 +143,8 @@ class Block(Record, frozen=True, kw_only=True, cache_hash=True):
 
     @property
     def parameters(self) -> int:
-        vectors = sum(norm.parameters for norm in (*self.norms, *self.attention.norms))
-        sinks = self.attention.heads * self.attention.sinks
-        return vectors + sinks + sum(linear.parameters for linear in self.linears())
+        vectors = sum(norm.parameters for norm in self.norms) + self.mixer.vector_parameters
+        return vectors + sum(linear.parameters for linear in self.linears())
 
     @property
     def idle_parameters(self) -> int:
@@ -146,6 +175,8 @@ class Quantization(Record, frozen=True, kw_only=True):
 
 
 class Shape(Record, frozen=True, kw_only=True, cache_hash=True):
+    """A shape describes a decoder's architecture. How transformers happens to write it is kept apart, in `quirks`."""
+
     model_type: str
     vocab: int
     hidden: int
@@ -153,23 +184,23 @@ class Shape(Record, frozen=True, kw_only=True, cache_hash=True):
     final_norm: Norm | None
     tied: bool
     max_seq: int | None = None
-    position_rows: int = 0  # a learned table, which is also a hard limit on length
+    hard_limit: bool = False  # `max_seq` is the size of a table of positions, so a longer input fails
+    position_rows: int = 0  # of a learned table
     embedding_dim: int = 0  # where it differs from `hidden`, and is projected in and out
     embedding_norm: Norm | None = None
     embedding_scaled: bool = False  # within the embedding's own module
     inputs_scaled: bool = False  # after it
-    positions_per_row: bool = False  # the learned table is looked up for each sequence, not once
     embedding_dropout: float = 0.0
     head_bias: bool = False
     logits: Literal["plain", "scaled", "capped"] = "plain"
     buffer_bytes: int = 0
-    mask_windows: tuple[int | None, ...] = ()  # masks that the model makes even if no layer uses them
     rotary_per_window: bool = False  # sliding and full layers have rotary tables of their own
+    router_loss: bool = False  # training adds a loss that balances the experts' load
     other_parameters: int = 0  # held but not run on text: a vision tower
     quantization: Quantization | None = None
     modules: Modules = Modules()
     native: bool = True  # transformers builds it with no code from the model's repository
-    has_sdpa: bool = True  # otherwise transformers runs it with eager attention
+    quirks: Quirks = Quirks()
     tensor_parallel: bool = False  # its tensor-parallel gradients are tested
 
     @property
@@ -180,6 +211,12 @@ class Shape(Record, frozen=True, kw_only=True, cache_hash=True):
         projections = 2 * self.embedding_dim * self.hidden
         norms = sum(norm.parameters for norm in (self.embedding_norm, self.final_norm) if norm)
         return tables + projections + norms + self.other_parameters + self._over_blocks("parameters")
+
+    @property
+    def attentions(self) -> list[Attention]:
+        """The distinct attention layers, in the order in which they first occur."""
+        mixers = dict.fromkeys(block.mixer for block in dict.fromkeys(self.blocks))
+        return [mixer for mixer in mixers if isinstance(mixer, Attention)]
 
     @property
     def active_parameters(self) -> int:

@@ -1,17 +1,18 @@
 """What is computed, whatever the split."""
 
-from typing import Literal
+from typing import Any, Literal, Self
+
+from msgspec.structs import force_setattr
 
 from shardwise.spec.record import Record
+from shardwise.spec.stack import MEGATRON, SHARDWISE, STACKS, Kernels, Stack, Task, check_kernels, parse_stack
 
-Task = Literal["train", "generate", "forward"]
 DType = Literal["float32", "bfloat16", "float16"]
 Precision = Literal["fp32", "bf16-mixed", "fp16-mixed", "bf16-true", "fp16-true", "bf16-master", "fp16-master"]
 Optimizer = Literal["adamw", "adam", "sgd", "sgd-momentum", "rmsprop", "adagrad", "adafactor", "adamw-8bit"]
 OptimizerImpl = Literal["fused", "foreach", "loop"]
 AttentionImpl = Literal["sdpa", "flash", "eager"]
 Quantize = Literal["nf4", "int8"]
-Kernels = Literal["stock", "fused"]
 
 DTYPE_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -22,7 +23,7 @@ class Lora(Record, frozen=True, kw_only=True):
     dropout: float = 0.0
 
 
-class Workload(Record, frozen=True, kw_only=True):
+class Workload(Record, frozen=True, kw_only=True, cache_hash=True):
     task: Task
     seq: int  # the prompt's length, in generation
     precision: Precision
@@ -32,7 +33,32 @@ class Workload(Record, frozen=True, kw_only=True):
     attention: AttentionImpl = "sdpa"
     lora: Lora | None = None
     quantize: Quantize | None = None
-    kernels: Kernels = "stock"
+    # Either of these two follows from the other. Plans that name no stack were made for shardwise or for Megatron.
+    kernels: Kernels | None = None
+    stack: str = ""
+
+    def __post_init__(self) -> None:
+        if not self.stack:
+            force_setattr(self, "stack", (MEGATRON if self.kernels == "fused" else SHARDWISE).name)
+        elif self.stack not in STACKS:
+            force_setattr(self, "stack", parse_stack(self.stack))
+        if self.kernels is None:
+            force_setattr(self, "kernels", self.facts.kernels)
+        else:
+            check_kernels(self.stack, self.kernels)
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with some fields changed. The kernels follow a new stack, and the stack new kernels."""
+        if "stack" in changes:
+            changes = {"kernels": None, **changes}
+        elif changes.get("kernels", self.kernels) != self.kernels:
+            changes["stack"] = ""
+        return super().replace(**changes)
+
+    @property
+    def facts(self) -> Stack:
+        """The facts of the stack that runs this workload."""
+        return STACKS[self.stack]
 
     @property
     def compute_dtype(self) -> DType:

@@ -1,10 +1,13 @@
 """What a built model is made of."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
+from shardwise.modeling import compat
 from shardwise.modeling.blocks import find_blocks
 from shardwise.spec.errors import InputError
+from shardwise.spec.notes import Note, assumption
 from shardwise.spec.workload import Workload
 from shardwise.tracing.dispatch.tracer import Tracer
 from shardwise.tracing.summary import TraceRun
@@ -39,16 +42,22 @@ def _idle(module: Any, text: Any) -> int:
     return idle
 
 
-def _notes(module: Any, workload: Workload) -> list[str]:
+def _notes(module: Any, workload: Workload) -> Iterator[Note]:
     config = module.config
-    notes = []
     if config.is_encoder_decoder and workload.task != "generate":
-        notes.append("Encoder and decoder each read --seq tokens")
+        text = "Encoder and decoder each read --seq tokens"
+        yield assumption("encoder-decoder", text)
     if config.get_text_config() is not config and not config.is_encoder_decoder:
-        notes.append("Run on text alone: the other towers are counted as weights, and get no input")
+        text = "Run on text alone: the other towers are counted as weights, and get no input"
+        yield assumption("text-only", text)
     if config.model_type.startswith("llama4"):
-        notes.append("transformers runs every expert of this model on every token, and FLOPs count them all")
+        text = "transformers runs every expert of this model on every token, and FLOPs count them all"
+        yield assumption("dense-experts", text)
     attends = any("attention" in type(part).__name__.lower() for part in module.modules())
-    if attends and workload.attention != "eager" and config.get_text_config()._attn_implementation == "eager":
-        notes.append("transformers runs this model with eager attention")
-    return notes
+    if (
+        attends
+        and workload.attention != "eager"
+        and compat.attention_implementation(config.get_text_config()) == "eager"
+    ):
+        text = "transformers runs this model with eager attention"
+        yield assumption("eager-attention", text)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from shardwise.cost.memory.optimizer import implementation
 from shardwise.engine.optimizers import optimizer_maker
 from shardwise.spec.engine import Tuning
 from shardwise.spec.errors import InputError
 from shardwise.spec.hardware import DeviceKind
+from shardwise.spec.optimizers import implementation
 from shardwise.spec.workload import Workload
 from shardwise.tracing.dispatch import torch_private
 from shardwise.tracing.dispatch.hollow import Form, hollow_storage
@@ -67,7 +67,9 @@ def _train(module: nn.Module, forward: Callable[[], Any], run: TraceRun, workloa
     if not (trained := [weight for weight in module.parameters() if weight.requires_grad]):
         raise InputError(f"{type(module).__name__} has no parameter to train", 'use Settings(task="forward")')
     run.counts["trained"] = sum(weight.numel() for weight in trained)
-    optimizer = optimizer_maker(workload.optimizer, implementation(workload, kind), Tuning())(list(trained))
+    optimizer = optimizer_maker(
+        workload.optimizer, implementation(workload.optimizer, workload.optimizer_impl, kind), Tuning()
+    )(list(trained))
     for _ in range(2):  # the optimizer's state exists only from the second step on
         tracer.restart()
         loss = forward()

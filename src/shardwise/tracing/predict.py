@@ -1,12 +1,14 @@
-"""Predictions from a trace: the same records as `cost.predict` gives, for any model that transformers can build."""
+"""Predicts from a trace of any model that transformers can build. This module is a `Predictor`."""
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from shardwise.cost import predict as modelled
 from shardwise.cost.memory import offload
+from shardwise.cost.memory.device import device_memory
+from shardwise.cost.predictor import ModelFigures, make_prediction, with_time
 from shardwise.cost.segments import Kernel, Piece, Profile, Segment, Weight
 from shardwise.cost.spans import Span
 from shardwise.cost.timing.overlap import kernels_seconds
@@ -19,6 +21,7 @@ from shardwise.spec.errors import InputError, RunError, ShardwiseError
 from shardwise.spec.hardware import Cluster, Device, DeviceKind
 from shardwise.spec.layout import Layout, Placement
 from shardwise.spec.model import Model
+from shardwise.spec.notes import Note, assumption
 from shardwise.spec.prediction import DeviceMemory, ModelId, Prediction, Timing
 from shardwise.spec.workload import DTYPE_BYTES, Workload
 from shardwise.tracing.inference import InferenceCase, trace_request
@@ -32,36 +35,40 @@ _READING = ("forward", LEAD_IN, "prefill")
 _REMEMBERED = 16
 _traces: dict[tuple[str, object], TraceSummary] = {}
 
-TRACED = "Traced on fake tensors, so a branch on computed values goes one way, and experts share the tokens evenly"
-CUDA_RULES = "CUDA's choice of kernels is emulated on the CPU, and has not been confirmed on a GPU"
+QUICK = False
+TRACED = assumption(
+    "traced",
+    "Traced on hollow tensors, so a branch on computed values goes one way, and experts share the tokens evenly",
+)
+CUDA_RULES = assumption(
+    "cuda-emulated", "CUDA's choice of kernels is emulated on the CPU, and has not been confirmed on a GPU"
+)
 
 
 def predict_training(model: Model, workload: Workload, layout: Layout, cluster: Cluster) -> Prediction:
-    device = modelled.smallest_device(cluster)
+    device = cluster.smallest
     stages = [
-        _traced(model, TrainingCase(workload, layout, device.kind, stage), trace_step) for stage in range(layout.pp)
+        _traced(model, TrainingCase(workload, layout, device.kind, rank), trace_step) for rank in range(layout.pp)
     ]
     ranges = layout.stage_blocks(stages[0].counts["blocks"])
-    devices = tuple(
-        _memory(summary, device, sum(map(len, ranges[stage :: layout.pp]))).replace(ranks=layout.dp * layout.tp)
-        for stage, summary in enumerate(stages)
-    )
+    devices = [
+        _memory(summary, device, sum(map(len, ranges[rank :: layout.pp]))).replace(ranks=layout.ranks_per_stage)
+        for rank, summary in enumerate(stages)
+    ]
     first, micro_batches = stages[0], traced_micro_batches(layout)
     flops = sum(summary.flops.get(phase, 0) for summary in stages for phase in ("forward", "backward")) * layout.tp
-    per_token = flops / (micro_batches * layout.batch * workload.seq)
-    prediction = _prediction(model.id, workload, cluster, first, devices, per_token).replace(layout=layout)
-    prediction = prediction.replace(assumptions=(*model.assumptions, *_storage_notes(model), *prediction.assumptions))
+    figures = _figures(model.id, first, flops / (micro_batches * layout.batch * workload.seq))
+    prediction = _prediction(figures, workload, layout, cluster, devices, first).noted(*_model_notes(model), first=True)
     if model.shape:
-        return modelled.with_time(prediction, modelled.predict_training(model, workload, layout, cluster).timing)
-    profile = _profile(first, workload, micro_batches)
-    return modelled.with_time(prediction, training_time(profile, workload, layout, cluster))
+        return with_time(prediction, modelled.predict_training(model, workload, layout, cluster).timing)
+    return with_time(prediction, training_time(_profile(first, workload, micro_batches), workload, layout, cluster))
 
 
 def predict_inference(model: Model, workload: Workload, placement: Placement, cluster: Cluster) -> Prediction:
     if placement.tp > 1:
         raise InputError(f"--task {workload.task} does not run under --tp, so it cannot be traced", "leave out --tp")
-    request = InferenceCase(workload, cluster.compute_kind, placement.batch, placement.prefill_chunk)
-    summary = _traced(model, request, trace_request)
+    case = InferenceCase(workload, cluster.compute_kind, placement.batch, placement.prefill_chunk)
+    summary = _traced(model, case, trace_request)
     places = offload.device_places(placement.device_map, cluster)
     streams = offload.offloads(placement.device_map, cluster)
     if len(places) > 1 or streams:
@@ -69,19 +76,15 @@ def predict_inference(model: Model, workload: Workload, placement: Placement, cl
     else:
         device = offload.device_at(places[0], cluster) if places else None
         devices = (_memory(summary, device or cluster.main, summary.counts["blocks"]),)
-    prediction = _prediction(model.id, workload, cluster, summary, devices, _inference_flops(summary, request))
-    in_memory = devices[:-1] if "disk" in places and len(devices) > 1 else devices
-    prediction = prediction.replace(
-        placement=placement,
-        peak_bytes=max(device.peak_bytes for device in in_memory),
-        kv_cache_bytes=summary.counts["cache_bytes"],
-        assumptions=(*model.assumptions, *_storage_notes(model), *prediction.assumptions),
-    )
+    figures = _figures(model.id, summary, _inference_flops(summary, case))
+    figures = figures._replace(kv_cache_bytes=summary.counts["cache_bytes"])
+    prediction = _prediction(figures, workload, placement, cluster, devices, summary)
+    prediction = prediction.noted(*_model_notes(model), first=True)
     if model.shape:
-        return modelled.with_time(prediction, modelled.predict_inference(model, workload, placement, cluster).timing)
+        return with_time(prediction, modelled.predict_inference(model, workload, placement, cluster).timing)
     if streams:
-        return prediction.replace(assumptions=(*prediction.assumptions, "A trace gives no times for offloading"))
-    return modelled.with_time(prediction, _inference_time(summary, request, cluster))
+        return prediction.noted(assumption("no-times", "A trace gives no times for offloading"))
+    return with_time(prediction, _inference_time(summary, case, cluster))
 
 
 def pieces(model: Model, workload: Workload, kind: DeviceKind, *, batch: int, prefill_chunk: int) -> tuple[Piece, ...]:
@@ -108,14 +111,14 @@ def predict_module(example: Example, workload: Workload, batch: int, cluster: Cl
         summary = trace_example(example, workload, cluster.compute_kind)
     identity = ModelId(name=name, model_type=name, blocks=0, fingerprint="")
     per_token = sum(summary.flops.get(phase, 0) for phase in ("forward", "backward")) / (batch * workload.seq)
-    prediction = _prediction(identity, workload, cluster, summary, (_memory(summary, cluster.main, 0),), per_token)
+    figures, devices = _figures(identity, summary, per_token), [_memory(summary, cluster.main, 0)]
     if workload.task == "train":
         layout = Layout(batch=batch)
         timing = training_time(_profile(summary, workload, 1), workload, layout, cluster)
-        return modelled.with_time(prediction.replace(layout=layout), timing)
+        return with_time(_prediction(figures, workload, layout, cluster, devices, summary), timing)
     placement = Placement(device_map={"": 0 if cluster.compute_kind == "gpu" else "cpu"}, batch=batch)
     timing = _inference_time(summary, InferenceCase(workload, cluster.compute_kind, batch, 0), cluster)
-    return modelled.with_time(prediction.replace(placement=placement), timing)
+    return with_time(_prediction(figures, workload, placement, cluster, devices, summary), timing)
 
 
 def _traced(model: Model, run: Case, trace: Callable[[Model, Case], TraceSummary]) -> TraceSummary:
@@ -140,8 +143,10 @@ def _traced(model: Model, run: Case, trace: Callable[[Model, Case], TraceSummary
 
 
 def _require_traceable(workload: Workload) -> None:
-    if workload.kernels == "fused":
-        raise InputError("--kernels fused describes another trainer, which cannot be traced", "use --kernels stock")
+    if not workload.facts.runs_here:
+        raise InputError(
+            f"the {workload.stack} stack is another trainer, which cannot be traced", "use --stack transformers"
+        )
     if workload.quantize == "int8":
         raise InputError(
             "--quantize int8 cannot be traced: its kernels size their buffers by the outliers in real activations",
@@ -163,50 +168,35 @@ def _explained(subject: str) -> Iterator[None]:
         ) from error
 
 
-def _storage_notes(model: Model) -> list[str]:
-    stored = model.config.get("quantization_config") or (model.config.get("text_config") or {}).get(
-        "quantization_config"
-    )
-    if not isinstance(stored, dict):
-        return []
-    method = stored.get("quant_method", "quantized")
-    return [f"Its {method} weights are counted unpacked, at the workload's precision: as stored they take less"]
+def _model_notes(model: Model) -> Iterator[Note]:
+    yield from model.notes
+    text_config = model.config.get("text_config") or {}
+    if isinstance(stored := model.config.get("quantization_config") or text_config.get("quantization_config"), dict):
+        method = stored.get("quant_method", "quantized")
+        text = f"Its {method} weights are counted unpacked, at the workload's precision: as stored they take less"
+        yield assumption("unpacked", text)
 
 
 def _memory(summary: TraceSummary, device: Device, blocks: int) -> DeviceMemory:
-    return DeviceMemory(
-        name=device.name,
-        blocks=blocks,
-        peak_bytes=summary.peak_bytes,
-        parts=summary.parts,
-        state=summary.state,
-        reserve_bytes=device.reserve_bytes,
-        capacity_bytes=device.capacity_bytes,
-        peak_phase=summary.peak_phase,
-        phases=summary.phases,
-    )
+    phases = {"peak_phase": summary.peak_phase, "phases": summary.phases}
+    return device_memory(device, summary.parts, summary.state, blocks=blocks, **phases)
+
+
+def _figures(model: ModelId, summary: TraceSummary, flops_per_token: float) -> ModelFigures:
+    return ModelFigures(model, summary.counts["parameters"], summary.counts["active"], round(flops_per_token))
 
 
 def _prediction(
-    model: ModelId,
+    figures: ModelFigures,
     workload: Workload,
+    split: Layout | Placement,
     cluster: Cluster,
+    devices: Sequence[DeviceMemory],
     summary: TraceSummary,
-    devices: tuple[DeviceMemory, ...],
-    flops_per_token: float,
 ) -> Prediction:
-    return Prediction(
-        fits=all(device.fits for device in devices),
-        peak_bytes=max(device.peak_bytes for device in devices),
-        parameters=summary.counts["parameters"],
-        active_parameters=summary.counts["active"],
-        flops_per_token=round(flops_per_token),
-        devices=devices,
-        assumptions=(TRACED, *[CUDA_RULES] * (cluster.compute_kind == "gpu"), *summary.notes),
-        method="trace",
-        model=model,
-        workload=workload,
-        cluster=cluster,
+    method = (TRACED, CUDA_RULES) if cluster.compute_kind == "gpu" else (TRACED,)
+    return make_prediction(figures, workload, split, cluster, devices, (*method, *summary.notes)).replace(
+        method="trace"
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shardwise.cost.segments import Kernel, Piece
+from shardwise.spec.notes import Note
 from shardwise.spec.prediction import PARTS, Part
 from shardwise.spec.record import Record
 from shardwise.tracing.dispatch.allocations import Allocation
@@ -23,7 +24,7 @@ class TraceRun:
     state: dict[str, int] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)  # any that grow in step with the depth
     pieces: tuple[Piece, ...] = ()
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
 
 
 class TraceSummary(Record, frozen=True, kw_only=True):
@@ -35,7 +36,7 @@ class TraceSummary(Record, frozen=True, kw_only=True):
     flops: dict[str, int]  # by phase, without recomputation
     kernels: dict[str, Counter[Kernel]]  # by phase
     pieces: tuple[Piece, ...]
-    notes: tuple[str, ...]
+    notes: tuple[Note, ...]
 
     @property
     def peak_bytes(self) -> int:

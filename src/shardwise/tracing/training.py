@@ -8,7 +8,6 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from shardwise.cost.memory.optimizer import implementation
 from shardwise.engine.build import EngineConfig, build_engine
 from shardwise.engine.micro_batches import Batch
 from shardwise.measuring.random_model import random_tokens, skeleton
@@ -17,6 +16,7 @@ from shardwise.spec.errors import InputError
 from shardwise.spec.hardware import DeviceKind
 from shardwise.spec.layout import Layout
 from shardwise.spec.model import Model
+from shardwise.spec.optimizers import implementation
 from shardwise.spec.prediction import Part
 from shardwise.spec.workload import Workload
 from shardwise.tracing.counts import count_parameters
@@ -56,7 +56,7 @@ def trace_step(model: Model, step: TrainingCase) -> TraceSummary:
 def _trace(model: Model, step: TrainingCase, watch: Observer) -> TraceRun:
     workload, layout = step.workload, step.layout.replace(grad_accum=traced_micro_batches(step.layout))
     # The engine takes these two from the device that it runs on, which here is always the CPU.
-    workload = workload.replace(optimizer_impl=implementation(workload, step.kind))
+    workload = workload.replace(optimizer_impl=implementation(workload.optimizer, workload.optimizer_impl, step.kind))
     chunks = mock.patch.dict(LOSS_CHUNK_ROWS, cpu=LOSS_CHUNK_ROWS[step.kind])
     with tracing(step.kind) as tracer, chunks, _as_rank(layout, step.stage):
         run = count_parameters(tracer, skeleton(model, traceable(workload)), workload)
@@ -98,5 +98,5 @@ def _as_rank(layout: Layout, stage: int) -> Iterator[None]:
         raise InputError(
             "a split cannot be traced inside a running process group", "make the plan first, and pass it with --plan"
         )
-    with torch_private.fake_group(stage * layout.dp * layout.tp, layout.ranks):
+    with torch_private.fake_group(stage * layout.stride("pp"), layout.ranks):
         yield

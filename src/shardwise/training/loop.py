@@ -19,6 +19,7 @@ from shardwise.meter.clock import now
 from shardwise.meter.machine import describe_machine
 from shardwise.meter.memory import MemoryMeter
 from shardwise.spec.commands.training import TrainConfig, Validation, perplexity
+from shardwise.spec.engine import MIN_LOSS_SCALE
 from shardwise.spec.errors import InputError, RunError
 from shardwise.spec.measurement import Machine
 from shardwise.spec.record import Record
@@ -80,6 +81,7 @@ class _Loop:
         self.events: list[Stepped | Validation | Saving] = []
         self.first_step, self.position = 1, 0  # the position counts samples, over all epochs
         self.saved_step: int | None = None
+        self.has_learnt = task.resume_from is not None
         if task.resume_from:
             self._restore(SavedStep(task.resume_from))
         else:
@@ -136,8 +138,10 @@ class _Loop:
         seconds = now(self.rank.device) - started
         if not math.isfinite(result.loss):
             raise self._diverged(f"the loss is {result.loss} at step {step}")
-        if result.skipped and result.loss_scale is None:
-            raise self._diverged(f"the gradients are not finite at step {step}")
+        if result.skipped:
+            self._check_overflow(step, rows, result.loss_scale)
+        else:
+            self.has_learnt = True
         self.position += self.batch_size
         self._tell(
             Stepped(
@@ -152,6 +156,19 @@ class _Loop:
                 real_tokens=rows.real_tokens,
             )
         )
+
+    def _check_overflow(self, step: int, rows: Rows, loss_scale: float | None) -> None:
+        """Go on past a skipped step only while a lower loss scale could still mend it."""
+        is_last = step == self.recipe.steps
+        no_more_tries = loss_scale is not None and (is_last or loss_scale <= MIN_LOSS_SCALE)
+        if loss_scale is None or (no_more_tries and not self.engine.is_finite_unscaled(self._batch(rows))):
+            raise self._diverged(f"the gradients are not finite at step {step}")
+        if is_last and not self.has_learnt:
+            raise RunError(
+                f"every step overflowed in fp16 and was skipped, so nothing was learnt; "
+                f"the loss scale fell to {loss_scale:g}",
+                "start it lower with --loss-scale, take more --steps, or use bf16",
+            )
 
     def _metered_update(self, rows: Rows, lr: float) -> StepResult:
         self.engine.on_phase = self.meter.mark

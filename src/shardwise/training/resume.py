@@ -5,21 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.checkpoint.store.run_folder import RunFolder
-from shardwise.spec.commands.training import RunState, TrainConfig
+from shardwise.checkpoint.store.saved_step import PLAN_FILE
+from shardwise.spec.commands.training import RunState, TrainConfig, TrainOptions
 from shardwise.spec.documents import read_document
 from shardwise.spec.errors import InputError
 from shardwise.spec.model import Model
+from shardwise.spec.options import OnResume, flag_of, options_of
 from shardwise.spec.plan import TrainingPlan
+from shardwise.spec.plan_options import OPTIONS, stored_values
 from shardwise.spec.record import Record
-from shardwise.spec.settings import Settings, flag_of
+from shardwise.spec.settings import Settings
 
-PLAN_FILE = "plan.json"
 STATE_FILE = "training.json"
 
-# With any of these changed, the saved state would not load, or the position in the data would mean nothing.
-_FIXED_SETTINGS = ("global_batch", "seq", "optimizer", "lora", "lora_targets", "quantize")
-_LEARNING_SETTINGS = ("precision", "lora_dropout")
-_LEARNING_OPTIONS = ("lr", "warmup", "decay", "min_lr", "weight_decay", "betas", "clip")
 _INERT_CONFIG_KEYS = {"transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache"}
 
 
@@ -43,27 +41,21 @@ def find_resumed(out: Path) -> Resumed:
     return Resumed(
         path=str(path),
         step=found.step.number,
-        plan=read_document(path / PLAN_FILE, TrainingPlan, "plan"),
+        plan=read_document(path / PLAN_FILE, TrainingPlan, "plan", strict=True),
         state=read_document(path / STATE_FILE, RunState, "record of the run"),
         warnings=found.warnings,
     )
 
 
 def kept_settings(plan: TrainingPlan) -> Settings:
-    """All of a plan but its layout."""
-    workload, lora = plan.workload, plan.workload.lora
-    return Settings(
-        global_batch=plan.global_batch,
-        seq=workload.seq,
-        precision=workload.precision,
-        optimizer=workload.optimizer,
-        optimizer_impl=workload.optimizer_impl,
-        attention=workload.attention,
-        quantize=workload.quantize,
-        lora=lora.rank if lora else None,
-        lora_targets=(sorted(lora.targets) or None) if lora else None,
-        lora_dropout=lora.dropout if lora else None,
-    )
+    """Return what a resumed run keeps of its plan under another layout."""
+    values = stored_values(plan.workload, plan)
+    values["lora_targets"] = sorted(values["lora_targets"] or ()) or None  # their order means nothing
+    return Settings(**{name: value for name, value in values.items() if OPTIONS[name].on_resume != "free"})
+
+
+def _governed(record: type[Settings | TrainOptions], rule: OnResume) -> tuple[str, ...]:
+    return tuple(name for name, option in options_of(record).items() if option.on_resume == rule)
 
 
 def require_same_model(resumed: Resumed, model: Model) -> None:
@@ -75,7 +67,10 @@ def require_same_model(resumed: Resumed, model: Model) -> None:
 
 def require_same_run(resumed: Resumed, plan: TrainingPlan, state: RunState) -> None:
     before, now = kept_settings(resumed.plan), kept_settings(plan)
-    faults = [*_differences(before, now, _FIXED_SETTINGS), *_differences(resumed.state.recipe, state.recipe, ("seed",))]
+    faults = [
+        *_differences(before, now, _governed(Settings, "refuse")),
+        *_differences(resumed.state.recipe, state.recipe, _governed(TrainOptions, "refuse")),
+    ]
     if state.data_digest != resumed.state.data_digest:
         faults.append(f"the tokens of {state.data} are not those that it trained on (then in {resumed.state.data})")
     if state.base_digest != resumed.state.base_digest and not faults:
@@ -92,9 +87,9 @@ def require_same_run(resumed: Resumed, plan: TrainingPlan, state: RunState) -> N
 def changes(resumed: Resumed, plan: TrainingPlan, state: RunState) -> list[str]:
     """What makes the rest of the run learn otherwise than it would have."""
     before, now = resumed.state, state
-    options = _LEARNING_OPTIONS + (() if now.recipe.decay == "constant" else ("steps",))
+    options = _governed(TrainOptions, "warn") + (() if now.recipe.decay == "constant" else ("steps",))
     found = [
-        *_differences(kept_settings(resumed.plan), kept_settings(plan), _LEARNING_SETTINGS),
+        *_differences(kept_settings(resumed.plan), kept_settings(plan), _governed(Settings, "warn")),
         *_differences(before.recipe, now.recipe, options),
     ]
     keys = (before.config.keys() & now.config.keys() | now.overrides.keys()) - _INERT_CONFIG_KEYS

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Literal
 
 from shardwise.checkpoint.store.run_folder import RunFolder
-from shardwise.checkpoint.store.saved_step import SavedStep
+from shardwise.checkpoint.store.saved_step import PLAN_FILE, SavedStep
 from shardwise.console import progress, say, warn
 from shardwise.cost.timing.throughput import mfu_warnings
 from shardwise.engine.build import EngineConfig
 from shardwise.hardware.host import find_host
 from shardwise.launcher.launch import LaunchConfig, is_main, launch
+from shardwise.regression.subject import subject_of
 from shardwise.report.phrases import describe_setup
 from shardwise.spec.commands.training import RunState, TrainConfig, TrainOptions, TrainResult, Validation, as_names
 from shardwise.spec.documents import to_json
@@ -26,7 +27,7 @@ from shardwise.training.events import Saving, Stepped
 from shardwise.training.inputs import Inputs, weights_digest
 from shardwise.training.loop import Outcome, RankTask, run_rank
 from shardwise.training.metrics import open_metrics
-from shardwise.training.resume import PLAN_FILE, STATE_FILE, Resumed, changes, kept_settings, require_same_run
+from shardwise.training.resume import STATE_FILE, Resumed, changes, require_same_run
 from shardwise.training.throughput import throughput, timed_steps
 
 
@@ -157,12 +158,6 @@ def _train(request: TrainingJob, task: RankTask) -> list[Outcome]:
         return launch(run_rank, task, ranks=ranks, on_event=metrics.record)
 
 
-def _subject(plan: TrainingPlan) -> dict[str, str | int | float | bool | None]:
-    """What two runs must share for `gate` to compare them."""
-    settings = {name: value for name, value in kept_settings(plan).given().items() if name != "lora_targets"}
-    return {"model": plan.model.fingerprint, **settings, "dp": plan.dp, "tp": plan.tp, "pp": plan.pp}
-
-
 def _result(request: TrainingJob, task: RankTask, outcomes: list[Outcome], notes: list[str]) -> TrainResult:
     plan, prediction = request.plan, request.job.prediction
     events = outcomes[0].events if outcomes else ()
@@ -171,7 +166,7 @@ def _result(request: TrainingJob, task: RankTask, outcomes: list[Outcome], notes
     checkpoint = outcomes[0].checkpoint if outcomes else task.resume_from
     result = TrainResult(
         command="train",
-        subject=_subject(plan),
+        subject=subject_of(plan),
         runs=(),
         prediction=prediction,
         notes=tuple(notes),
@@ -205,7 +200,7 @@ def _result(request: TrainingJob, task: RankTask, outcomes: list[Outcome], notes
     return result.replace(
         runs=(run,),
         machine=outcomes[0].machine.replace(devices=tuple(outcome.machine.devices[0] for outcome in outcomes)),
-        notes=(*notes, *mfu_warnings(speed.mfu)),
+        notes=(*notes, *(note.text for note in mfu_warnings(speed.mfu))),
         real_tokens_per_second=speed.real_tokens_per_second,
         mfu=speed.mfu,
     )

@@ -1,23 +1,24 @@
-"""Memory and time of one step of the language model, from its sizes alone."""
+"""Describes the language model's layers as segments, from which `cost` predicts a step's memory and time."""
 
 from typing import NamedTuple
 
-from shardwise.bench.forecast import Subject, device_memory, matmul, prediction
+from shardwise.bench.forecast import benchmark_prediction, matmul
 from shardwise.bench.lm.job import LmJob
 from shardwise.bench.lm.loss import NARROW_CHUNK_ROWS
-from shardwise.cost.segments import Kernel
+from shardwise.cost.memory.training import RankMemory
+from shardwise.cost.predictor import ModelFigures
+from shardwise.cost.segments import Kernel, Profile, Segment, Weight
 from shardwise.cost.spans import Span, change, spike
-from shardwise.cost.timing.overlap import collective_seconds, kernels_seconds
-from shardwise.spec.engine import LOSS_CHUNK_ROWS, WIDE_SLICE_ELEMENTS
-from shardwise.spec.hardware import Cluster, Device, DeviceGroup, DeviceKind
+from shardwise.cost.timing.overlap import PART_NAMES, kernels_seconds
+from shardwise.cost.timing.training import training_time
+from shardwise.spec.engine import LOSS_CHUNK_ROWS
+from shardwise.spec.hardware import Cluster, DeviceGroup, DeviceKind
 from shardwise.spec.layout import Layout
-from shardwise.spec.prediction import DeviceMemory, ModelId, Prediction
-from shardwise.spec.schedule import Pipeline, actions
+from shardwise.spec.prediction import ModelId, Prediction
 from shardwise.spec.workload import DTYPE_BYTES, Workload
 
 _ID_BYTES = 8
 _FP32_BYTES = 4
-_ADAM_PASSES = 8  # the norm reads each gradient; the update reads four tensors and writes three
 # Reads and writes of each logit outside the matrix products: in `bench.lm.loss`, and in `engine.losses`.
 _NARROW_PASSES, _GENERAL_PASSES = 6, 12
 
@@ -51,7 +52,7 @@ def _layers(job: LmJob, kind: DeviceKind) -> list[_Layer]:
     embedding = _Layer(
         table,
         made.then(spike("temporaries", hidden)),
-        change("temporaries", hidden),
+        spike("temporaries", hidden),
         [Kernel("memory", 8 * hidden + table * _itemsize(job), launches=4)],
     )
     positions = _Layer(0, made, change("temporaries", hidden), [Kernel("memory", 2 * hidden)])
@@ -121,76 +122,65 @@ def layer_costs(job: LmJob, cluster: Cluster) -> list[float]:
 
 
 def predict_job(job: LmJob, cluster: Cluster) -> Prediction:
-    benchmark, layers = job.benchmark, _layers(job, cluster.compute_kind)
-    devices = list(cluster.devices(cluster.compute_kind))
+    benchmark, workload, kind = job.benchmark, _workload(job), cluster.compute_kind
+    layers, devices = _layers(job, kind), list(cluster.devices(kind))
+    profile = _profile(job, layers, kind)
+    shown = Layout(pp=len(devices), batch=job.rows, grad_accum=job.micro_batches, loss="chunked", stages=job.balance)
+    blocks = list(job.balance)  # a layout's stages do not count the embedding and the head
+    blocks[0] -= 1
+    blocks[-1] -= 1
+    layout = shown.replace(stages=tuple(blocks))
+    memories = [
+        RankMemory.of(profile, workload, layout, kind, rank).memory(device).replace(blocks=job.balance[rank])
+        for rank, device in enumerate(devices)
+    ]
     matrices = 4 * benchmark.width**2 + 2 * benchmark.width * benchmark.ffn + 2 * job.length * benchmark.width
-    subject = Subject(
+    parameters = sum(layer.parameters for layer in layers)
+    figures = ModelFigures(
         ModelId(name="language model", model_type="sequential", blocks=len(layers), fingerprint="bench-lm"),
-        _workload(job),
-        Layout(pp=len(devices), batch=job.rows, grad_accum=job.micro_batches, loss="chunked", stages=job.balance),
-        parameters=sum(layer.parameters for layer in layers),
+        parameters,
+        active_parameters=parameters,
         flops_per_token=6 * (benchmark.layers * matrices + benchmark.width * job.vocabulary),
     )
-    memories = [_stage_memory(job, layers[job.stages[rank]], rank, device) for rank, device in enumerate(devices)]
-    return prediction(subject, memories, _seconds(job, layers, cluster), cluster)
+    return benchmark_prediction(figures, workload, shown, cluster, memories, _seconds(job, profile, layout, cluster))
 
 
-def _stage_memory(job: LmJob, layers: list[_Layer], rank: int, device: Device) -> DeviceMemory:
-    size, hidden = _itemsize(job), _hidden_bytes(job)
-    weights = size * sum(layer.parameters for layer in layers)
-    first, last = rank == 0, rank == len(job.balance) - 1
-
-    forward = change("activations", hidden * (not first))
-    for index, layer in enumerate(layers):
-        forward = forward.then(layer.forward, change("activations", -hidden * (index > 0 and not layer.keeps_input)))
-
-    def backward(*, accumulating: bool) -> Span:
-        span = change("temporaries", hidden * (not last))
-        for index, layer in reversed(list(enumerate(layers))):
-            gradient_bytes = layer.parameters * size
-            spent = index < len(layers) - 1  # the gradient that arrived from the next stage is held to the end
-            span = span.then(
-                change("gradients", gradient_bytes),
-                layer.backward,
-                change("gradients", -gradient_bytes * accumulating),
-                change("temporaries", -hidden * spent),
-                change("activations", -hidden * (index > 0 and layer.keeps_input)),
-            )
-        return span.then(
-            change("activations", -hidden * (2 - first - last)), change("temporaries", -hidden * (2 - last))
-        )
-
-    words = 2 * job.benchmark.batch * job.length * _ID_BYTES if device.kind == "cpu" else 0
-    passes = change("weights", weights).then(change("optimizer", 2 * weights), change("activations", words))
-    passes = passes.then(change("temporaries", hidden * (len(job.balance) > 1 and job.micro_batches > 1)))  # in transit
-    first_backward, later_backward = backward(accumulating=False), backward(accumulating=True)
-    for action in actions(Pipeline("1f1b", len(job.balance), 1, job.micro_batches), rank):
-        back = later_backward if action.micro_batch else first_backward
-        passes = passes.then(forward if action.kind == "forward" else back)
-    # fp16 is updated in fp32, a slice of the weight, its gradient and both moments at a time.
-    widened = 4 * _FP32_BYTES * min(WIDE_SLICE_ELEMENTS, max(layer.parameters for layer in layers))
-    update = spike("temporaries", widened * (size < _FP32_BYTES))
-    state = {"weights": weights, "gradients": weights, "optimizer": 2 * weights}
-    return device_memory(device, {"backward": passes, "optimizer": update}, state).replace(blocks=len(layers))
+def _profile(job: LmJob, layers: list[_Layer], kind: DeviceKind) -> Profile:
+    last = len(layers) - 1
+    embedding, *blocks, head = (_segment(job, layer, index > 0, index < last) for index, layer in enumerate(layers))
+    batch_ids = 2 * job.benchmark.batch * job.length * _ID_BYTES  # inputs and targets, which every CPU rank holds
+    return Profile(
+        embedding=embedding,
+        blocks=tuple(blocks),
+        head=head,
+        buffer_bytes=batch_ids if kind == "cpu" else 0,
+        cuda=kind == "gpu",
+    )
 
 
-def _seconds(job: LmJob, layers: list[_Layer], cluster: Cluster) -> dict[str, float] | None:
-    dtype = _workload(job).compute_dtype
-    passes, updates = [], []
-    for stage, threads, device in zip(job.stages, job.threads, cluster.devices(cluster.compute_kind), strict=True):
-        alone = cluster.replace(groups=(DeviceGroup(device=device.replace(cores=device.cores and threads)),))
-        weights = _itemsize(job) * sum(layer.parameters for layer in layers[stage])
-        one_pass = kernels_seconds([kernel for layer in layers[stage] for kernel in layer.kernels], alone, dtype)
-        update = kernels_seconds([Kernel("memory", _ADAM_PASSES * weights)], alone, dtype)
-        if one_pass is None or update is None:
-            return None
-        passes.append(one_pass)
-        updates.append(update)
-    hops = 2 * (len(passes) - 1)
-    return {
-        "slowest stage": job.micro_batches * max(passes),
-        "pipeline bubble": sum(passes)
-        - max(passes)
-        + hops * collective_seconds("send", _hidden_bytes(job), 2, cluster),
-        "optimizer": max(updates),
-    }
+def _segment(job: LmJob, layer: _Layer, has_input: bool, has_output: bool) -> Segment:
+    itemsize, hidden = _itemsize(job), _hidden_bytes(job)
+    weight_bytes = layer.parameters * itemsize
+    drop_input = change("activations", -hidden) if has_input else Span()
+    drop_gradient = change("temporaries", -hidden) if has_output else Span()
+    made = change("gradients", weight_bytes).then(layer.backward)
+    freed = drop_gradient.then(drop_input) if layer.keeps_input else drop_gradient
+    return Segment(
+        weights=(Weight(layer.parameters, layer.parameters, weight_bytes, True, itemsize),) if weight_bytes else (),
+        forward=layer.forward if layer.keeps_input else layer.forward.then(drop_input),
+        forward_kernels=tuple(layer.kernels),  # of both passes, which no figure here tells apart
+        backward=made.then(freed),
+        accumulating=made.then(change("gradients", -weight_bytes), freed),
+        output_bytes=hidden,
+        keeps_input=layer.keeps_input,
+    )
+
+
+def _seconds(job: LmJob, profile: Profile, layout: Layout, cluster: Cluster) -> dict[str, float] | None:
+    stages = zip(cluster.devices(cluster.compute_kind), job.threads, strict=True)
+    groups = tuple(DeviceGroup(device=device.replace(cores=device.cores and threads)) for device, threads in stages)
+    if (timing := training_time(profile, _workload(job), layout, cluster.replace(groups=groups))) is None:
+        return None
+    stage = sum(timing.parts.get(name, 0.0) for name in PART_NAMES)
+    waiting = sum(timing.parts.get(name, 0.0) for name in ("pipeline bubble", "pipeline traffic"))
+    return {"slowest stage": stage, "pipeline bubble": waiting, "optimizer": timing.parts["optimizer"]}

@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
-from shardwise.bench.forecast import Subject, device_memory, matmul, prediction
+from shardwise.bench.forecast import benchmark_prediction, matmul
 from shardwise.bench.tp.grids import EXPANSION, Grid
+from shardwise.cost.memory.device import highest_phase
+from shardwise.cost.predictor import ModelFigures
 from shardwise.cost.segments import Kernel
 from shardwise.cost.spans import Span, change, spike
 from shardwise.cost.timing.overlap import collective_seconds, kernels_seconds
@@ -70,25 +72,25 @@ def predict_mode(benchmark: TpBenchmark, grid: Grid, cluster: Cluster) -> Predic
         change("gradients", up.bias_bytes),
         up_backward.memory,
     )
+    peaks = {"forward": forward.peak, "backward": Span(forward.net, forward.net).then(backward).peak}
     state = {"weights": weights, "gradients": weights, "optimizer": 0}
-    devices = [
-        device_memory(group.device, {"forward": forward, "backward": backward}, state).replace(ranks=group.count)
-        for group in cluster.groups
-    ]
+    devices = [highest_phase(group.device, peaks, state, ranks=group.count) for group in cluster.groups]
 
     biases = [Kernel("memory", 2 * layer.output_bytes) for layer in (up, down)]
     seconds = {
         "forward": _seconds([up_forward, down_forward], [*biases, Kernel("memory", 2 * wide)], cluster),
         "backward": _seconds([up_backward, down_backward], [*biases, Kernel("memory", 3 * wide)], cluster),
     }
-    subject = Subject(
-        ModelId(name="MLP", model_type="mlp", blocks=1, fingerprint=f"mlp-{hidden}"),
+    model = ModelId(name="MLP", model_type="mlp", blocks=1, fingerprint=f"mlp-{hidden}")
+    parameters = 2 * hidden * inner + hidden + inner
+    return benchmark_prediction(
+        ModelFigures(model, parameters, active_parameters=parameters, flops_per_token=12 * hidden * inner),
         Workload(task="train", seq=benchmark.seq, precision="fp32"),
         Layout(dp=grid.replicas, tp=grid.ranks // grid.replicas, batch=benchmark.batch // grid.replicas),
-        parameters=2 * hidden * inner + hidden + inner,
-        flops_per_token=12 * hidden * inner,
+        cluster,
+        devices,
+        {name: value for name, value in seconds.items() if value},
     )
-    return prediction(subject, devices, {name: value for name, value in seconds.items() if value}, cluster)
 
 
 def predict_check(benchmark: TpBenchmark, cluster: Cluster) -> Prediction:

@@ -35,14 +35,14 @@ def is_adapter(name: str) -> bool:
     return _PART.fullmatch(name) is not None
 
 
+def plain_name(name: str) -> str:
+    """Return a tensor's name without peft's wrappers and the adapter's name, as for the unwrapped model."""
+    own = _ADAPTER_NAME.sub("", name).removeprefix(_PEFT_PREFIX)
+    return own if ".lora_" in own else without_base_layers(own)
+
+
 def plain_names(tensors: Mapping[str, T]) -> dict[str, T]:
-    """Without peft's wrappers and the adapter's name, as for the unwrapped model."""
-    plain = {}
-    for name, tensor in tensors.items():
-        if ".original_module." not in name:
-            own = _ADAPTER_NAME.sub("", name).removeprefix(_PEFT_PREFIX)
-            plain[own if ".lora_" in own else without_base_layers(own)] = tensor
-    return plain
+    return {plain_name(name): tensor for name, tensor in tensors.items() if ".original_module." not in name}
 
 
 def as_peft_saves(adapter: Weights) -> dict[str, StoredTensor]:

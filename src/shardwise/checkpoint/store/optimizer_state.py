@@ -1,79 +1,141 @@
-"""An optimizer's state under its parameters' names, so that it outlives their order and their layout."""
+"""Saves and loads an optimizer's state under its parameters' names, so that it outlives their order and their layout.
+
+Format 1 has two spellings, and only this module knows them. `save` writes `optimizer.state.NAME.KEY`, with each group's
+settings and the optimizer's class. `train` writes `Engine.state()` as it is, `optimizer.NAME.KEY`, and keeps the
+settings in its own files. Both load into any loop.
+"""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from shardwise.checkpoint.store.saved_step import OPTIMIZER, SavedStep
+from shardwise.checkpoint.lora.merge import plain_name
+from shardwise.checkpoint.store.engines import ENGINE
+from shardwise.checkpoint.store.saved_step import OPTIMIZER, PLAN_FILE, SavedStep
 from shardwise.checkpoint.tensors import StoredTensor
 from shardwise.modeling.names import clean_name
+from shardwise.spec.documents import read_document
 from shardwise.spec.errors import InputError
+from shardwise.spec.optimizers import OPTIMIZERS
+from shardwise.spec.plan import TrainingPlan
+
+Names = Mapping[torch.Tensor, str]
 
 # How the optimizer runs, not what it computes: these stay as the resuming run set them.
 _OF_THIS_RUN = frozenset({"params", "param_names", "foreach", "fused", "capturable"})
-_KIND = "kind"
+_KIND, _STATE, _GROUPS = "kind", "state", "param_groups"
 _SAME = "use the optimizer that it was saved from, with the same groups of parameters"
 
 
-def optimizer_state(optimizer: torch.optim.Optimizer, names: Mapping[torch.Tensor, str]) -> dict[str, Any]:
-    """Keyed `state.NAME.KEY` and `param_groups.NAME`. Unlike torch's own helper, it never steps the optimizer."""
+def optimizer_state(
+    optimizer: torch.optim.Optimizer, names: Names, views: Mapping[str, Mapping[str, Any]] | None = None
+) -> dict[str, Any]:
+    """Flatten the state for saving, without stepping as torch's own helper does. `views` are an engine's, by name."""
     flat: dict[str, Any] = {_KIND: type(optimizer).__name__}
     for group in optimizer.param_groups:
         settings = [(key, value) for key, value in group.items() if key not in _OF_THIS_RUN]
-        for parameter in group["params"]:
+        for parameter in held_parameters(group, names):
             name = _name(parameter, names)
-            flat[f"param_groups.{name}"] = settings
-            flat |= {f"state.{name}.{key}": value for key, value in optimizer.state.get(parameter, {}).items()}
+            state = optimizer.state.get(parameter, {}) if views is None else views.get(name, {})
+            flat[f"{_GROUPS}.{name}"] = settings
+            flat |= {f"{_STATE}.{name}.{key}": value for key, value in state.items()}
     return flat
 
 
-def load_optimizer(step: SavedStep, optimizer: torch.optim.Optimizer, names: Mapping[torch.Tensor, str]) -> None:
-    """`check_optimizer` comes first, before anything else is loaded."""
-    keys: dict[str, list[str]] = {}
-    for key in (*step.tensors, *step.value_keys):
-        keys.setdefault(key.rpartition(".")[0], []).append(key)
-    saved = optimizer.state_dict()
-    saved["state"] = {}
-    exact = []
-    for group, packed in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        if group["params"]:
-            packed.update(step.value(f"{OPTIMIZER}.param_groups.{_name(group['params'][0], names)}"))
-        for parameter, number in zip(group["params"], packed["params"], strict=True):
-            state = {
-                key.rpartition(".")[2]: _like(parameter, step.tensors[key], key)
-                if key in step.tensors
-                else step.value(key)
-                for key in keys.get(f"{OPTIMIZER}.state.{_name(parameter, names)}", ())
-            }
-            if state:
-                saved["state"][number] = state
-                exact += [
-                    (parameter, key, value) for key, value in state.items() if torch.is_tensor(value) and key != "step"
-                ]
-    optimizer.load_state_dict(saved)
-    for parameter, key, value in exact:  # torch casts all state to the parameter's dtype, which fp32 moments may not be
-        if optimizer.state[parameter][key].dtype != value.dtype:
-            optimizer.state[parameter][key] = value.to(parameter.device)
+class SavedOptimizer:
+    """This is the optimizer's part of a step. Making one checks that it suits `optimizer`, and changes nothing."""
+
+    def __init__(self, step: SavedStep, optimizer: torch.optim.Optimizer, names: Names) -> None:
+        self._step, self._optimizer, self._names = step, optimizer, names
+        self._has_groups = f"{OPTIMIZER}.{_KIND}" in step.value_keys
+        prefix = f"{OPTIMIZER}.{_STATE}." if self._has_groups else f"{OPTIMIZER}."
+        self._state: dict[str, dict[str, str]] = {}  # by parameter and key, where in the step it lies
+        self._groups: dict[str, str] = {}
+        for key in (*step.tensors, *step.value_keys):
+            if key.startswith(prefix):
+                name, _, own = key.removeprefix(prefix).rpartition(".")
+                self._state.setdefault(plain_name(name), {})[own] = key
+            elif key.startswith(f"{OPTIMIZER}.{_GROUPS}."):
+                self._groups[plain_name(key.removeprefix(f"{OPTIMIZER}.{_GROUPS}."))] = key
+        self._check()
+
+    def load(self) -> None:
+        """Load it into an optimizer of the user's own."""
+        optimizer, saved = self._optimizer, self._optimizer.state_dict()
+        saved["state"] = {}
+        loaded = []
+        for group, packed in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+            packed.update(self._settings(group))
+            for parameter, number in zip(group["params"], packed["params"], strict=True):
+                keys = self._state.get(self._plain(parameter), {})
+                if state := {own: self._read(key, parameter) for own, key in keys.items()}:
+                    saved["state"][number] = state
+                    loaded += [(parameter, own, value) for own, value in state.items() if torch.is_tensor(value)]
+        optimizer.load_state_dict(saved)
+        if f"{ENGINE}.steps" in self._step.tensors:  # an engine's moments follow its master weights, not these
+            return
+        for parameter, own, value in loaded:  # torch casts all state to the parameter's dtype, and it may be fp32
+            if own != "step" and optimizer.state[parameter][own].dtype != value.dtype:
+                optimizer.state[parameter][own] = value.to(parameter.device)
+
+    def fill(self, views: Mapping[str, Mapping[str, torch.Tensor]]) -> None:
+        """Load it into the views that an engine gives of its optimizer's state."""
+        for name, state in views.items():
+            keys = self._state.get(plain_name(name))
+            if keys is not None and keys.keys() != state.keys():
+                raise InputError(f"{self._step.path} holds {sorted(keys)} for {name}, not {sorted(state)}", _SAME)
+            for own, view in state.items():
+                if keys is None:  # it never had a gradient
+                    view.zero_()
+                elif keys[own] in self._step.tensors:
+                    self._step.tensors[keys[own]].fill(view)
+                else:
+                    view.fill_(self._step.value(keys[own]))
+        for group in self._optimizer.param_groups:
+            group.update(self._settings(group))
+
+    def _check(self) -> None:
+        path, wanted = self._step.path, type(self._optimizer).__name__
+        if (kind := self._kind()) != wanted:
+            raise InputError(f"{path} holds the state of {kind}, not of {wanted}", _SAME)
+        saved = self._groups if self._has_groups else self._state
+        for group in self._optimizer.param_groups:
+            names = [self._plain(parameter) for parameter in self._held(group)]
+            if saved and (missing := [name for name in names if name not in saved]):  # plain SGD has no state at all
+                raise InputError(f"{path} holds no optimizer state for {missing[0]}", _SAME)
+            if self._has_groups:
+                # By their repr, since a rate may be a tensor.
+                settings = {repr(self._step.value(self._groups[name])): name for name in reversed(names)}
+                if len(settings) > 1:
+                    first, second = sorted(settings.values(), key=names.index)[:2]
+                    raise InputError(f"{first} and {second} share a group, and had different settings in {path}", _SAME)
+
+    def _kind(self) -> str:
+        if self._has_groups:
+            return str(self._step.value(f"{OPTIMIZER}.{_KIND}"))
+        if not (self._step.path / PLAN_FILE).is_file():
+            raise InputError(f"{self._step.path} holds no optimizer state", "load the model alone")
+        plan: TrainingPlan = read_document(self._step.path / PLAN_FILE, TrainingPlan, "plan")
+        return OPTIMIZERS[plan.workload.optimizer].class_name
+
+    def _held(self, group: Mapping[str, Any]) -> list[torch.Tensor]:
+        return held_parameters(group, self._names)
+
+    def _settings(self, group: Mapping[str, Any]) -> Any:
+        held = self._held(group)
+        return self._step.value(self._groups[self._plain(held[0])]) if self._has_groups and held else ()
+
+    def _plain(self, parameter: torch.Tensor) -> str:
+        return plain_name(_name(parameter, self._names))
+
+    def _read(self, key: str, parameter: torch.Tensor) -> Any:
+        return _like(parameter, self._step.tensors[key], key) if key in self._step.tensors else self._step.value(key)
 
 
-def check_optimizer(step: SavedStep, optimizer: torch.optim.Optimizer, names: Mapping[torch.Tensor, str]) -> None:
-    known = set(step.value_keys)
-    if f"{OPTIMIZER}.{_KIND}" not in known:
-        raise InputError(f"{step.path} holds no optimizer state for this loop", "load the model alone")
-    if (kind := step.value(f"{OPTIMIZER}.{_KIND}")) != type(optimizer).__name__:
-        raise InputError(f"{step.path} holds the state of {kind}, not of {type(optimizer).__name__}", _SAME)
-    for group in optimizer.param_groups:
-        first = None
-        for name in (_name(parameter, names) for parameter in group["params"]):
-            if f"{OPTIMIZER}.param_groups.{name}" not in known:
-                raise InputError(f"{step.path} holds no optimizer state for {name}", _SAME)
-            settings = repr(step.value(f"{OPTIMIZER}.param_groups.{name}"))  # a rate may be a tensor
-            first = first or (name, settings)
-            if settings != first[1]:
-                raise InputError(
-                    f"{first[0]} and {name} share a group, and had different settings in {step.path}", _SAME
-                )
+def held_parameters(group: Mapping[str, Any], names: Names) -> list[torch.Tensor]:
+    """Return a group's parameters, less the empty one that stands in where a stage has nothing to train."""
+    return [parameter for parameter in group["params"] if parameter.numel() or parameter in names]
 
 
 def _name(parameter: torch.Tensor, names: Mapping[torch.Tensor, str]) -> str:

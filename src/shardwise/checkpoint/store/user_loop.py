@@ -11,10 +11,12 @@ from torch import nn
 
 from shardwise.checkpoint.contents import Weights
 from shardwise.checkpoint.lora import merge
-from shardwise.checkpoint.store.optimizer_state import check_optimizer, load_optimizer, optimizer_state
+from shardwise.checkpoint.store.engines import ENGINE, ShardedState, engine_of
+from shardwise.checkpoint.store.optimizer_state import SavedOptimizer, optimizer_state
 from shardwise.checkpoint.store.run_folder import RunFolder
 from shardwise.checkpoint.store.saved_step import MODEL, OPTIMIZER, SavedStep, is_step
 from shardwise.checkpoint.store.saver import SaveGroup, Saver, model_assets
+from shardwise.checkpoint.tensors import StoredTensor
 from shardwise.checkpoint.weights import existing, newest, open_weights
 from shardwise.console import warn
 from shardwise.modeling.names import clean_name, cleaned
@@ -61,9 +63,7 @@ class Writer:
         saver.ranks.first(lambda: _check_order(saver.run, step))
         if not saver.assets and saver.ranks.rank == 0:
             saver.assets = _assets(model, self._tokenizer)
-        state = {MODEL: _saved_state(model)}
-        if optimizer is not None:
-            state[OPTIMIZER] = optimizer_state(optimizer, _names(model))
+        state = _state(model, optimizer)
         cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
         random = {"cpu": torch.get_rng_state(), "cuda": cuda}
         saver.save(step, state, extra=extra, rank_extra={"random": random}, validation_loss=validation_loss)
@@ -94,37 +94,83 @@ def load(path: PathLike, model: nn.Module, optimizer: torch.optim.Optimizer | No
 
     With `optimizer`, it resumes: the newest whole step gives the optimizer's state and torch's random state too.
     """
-    from shardwise.checkpoint.matching import match_weights  # transformers takes seconds to import
-
     place = existing(path)
     ranks = SaveGroup()
     try:
         step, warnings = ranks.first(lambda: _find(place))
     finally:
         ranks.close()
-    if optimizer is not None:
-        if step is None:
-            raise InputError(
-                f"{place} is not a step or run that shardwise saved", "load the model without an optimizer"
-            )
-        check_optimizer(step, optimizer, _names(model))
-    for warning in warnings if ranks.rank == 0 else ():
-        warn(warning)
+    if optimizer is not None and step is None:
+        raise InputError(f"{place} is not a step or run that shardwise saved", "load the model without an optimizer")
+    if ranks.rank == 0:
+        for warning in warnings:
+            warn(warning)
+    engine = engine_of(model, optimizer)
+    number: int | None
+    # On one rank an engine's model is whole, so a step that has other names may still suit the model itself.
+    if engine and step and (ranks.count > 1 or engine.weight_views().keys() <= _stored_weights(step).keys()):
+        _load_engine(step, engine, with_optimizer=optimizer is not None)
+        source, number = step.path, step.number
+    else:
+        saved = SavedOptimizer(step, optimizer, _names(model)) if step and optimizer else None
+        weights = _load_model(step.path if step else place, model, verify=step is None)
+        source, number = weights.path, weights.step
+        if saved:
+            saved.load()
+        if engine:
+            engine.adopt_weights()
+    if step and optimizer:
+        _restore_random(step, ranks)
+    return Loaded(path=str(source), step=number, extra=step.extra() if step else None, warnings=warnings)
+
+
+def _load_model(place: Path, model: nn.Module, *, verify: bool) -> Weights:
+    from shardwise.checkpoint.matching import match_weights  # transformers takes seconds to import
+
     if any(tensor.is_meta for tensor in model.parameters()):
         raise InputError("the model has parameters on the meta device", "call `model.to_empty(device=...)` first")
     if _peft_config(model) is not None:
-        weights = newest(step.path if step else place, checksums=step is None)
+        weights = newest(place, checksums=verify)
         _load_adapters(weights, model)
-    else:
-        weights = open_weights(step.path if step else place, verify=step is None)
-        sources = match_weights(weights, model, may_untie=False)
-        targets = cleaned(model.state_dict(keep_vars=True))
-        for name in {id(targets[name]): name for name in sources}.values():
-            sources[name].fill(targets[name])
-    if step is not None and optimizer is not None:
-        load_optimizer(step, optimizer, _names(model))
-        _restore_random(step, ranks)
-    return Loaded(path=str(weights.path), step=weights.step, extra=step.extra() if step else None, warnings=warnings)
+        return weights
+    weights = open_weights(place, verify=verify)
+    sources = match_weights(weights, model, may_untie=False)
+    targets = cleaned(model.state_dict(keep_vars=True))
+    for name in {id(targets[name]): name for name in sources}.values():
+        sources[name].fill(targets[name])
+    return weights
+
+
+def _load_engine(step: SavedStep, engine: ShardedState, *, with_optimizer: bool) -> None:
+    """Load this rank's shards under any layout. Nothing changes unless the step has them all."""
+    saved = SavedOptimizer(step, engine.optimizer, engine.optimizer_names()) if with_optimizer else None
+    stored, views = _stored_weights(step), engine.weight_views()
+    for name, view in views.items():
+        if name not in stored or stored[name].shape != tuple(view.shape):
+            raise InputError(f"{step.path} and the model differ in {name}", "use the model that it was saved from")
+    if saved:
+        state = engine.state()
+        saved.fill(state[OPTIMIZER])
+        if f"{ENGINE}.steps" in step.tensors:
+            step.load_into({ENGINE: state[ENGINE]})
+        engine.load_state(state)
+    for name, view in views.items():
+        stored[name].fill(view)
+    engine.publish_weights()
+
+
+def _stored_weights(step: SavedStep) -> dict[str, StoredTensor]:
+    return merge.plain_names(step.weights(checksums=False).tensors)
+
+
+def _state(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
+    engine = engine_of(model, optimizer)
+    if optimizer is None:
+        return {MODEL: engine.weight_views() if engine else _saved_state(model)}
+    if engine is None:
+        return {MODEL: _saved_state(model), OPTIMIZER: optimizer_state(optimizer, _names(model))}
+    state = engine.state()
+    return state | {OPTIMIZER: optimizer_state(optimizer, engine.optimizer_names(), state[OPTIMIZER])}
 
 
 def _find(place: Path) -> tuple[SavedStep | None, tuple[str, ...]]:

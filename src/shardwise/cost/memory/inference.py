@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
 
+from shardwise.cost.memory.device import highest_phase
 from shardwise.cost.profile import base_pass, profile_of
 from shardwise.cost.replay.config import PassConfig
-from shardwise.cost.replay.layers.attention import cached_bytes
+from shardwise.cost.replay.layers.mixers import MIXERS
 from shardwise.cost.segments import Piece, Profile, Segment
 from shardwise.cost.spans import INDEX, Bytes, Span, chain, change, named, plus
 from shardwise.spec.hardware import Device, DeviceKind
 from shardwise.spec.layout import Placement
 from shardwise.spec.prediction import DeviceMemory, Moment
-from shardwise.spec.shape import Attention, Shape
+from shardwise.spec.shape import Mixer, Shape
 from shardwise.spec.workload import Workload
 
 _CACHE = INDEX["cache"]
@@ -65,19 +66,21 @@ def _critical_passes(shape: Shape, workload: Workload, kind: DeviceKind, placeme
     return critical_passes
 
 
-def _layer_cache(attention: Attention, config: PassConfig, positions: int) -> int:
-    return config.batch * positions * sum(cached_bytes(attention, config)) * config.cached
+def _layer_cache(mixer: Mixer, config: PassConfig, positions: int) -> int:
+    if not (config.cached and positions):
+        return 0
+    return config.batch * MIXERS[type(mixer)].state_bytes(mixer, config, positions)
 
 
-def _attentions(shape: Shape) -> Iterator[tuple[Attention, int]]:
-    return ((block.attention, count) for block, count in Counter(shape.blocks).items())
+def _mixers(shape: Shape) -> Iterator[tuple[Mixer, int]]:
+    return ((block.mixer, count) for block, count in Counter(shape.blocks).items())
 
 
 def kv_cache_bytes(shape: Shape, workload: Workload, batch: int) -> int:
     """Of the whole model, with the prompt and all new tokens in it. A sliding layer counts its window."""
     config = base_pass(shape, workload, "gpu", batch, 1)._replace(cached=workload.task == "generate")
     length = workload.seq + workload.new_tokens
-    return sum(n * _layer_cache(spec, config, min(length, spec.window or length)) for spec, n in _attentions(shape))
+    return sum(n * _layer_cache(spec, config, min(length, spec.window or length)) for spec, n in _mixers(shape))
 
 
 def _weight_bytes(profile: Profile) -> int:
@@ -91,7 +94,7 @@ def _tied_bytes(profile: Profile) -> int:
 
 def _start(shape: Shape, critical: _CriticalPass) -> Span:
     cache = sum(
-        n * _layer_cache(spec, critical.config, critical.config.held(spec.window)) for spec, n in _attentions(shape)
+        n * _layer_cache(spec, critical.config, critical.config.held(spec.window)) for spec, n in _mixers(shape)
     )
     return change("weights", _weight_bytes(critical.profile) + shape.buffer_bytes).then(
         change("cache", cache), critical.beside
@@ -112,19 +115,8 @@ def resident_memory(shape: Shape, workload: Workload, placement: Placement, devi
     for critical in critical_passes:
         peak = _start(shape, critical).then(chain(_spans(critical))).peak
         peaks[critical.phase] = max(peak, peaks.get(critical.phase, peak), key=sum)
-    phase = max(peaks, key=lambda name: sum(peaks[name]))
-    return DeviceMemory(
-        name=device.name,
-        blocks=len(shape.blocks),
-        peak_bytes=sum(peaks[phase]),
-        parts=named(peaks[phase]),
-        state={"weights": _weight_bytes(critical_passes[0].profile), "gradients": 0, "optimizer": 0},
-        reserve_bytes=device.reserve_bytes,
-        capacity_bytes=device.capacity_bytes,
-        peak_phase=phase,
-        phases={name: sum(peak) for name, peak in peaks.items()},
-        ranks=placement.tp,
-    )
+    state = {"weights": _weight_bytes(critical_passes[0].profile)}
+    return highest_phase(device, peaks, state, blocks=len(shape.blocks), ranks=placement.tp)
 
 
 def resident_timeline(shape: Shape, workload: Workload, placement: Placement, kind: DeviceKind) -> list[Moment]:
@@ -140,7 +132,9 @@ def resident_timeline(shape: Shape, workload: Workload, placement: Placement, ki
     return moments
 
 
-def pieces(shape: Shape, workload: Workload, kind: DeviceKind, *, batch: int, prefill_chunk: int) -> tuple[Piece, ...]:
+def shape_pieces(
+    shape: Shape, workload: Workload, kind: DeviceKind, *, batch: int, prefill_chunk: int
+) -> tuple[Piece, ...]:
     """What a placement moves about. Each figure is the most over all passes."""
     critical_passes = _critical_passes(
         shape, workload, kind, Placement(device_map={}, batch=batch, prefill_chunk=prefill_chunk)
@@ -148,7 +142,7 @@ def pieces(shape: Shape, workload: Workload, kind: DeviceKind, *, batch: int, pr
     working = [max(figures) for figures in zip(*map(_working_bytes, critical_passes), strict=True)]
     caches = {
         block: max(
-            _layer_cache(block.attention, critical.config, critical.config.visible(block.attention.window))
+            _layer_cache(block.mixer, critical.config, critical.config.visible(block.mixer.window))
             for critical in critical_passes
         )
         for block in set(shape.blocks)

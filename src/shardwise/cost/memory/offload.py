@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from shardwise.cost.memory.device import device_memory
 from shardwise.cost.segments import Piece
 from shardwise.spec.errors import InputError, shown
 from shardwise.spec.hardware import Cluster, Device
@@ -38,8 +39,21 @@ class Staging(NamedTuple):
     def size_bytes(self, block_bytes: int, head_bytes: int) -> int:
         return max(self.buffers * block_bytes, head_bytes * self.whole_head)
 
+    def needed_bytes(self, block_bytes: int, head_bytes: int, *, from_disk: bool) -> int:
+        """Return its size, with the window that weights from a disk are read through."""
+        window = min(READ_WINDOW_BYTES, max(block_bytes, head_bytes)) if from_disk else 0
+        return self.size_bytes(block_bytes, head_bytes) + window
+
 
 STAGINGS = (Staging(2, True), Staging(1, True), Staging(2, False), Staging(1, False))  # the best first
+
+
+def best_staging(block_bytes: int, head_bytes: int, room_bytes: float, *, from_disk: bool) -> Staging:
+    """Return the best staging that fits the room, or else the smallest."""
+    fitting = (
+        each for each in STAGINGS if each.needed_bytes(block_bytes, head_bytes, from_disk=from_disk) <= room_bytes
+    )
+    return next(fitting, STAGINGS[-1])
 
 
 def place_of(name: str, device_map: Mapping[str, Place]) -> Place:
@@ -62,10 +76,6 @@ def device_at(place: Place, cluster: Cluster) -> Device | None:
     return next(cluster.devices(place), None)
 
 
-def room_bytes(device: Device) -> int:
-    return device.capacity_bytes - device.reserve_bytes
-
-
 def main_place(device_map: Mapping[str, Place], cluster: Cluster) -> Place:
     """Where streamed pieces run: the first GPU in use, as under accelerate, or else the roomiest."""
     if cluster.compute_kind == "cpu":
@@ -73,7 +83,7 @@ def main_place(device_map: Mapping[str, Place], cluster: Cluster) -> Place:
     if used := [place for place in device_map.values() if isinstance(place, int)]:
         return min(used)
     groups = [group for group in cluster.groups if group.device.kind == "gpu"]
-    roomiest = max(range(len(groups)), key=lambda index: room_bytes(groups[index].device))
+    roomiest = max(range(len(groups)), key=lambda index: groups[index].device.usable_bytes)
     return sum(group.count for group in groups[:roomiest])
 
 
@@ -94,10 +104,6 @@ def streamed_bytes(pieces: Sequence[Piece], device_map: Mapping[str, Place], clu
     return Streamed(from_disk, elsewhere if cluster.compute_kind == "gpu" else 0)
 
 
-def window_bytes(block_bytes: int, head_bytes: int) -> int:
-    return min(READ_WINDOW_BYTES, max(block_bytes, head_bytes))
-
-
 def device_places(device_map: Mapping[str, Place], cluster: Cluster) -> tuple[Place, ...]:
     """The places that a map uses, in the order of `device_memories`."""
     used = set(device_map.values())
@@ -113,14 +119,8 @@ def device_memories(
     pieces: Sequence[Piece], device_map: Mapping[str, Place], cluster: Cluster
 ) -> tuple[DeviceMemory, ...]:
     """One record for each of `device_places`. Staging counts among the temporaries."""
-    ledger = _PlacedPieces(pieces, device_map, cluster)
-    return tuple(ledger.memory(place) for place in device_places(device_map, cluster))
-
-
-def staging_bytes(pieces: Sequence[Piece], device_map: Mapping[str, Place], cluster: Cluster, place: Place) -> int:
-    """The size of the staging buffer on the main GPU, or in RAM."""
-    ledger = _PlacedPieces(pieces, device_map, cluster)
-    return ledger.staging(place, sum(ledger.parts(place).values()))[0]
+    placed = _PlacedPieces(pieces, device_map, cluster)
+    return tuple(placed.memory(place) for place in device_places(device_map, cluster))
 
 
 class _PlacedPieces:
@@ -145,18 +145,14 @@ class _PlacedPieces:
             parts["logits" if busiest.role == "head" else "activations"] = busiest.working_bytes
         return parts
 
-    def staging(self, place: Place, other_bytes: int) -> tuple[int, int]:
-        """The best buffer that fits beside `other_bytes`, and the read window."""
+    def staging_bytes(self, place: Place, room_bytes: int) -> int:
         passing = self.held.get("disk", []) if place == "cpu" else self.streamed if place == self.main else []
         block, head = (
             max((piece.weight_bytes for piece in passing if piece.role == role), default=0)
             for role in ("block", "head")
         )
-        window = window_bytes(block, head) if place == "cpu" else 0
-        device = device_at(place, self.cluster)
-        sizes = [staging.size_bytes(block, head) for staging in STAGINGS]
-        fitting = (size for size in sizes if device is None or other_bytes + window + size <= room_bytes(device))
-        return next(fitting, sizes[-1]), window
+        from_disk = place == "cpu"
+        return best_staging(block, head, room_bytes, from_disk=from_disk).needed_bytes(block, head, from_disk=from_disk)
 
     def memory(self, place: Place) -> DeviceMemory:
         device = device_at(place, self.cluster)
@@ -166,14 +162,14 @@ class _PlacedPieces:
                 "add it to --on, or make the plan again",
             )
         parts = self.parts(place)
-        parts["temporaries"] = sum(self.staging(place, sum(parts.values())))
+        parts["temporaries"] = staging = self.staging_bytes(place, device.usable_bytes - sum(parts.values()))
         numbered = isinstance(place, int) and self.cluster.count("gpu") > 1
-        return DeviceMemory(
+        return device_memory(
+            device,
+            parts,
+            {"weights": parts["weights"]},
             name=f"{device.name} #{place}" if numbered else device.name,
             blocks=sum(piece.role == "block" for piece in self.held.get(place, [])),
-            peak_bytes=sum(parts.values()),
-            parts=parts,
-            state={"weights": parts["weights"], "gradients": 0, "optimizer": 0},
-            reserve_bytes=device.reserve_bytes,
-            capacity_bytes=device.capacity_bytes,
+            place="disk" if place == "disk" else "host" if is_streamed(place, self.cluster) else "device",
+            staging_bytes=staging,
         )

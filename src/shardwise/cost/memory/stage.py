@@ -3,10 +3,11 @@
 from itertools import groupby
 from typing import NamedTuple
 
-from shardwise.cost.memory.model_state import ModelStateBytes, model_state, sharding_of
+from shardwise.cost.memory.model_state import ModelStateBytes, model_state
 from shardwise.cost.segments import Profile, Segment
 from shardwise.cost.spans import INDEX, Repeats, Span, change, spike
 from shardwise.spec.layout import Layout
+from shardwise.spec.sharding import sharding_of
 from shardwise.spec.workload import Workload
 
 _GRADIENTS = INDEX["gradients"]
@@ -24,15 +25,15 @@ class StageMemory:
     def __init__(self, profile: Profile, workload: Workload, layout: Layout, index: int, blocks: range) -> None:
         self.profile, self.workload, self.layout = profile, workload, layout
         self.sharding = sharding_of(workload, layout)
-        self.is_first, self.is_last = index == 0, index == layout.pp * layout.virtual_stages - 1
+        self.is_first, self.is_last = index == 0, index == layout.stage_count - 1
         runs = groupby(profile.blocks[blocks.start : blocks.stop])
         self.blocks = [self._run_of(segment, len(list(run))) for segment, run in runs]
-        self.before = [self._run_of(profile.embedding)] * self.is_first
-        self.after = [self._run_of(profile.head)] * self.is_last
+        self.before = [self._run_of(profile.embedding)] if self.is_first else []
+        self.after = [self._run_of(profile.head)] if self.is_last else []
         self.runs = [*self.before, *self.blocks, *self.after]
 
     def _run_of(self, segment: Segment, repeats: int = 1) -> SegmentRun:
-        return SegmentRun(segment, repeats, model_state(segment, self.workload, self.sharding))
+        return SegmentRun(segment, repeats, model_state(segment, self.workload, self.sharding, self.layout.pp > 1))
 
     def total(self, figure: str) -> int:
         return sum(run.repeats * int(getattr(run.model_state, figure)) for run in self.runs)
@@ -51,7 +52,7 @@ class StageMemory:
         spans = [(change("activations", self._received_bytes + self._unsaved_input_bytes), 1)]
         spans += [(run.segment.forward, 1) for run in self.before]
         spans.append((self.profile.context.forward, 1))
-        if self.sharding.weights == 1:
+        if not self.sharding.fsdp:
             spans += [(run.segment.forward, run.repeats) for run in (*self.blocks, *self.after)]
         else:
             spans = self._gathering_forward(spans, gathered)
@@ -62,7 +63,7 @@ class StageMemory:
         """`fresh`: no gradients exist yet."""
         sent = 0 if self.is_last else self.profile.embedding.output_bytes
         spans = [(change("temporaries", 2 * sent), 1)]  # the caller holds the gradient that it received to the end
-        if self.sharding.weights == 1:
+        if not self.sharding.fsdp:
             spans += self._plain_backward((*self.blocks, *self.after), fresh)
             spans += [(self.profile.context.backward, 1), *self._plain_backward(tuple(self.before), fresh)]
         else:
@@ -90,21 +91,21 @@ class StageMemory:
 
     @property
     def _reshards(self) -> bool:
-        return self.layout.shard == "full"
+        return self.sharding.reshards_after_forward
 
     def _gathering_forward(self, opening: Repeats, gathered: bool) -> Repeats:
         buffer = 0 if gathered else self._root.gathered
         spans = [(_temporary(2 * buffer), 1), *opening]
         for run in self.blocks:
             size = 0 if gathered and not self._reshards else run.model_state.gathered
-            body = _temporary(size).then(run.segment.forward, _temporary(-size * self._reshards))
+            body = _temporary(size).then(run.segment.forward, _temporary(-size if self._reshards else 0))
             spans.append((self._gather(size).then(_temporary(-buffer), body), 1))
             spans.append((self._gather(size).then(_temporary(-size), body), run.repeats - 1))
             buffer = size
         return [*spans, *((run.segment.forward, 1) for run in self.after), (_temporary(-buffer), 1)]
 
     def _gathering_backward(self, fresh: bool, gathered: bool) -> Repeats:
-        fetched = [run.model_state.gathered * (self._reshards or not gathered) for run in self.blocks]
+        fetched = [run.model_state.gathered if self._reshards or not gathered else 0 for run in self.blocks]
         if gathered:
             spans = [(self._gather(fetched[-1] if fetched else 0), 1)]
         else:  # the backward pass before has also cleared the order by which FSDP2 prefetches
@@ -134,7 +135,7 @@ class StageMemory:
     def _gather(self, size_bytes: int) -> Span:
         """fp32 shards are cast before they are sent, and gloo gathers into a buffer of its own first."""
         casts = self.workload.autocast or self.workload.master_weights
-        meanwhile = casts * size_bytes // self.layout.dp + (0 if self.profile.cuda else size_bytes)
+        meanwhile = (size_bytes // self.sharding.weights if casts else 0) + (0 if self.profile.cuda else size_bytes)
         return _temporary(size_bytes).then(spike("temporaries", meanwhile))
 
     def _gather_now(self, size_bytes: int) -> Span:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from shardwise.cost.memory.device import highest_phase
 from shardwise.cost.memory.optimizer import step_bytes
 from shardwise.cost.memory.stage import StageMemory
 from shardwise.cost.segments import Profile
@@ -41,8 +42,7 @@ class RankMemory:
         self.state = {
             part: sum(stage.total(part) for stage in stages) for part in ("weights", "gradients", "optimizer")
         }
-        # Megatron-LM's gradient buffers never go away.
-        self.keeps_gradients = self.workload.kernels == "fused" and stages[0].sharding.weights == 1
+        self.keeps_gradients = self.workload.facts.gradients.persistent_buffers and not stages[0].sharding.fsdp
 
     @classmethod
     def of(cls, profile: Profile, workload: Workload, layout: Layout, kind: DeviceKind, rank: int) -> "RankMemory":
@@ -53,7 +53,7 @@ class RankMemory:
     def resting(self, *, gradients: bool) -> Span:
         return change("weights", self.state["weights"] + self.stages[0].profile.buffer_bytes).then(
             change("optimizer", self.state["optimizer"]),
-            change("gradients", self.state["gradients"] * (gradients or self.keeps_gradients)),
+            change("gradients", self.state["gradients"] if gradients or self.keeps_gradients else 0),
             change("activations", self.layout.batch * self.workload.seq * _TOKEN_ID_BYTES),
         )
 
@@ -64,7 +64,7 @@ class RankMemory:
 
     def schedule_passes(self) -> list[_Passes]:
         """Enough of the schedule to hold its peak."""
-        if self.stages[0].sharding.weights == 1:
+        if not self.stages[0].sharding.fsdp:
             return self._schedule()
         schedule_passes, latest = [], dict.fromkeys(self.stages, "backward")
         for passes in self._schedule():
@@ -125,20 +125,8 @@ class RankMemory:
         return moments + [Moment(phase="optimizer", parts=named(point)) for point in points]
 
     def memory(self, device: Device) -> DeviceMemory:
-        peaks = self.peaks()
-        phase = max(peaks, key=lambda name: sum(peaks[name]))
-        return DeviceMemory(
-            name=device.name,
-            blocks=sum(run.repeats for stage in self.stages for run in stage.blocks),
-            peak_bytes=sum(peaks[phase]),
-            parts=named(peaks[phase]),
-            state=self.state,
-            reserve_bytes=device.reserve_bytes,
-            capacity_bytes=device.capacity_bytes,
-            peak_phase=phase,
-            phases={name: sum(peak) for name, peak in peaks.items()},
-            ranks=self.layout.dp * self.layout.tp,
-        )
+        blocks = sum(run.repeats for stage in self.stages for run in stage.blocks)
+        return highest_phase(device, self.peaks(), self.state, blocks=blocks, ranks=self.layout.ranks_per_stage)
 
 
 def rank_memory(profile: Profile, workload: Workload, layout: Layout, kind: DeviceKind, rank: int) -> Span:

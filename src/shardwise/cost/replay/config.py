@@ -5,7 +5,9 @@ from typing import NamedTuple
 from shardwise.cost.replay.autograd.ops import Ops
 from shardwise.cost.replay.autograd.tape import FP32, Node, Tensor
 from shardwise.cost.segments import Weight
+from shardwise.spec.quirks import Quirks
 from shardwise.spec.shape import Linear, Quantization
+from shardwise.spec.stack import LayerFacts
 from shardwise.spec.workload import AttentionImpl, Lora
 
 
@@ -19,7 +21,8 @@ class PassConfig(NamedTuple):
     autocast: bool = False
     training: bool = False
     attention: AttentionImpl = "sdpa"
-    fused: bool = False  # fused kernels, as Megatron-LM has them
+    layers: LayerFacts = LayerFacts()
+    quirks: Quirks = Quirks()
     lora: Lora | None = None
     adapter_itemsize: int = FP32
     quantization: Quantization | None = None
@@ -74,7 +77,7 @@ def is_quantized(linear: Linear, quantization: Quantization | None) -> bool:
 class Replay(Ops):
     def __init__(self, config: PassConfig) -> None:
         super().__init__(cuda=config.cuda, recording=config.training, autocast=config.autocast)
-        self.config = config
+        self.config, self.quirks = config, config.quirks
         self.fp32_gradients = config.fp32_gradients
         self.weights: list[Weight] = []
 

@@ -13,7 +13,7 @@ from shardwise.cost.replay.layers.linear import is_adapted
 from shardwise.cost.replay.layers.positions import Positions, make_positions
 from shardwise.cost.segments import Segment, Weight
 from shardwise.cost.spans import Span
-from shardwise.spec.shape import Block, Experts, Shape
+from shardwise.spec.shape import Attention, Block, Experts, Mixer, Shape
 
 
 class BlockKind(NamedTuple):
@@ -80,14 +80,15 @@ def _forward(run: Replay, shape: Shape, kinds: Sequence[BlockKind]) -> tuple[lis
         run.weights.append(_idle(shape.other_parameters, run.config.itemsize))
     cut(x.size_bytes)
 
-    positions = make_positions(run, shape, [kind.block.attention for kind in kinds], x.itemsize)
+    attentions = [kind.block.mixer for kind in kinds if isinstance(kind.block.mixer, Attention)]
+    positions = make_positions(run, shape, attentions, x.itemsize)
     shared = Node(0, 0, None, ())  # frees what the blocks save of these after all their backward passes
     run.nodes.append(shared)
     cut()
 
     returned: list[Tensor] = []
     for kind in kinds:
-        x, returned, keeps_input = _step(run, x, kind, positions[kind.block.attention.window])
+        x, returned, keeps_input = _step(run, x, kind, _positions_of(kind.block.mixer, positions))
         cut(x.size_bytes, keeps_input)
     context = [tensor for made in positions.values() for tensor in made.tensors()]
     shared.saved = [tensor.storage for tensor in context if tensor.storage and tensor.storage.saved]
@@ -110,12 +111,16 @@ def _forward(run: Replay, shape: Shape, kinds: Sequence[BlockKind]) -> tuple[lis
     return pieces, outputs
 
 
+def _positions_of(mixer: Mixer, positions: dict[int | None, Positions]) -> Positions:
+    return positions[mixer.window] if isinstance(mixer, Attention) else Positions()
+
+
 def _step(run: Replay, x: Tensor, kind: BlockKind, positions: Positions) -> tuple[Tensor, list[Tensor], bool]:
     """The block's output, what else it returns, and whether it saved its input."""
     returned: list[Tensor] = []
     if kind.recomputed:
         # Sizes only: the checkpoint's own hold on the real ones must be the only one.
-        sizes = Positions(*(tensor and Tensor(None, tensor.count, tensor.itemsize) for tensor in positions))  # type: ignore[arg-type]
+        sizes = Positions(*(tensor and Tensor(None, tensor.count, tensor.itemsize) for tensor in positions))
         out = run.checkpoint(
             lambda again: block(run, again, kind.block, sizes, [] if run.recording else returned),
             (x,),

@@ -1,4 +1,4 @@
-"""What a segment's weights cost beside its kernels: gradient sums, data-parallel traffic and the update."""
+"""Times what a segment's weights cost beside its kernels: gradient sums, data-parallel traffic and the update."""
 
 import functools
 from typing import NamedTuple
@@ -6,38 +6,32 @@ from typing import NamedTuple
 from shardwise.cost.segments import Segment
 from shardwise.cost.timing.network import CommGroup
 from shardwise.cost.timing.overlap import Worker
-from shardwise.spec.layout import Shard
-from shardwise.spec.workload import DTYPE_BYTES, Optimizer, Workload
+from shardwise.spec.optimizers import OPTIMIZERS, implementation
+from shardwise.spec.sharding import Sharding
+from shardwise.spec.workload import DTYPE_BYTES, Workload
 
-
-class _Update(NamedTuple):
-    """Tensors of a parameter's size that an update reads or writes, counted from torch.optim's operations."""
-
-    fused: float | None  # None: there is no fused kernel
-    unfused: float
-    operations: int  # unfused
-
-
-_UPDATES: dict[Optimizer, _Update] = {
-    "adamw": _Update(7, 20, 8),
-    "adam": _Update(7, 18, 7),
-    "sgd": _Update(3, 3, 1),
-    "sgd-momentum": _Update(5, 8, 3),
-    "rmsprop": _Update(None, 13, 5),
-    "adagrad": _Update(None, 11, 4),
-    "adafactor": _Update(None, 16, 14),
-    "adamw-8bit": _Update(4, 4, 1),
-}
+_FP32 = 4
 _CLIP_PASSES = 3  # read for the norm, then scale in place
 _UNSCALE_PASSES = 2  # fp16's loss scale
 _ADD_PASSES = 3  # adding to a gradient that exists
 
 
+class DataParallel(NamedTuple):
+    """This record holds a sharding and the groups that carry its traffic."""
+
+    sharding: Sharding
+    whole: CommGroup  # all data-parallel ranks
+    shard: CommGroup  # those that shard one copy of the state
+    replicate: CommGroup  # those that hold the same shard, under HSDP
+    forward_passes: int  # for each micro-batch
+    pipelined: bool  # the head's stage then keeps its own copy of a tied matrix
+
+
 class WeightSeconds(NamedTuple):
-    """Seconds on one rank."""
+    """These are the seconds that a segment's weights cost one rank."""
 
     accumulate: float = 0.0  # each micro-batch but the first
-    copies: float = 0.0  # each micro-batch: into and out of sharding's buffers, or into fp32 gradients
+    copies: float = 0.0  # each micro-batch: into and out of FSDP's buffers, or into fp32 gradients
     host: float = 0.0  # each micro-batch
     sharding: float = 0.0  # each micro-batch: gathers and a reduce-scatter
     reduce: float = 0.0  # each step, beside the last backward pass
@@ -46,51 +40,93 @@ class WeightSeconds(NamedTuple):
     update_host: float = 0.0
 
 
+class _Sizes(NamedTuple):
+    """These are the sizes of a segment's weights on one tensor-parallel rank, before any sharding."""
+
+    tensors: int
+    trained_tensors: int
+    gathered_bytes: int  # of all weights, in the type that products run in
+    narrow_bytes: int  # of the trained ones, in that type
+    made_bytes: int  # of their gradients, as backward makes them
+    kept_bytes: int  # and as they are accumulated
+
+
 @functools.lru_cache(maxsize=16384)
-def weight_seconds(
-    segment: Segment, worker: Worker, workload: Workload, replicas: CommGroup, shard: Shard, holds_tie: bool
-) -> WeightSeconds:
-    """`holds_tie`: the head's stage keeps its own copy of a tied matrix."""
-    weights = [weight for weight in segment.weights if holds_tie or not weight.tied]
+def weight_seconds(segment: Segment, worker: Worker, workload: Workload, data: DataParallel) -> WeightSeconds:
+    sizes = _sizes(segment, workload, data.pipelined)
+    traffic = _sharded_gradients if data.sharding.gradients > 1 else _whole_gradients
+    update, update_host = _update_seconds(sizes, worker, workload, data.sharding)
+    return traffic(sizes, worker, workload, data)._replace(update=update, update_host=update_host)
+
+
+@functools.lru_cache(maxsize=4096)
+def _sizes(segment: Segment, workload: Workload, pipelined: bool) -> _Sizes:
+    weights = [weight for weight in segment.weights if pipelined or not weight.tied]
     trained = [weight for weight in weights if weight.trainable]
-    count = sum(weight.count for weight in trained)
+    elements, itemsize = sum(weight.count for weight in trained), DTYPE_BYTES[workload.compute_dtype]
     made_bytes = sum(weight.count * weight.itemsize for weight in trained)
-    kept_bytes = 4 * count if workload.master_weights else made_bytes
-    stream, stock = worker.speeds.stream_bytes_per_s, workload.kernels == "stock"
-    if replicas.ranks == 1:
-        shard = "none"
-    share = 1 if shard == "none" else 1 / replicas.ranks
+    return _Sizes(
+        tensors=len(weights),
+        trained_tensors=len(trained),
+        gathered_bytes=sum(min(weight.stored_bytes, weight.count * itemsize) for weight in weights),
+        narrow_bytes=elements * itemsize,
+        made_bytes=made_bytes,
+        kept_bytes=_FP32 * elements if workload.master_weights else made_bytes,
+    )
 
-    if shard in ("gradients", "full"):
-        size = DTYPE_BYTES[workload.compute_dtype]
-        whole = sum(min(weight.stored_bytes, weight.count * size) for weight in weights)
-        reduced = kept_bytes if stock else count * size  # fused trainers reduce in 16 bits
-        gathers = (2 if shard == "full" else 1) * bool(weights)
-        state = WeightSeconds(
-            accumulate=_ADD_PASSES * kept_bytes * share / stream,
-            copies=worker.speeds.elementwise(2 * gathers * whole + count * size + reduced),
-            host=(gathers + 1) * (worker.collective_host_seconds + stock * len(weights) * worker.speeds.host_seconds),
-            sharding=replicas.seconds("all_gather", gathers * whole, gathers)
-            + replicas.seconds("reduce_scatter", reduced, bool(trained)),
-        )
+
+def _sharded_gradients(sizes: _Sizes, worker: Worker, workload: Workload, data: DataParallel) -> WeightSeconds:
+    """Time ZeRO-2 and ZeRO-3, which reduce-scatter each micro-batch. HSDP all-reduces the shards once a step."""
+    facts, sharding, speeds = workload.facts.gradients, data.sharding, worker.speeds
+    reduced = sizes.narrow_bytes if facts.reduces_in_16_bits else sizes.kept_bytes
+    reductions = min(sizes.trained_tensors, 1)
+    seconds = WeightSeconds(
+        accumulate=_ADD_PASSES * sizes.kept_bytes / sharding.gradients / speeds.stream_bytes_per_s,
+        host=worker.collective_host_seconds,
+        sharding=data.shard.seconds("reduce_scatter", reduced, reductions),
+        reduce=data.replicate.seconds("all_reduce", reduced / sharding.gradients, reductions),
+    )
+    if not sharding.fsdp:  # the weights stay whole, so they are gathered once, after the update
+        return seconds._replace(gather=data.shard.seconds("all_gather", sizes.made_bytes, sizes.trained_tensors))
+    gathers = min(sizes.tensors, 1) * (data.forward_passes + 1 if sharding.reshards_after_forward else 1)
+    tensor_host = 0.0 if facts.buckets else sizes.tensors * speeds.host_seconds
+    return seconds._replace(
+        copies=speeds.elementwise(2 * gathers * sizes.gathered_bytes + sizes.narrow_bytes + reduced),
+        host=(gathers + 1) * (worker.collective_host_seconds + tensor_host),
+        sharding=seconds.sharding + data.shard.seconds("all_gather", gathers * sizes.gathered_bytes, gathers),
+    )
+
+
+def _whole_gradients(sizes: _Sizes, worker: Worker, workload: Workload, data: DataParallel) -> WeightSeconds:
+    """Time plain data parallelism and ZeRO-1, which reduce once a step."""
+    facts, shards = workload.facts.gradients, data.sharding.optimizer
+    is_narrow = facts.reduces_in_16_bits and workload.compute_dtype == "float16"
+    reduced = sizes.made_bytes if is_narrow else sizes.kept_bytes
+    launches = min(sizes.trained_tensors, 1) if facts.buckets else sizes.trained_tensors
+    if shards > 1 and facts.reduce_scatters_zero1:
+        reduce = data.shard.seconds("reduce_scatter", reduced, launches)
+        reduce += data.replicate.seconds("all_reduce", reduced / shards, launches)
     else:
-        # Our engine reduces each gradient where it lies; fused trainers reduce buckets, and only as far as they must.
-        kind = "reduce_scatter" if shard == "optimizer" and not stock else "all_reduce"
-        reduced = made_bytes if workload.compute_dtype == "float16" and not stock else kept_bytes  # as Megatron-LM
-        added = (made_bytes + 2 * kept_bytes) / stream
-        state = WeightSeconds(
-            accumulate=added * (not workload.master_weights),
-            copies=added * workload.master_weights * stock,  # fused trainers add inside the gradient's matmul
-            reduce=replicas.seconds(kind, reduced, len(trained) if stock else bool(trained)),
-            gather=replicas.seconds("all_gather", made_bytes, len(trained) * (shard == "optimizer")),
-        )
+        reduce = data.whole.seconds("all_reduce", reduced, launches)
+    added = (sizes.made_bytes + 2 * sizes.kept_bytes) / worker.speeds.stream_bytes_per_s
+    return WeightSeconds(
+        accumulate=0.0 if workload.master_weights else added,
+        copies=added if workload.master_weights and not facts.fused_accumulation else 0.0,
+        reduce=reduce,
+        gather=data.shard.seconds("all_gather", sizes.made_bytes, sizes.trained_tensors) if shards > 1 else 0.0,
+    )
 
-    update = _UPDATES[workload.optimizer]
-    fused = update.fused if workload.optimizer_impl == "fused" else None
-    gradient_passes = _CLIP_PASSES + _UNSCALE_PASSES * (workload.compute_dtype == "float16")
-    moved = (fused or update.unfused) * kept_bytes * share
-    moved += gradient_passes * kept_bytes * (1 if shard == "optimizer" and stock else share)
+
+def _update_seconds(sizes: _Sizes, worker: Worker, workload: Workload, sharding: Sharding) -> tuple[float, float]:
+    """Time the clipping and the optimizer's step, on the device and on the host."""
+    optimizer = OPTIMIZERS[workload.optimizer]
+    chosen = implementation(workload.optimizer, workload.optimizer_impl, worker.kind)
+    own_bytes = sizes.kept_bytes / sharding.optimizer
+    moved = (optimizer.fused_passes if chosen == "fused" else optimizer.passes) * own_bytes
+    is_scattered = sharding.gradients > 1 or workload.facts.gradients.reduce_scatters_zero1
+    gradient_passes = _CLIP_PASSES + (_UNSCALE_PASSES if workload.compute_dtype == "float16" else 0)
+    moved += gradient_passes * (own_bytes if is_scattered else sizes.kept_bytes)
     if workload.master_weights:  # copy the weights back, and clear the fp32 gradients
-        moved += (2 * kept_bytes + made_bytes) * share
-    operations = update.operations if workload.optimizer_impl == "loop" else 1
-    return state._replace(update=moved / stream, update_host=operations * len(trained) * worker.speeds.host_seconds)
+        moved += (2 * sizes.kept_bytes + sizes.made_bytes) / sharding.optimizer
+    operations = optimizer.operations if chosen == "loop" else 1
+    return moved / worker.speeds.stream_bytes_per_s, operations * sizes.trained_tensors * worker.speeds.host_seconds

@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import islice
 from math import sqrt
 
-from shardwise.cost.memory.inference import pieces
+from shardwise.cost.memory.inference import shape_pieces
 from shardwise.cost.memory.offload import Streamed, is_streamed, main_place, places_of, streamed_bytes
 from shardwise.cost.profile import inference_profile
 from shardwise.cost.segments import Profile
@@ -70,7 +70,7 @@ class InferenceTimer:
 
     def _work(self, profile: Profile, constants: Constants) -> Work:
         """Devices take turns, and one host feeds them all."""
-        kind = KernelContext(self.workload.compute_dtype, self.workload.kernels, self.placement.tp)
+        kind = KernelContext(self.workload.compute_dtype, self.workload.facts.kernels, self.placement.tp)
         first = worker_of(self.devices[0], self.cluster, kind, constants)
         work = Work(host=first.pass_host_seconds)
         segments = (profile.embedding, *profile.blocks, profile.head)
@@ -81,7 +81,7 @@ class InferenceTimer:
     def _with_offload(self, work: Work, constants: Constants) -> tuple[float, ...]:
         """Reading, uploading and computing run side by side, so the slowest of them takes the whole pass."""
         traffic = max(
-            self.streamed.from_disk and self.streamed.from_disk / disk_bytes_per_s(constants),
+            self.streamed.from_disk and self.streamed.from_disk / disk_bytes_per_s(self.cluster, constants),
             self.streamed.to_gpu and self.streamed.to_gpu / upload_bytes_per_s(self.cluster.main, constants),
         )
         return (*Work(), traffic) if traffic > sum(work) else (*work, 0.0)
@@ -93,7 +93,9 @@ def _runners(shape: Shape, workload: Workload, placement: Placement, cluster: Cl
     used = set(device_map.values())
     if len(used) <= 1 and not any(is_streamed(place, cluster) for place in used):
         return [_device(next(iter(used), "cpu"), cluster)] * (len(shape.blocks) + 2), Streamed(from_disk=0, to_gpu=0)
-    table = pieces(shape, workload, cluster.compute_kind, batch=placement.batch, prefill_chunk=placement.prefill_chunk)
+    table = shape_pieces(
+        shape, workload, cluster.compute_kind, batch=placement.batch, prefill_chunk=placement.prefill_chunk
+    )
     main = main_place(device_map, cluster)
     places = [main if is_streamed(place, cluster) else place for place in places_of(table, device_map)]
     blocks = [place for piece, place in zip(table, places, strict=True) if piece.role == "block"]

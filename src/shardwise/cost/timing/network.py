@@ -1,6 +1,6 @@
 """Collectives and sends, within a node and between nodes.
 
-Ranks are numbered with tensor parallelism innermost, then data parallelism, then the pipeline.
+Ranks are numbered as `spec.layout.MESH_AXES` orders them, so a group is known by its size and its stride.
 """
 
 import functools
@@ -8,8 +8,6 @@ from math import ceil, log2, sqrt
 from typing import NamedTuple
 
 from shardwise.cost.timing.constants import Constants
-from shardwise.cost.timing.roofline import architecture, calibration_of
-from shardwise.hardware.catalogue import card_by_id
 from shardwise.spec.hardware import Cluster, Device
 
 _FULL_NODE = 8  # GPUs: what a mesh's links and a switch's gain are stated for
@@ -85,20 +83,20 @@ def network_bytes_per_s(cluster: Cluster, constants: Constants) -> float:
     """The rate that was given, or what nodes of this kind usually have."""
     if cluster.network_bytes_per_s:
         return cluster.network_bytes_per_s
-    card = card_by_id(cluster.main.id)
-    if card is None or card.link == "pcie":
+    if cluster.main.link in (None, "pcie"):
         return constants["network_bytes_per_s"]
-    return constants.of("network_bytes_per_s", card.architecture) * cluster.gpus_per_node / _FULL_NODE
+    return (
+        constants.of("network_bytes_per_s", cluster.main.architecture or "other") * cluster.gpus_per_node / _FULL_NODE
+    )
 
 
 def _within_node(device: Device, ranks: int, constants: Constants) -> CommGroup:
-    card, calibration = card_by_id(device.id), calibration_of(device)
-    link = card.link if card else "pcie"
+    link, calibration = device.link or "pcie", device.calibration
     rate = device.link_bytes_per_s or constants["typical_link_bytes_per_s"]
     rate *= constants["pcie_share" if link == "pcie" else "link_share"]
     hop, gain = constants["hop_seconds"], 1.0
     if link == "nvlink" and ranks >= _FULL_NODE:
-        gain = constants.of("switch_gain", architecture(device), default=1.0)
+        gain = constants.of("switch_gain", device.architecture or "other", default=1.0)
     if calibration and (measured := calibration.collectives):
         hop, gain = measured.latency_seconds / (2 * (measured.ranks - 1)), 1.0
         rate = measured.bus_bytes_per_s / (_mesh_share(measured.ranks) if link == "mesh" else 1)
@@ -121,7 +119,7 @@ def _mesh_share(ranks: int) -> float:
 
 def _loopback(device: Device, ranks: int, constants: Constants) -> CommGroup:
     rate, hop = constants["cpu_bus_bytes_per_s"], constants["cpu_hop_seconds"]
-    if (calibration := calibration_of(device)) and (measured := calibration.collectives):
+    if (calibration := device.calibration) and (measured := calibration.collectives):
         rate, hop = measured.bus_bytes_per_s, measured.latency_seconds / (2 * (measured.ranks - 1))
     share = min(1.0, device.cores or 1.0)  # the ranks' own cores do the copying
     rate, hop = rate * share, hop / share

@@ -9,8 +9,9 @@ from shardwise.cost.segments import Kernel, Segment
 from shardwise.cost.timing.constants import Constants, fitted
 from shardwise.cost.timing.network import CommGroup, group_of
 from shardwise.cost.timing.roofline import Speeds, speed_is_known, speeds_of
-from shardwise.spec.hardware import Cluster, Device
-from shardwise.spec.workload import DType, Kernels
+from shardwise.spec.hardware import Cluster, Device, DeviceKind
+from shardwise.spec.stack import Kernels
+from shardwise.spec.workload import DType
 
 PART_NAMES = ("compute", "memory traffic", "tensor-parallel", "host")
 
@@ -39,6 +40,7 @@ class Work(NamedTuple):
 class Worker(NamedTuple):
     """One device running one style of kernel, with its tensor-parallel peers."""
 
+    kind: DeviceKind
     speeds: Speeds
     peers: CommGroup
     exposed_share: float  # of tensor-parallel traffic
@@ -85,7 +87,7 @@ class KernelContext(NamedTuple):
     """What decides the speed of a kernel, beside the device."""
 
     dtype: DType
-    style: Kernels = "stock"
+    kernels: Kernels = "stock"
     tp: int = 1
 
 
@@ -95,12 +97,13 @@ def worker_of(device: Device, cluster: Cluster, kind: KernelContext, constants: 
     sharpness = constants["host_sharpness.coupled" if kind.tp > 1 else "host_sharpness"]
     collective = constants["host_collective_seconds"]
     return Worker(
-        speeds=speeds_of(device, kind.dtype, kind.style, cluster.given_peak_flops, constants),
+        kind=device.kind,
+        speeds=speeds_of(device, kind.dtype, kind.kernels, cluster.given_peak_flops, constants),
         peers=group_of(cluster, kind.tp, 1, constants),
-        exposed_share=constants.of("tensor_exposed", kind.style, default=1.0),
-        collective_host_seconds=collective * on_gpu,
-        resplit_seconds=constants.of("host_resplit_seconds", kind.style, default=collective) * on_gpu,
-        pass_host_seconds=constants["host_pass_seconds"] * on_gpu,
+        exposed_share=constants.of("tensor_exposed", kind.kernels, default=1.0),
+        collective_host_seconds=collective if on_gpu else 0.0,
+        resplit_seconds=constants.of("host_resplit_seconds", kind.kernels, default=collective) if on_gpu else 0.0,
+        pass_host_seconds=constants["host_pass_seconds"] if on_gpu else 0.0,
         sharpness=sharpness if on_gpu else 1.0,
     )
 

@@ -7,13 +7,11 @@ from typing import Protocol
 
 from shardwise.cost.segments import Kernel
 from shardwise.cost.timing.constants import Constants
-from shardwise.hardware.calibration import load_calibration
-from shardwise.hardware.catalogue import card_by_id
-from shardwise.hardware.host import processor_name
-from shardwise.spec.commands.calibration import MOVED_PER_OUTPUT, Calibration, Rates, matmul_size
+from shardwise.spec.calibration import MOVED_PER_OUTPUT, Calibration, Rates, matmul_size
 from shardwise.spec.hardware import Device
+from shardwise.spec.stack import Kernels
 from shardwise.spec.units import MiB
-from shardwise.spec.workload import DType, Kernels
+from shardwise.spec.workload import DType
 
 _OLDER_HOSTS = ("volta", "turing", "ampere")
 _MAPPED_BYTES = 32 * MiB  # from here up, glibc's malloc always asks the system for new pages
@@ -149,43 +147,33 @@ def _decoding_seconds(kernel: Kernel, heads_bytes_per_s: float) -> float:
     return 2 * min(heads, _FEW_HEADS) * keys * head_dim * kernel.itemsize / heads_bytes_per_s
 
 
-def calibration_of(device: Device) -> Calibration | None:
-    if device.calibrated is None:
-        return None
-    return load_calibration(processor_name() if device.kind == "cpu" else device.name)
-
-
 def speed_is_known(device: Device, given_peak_flops: float | None) -> bool:
     peak = device.fp16_flops or device.fp32_flops or given_peak_flops
-    return device.kind == "cpu" or bool(peak) or calibration_of(device) is not None
-
-
-def architecture(device: Device) -> str:
-    return card.architecture if device.kind == "gpu" and (card := card_by_id(device.id)) else "other"
+    return device.kind == "cpu" or bool(peak) or device.calibration is not None
 
 
 @functools.lru_cache(maxsize=256)
-def speeds_of(device: Device, dtype: DType, style: Kernels, peak_flops: float | None, constants: Constants) -> Speeds:
+def speeds_of(device: Device, dtype: DType, kernels: Kernels, peak_flops: float | None, constants: Constants) -> Speeds:
     """`peak_flops` is that of `dtype` as the user gave it, and counts only for a GPU that has none."""
-    calibration = calibration_of(device)
+    calibration = device.calibration
     if calibration:
-        return _measured(calibration, device, dtype, style, constants)
+        return _measured(calibration, device, dtype, kernels, constants)
     if device.kind == "cpu":
-        return _generic_cpu(device.cores or 1.0, style, constants)
-    return _datasheet(device, dtype, style, peak_flops, constants)
+        return _generic_cpu(device.cores or 1.0, kernels, constants)
+    return _datasheet(device, dtype, kernels, peak_flops, constants)
 
 
 def _datasheet(
-    device: Device, dtype: DType, style: Kernels, given: float | None, constants: Constants
+    device: Device, dtype: DType, kernels: Kernels, given: float | None, constants: Constants
 ) -> DatasheetSpeeds:
-    card, family = card_by_id(device.id), architecture(device)
+    family = device.architecture or "other"
     fp32_share = constants["typical_fp32_share"]
     single = device.fp32_flops or (given if dtype == "float32" and not device.fp16_flops else None)
     half = device.fp16_flops or (single / fp32_share if single else given or constants["typical_flops"])
     single = single or half * fp32_share
     bandwidth = device.memory_bytes_per_s or half / constants["typical_flops_per_byte"]
-    measured = card.best_matmul_tflops if card else None
-    best = min(half, measured * 1e12) if measured else half * constants["best_matmul_share"]
+    measured = device.best_matmul_flops
+    best = min(half, measured) if measured else half * constants["best_matmul_share"]
     if dtype == "bfloat16" and not device.has_bf16:  # emulated without tensor cores
         best = single * constants["best_matmul_share"]
     sustained = constants.of("matmul_share", family) if measured else constants["matmul_share"]
@@ -193,10 +181,10 @@ def _datasheet(
     return DatasheetSpeeds(
         half_flops=best * sustained,
         single_flops=single * constants["best_matmul_share"] * sustained,
-        attention_share=constants.of(f"attention_share.{style}", family),
+        attention_share=constants.of(f"attention_share.{kernels}", family),
         stream_bytes_per_s=bandwidth * constants["stream_share"],
-        elementwise_bytes_per_s=bandwidth * constants[f"elementwise_share.{style}"],
-        host_seconds=constants[f"host_seconds.{style}"] * older,
+        elementwise_bytes_per_s=bandwidth * constants[f"elementwise_share.{kernels}"],
+        host_seconds=constants[f"host_seconds.{kernels}"] * older,
         product_host_factor=constants["host_product_factor"],
         kernel_seconds=constants["kernel_seconds"],
         tail_elements=constants["matmul_tail_elements"],
@@ -207,7 +195,7 @@ def _datasheet(
     )
 
 
-def _generic_cpu(cores: float, style: Kernels, constants: Constants) -> DatasheetSpeeds:
+def _generic_cpu(cores: float, kernels: Kernels, constants: Constants) -> DatasheetSpeeds:
     flops = cores * constants["cpu_core_flops"]
     bandwidth = min(cores * constants["cpu_core_bytes_per_s"], constants["cpu_bytes_per_s"])
     return DatasheetSpeeds(
@@ -216,25 +204,25 @@ def _generic_cpu(cores: float, style: Kernels, constants: Constants) -> Datashee
         attention_share=constants["attention_share.stock"],
         stream_bytes_per_s=bandwidth,
         elementwise_bytes_per_s=bandwidth,
-        host_seconds=constants[f"host_seconds.{style}"] / min(cores, 1.0),
+        host_seconds=constants[f"host_seconds.{kernels}"] / min(cores, 1.0),
         fault_bytes_per_s=min(cores * constants["cpu_core_fault_bytes_per_s"], bandwidth),
     )
 
 
 def _measured(
-    calibration: Calibration, device: Device, dtype: DType, style: Kernels, constants: Constants
+    calibration: Calibration, device: Device, dtype: DType, kernels: Kernels, constants: Constants
 ) -> CalibratedSpeeds:
     on_gpu = device.kind == "gpu"
     cores = 1.0 if on_gpu else device.cores or 1.0
     threads = int(cores) if cores >= 1 else cores  # a rank starts whole threads
     rates = min(calibration.rates, key=lambda measured: abs(log(measured.threads / threads)))
-    style_factor = constants[f"host_seconds.{style}"] / constants["host_seconds.stock"]
+    style_factor = constants[f"host_seconds.{kernels}"] / constants["host_seconds.stock"]
     return CalibratedSpeeds(
         rates=rates,
         half="bfloat16" if dtype == "float32" else dtype,
         scale=threads / rates.threads,
         heads_bytes_per_s=constants["decode_heads_bytes_per_s"] if on_gpu else inf,
         host_seconds=rates.launch_seconds * style_factor / min(cores, 1.0),
-        kernel_seconds=constants["kernel_seconds"] * on_gpu,
+        kernel_seconds=constants["kernel_seconds"] if on_gpu else 0.0,
         maps_pages=not on_gpu,
     )

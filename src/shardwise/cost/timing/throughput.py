@@ -1,14 +1,14 @@
 """From a time to tokens a second, MFU and cost; and what a time rests on."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from shardwise.cost.timing.constants import Constants, fitted
 from shardwise.cost.timing.network import network_bytes_per_s
-from shardwise.cost.timing.roofline import calibration_of, speed_is_known
-from shardwise.hardware.calibration import load_calibration
-from shardwise.hardware.host import processor_name
+from shardwise.cost.timing.roofline import speed_is_known
 from shardwise.spec.hardware import Cluster, Device
 from shardwise.spec.layout import Layout, Placement
+from shardwise.spec.notes import Note, assumption, warning
 from shardwise.spec.prediction import Bill, Timing
 from shardwise.spec.units import format_figure
 from shardwise.spec.workload import Workload
@@ -32,13 +32,13 @@ def mfu(
     return tokens_per_second * flops_per_token / (devices * peak_flops)
 
 
-def mfu_warnings(fraction: float | None) -> tuple[str, ...]:
-    if fraction is None or fraction <= 1:
-        return ()
-    return (
-        f"MFU is {fraction:.0%}, over 100%: either the peak is too low (see --peak-tflops), or the kernels skip much "
-        "of the attention that MFU counts in full",
-    )
+def mfu_warnings(fraction: float | None) -> Iterator[Note]:
+    if fraction is not None and fraction > 1:
+        yield warning(
+            "mfu-over-peak",
+            f"MFU is {fraction:.0%}, over 100%: either the peak is too low (see --peak-tflops), or the kernels skip "
+            "much of the attention that MFU counts in full",
+        )
 
 
 def bill(tokens: int, tokens_per_second: float, devices: int, price: float | None = None) -> Bill:
@@ -49,55 +49,52 @@ def bill(tokens: int, tokens_per_second: float, devices: int, price: float | Non
 
 
 def speeds_are_known(cluster: Cluster) -> bool:
-    return all(speed_is_known(device, cluster.given_peak_flops) for device in _computing(cluster))
+    return all(speed_is_known(device, cluster.given_peak_flops) for device in cluster.computing)
 
 
 def basis_of(cluster: Cluster) -> Literal["datasheet", "calibration"]:
-    return "calibration" if all(map(calibration_of, _computing(cluster))) else "datasheet"
+    return "calibration" if all(device.calibration for device in cluster.computing) else "datasheet"
 
 
-def disk_bytes_per_s(constants: Constants) -> float:
-    calibration = load_calibration(processor_name())
-    return (calibration and calibration.disk_bytes_per_s) or constants["disk_bytes_per_s"]
+def disk_bytes_per_s(cluster: Cluster, constants: Constants) -> float:
+    measured = next((disk.read_bytes_per_s for disk in cluster.devices("disk")), None)
+    return measured or constants["disk_bytes_per_s"]
 
 
 def upload_bytes_per_s(device: Device, constants: Constants) -> float:
-    calibration = calibration_of(device)
     rated = device.host_bytes_per_s or constants["typical_link_bytes_per_s"]
-    return (calibration and calibration.host_bytes_per_s) or rated * constants["upload_share"]
+    return (device.calibration and device.calibration.host_bytes_per_s) or rated * constants["upload_share"]
 
 
-def time_assumptions(workload: Workload, cluster: Cluster, timing: Timing | None = None) -> tuple[str, ...]:
-    """What the times and the MFU of an answer rest on."""
+def time_notes(workload: Workload, cluster: Cluster, timing: Timing | None = None) -> Iterator[Note]:
+    """Say what the times and the MFU of an answer rest on."""
     if not speeds_are_known(cluster):
-        return ("No times: the GPU's speed is unknown (give --peak-tflops, or run `shardwise hardware calibrate`)",)
-    notes = list(dict.fromkeys(map(_basis, _computing(cluster))))
-    gpus = cluster.count("gpu")
-    if workload.task == "train" and gpus > cluster.gpus_per_node and cluster.network_bytes_per_s is None:
+        text = "No times: the GPU's speed is unknown (give --peak-tflops, or run `shardwise hardware calibrate`)"
+        yield assumption("no-times", text)
+        return
+    for device in cluster.computing:
+        yield assumption("time-basis", _basis(device))
+    if workload.task == "train" and cluster.count("gpu") > cluster.gpus_per_node and not cluster.network_bytes_per_s:
         rate = network_bytes_per_s(cluster, fitted()) * 8 / 1e9
-        notes.append(f"Nodes of {cluster.gpus_per_node} GPUs with {rate:,.0f} Gbit/s each (see --network)")
-    if timing and "offload" in timing.parts and cluster.count("disk"):
-        rate = disk_bytes_per_s(fitted()) / 1e9
-        notes.append(f"Weights on disk are read at {rate:.1f} GB/s; they come faster if the page cache holds them")
-    if workload.task != "generate" and (peak := cluster.peak_flops(workload.compute_dtype)):
-        source = (
-            "the given peak" if cluster.given_peak_flops else f"the dense {_SHORT_DTYPES[workload.compute_dtype]} peak"
+        yield assumption(
+            "network", f"Nodes of {cluster.gpus_per_node} GPUs with {rate:,.0f} Gbit/s each (see --network)"
         )
+    if timing and "offload" in timing.parts and cluster.count("disk"):
+        rate = disk_bytes_per_s(cluster, fitted()) / 1e9
+        text = f"Weights on disk are read at {rate:.1f} GB/s; they come faster if the page cache holds them"
+        yield assumption("disk-rate", text)
+    if workload.task != "generate" and (peak := cluster.peak_flops(workload.compute_dtype)):
+        dense = f"the dense {_SHORT_DTYPES[workload.compute_dtype]} peak"
+        source = "the given peak" if cluster.given_peak_flops else dense
         convention = "attention counts in full, recomputation not at all"
-        notes.append(f"MFU is of {source}, {format_figure(peak / 1e12)} TFLOP/s; {convention}")
-    return tuple(notes)
+        yield assumption("mfu-convention", f"MFU is of {source}, {format_figure(peak / 1e12)} TFLOP/s; {convention}")
 
 
 def _basis(device: Device) -> str:
-    if calibration := calibration_of(device):
+    if calibration := device.calibration:
         return f"Times use this machine's calibration of {calibration.measured_at[:10]}"
     if device.kind == "cpu":
         return "Times are rough, from generic CPU rates (`shardwise hardware calibrate` measures this machine)"
     if not (device.memory_bytes_per_s and (device.fp16_flops or device.fp32_flops)):
         return "Times are rough: the GPU's peak is known, and its bandwidth is taken as typical for that"
     return "Times come from datasheets, with efficiencies fitted to published runs"
-
-
-def _computing(cluster: Cluster) -> list[Device]:
-    kind = cluster.compute_kind
-    return [group.device for group in cluster.groups if group.device.kind == kind]

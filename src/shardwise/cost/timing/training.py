@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from shardwise.cost.segments import Profile, Segment
 from shardwise.cost.timing.constants import Constants, fitted
-from shardwise.cost.timing.data_parallel import WeightSeconds, weight_seconds
+from shardwise.cost.timing.data_parallel import DataParallel, WeightSeconds, weight_seconds
 from shardwise.cost.timing.network import CommGroup, group_of, node_doublings
 from shardwise.cost.timing.overlap import PART_NAMES, KernelContext, Work, Worker, segment_work, worker_of
 from shardwise.cost.timing.throughput import basis_of, speeds_are_known
 from shardwise.spec.hardware import Cluster, Device
-from shardwise.spec.layout import Layout
+from shardwise.spec.layout import Layout, MeshAxis
 from shardwise.spec.prediction import Timing
+from shardwise.spec.sharding import Sharding, sharding_of
 from shardwise.spec.workload import Workload
 
 _SegmentCounts = tuple[tuple[Segment, int], ...]  # distinct segments, and how many of each
@@ -25,12 +26,22 @@ class _StepInputs(NamedTuple):
     constants: Constants
 
     def worker(self, device: Device) -> Worker:
-        kind = KernelContext(self.workload.compute_dtype, self.workload.kernels, self.layout.tp)
+        kind = KernelContext(self.workload.compute_dtype, self.workload.facts.kernels, self.layout.tp)
         return worker_of(device, self.cluster, kind, self.constants)
 
-    @property
-    def replicas(self) -> CommGroup:
-        return group_of(self.cluster, self.layout.dp, self.layout.tp, self.constants)
+    def group(self, axis: MeshAxis) -> CommGroup:
+        return group_of(self.cluster, getattr(self.layout, axis), self.layout.stride(axis), self.constants)
+
+    def data_parallel(self, profile: Profile) -> DataParallel:
+        layout = self.layout
+        return DataParallel(
+            sharding=sharding_of(self.workload, layout),
+            whole=group_of(self.cluster, layout.dp, layout.stride("dp_shard"), self.constants),
+            shard=self.group("dp_shard"),
+            replicate=self.group("dp_replicate"),
+            forward_passes=forward_passes(profile, self.workload, layout),
+            pipelined=layout.pp > 1,
+        )
 
     def overlap(self, name: str) -> float:
         """CPU ranks move data with the cores that compute, so nothing is hidden."""
@@ -57,11 +68,6 @@ def training_time(profile: Profile, workload: Workload, layout: Layout, cluster:
     return Timing(parts=step_parts(profile, workload, layout, cluster, fitted()), basis=basis_of(cluster))
 
 
-def relative_step_seconds(profile: Profile, workload: Workload, layout: Layout, cluster: Cluster) -> float:
-    """As `training_time`, with a typical GPU standing in for one of unknown speed. It ranks layouts."""
-    return sum(step_parts(profile, workload, layout, cluster, fitted()).values())
-
-
 def segment_seconds(segment: Segment, workload: Workload, layout: Layout, cluster: Cluster) -> float:
     """One micro-batch through a segment, forward and backward: its weight in balancing stages."""
     worker = _StepInputs(workload, layout, cluster, fitted()).worker(cluster.main)
@@ -73,14 +79,15 @@ def step_parts(
     profile: Profile, workload: Workload, layout: Layout, cluster: Cluster, constants: Constants
 ) -> dict[str, float]:
     inputs = _StepInputs(workload, layout, cluster, constants)
+    data = inputs.data_parallel(profile)
     by_rank = _segments_by_rank(profile, layout.pp, layout.virtual_stages, layout.stages)
-    stages = Counter(zip(by_rank, _devices(cluster, layout.pp, layout.dp * layout.tp), strict=True))
+    stages = Counter(zip(by_rank, _devices(cluster, layout.pp, layout.ranks_per_stage), strict=True))
     ranks = [
-        (max((_rank(inputs, profile, segments, device) for device in devices), key=_pace), count)
+        (max((_rank(inputs, data, profile, segments, device) for device in devices), key=_pace), count)
         for (segments, devices), count in stages.items()
     ]
     slowest = max((rank for rank, _ in ranks), key=_pace)
-    handover, ties = _pipeline_traffic(inputs, profile)
+    handover, ties = _pipeline_traffic(inputs, data.sharding, profile)
     micro_batches, chunks = layout.grad_accum, layout.virtual_stages
     round_trip = sum((rank.micro_batch + handover) * count for rank, count in ranks)
     pace = slowest.micro_batch + handover
@@ -90,10 +97,16 @@ def step_parts(
     parts["pipeline bubble"] = bubble_seconds(pace, round_trip, micro_batches, chunks)
     busy = sum(parts.values())
     last = max((rank for rank, _ in ranks), key=lambda rank: rank.reduce + rank.update)
-    waiting = busy * constants["straggler_share"] * node_doublings(cluster) * (layout.dp > 1)
+    waiting = busy * constants["straggler_share"] * node_doublings(cluster) if layout.dp > 1 else 0.0
     parts["data-parallel"] = slowest.sharding * micro_batches + last.reduce + waiting
     parts["optimizer"] = last.update
     return {name: seconds for name, seconds in parts.items() if seconds > 0}
+
+
+def forward_passes(profile: Profile, workload: Workload, layout: Layout) -> int:
+    """Count each micro-batch's forward passes. A router loss over a batch that is cut needs the experts' load first."""
+    is_cut = layout.grad_accum > 1 or layout.pp > 1
+    return 2 if profile.router_loss and workload.facts.whole_batch_router_loss and is_cut else 1
 
 
 def bubble_seconds(pace: float, round_trip: float, micro_batches: int, chunks: int) -> float:
@@ -112,16 +125,18 @@ def _pace(rank: _RankSeconds) -> float:
     return rank.micro_batch
 
 
-def _rank(inputs: _StepInputs, profile: Profile, segments: _SegmentCounts, device: Device) -> _RankSeconds:
-    worker, layout, replicas = inputs.worker(device), inputs.layout, inputs.replicas
+def _rank(
+    inputs: _StepInputs, data: DataParallel, profile: Profile, segments: _SegmentCounts, device: Device
+) -> _RankSeconds:
+    worker, layout = inputs.worker(device), inputs.layout
     work, window = Work(host=worker.pass_host_seconds), 0.0
     totals = [0.0] * len(WeightSeconds._fields)
     unhidden = WeightSeconds()  # the embedding is gathered first and reduced last, with nothing to hide behind
     for segment, count in segments:
         forward, backward = segment_work(segment, worker)
-        work = work.plus(forward, count).plus(backward, count)
+        work = work.plus(forward, count * data.forward_passes).plus(backward, count)
         window += count * max(backward.device, backward.host)
-        own = weight_seconds(segment, worker, inputs.workload, replicas, layout.shard, layout.pp > 1)
+        own = weight_seconds(segment, worker, inputs.workload, data)
         totals = [total + count * seconds for total, seconds in zip(totals, own, strict=True)]
         if segment is profile.embedding:
             unhidden = own
@@ -129,7 +144,7 @@ def _rank(inputs: _StepInputs, profile: Profile, segments: _SegmentCounts, devic
     added = state.copies + state.accumulate * (1 - 1 / layout.grad_accum)
     work = worker.overlapped(work.plus(Work(memory=added, host=state.host)))
     hidden_sharding = inputs.overlap("sharding_overlap") * min(state.sharding - unhidden.sharding, sum(work))
-    hidden_reduce = inputs.overlap("gradient_overlap" + ".network" * replicas.spans_nodes) * min(
+    hidden_reduce = inputs.overlap("gradient_overlap.network" if data.whole.spans_nodes else "gradient_overlap") * min(
         state.reduce - unhidden.reduce, window / layout.virtual_stages
     )
     return _RankSeconds(
@@ -140,19 +155,18 @@ def _rank(inputs: _StepInputs, profile: Profile, segments: _SegmentCounts, devic
     )
 
 
-def _pipeline_traffic(inputs: _StepInputs, profile: Profile) -> tuple[float, float]:
+def _pipeline_traffic(inputs: _StepInputs, sharding: Sharding, profile: Profile) -> tuple[float, float]:
     """Seconds on each rank for each micro-batch, and once a step to sum the gradients of a tied matrix."""
     layout = inputs.layout
     if layout.pp == 1:
         return 0.0, 0.0
-    stages = group_of(inputs.cluster, layout.pp, layout.dp * layout.tp, inputs.constants)
+    stages = inputs.group("pp")
     size = profile.blocks[0].output_bytes if profile.blocks else 0
-    if inputs.workload.kernels == "fused" and not layout.sequence_parallel:
-        size //= layout.tp  # each tensor-parallel rank sends a slice, and the receivers gather
+    if inputs.workload.facts.scatters_pipeline_sends and not layout.sequence_parallel:
+        size //= layout.tp
     one = inputs.constants["pipeline_handover_seconds"] + stages.seconds("send", size)
     tied = sum(w.count * w.itemsize for w in profile.head.weights if w.tied and w.trainable)
-    if layout.shard in ("gradients", "full"):
-        tied //= layout.dp
+    tied //= sharding.gradients
     return 2 * layout.virtual_stages * one, stages.seconds("send", tied, bool(tied))
 
 

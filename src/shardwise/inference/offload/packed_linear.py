@@ -14,6 +14,7 @@ from torch import nn
 from shardwise.checkpoint.tensors import Computed, StoredTensor
 from shardwise.inference.offload.files import round_up
 from shardwise.inference.offload.weight import PHASE_BYTES
+from shardwise.modeling import compat
 from shardwise.modeling.blocks import find_blocks
 from shardwise.modeling.quantize import INT8_OUTLIER_THRESHOLD, NF4_BLOCK, NF4_SCALE_BLOCK, quantizable_layers
 from shardwise.spec.workload import Quantize
@@ -86,7 +87,7 @@ def pack_blocks(
 ) -> dict[str, StoredTensor]:
     """Put a `PackedLinear` in the place of each linear layer of the blocks. Returns `stored`, with their buffers."""
     packed = dict(stored)
-    kept = getattr(model, "_keep_in_fp32_modules", None) or ()
+    kept = compat.fp32_modules(model)
     for block in find_blocks(model):
         for name, layer, flipped in quantizable_layers(model.get_submodule(block), block):
             if not any(part in kept for part in name.split(".")):

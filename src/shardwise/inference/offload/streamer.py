@@ -1,6 +1,7 @@
 """Fills a model to a device map, and streams the weights that are not resident while it runs."""
 
 import functools
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from shardwise.cost.memory.offload import STAGINGS, Staging, place_of, window_bytes
+from shardwise.cost.memory.offload import Staging, best_staging, place_of
 from shardwise.inference.offload.disk import DiskFeed, ReadMode
 from shardwise.inference.offload.lazy_tensor import OffloadedTensor
 from shardwise.inference.offload.prefetch import Feed, Unit
@@ -114,8 +115,7 @@ class Streamer:
         for place in dict.fromkeys((self._target.main, "cpu")):
             passing = [unit for unit in self._groups if place != "cpu" or self._on_disk(unit)]
             block, head = (max((u.size_bytes for u in passing if u.is_head == kind), default=0) for kind in (0, 1))
-            room = self._target.rooms.get(place, float("inf")) - (window_bytes(block, head) if place == "cpu" else 0)
-            staging = next((each for each in STAGINGS if each.size_bytes(block, head) <= room), STAGINGS[-1])
+            staging = best_staging(block, head, self._target.rooms.get(place, math.inf), from_disk=place == "cpu")
             if head > staging.size_bytes(block, head):
                 self._groups = {unit: members for unit, members in self._groups.items() if not unit.is_head}
             stagings[place] = staging

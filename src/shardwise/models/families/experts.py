@@ -6,6 +6,7 @@ from shardwise.models import parts
 from shardwise.models.config import Config
 from shardwise.models.parts import column, decoder, gated_mlp, pre_norm, repeated, rms, rotary_attention, row, sizes
 from shardwise.models.registry import family
+from shardwise.spec.quirks import Quirks
 from shardwise.spec.shape import Attention, Block, Experts, Latent, Linear, Mlp, Shape
 
 
@@ -33,7 +34,7 @@ def _experts(config: Config, count_key: str, mlp: Mlp, **changes: Any) -> Expert
 def mixtral(config: Config) -> Shape:
     attention = rotary_attention(config, window=config.optional("sliding_window"))
     block = pre_norm(attention, _experts(config, "num_local_experts", gated_mlp(config)), rms(config))
-    return decoder(config, repeated(config, block), rms(config))
+    return decoder(config, repeated(config, block), rms(config), router_loss=config.flag("output_router_logits"))
 
 
 @family(
@@ -52,7 +53,8 @@ def qwen3_moe(config: Config) -> Shape:
     if not isinstance(listed, list):
         raise config.fault("mlp_only_layers", listed, "a list of layer numbers")
     layers = range(config.depth("num_hidden_layers"))
-    return decoder(config, tuple(dense if i in listed or (i + 1) % step else sparse for i in layers), rms(config))
+    blocks = tuple(dense if i in listed or (i + 1) % step else sparse for i in layers)
+    return decoder(config, blocks, rms(config), router_loss=config.flag("output_router_logits"))
 
 
 @family(
@@ -63,15 +65,16 @@ def qwen3_moe(config: Config) -> Shape:
     aliases={"num_experts": "num_local_experts"},
 )
 def gpt_oss(config: Config) -> Shape:
-    attention = rotary_attention(config, bias=config.flag("attention_bias", True), sinks=True, rotary="products")
+    attention = rotary_attention(config, bias=config.flag("attention_bias", True), sinks=True)
     mlp = gated_mlp(config, bias=True, act="clamped-swiglu")
     experts = _experts(config, "num_local_experts", mlp, routing="top-softmax")
     block = pre_norm(attention, experts.replace(router=experts.router.replace(name="router")), rms(config, "rms-late"))
     shape = parts.windowed(config, block, config.optional("sliding_window"), lambda index: index % 2 == 0)
-    return shape.replace(has_sdpa=False)
+    shape = shape.replace(router_loss=config.flag("output_router_logits"))
+    return parts.with_quirks(shape, rotary="products", has_sdpa=False)
 
 
-def _dense_first(config: Config, attention: Attention, routing: str, *, bias: bool = False) -> Shape:
+def _dense_first(config: Config, attention: Attention, routing: str, rotary: Any, *, bias: bool = False) -> Shape:
     """A few dense blocks, then routed experts beside shared ones."""
     width = config.size("moe_intermediate_size")
     shared_width = width * config.size("n_shared_experts", least=0)
@@ -80,7 +83,7 @@ def _dense_first(config: Config, attention: Attention, routing: str, *, bias: bo
     sparse, dense = (pre_norm(attention, mlp, rms(config)) for mlp in (experts, gated_mlp(config, bias=bias)))
     first = config.size("first_k_dense_replace", least=0)
     blocks: tuple[Block, ...] = tuple(dense if i < first else sparse for i in range(config.depth("num_hidden_layers")))
-    return decoder(config, blocks, rms(config))
+    return decoder(config, blocks, rms(config), quirks=Quirks(rotary=rotary))
 
 
 def _routed(width: int, count: int, active: int | None, shared: int, dense: int) -> dict[str, Any]:
@@ -107,14 +110,14 @@ def glm4_moe(config: Config) -> Shape:
     attention = rotary_attention(config, bias=config.flag("attention_bias"), output_bias=False)
     attention = parts.partly_rotated(config, attention, 0.5)
     return _dense_first(
-        config, parts.with_head_norms(attention) if config.flag("use_qk_norm") else attention, "sigmoid-fp32"
+        config, parts.with_head_norms(attention) if config.flag("use_qk_norm") else attention, "sigmoid-fp32", "joined"
     )
 
 
 _LATENT = {"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 
 
-def _latent_attention(config: Config, rotary: Any) -> Attention:
+def _latent_attention(config: Config) -> Attention:
     hidden, count, bias = config.size("hidden_size"), config.size("num_attention_heads"), config.flag("attention_bias")
     latent = Latent(query_rank=config.optional("q_lora_rank"), kv_rank=config.size("kv_lora_rank"))
     plain, rotated, value = (config.size(key) for key in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
@@ -135,7 +138,6 @@ def _latent_attention(config: Config, rotary: Any) -> Attention:
         output=row("o_proj", count * value, hidden, bias),
         norms=tuple(rms(config, width=rank) for rank in (latent.query_rank, latent.kv_rank) if rank),
         rotary_dim=rotated,
-        rotary=rotary,
         latent=latent,
         dropout=config.fraction("attention_dropout"),
     )
@@ -148,7 +150,7 @@ def _latent_attention(config: Config, rotary: Any) -> Attention:
     aliases=_ROUTED_ALIASES,
 )
 def deepseek_v2(config: Config) -> Shape:
-    return _dense_first(config, _latent_attention(config, "complex"), "softmax-fp32", bias=config.flag("mlp_bias"))
+    return _dense_first(config, _latent_attention(config), "softmax-fp32", "complex", bias=config.flag("mlp_bias"))
 
 
 @family(
@@ -159,4 +161,4 @@ def deepseek_v2(config: Config) -> Shape:
 )
 def deepseek_v3(config: Config) -> Shape:
     rotary = "products" if config.flag("rope_interleave", True) else "halves"
-    return _dense_first(config, _latent_attention(config, rotary), "sigmoid-fp32")
+    return _dense_first(config, _latent_attention(config), "sigmoid-fp32", rotary)

@@ -1,10 +1,12 @@
 """Gemma 1, 2 and 3."""
 
+from typing import Any
+
 from shardwise.models import parts
 from shardwise.models.config import Config
 from shardwise.models.parts import decoder, gated_mlp, pre_norm, rms, rotary_attention, sizes, windowed
 from shardwise.models.registry import family
-from shardwise.spec.shape import Block, Modules, Shape
+from shardwise.spec.shape import Attention, Block, Modules, Shape
 
 _COMMON = {"head_dim": 256, "tie_word_embeddings": True, "sliding_window": 4096}
 _GEMMA2 = sizes(256000, 2304, 9216, 26, 8, 4, 8192) | _COMMON
@@ -12,10 +14,11 @@ _GEMMA3 = sizes(262208, 2304, 9216, 26, 8, 4, 131072) | _COMMON
 _SIGLIP = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "image_size": 224, "patch_size": 16}
 
 
-def _block(config: Config, activation_key: str) -> Block:
+def _block(config: Config, activation_key: str, **attention: Any) -> Block:
     config.refuse("use_bidirectional_attention")
     mlp = gated_mlp(config, act=parts.activation(config, activation_key, "gelu"))
-    return pre_norm(rotary_attention(config, bias=config.flag("attention_bias")), mlp, rms(config, "rms-offset"))
+    mixer = rotary_attention(config, bias=config.flag("attention_bias"), **attention)
+    return pre_norm(mixer, mlp, rms(config, "rms-offset"))
 
 
 def _sandwiched(config: Config, block: Block, period: int) -> Shape:
@@ -38,15 +41,15 @@ def gemma(config: Config) -> Shape:
     tensor_parallel=True,
 )
 def gemma2(config: Config) -> Shape:
-    block = _block(config, "hidden_activation")
-    attention = block.attention.replace(softcap=config.get("attn_logit_softcapping") is not None)
-    return _sandwiched(config, block.replace(attention=attention), 2).replace(has_sdpa=False)
+    block = _block(config, "hidden_activation", softcap=config.get("attn_logit_softcapping") is not None)
+    return parts.with_quirks(_sandwiched(config, block, 2), has_sdpa=False)
 
 
 @family("gemma3_text", "Gemma 3", _GEMMA3, tensor_parallel=True)
 def gemma3_text(config: Config) -> Shape:
     block = _block(config, "hidden_activation")
-    block = block.replace(attention=parts.with_head_norms(block.attention, "rms-offset"))
+    assert isinstance(block.mixer, Attention)
+    block = block.replace(mixer=parts.with_head_norms(block.mixer, "rms-offset"))
     return _sandwiched(config, block, config.optional("sliding_window_pattern") or 6).replace(rotary_per_window=True)
 
 

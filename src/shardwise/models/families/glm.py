@@ -4,6 +4,7 @@ from shardwise.models import parts
 from shardwise.models.config import Config
 from shardwise.models.parts import decoder, fused_heads, gated_mlp, heads, layer_norm, pre_norm, repeated, rms
 from shardwise.models.registry import family
+from shardwise.spec.quirks import Quirks
 from shardwise.spec.shape import Modules, Shape
 
 _GLM = parts.sizes(151552, 4096, 13696, 40, 32, 2, 131072) | {"head_dim": 128}
@@ -14,7 +15,7 @@ _NAMES = ("query_key_value", "dense")
 def glm(config: Config) -> Shape:
     attention = parts.rotary_attention(config, bias=config.flag("attention_bias", True), output_bias=False)
     block = pre_norm(parts.partly_rotated(config, attention, 0.5), parts.fused_mlp(gated_mlp(config)), rms(config))
-    return decoder(config, repeated(config, block), rms(config))
+    return decoder(config, repeated(config, block), rms(config), quirks=Quirks(rotary="joined"))
 
 
 @family("glm4", "GLM-4-0414", _GLM)
@@ -34,7 +35,7 @@ def _first(config: Config) -> Shape:
     hidden, count = config.size("hidden_size"), config.size("num_attention_heads")
     head_dim = config.head_size("hidden_size", "num_attention_heads")
     attention = heads(hidden, count, count, head_dim, bias=True, output_bias=True)
-    attention = fused_heads(attention, _NAMES, packing="by-head", rotary="joined", rotary_dim=head_dim)
+    attention = fused_heads(attention, _NAMES, rotary_dim=head_dim)
     width = config.size("inner_hidden_size", 4 * hidden)
     mlp = parts.plain_mlp(("dense_h_to_4h", "dense_4h_to_h"), hidden, width, "gelu")
     return decoder(
@@ -43,7 +44,7 @@ def _first(config: Config) -> Shape:
         layer_norm(hidden),
         tied=config.tied(True),
         max_seq=config.optional("max_sequence_length"),
-        has_sdpa=False,
+        quirks=Quirks(rotary="joined", packing="by-head", has_sdpa=False),
         modules=Modules(
             before=("transformer.word_embeddings",),
             blocks="transformer.layers",
@@ -58,9 +59,7 @@ def _second(config: Config) -> Shape:
     kv_count = config.size("multi_query_group_num") if config.flag("multi_query_attention") else count
     config.require_multiple("num_attention_heads", count, "multi_query_group_num", kv_count)
     attention = heads(hidden, count, kv_count, head_dim, bias=bias or config.flag("add_qkv_bias"), output_bias=bias)
-    attention = fused_heads(
-        attention, _NAMES, rotary="joined", rotary_dim=head_dim // 2, dropout=config.fraction("attention_dropout")
-    )
+    attention = fused_heads(attention, _NAMES, rotary_dim=head_dim // 2, dropout=config.fraction("attention_dropout"))
     mlp = parts.fused_mlp(gated_mlp(config, width=config.size("ffn_hidden_size"), bias=bias), "dense_h_to_4h")
     norm = rms(config, "rms-late") if config.flag("rmsnorm", True) else layer_norm(hidden)
     block = pre_norm(
@@ -78,6 +77,7 @@ def _second(config: Config) -> Shape:
         final_norm=norm if normed else None,
         tied=False,
         max_seq=config.optional("seq_length"),
+        quirks=Quirks(rotary="joined"),
         modules=Modules(
             before=("transformer.embedding", "transformer.rotary_pos_emb"),
             blocks="transformer.encoder.layers",

@@ -4,8 +4,19 @@ from typing import Any
 
 from shardwise.models import parts
 from shardwise.models.config import Config
-from shardwise.models.parts import activation, decoder, fused_heads, heads, layer_norm, plain_mlp, pre_norm, repeated
+from shardwise.models.parts import (
+    activation,
+    decoder,
+    fused_heads,
+    heads,
+    layer_norm,
+    plain_mlp,
+    pre_norm,
+    repeated,
+    with_quirks,
+)
 from shardwise.models.registry import family
+from shardwise.spec.quirks import Quirks
 from shardwise.spec.shape import Attention, Block, Modules, Shape
 
 _GPT2: dict[str, object] = {"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12}
@@ -43,7 +54,6 @@ def _gpt2_like(config: Config, attention: Attention, mlp_names: tuple[str, str],
         mlp,
         layer_norm(hidden),
         residual_dropout=config.fraction("resid_pdrop"),
-        keeps="outputs",
         **block,
     )
     return decoder(
@@ -51,7 +61,9 @@ def _gpt2_like(config: Config, attention: Attention, mlp_names: tuple[str, str],
         repeated(config, made, "n_layer"),
         layer_norm(hidden),
         max_seq=config.size("n_positions"),
+        hard_limit=True,
         position_rows=config.size("n_positions"),
+        quirks=Quirks(keeps="outputs"),
         embedding_dropout=config.fraction("embd_pdrop"),
         modules=_modules("wte", "wpe", "drop"),
     )
@@ -60,16 +72,17 @@ def _gpt2_like(config: Config, attention: Attention, mlp_names: tuple[str, str],
 @family("gpt2", "GPT-2", _GPT2, aliases=_GPT2_ALIASES)
 def gpt2(config: Config) -> Shape:
     scores = "fp32-product" if config.flag("reorder_and_upcast_attn") else "native"
-    attention = fused_heads(_attention(config, ("n_embd", "n_head"), bias=True), ("c_attn", "c_proj"), scores=scores)
-    return _gpt2_like(config, attention, ("c_fc", "c_proj"), "gelu_new")
+    attention = fused_heads(_attention(config, ("n_embd", "n_head"), bias=True), ("c_attn", "c_proj"))
+    return with_quirks(_gpt2_like(config, attention, ("c_fc", "c_proj"), "gelu_new"), scores=scores)
 
 
 @family("gpt_bigcode", "GPT-BigCode", _GPT2, aliases=_GPT2_ALIASES)
 def gpt_bigcode(config: Config) -> Shape:
     single = config.flag("multi_query", True)
     attention = _attention(config, ("n_embd", "n_head"), bias=True, kv_heads=1 if single else None)
-    attention = fused_heads(attention, ("c_attn", "c_proj"), packing="by-role" if single else "by-head")
+    attention = fused_heads(attention, ("c_attn", "c_proj"))
     shape = _gpt2_like(config, attention, ("c_fc", "c_proj"), "gelu")
+    shape = with_quirks(shape, packing="by-role" if single else "by-head")
     causal_mask = shape.position_rows**2
     return shape.replace(buffer_bytes=causal_mask, modules=_modules("wte", "wpe", "drop", "bias"))
 
@@ -81,12 +94,10 @@ _GPTJ = {"vocab_size": 50400, "n_positions": 2048, "n_embd": 4096, "n_layer": 28
 def gptj(config: Config) -> Shape:
     attention = _attention(config, ("n_embd", "n_head"), bias=False)
     rotated = config.size("rotary_dim", attention.head_dim, most=attention.head_dim)
-    attention = attention.replace(
-        output=attention.output.replace(name="out_proj"), rotary="pairs", rotary_dim=rotated, scores="fp32-product"
-    )
+    attention = attention.replace(output=attention.output.replace(name="out_proj"), rotary_dim=rotated)
     norms = (layer_norm(config.size("n_embd")),)
     shape = _gpt2_like(config, attention, ("fc_in", "fc_out"), "gelu_new", wiring="parallel", norms=norms)
-    return shape.replace(
+    return with_quirks(shape, rotary="pairs", scores="fp32-product").replace(
         position_rows=0,
         head_bias=True,
         buffer_bytes=4 * shape.position_rows * rotated,
@@ -101,7 +112,6 @@ def gpt_neox(config: Config) -> Shape:
     attention = fused_heads(
         parts.partly_rotated(config, attention, 0.25, "rotary_pct"),
         ("query_key_value", "dense"),
-        packing="by-head",
         dropout=config.fraction("attention_dropout"),
     )
     width, act = config.size("intermediate_size"), activation(config, default="gelu")
@@ -115,7 +125,8 @@ def gpt_neox(config: Config) -> Shape:
     modules = _modules(
         "embed_in", "emb_dropout", "rotary_emb", blocks="layers", norm="final_layer_norm", root="gpt_neox"
     )
-    return decoder(config, repeated(config, block), layer_norm(hidden), embedding_dropout=dropout, modules=modules)
+    shape = decoder(config, repeated(config, block), layer_norm(hidden), embedding_dropout=dropout, modules=modules)
+    return with_quirks(shape, rotary="joined", packing="by-head")
 
 
 @family(
@@ -132,7 +143,6 @@ def opt(config: Config) -> Shape:
     block = pre_norm(
         attention.replace(
             output=attention.output.replace(name="out_proj"),
-            scaled_query=True,
             dropout=config.fraction("attention_dropout"),
         ),
         plain_mlp(("fc1", "fc2"), hidden, config.size("ffn_dim"), act, bias=bias),
@@ -147,7 +157,8 @@ def opt(config: Config) -> Shape:
     return decoder(config, repeated(config, block), norm).replace(
         final_norm=norm if normed else None,
         position_rows=config.size("max_position_embeddings") + 2,
-        positions_per_row=True,
+        hard_limit=True,
+        quirks=Quirks(scaled_query=True, positions_per_row=True),
         embedding_dim=width if projected else 0,
         modules=Modules(
             before=tuple(f"model.decoder.{name}" for name in first),
@@ -168,16 +179,15 @@ def bloom(config: Config) -> Shape:
     attention = fused_heads(
         _attention(config, ("hidden_size", "n_head"), bias=True),
         ("query_key_value", "dense"),
-        packing="by-head",
-        scores="biased",
         dropout=config.fraction("attention_dropout"),
     )
     mlp = plain_mlp(("dense_h_to_4h", "dense_4h_to_h"), hidden, 4 * hidden, "gelu-bloom")
     norm = layer_norm(hidden)
-    block = pre_norm(attention, mlp, norm, residual_dropout=config.fraction("hidden_dropout"), keeps="weights")
+    block = pre_norm(attention, mlp, norm, residual_dropout=config.fraction("hidden_dropout"))
     modules = _modules("word_embeddings", "word_embeddings_layernorm")
+    quirks = Quirks(packing="by-head", scores="biased", keeps="weights", has_sdpa=False, attention_interface=False)
     return decoder(
-        config, repeated(config, block, "n_layer"), norm, embedding_norm=norm, has_sdpa=False, modules=modules
+        config, repeated(config, block, "n_layer"), norm, embedding_norm=norm, quirks=quirks, modules=modules
     )
 
 
@@ -194,9 +204,7 @@ def falcon(config: Config) -> Shape:
     attention = fused_heads(
         attention,
         ("query_key_value", "dense"),
-        packing="by-group" if grouped else "by-role" if single else "by-head",
         rotary_dim=0 if alibi else attention.head_dim,
-        mask="per-head" if alibi else "always",
         dropout=config.fraction("attention_dropout"),
     )
     width, act = config.optional("ffn_hidden_size") or 4 * hidden, activation(config, "activation", "gelu")
@@ -204,21 +212,21 @@ def falcon(config: Config) -> Shape:
     parallel = config.flag("parallel_attn", True)
     norm_count = (config.optional("num_ln_in_parallel_attn", most=2) or 1 + grouped) if parallel else 2
     block = Block(
-        attention=attention.replace(
-            projections=(attention.projections[0].replace(bare_product=True),),
-            output=attention.output.replace(bare_product=True),
-        ),
-        mlp=mlp.replace(
-            inputs=(mlp.inputs[0].replace(bare_product=True),), output=mlp.output.replace(bare_product=True)
-        ),
+        mixer=attention,
+        mlp=mlp,
         norms=(layer_norm(hidden),) * norm_count,
         wiring="parallel" if parallel else "pre",
         residual_dropout=config.fraction("hidden_dropout"),
+    )
+    quirks = Quirks(
+        packing="by-group" if grouped else "by-role" if single else "by-head",
+        mask="per-head" if alibi else "always",
         keeps="everything",
+        bare_products=True,
+        attention_interface=False,
     )
-    return decoder(
-        config, repeated(config, block), layer_norm(hidden), modules=_modules("word_embeddings", "rotary_emb")
-    )
+    modules = _modules("word_embeddings", "rotary_emb")
+    return decoder(config, repeated(config, block), layer_norm(hidden), quirks=quirks, modules=modules)
 
 
 @family(
@@ -239,17 +247,17 @@ def mpt(config: Config) -> Shape:
     attention = _attention(config, ("d_model", "n_heads"), bias=False)
     norm = layer_norm(hidden).replace(bias=False)
     block = pre_norm(
-        fused_heads(attention, ("Wqkv", "out_proj"), scores="filled", dropout=dropout),
+        fused_heads(attention, ("Wqkv", "out_proj"), dropout=dropout),
         plain_mlp(("up_proj", "down_proj"), hidden, 4 * hidden, "gelu", bias=False),  # transformers fixes the ratio
         norm,
         residual_dropout=dropout,
-        keeps="everything",
     )
     return decoder(
         config,
         repeated(config, block, "n_layers"),
         norm,
         max_seq=config.size("max_seq_len"),
-        has_sdpa=False,
+        hard_limit=True,
+        quirks=Quirks(scores="filled", keeps="everything", has_sdpa=False, attention_interface=False),
         modules=_modules("wte", blocks="blocks", norm="norm_f"),
     )

@@ -4,6 +4,7 @@ from shardwise.models import parts
 from shardwise.models.config import Config, NotDescribedError
 from shardwise.models.parts import decoder, gated_mlp, pre_norm, repeated, rms, rotary_attention, sizes, windowed
 from shardwise.models.registry import family
+from shardwise.spec.quirks import Quirks
 from shardwise.spec.shape import Attention, Block, Shape
 
 
@@ -40,7 +41,7 @@ def _qwen(config: Config, attention: Attention) -> Shape:
     window = config.optional("sliding_window") if config.flag("use_sliding_window") else None
     first = config.size("max_window_layers", least=0) if window else 0
     block = pre_norm(attention, gated_mlp(config), rms(config))
-    return windowed(config, block, window, lambda index: index >= first).replace(mask_windows=(None,))
+    return parts.with_quirks(windowed(config, block, window, lambda index: index >= first), mask_windows=(None,))
 
 
 @family("qwen2", "Qwen 2 and 2.5", _QWEN, tensor_parallel=True)
@@ -62,27 +63,29 @@ def phi3(config: Config) -> Shape:
         rms(config),
         residual_dropout=config.fraction("resid_pdrop"),
     )
-    return decoder(config, repeated(config, block), rms(config))
+    return decoder(config, repeated(config, block), rms(config), quirks=Quirks(rotary="joined"))
 
 
 _OLMO = sizes(50304, 4096, 11008, 32, 32, None, 2048)
 
 
 def _olmo_block(config: Config) -> Block:
-    attention = rotary_attention(config, bias=config.flag("attention_bias"), rotary="halves-fp32")
+    attention = rotary_attention(config, bias=config.flag("attention_bias"))
     norms = tuple(rms(config, "rms-late", linear.outputs) for linear in attention.projections[:2])
     return pre_norm(attention.replace(norms=norms), gated_mlp(config), rms(config, "rms-late"), wiring="post")
 
 
 @family("olmo2", "OLMo 2", _OLMO)
 def olmo2(config: Config) -> Shape:
-    return decoder(config, repeated(config, _olmo_block(config)), rms(config, "rms-late"))
+    return decoder(
+        config, repeated(config, _olmo_block(config)), rms(config, "rms-late"), quirks=Quirks(rotary="halves-fp32")
+    )
 
 
 @family("olmo3", "OLMo 3", _OLMO | {"sliding_window": 4096})
 def olmo3(config: Config) -> Shape:
     shape = windowed(config, _olmo_block(config), config.optional("sliding_window"), lambda index: index % 4 != 3)
-    return shape.replace(rotary_per_window=True)
+    return parts.with_quirks(shape.replace(rotary_per_window=True), rotary="halves-fp32")
 
 
 @family(

@@ -3,6 +3,7 @@
 from shardwise.models import parts
 from shardwise.models.config import Config
 from shardwise.models.registry import family
+from shardwise.spec.quirks import Quirks
 from shardwise.spec.shape import Modules, Shape
 
 
@@ -27,6 +28,7 @@ def qwen(config: Config) -> Shape:
         parts.repeated(config, block),
         parts.rms(config),
         native=False,
+        quirks=Quirks(rotary="joined"),
         modules=Modules(
             before=("transformer.wte", "transformer.drop", "transformer.rotary_emb"),
             blocks="transformer.h",

@@ -15,11 +15,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-CollectiveKind = Literal["broadcast", "reduce", "all_gather", "reduce_scatter", "all_reduce"]
+from shardwise.parallel import torch_private
 
-# torch 2.13 renamed these two, and warns about the old names.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+CollectiveKind = Literal["broadcast", "reduce", "all_gather", "reduce_scatter", "all_reduce"]
 
 
 class Collective(NamedTuple):
@@ -52,12 +50,12 @@ class GridAxis:
 
     def all_gather(self, block: Tensor) -> Tensor:
         whole = block.new_empty(self.size * block.shape[0], *block.shape[1:])
-        _all_gather(whole, block, group=self._group("all_gather", whole))
+        torch_private.all_gather(whole, block, group=self._group("all_gather", whole))
         return whole
 
     def reduce_scatter(self, part: Tensor) -> Tensor:
         block = part.new_empty(part.shape[0] // self.size, *part.shape[1:])
-        _reduce_scatter(block, part, group=self._group("reduce_scatter", part))
+        torch_private.reduce_scatter(block, part, group=self._group("reduce_scatter", part))
         return block
 
     def _group(self, kind: CollectiveKind, whole: Tensor) -> dist.ProcessGroup:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from shardwise.report import phrases
 from shardwise.report.page import charts
 from shardwise.report.page.charts import INK, Chart, PlotlyFigure, bars, figure, rows_axis, rows_height, text, titled
 from shardwise.spec.commands.charts import ChartData, FitMap
@@ -36,7 +35,7 @@ def _label(part: str) -> str:
 
 
 def _through_a_step(prediction: Prediction, moments: tuple[Moment, ...]) -> Chart:
-    usable, totals = phrases.usable_bytes(prediction.tightest), [sum(moment.parts.values()) for moment in moments]
+    usable, totals = prediction.tightest.usable_bytes, [sum(moment.parts.values()) for moment in moments]
     peak = max(totals)
     unit, size = byte_unit(peak)
     traces: list[PlotlyFigure] = [
@@ -102,7 +101,7 @@ def _devices(prediction: Prediction) -> Chart:
         for part, colour in _COLOURS.items()
         if any(device.parts.get(part) for device in devices)
     ]
-    limits = {label: phrases.usable_bytes(device) for label, device in zip(labels, devices, strict=True)}
+    limits = {label: device.usable_bytes for label, device in zip(labels, devices, strict=True)}
     if near := {label: limit / size for label, limit in limits.items() if limit < _NEAR * fullest}:
         marker = {"symbol": "line-ns", "size": 26, "line": {"width": 3, "color": INK}}
         traces.append({"name": "usable", "mode": "markers", "y": [*near], "x": [*near.values()], "marker": marker})

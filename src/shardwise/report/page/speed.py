@@ -14,7 +14,7 @@ from shardwise.report.page.charts import (
     text,
     titled,
 )
-from shardwise.report.phrases import describe_setup, usable_bytes
+from shardwise.report.phrases import describe_setup
 from shardwise.spec.layout import Layout
 from shardwise.spec.plan import PlanResult
 from shardwise.spec.prediction import Timing
@@ -98,7 +98,7 @@ def layouts_chart(result: PlanResult) -> Chart | None:
         for name, (colour, points) in groups.items()
         if points
     ]
-    usable, fastest = usable_bytes(picked.tightest), max(max(trace["y"]) for trace in traces)
+    usable, fastest = picked.tightest.usable_bytes, max(max(trace["y"]) for trace in traces)
     if usable < 4 * max(one.peak_bytes for one in timed):
         limit = {"x": [usable / size] * 2, "y": [0, fastest * 1.1], "line": {"dash": "dash", "color": "black"}}
         traces.append({"name": "usable", "mode": "lines", "hoverinfo": "skip", **limit})

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
-from shardwise.search import wording
 from shardwise.search.advice.changes import MOST_CARDS
+from shardwise.search.defaults import least_devices
 from shardwise.search.request import Request, Solver
 from shardwise.spec.commands.catalogue import Card
 from shardwise.spec.errors import InputError
+from shardwise.spec.options import as_flags
+from shardwise.spec.plan_options import layout_values
 from shardwise.spec.prediction import HardwareOption, Prediction
 
 MOST_SPREAD = 16  # a set-up of more than this many times the fewest cards is not listed
@@ -34,20 +36,14 @@ def option_of(request: Request, prediction: Prediction) -> HardwareOption:
         capacity_bytes=request.cluster.main.capacity_bytes,
         peak_bytes=prediction.peak_bytes,
         tokens_per_second=prediction.tokens_per_second,
-        flags=wording.flags(wording.layout_values(layout) if layout else chunk),
+        flags=as_flags(layout_values(layout) if layout else chunk),
     )
-
-
-def least_cards(request: Request) -> int:
-    """How many devices the degrees in the flags take."""
-    settings = request.settings
-    return (settings.tp or 1) * ((settings.dp or 1) * (settings.pp or 1) if request.task == "train" else 1)
 
 
 def _counts(request: Request) -> Iterator[int]:
     """Any number within a node can hold a device map. Training, and whole nodes, come in powers of two."""
-    count = least_cards(request)
-    while count <= max(MOST_CARDS, least_cards(request)):
+    count = least = least_devices(request.settings, request.task)
+    while count <= max(MOST_CARDS, least):
         yield count
         single_steps = request.task != "train" and count < request.cluster.gpus_per_node
         count = count + 1 if single_steps else count * 2

@@ -30,7 +30,7 @@ class Change(NamedTuple):
 def free_changes(request: Request, current: Prediction) -> Iterator[Change]:
     """Those that leave what is learnt or generated alone, from the least costly in speed to the most."""
     workload, layout, placement = current.workload, current.layout, current.placement
-    if workload.attention == "eager" and request.shape.has_sdpa:
+    if workload.attention == "eager" and request.shape.quirks.has_sdpa:
         yield Change("use SDPA attention", {"attention": "sdpa"}, part="activations")
     if placement and workload.task == "generate" and (placement.prefill_chunk or workload.seq) > PREFILL_CHUNK:
         yield Change("read the prompt in chunks", {"prefill_chunk": PREFILL_CHUNK}, part="activations")
@@ -45,7 +45,9 @@ def free_changes(request: Request, current: Prediction) -> Iterator[Change]:
     if layout.loss == "plain":
         yield Change("use the chunked loss", {"loss": "chunked"}, part="logits")
     yield from smaller_batches(request, current)[-1:]
-    if layout.dp > 1 and layout.shard != "full":
+    if layout.dp_replicate > 1:
+        yield Change("shard over all replicas", {"dp_replicate": 1}, part="optimizer")
+    if layout.dp_shard > 1 and layout.shard != "full":
         yield Change("shard weights, gradients and optimizer", {"shard": "full"}, part="optimizer")
     if layout.recompute != "full":
         yield Change("recompute every block", {"recompute": "full"}, part="activations")

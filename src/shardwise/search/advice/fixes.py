@@ -5,7 +5,6 @@ from itertools import combinations
 from typing import Any
 
 from shardwise.cost.memory.offload import offloads
-from shardwise.search import wording
 from shardwise.search.advice.changes import (
     Change,
     free_changes,
@@ -18,6 +17,7 @@ from shardwise.search.defaults import resolve_layout
 from shardwise.search.request import Request, Solver
 from shardwise.search.validity.runnable import unsupported_layout
 from shardwise.spec.errors import InputError
+from shardwise.spec.options import as_flags
 from shardwise.spec.prediction import Fix, Prediction
 
 WORTHWHILE = 0.1  # the share of the peak that a change must save to be suggested for a run that fits already
@@ -122,7 +122,7 @@ class _Fixer:
         return next(option for option in options if self.fits(option))
 
     def fits(self, changes: Changes) -> bool:
-        key = wording.flags(_merged(changes))
+        key = as_flags(_merged(changes))
         if key not in self._fits:
             request = self._changed(changes)
             try:
@@ -137,7 +137,7 @@ class _Fixer:
             return None
         return Fix(
             summary=", ".join(change.summary for change in changes),
-            flags=wording.flags(_merged(changes)),
+            flags=as_flags(_merged(changes)),
             fits=True,
             peak_bytes=prediction.peak_bytes,
             tokens_per_second=prediction.tokens_per_second,

@@ -5,22 +5,29 @@ from collections.abc import Sequence
 from shardwise.cost.timing.training import training_time
 from shardwise.search import wording
 from shardwise.search.layouts.branch_and_bound import Trial
+from shardwise.search.layouts.candidates import hybrids
 from shardwise.search.layouts.evaluate import LayoutEvaluator
+from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout
+from shardwise.spec.options import as_flags
 from shardwise.spec.plan import Alternative
+from shardwise.spec.plan_options import layout_values
 from shardwise.spec.prediction import Prediction, Timing
 from shardwise.spec.units import format_bytes
 
 _TIE = 0.0005  # a loss of speed that would print as 0.0%
 
 
-def alternative(layout: Layout, peak_bytes: int, room_bytes: int, reason: str = "") -> Alternative:
-    """`reason` is for a layout that fits."""
+def alternative(layout: Layout, peak_bytes: int, cluster: Cluster, reason: str = "") -> Alternative:
+    """Describe a layout that lost. `reason` is for one that fits."""
+    room_bytes = cluster.smallest.usable_bytes
+    values = layout_values(layout) | ({"dp_replicate": 1} if hybrids(layout, cluster) else {})
     fits = peak_bytes <= room_bytes
     return Alternative(
         summary=wording.layout_words(layout),
-        flags=wording.flags(wording.layout_values(layout)),
+        flags=as_flags(values),
         dp=layout.dp,
+        dp_replicate=layout.dp_replicate,
         tp=layout.tp,
         pp=layout.pp,
         batch=layout.batch,
@@ -49,7 +56,7 @@ def alternatives(
 
     rate = chosen.tokens_per_second
     return tuple(
-        alternative(trial.layout, trial.peak_bytes, evaluator.room_bytes, reason(trial) if trial.fits else "").replace(
+        alternative(trial.layout, trial.peak_bytes, evaluator.cluster, reason(trial) if trial.fits else "").replace(
             tokens_per_second=rate and rate * (best.seconds / trial.seconds)
         )
         for trial in others

@@ -9,12 +9,12 @@ from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
-from shardwise.cost.memory.model_state import model_state, sharding_of
-from shardwise.cost.profile import gathers_weights
+from shardwise.cost.memory.model_state import model_state
 from shardwise.cost.spans import INDEX
 from shardwise.search.layouts.evaluate import LayoutEvaluator
 from shardwise.spec.layout import Layout, Recompute
 from shardwise.spec.schedule import Pipeline, in_flight
+from shardwise.spec.sharding import sharding_of
 
 
 class _SequenceCost(NamedTuple):
@@ -80,7 +80,7 @@ class LowerBounds:
         """What lies beside the activations. Gradients do, once a backward pass has come before a forward one."""
         state = self._state(candidate)
         steady = candidate.grad_accum > candidate.pp and candidate.schedule == "1f1b"
-        return state.lasting_bytes + state.gradient_bytes * steady
+        return state.lasting_bytes + (state.gradient_bytes if steady else 0)
 
     def _reference(self, candidate: Layout, recompute: Recompute) -> Layout:
         return candidate.replace(batch=self.batch, pp=1, recompute=recompute)
@@ -89,7 +89,7 @@ class LowerBounds:
         key = (
             candidate.tp,
             candidate.sequence_parallel,
-            gathers_weights(self.evaluator.workload, candidate),
+            sharding_of(self.evaluator.workload, candidate).fsdp,
             candidate.loss,
             recompute,
         )
@@ -100,11 +100,11 @@ class LowerBounds:
         return self._rates[key]
 
     def _state(self, candidate: Layout) -> _StateBytes:
-        key = (candidate.dp, candidate.tp, candidate.shard)
+        key = (candidate.dp_shard, candidate.tp, candidate.shard)
         if key not in self._states:
             workload = self.evaluator.workload
             profile = self.evaluator.profile(self._reference(candidate, candidate.recompute))
-            sharding = sharding_of(workload, candidate.replace(pp=1))
+            sharding = sharding_of(workload, candidate)
             blocks = [(model_state(block, workload, sharding), n) for block, n in Counter(profile.blocks).items()]
             lasting = sum((held.weights + held.optimizer) * count for held, count in blocks)
             gradients = sum(held.gradients * count for held, count in blocks)

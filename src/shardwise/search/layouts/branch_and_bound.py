@@ -1,8 +1,8 @@
-"""Finds the fastest training layout that fits.
+"""Finds the fastest training layout that fits, by best-first branch and bound on an optimistic step time.
 
-Layouts wait in a queue under a floor on their time. The one at the front is looked at more closely: first its real
-time, then its memory, with recomputation and a chunked loss added only as far as it needs them. Each look can only
-slow it down, so the first to come out finished is the best, and most are never looked at.
+Candidates wait in a queue under a lower bound on their time. The one at the front is refined: first to its real time,
+then to its memory, with recomputation and a chunked loss added only as far as it needs them. Each refinement can only
+raise the bound, so the first candidate to come out finished is the best, and most are never refined.
 """
 
 import functools
@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple, get_args
 
 from shardwise.search.advice.largest import largest
 from shardwise.search.layouts.bounds import LowerBounds
-from shardwise.search.layouts.candidates import Candidates
+from shardwise.search.layouts.candidates import Candidates, hybrids
 from shardwise.search.layouts.evaluate import LayoutEvaluator
 from shardwise.search.request import Request
 from shardwise.spec.layout import Layout, Loss, Recompute, Shard
@@ -23,8 +23,10 @@ PARTIAL_HEADROOM = 0.03
 # In a pipeline each count of blocks means a new cut into stages, so only the most promising pipelines try it.
 PARTIAL_PIPELINES = 6
 EVALUATIONS_PER_RUNNER_UP = 4  # at a layout's memory, once the best is known
-# Where memory is very tight the floors say little. The search then ends after this many looks, with the best so far.
+# Where memory is very tight the bounds say little. The search then stops after so many evaluations.
 MOST_EVALUATIONS = {"full": 150, "quick": 6}
+MOST_HYBRID_EVALUATIONS = 20
+_MOVED_BY_HSDP = ("data-parallel", "pipeline bubble")  # a stage that waits for its gathers lengthens the bubble too
 QUICK_STAGES = 16
 LEAN_FAMILIES = 4  # the ways of dividing the weights that are tried for whether anything fits at all
 # A CPU's RAM is shared with all else on the machine, and its times are rough: so near the fastest, the leanest wins.
@@ -54,7 +56,7 @@ class LayoutSearch:
         self.bounds = LowerBounds(self.evaluator, max(candidate.batch for candidate in self.base_layouts))
         if not request.settings.loss:
             self.base_layouts = self._with_faster_loss(self.base_layouts)
-        self._tie = CPU_TIE * (request.cluster.compute_kind == "cpu")
+        self._tie = CPU_TIE if request.cluster.compute_kind == "cpu" else 0.0
         self._trials: dict[Layout, Trial] = {}
         self._partial_pipelines = PARTIAL_PIPELINES if effort == "full" else 0
         self._savings: dict[tuple[bool, bool, Loss], tuple[list[Loss], list[Recompute]]] = {}
@@ -71,12 +73,29 @@ class LayoutSearch:
         return max(spares, default=room - self.bounds.state_bytes(leanest[0]))
 
     def run(self, runners_up: int = 0) -> list[Trial]:
-        """Everything tried: the pick, what else fits, fastest first, and then the rest, closest first."""
-        refinements = [self._refinements(candidate) for candidate in self.base_layouts]
-        queue = [(0.0, True, _simplicity(candidate), index) for index, candidate in enumerate(self.base_layouts)]
+        """Return all that was tried: the pick, what else fits, fastest first, and then the rest, closest first."""
+        fitting = self._branch_and_bound(self.base_layouts, runners_up, MOST_EVALUATIONS[self.effort])
+        if not fitting:
+            for candidate in self._leanest():
+                if (lean := self._try(self._lean(candidate))).fits:
+                    *_, last = self._refinements(candidate)
+                    fitting.append(last if isinstance(last, Trial) else lean)
+        too_large = [trial for trial in self._trials.values() if not trial.fits]
+        if fitting and self.effort == "full" and not self.candidates.settings.dp_replicate:
+            fitting += self._faster_hybrid(min(trial.seconds for trial in fitting))
+        trials = sorted({*fitting, *too_large}, key=_rank)
+        pick = self._lean_tie(trials)
+        return [pick, *(trial for trial in trials if trial is not pick)]
+
+    def _branch_and_bound(
+        self, candidates: list[Layout], runners_up: int, evaluations: int, to_beat: float = math.inf
+    ) -> list[Trial]:
+        """Return the trials that fit and are faster than `to_beat`: the best, and at least its runners-up."""
+        refinements = [self._refinements(candidate) for candidate in candidates]
+        queue = [(0.0, True, _simplicity(candidate), index) for index, candidate in enumerate(candidates)]
         heapq.heapify(queue)
-        settled: dict[int, Trial] = {}
-        found, most_trials, tied_seconds = 0, MOST_EVALUATIONS[self.effort], 0.0
+        settled: list[Trial] = []
+        found, most_trials, tied_seconds = 0, len(self._trials) + evaluations, 0.0
         while queue and len(self._trials) <= most_trials and (found <= runners_up or queue[0][0] < tied_seconds):
             seconds, is_open, simplicity, index = heapq.heappop(queue)
             if not is_open:
@@ -84,20 +103,34 @@ class LayoutSearch:
                 tied_seconds = tied_seconds or seconds * (1 + self._tie)
                 if not self._tie:
                     most_trials = min(most_trials, len(self._trials) + runners_up * EVALUATIONS_PER_RUNNER_UP)
-            elif isinstance(seen := next(refinements[index], math.inf), Trial):
-                settled[index] = seen
-                heapq.heappush(queue, (seen.seconds, False, simplicity, index))
-            elif seen < math.inf:
-                heapq.heappush(queue, (seen, True, simplicity, index))
-        if not settled:
-            for index, candidate in enumerate(self._leanest()):
-                if (lean := self._try(self._lean(candidate))).fits:
-                    *_, last = self._refinements(candidate)
-                    settled[index] = last if isinstance(last, Trial) else lean
-        too_large = (trial for trial in self._trials.values() if not trial.fits)
-        trials = sorted({*settled.values(), *too_large}, key=_rank)
-        pick = self._lean_tie(trials)
-        return [pick, *(trial for trial in trials if trial is not pick)]
+                continue
+            refined = next(refinements[index], math.inf)
+            if isinstance(refined, Trial) and refined.seconds < to_beat:
+                settled.append(refined)
+                heapq.heappush(queue, (refined.seconds, False, simplicity, index))
+            elif not isinstance(refined, Trial) and refined < to_beat:
+                heapq.heappush(queue, (refined, True, simplicity, index))
+        return settled
+
+    def _faster_hybrid(self, to_beat: float) -> list[Trial]:
+        """Search the HSDP forms of the candidates, with the best layout so far as the bound."""
+        cluster = self.evaluator.cluster
+        if cluster.count("gpu") <= cluster.gpus_per_node:
+            return []
+        sharded = (base for base in self.base_layouts if base.shard in ("gradients", "full"))
+        forms = [form for base in sharded if self._may_gain(base, to_beat) for form in hybrids(base, cluster)]
+        self._partial_pipelines = PARTIAL_PIPELINES
+        return self._branch_and_bound(forms, 0, MOST_HYBRID_EVALUATIONS, to_beat)
+
+    def _may_gain(self, base: Layout, to_beat: float) -> bool:
+        """Say whether an HSDP form could win. It needs more memory than its base, and saves at most the traffic."""
+        if (bound := self.bounds.seconds(base)) >= to_beat:
+            return False
+        if bound + (added := self.bounds.recompute_seconds(base, self._open_savings(base)[1])) >= to_beat:
+            return False
+        parts = self.evaluator.step_parts(self.evaluator.balanced(base))
+        unavoidable = sum(seconds for name, seconds in parts.items() if name not in _MOVED_BY_HSDP)
+        return unavoidable / base.global_batch + added < to_beat
 
     def _lean_tie(self, trials: list[Trial]) -> Trial:
         """The first trial, unless one that is nearly as fast needs much less."""
@@ -121,7 +154,7 @@ class LayoutSearch:
         ]
 
     def _refinements(self, candidate: Layout) -> Iterator[float | Trial]:
-        """Ever higher floors on a frame's time, and at last its best trial that fits."""
+        """Yield ever higher lower bounds on a candidate's time, and at last its best trial that fits."""
         losses, recomputes = self._open_savings(candidate)
         yield (bound := self.bounds.seconds(candidate))
         yield bound + (added := self.bounds.recompute_seconds(candidate, recomputes))
@@ -142,7 +175,8 @@ class LayoutSearch:
             if (last := self._try(leanest)).fits:
                 fitting.append(self._fewest_recomputed(last) if partial else last)
         if fitting:
-            self._partial_pipelines -= candidate.pp > 1
+            if candidate.pp > 1:
+                self._partial_pipelines -= 1
             yield min(fitting, key=_rank)
 
     def _open_savings(self, candidate: Layout) -> tuple[list[Loss], list[Recompute]]:
@@ -154,7 +188,7 @@ class LayoutSearch:
         return self._savings[key]
 
     def _leanest(self) -> list[Layout]:
-        """For the ways to divide the weights that leave the least state, the frames that hold the least beside it."""
+        """Return the candidates that are likeliest to fit: the leanest batch of each split with the least state."""
         base_layouts: dict[tuple[int, int, int, Shard], Layout] = {}
         for candidate in sorted(self.base_layouts, key=lambda f: (f.batch, not f.sequence_parallel, f.virtual_stages)):
             base_layouts.setdefault((candidate.dp, candidate.tp, candidate.pp, candidate.shard), candidate)
@@ -195,7 +229,16 @@ def _simplicity(layout: Layout) -> tuple[int, ...]:
     """Settles ties in time: the fewer moving parts, the better."""
     shard = get_args(Shard).index(layout.shard)
     savings = (layout.recompute != "none", layout.loss != "plain")
-    return (*savings, layout.pp, layout.tp, shard, layout.virtual_stages, layout.sequence_parallel, -layout.batch)
+    return (
+        *savings,
+        layout.pp,
+        layout.tp,
+        shard,
+        layout.virtual_stages,
+        layout.sequence_parallel,
+        -layout.batch,
+        layout.dp_replicate,
+    )
 
 
 def _rank(trial: Trial) -> tuple[bool, float, float, tuple[int, ...]]:

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from itertools import product
-from typing import Any, get_args
+from typing import get_args
 
-from shardwise.search.defaults import resolve_layout
+from shardwise.search.defaults import given_layout, replicas_on, resolve_layout
 from shardwise.search.request import Request
 from shardwise.search.validity.layout import layout_problems
 from shardwise.search.validity.problem import divisors
 from shardwise.search.validity.runnable import even_degrees, unsupported_layout
 from shardwise.spec.errors import InputError
+from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout, Loss, Recompute, Schedule, Shard
 
 # With no global batch given, each device gets about this many tokens a step: eight sequences of the default length
@@ -20,6 +21,7 @@ MOST_STEP_TOKENS = 2**22  # 4M tokens, the batch that Llama 2 was pre-trained wi
 
 MOST_MICRO_BATCH_TOKENS = 2**18  # kernels gain nothing from more
 VIRTUAL_STAGES = (2, 4, 8)
+_SET_LATER = ("batch", "grad_accum", "shard", "sequence_parallel", "schedule", "virtual_stages")
 
 
 class Candidates:
@@ -42,7 +44,8 @@ class Candidates:
         """Whoever asks for sharding wants replicas to shard over, and likewise for the other two degrees."""
         settings = self.settings
         return not (
-            (candidate.dp == 1 and settings.shard not in (None, "none"))
+            (candidate.dp_shard == 1 and settings.shard not in (None, "none"))
+            or (candidate.dp_replicate > 1 and candidate.shard == "none" and settings.shard is None)
             or (candidate.tp == 1 and settings.sequence_parallel)
             or (candidate.pp == 1 and (settings.schedule not in (None, "1f1b") or (settings.virtual_stages or 1) > 1))
         )
@@ -57,8 +60,9 @@ class Candidates:
         )
 
     def allows(self, layout: Layout) -> bool:
-        foreign = self.workload.kernels == "fused"
-        return foreign or not any(unsupported_layout(self.request.model, self.workload, layout))
+        return not self.workload.facts.runs_here or not any(
+            unsupported_layout(self.request.model, self.workload, layout)
+        )
 
     def _meshes(self) -> Iterator[Layout]:
         request, settings = self.request, self.settings
@@ -67,17 +71,19 @@ class Candidates:
         degrees = [tp for tp in even_degrees(shape) if tp <= request.cluster.gpus_per_node] if shape else [1]
         if settings.dp and settings.pp:
             degrees = divisors(devices)
-        fixed: dict[str, Any] = {"recompute": settings.recompute or "none", "loss": settings.loss or "plain"}
+        # What is not searched stays as it was given. The rest is set further on.
+        fixed = given_layout(settings.replace(**dict.fromkeys(_SET_LATER)))
         for tp in [settings.tp] if settings.tp else degrees:
             for pp in [settings.pp] if settings.pp else divisors(max(devices // tp, 1)):
-                mesh = Layout(dp=settings.dp or max(devices // (tp * pp), 1), tp=tp, pp=pp, **fixed)
+                mesh = fixed.replace(tp=tp, pp=pp)
+                mesh = mesh.replace(dp=settings.dp or max(devices // mesh.ranks_per_replica, 1))
                 if not layout_problems(request.model, self.workload, mesh, request.cluster, to_run=False):
                     yield mesh
 
     def _candidates_on(self, mesh: Layout) -> Iterator[Layout]:
         settings = self.settings
-        shards: tuple[Shard, ...] = get_args(Shard) if mesh.dp > 1 else ("none",)
-        shards = tuple(shard for shard in shards if mesh.dp == 1 or settings.shard in (None, shard))
+        shards: tuple[Shard, ...] = get_args(Shard) if mesh.dp_shard > 1 else ("none",)
+        shards = tuple(shard for shard in shards if mesh.dp_shard == 1 or settings.shard in (None, shard))
         divided = [value for value in (False, True) if settings.sequence_parallel in (None, value)]
         for shard, sequence_parallel in product(shards, divided if mesh.tp > 1 else [False]):
             split = mesh.replace(shard=shard, sequence_parallel=sequence_parallel)
@@ -127,6 +133,14 @@ class Candidates:
         )
 
 
+def hybrids(layout: Layout, cluster: Cluster) -> list[Layout]:
+    """Return the HSDP forms of a ZeRO-2 or ZeRO-3 layout whose shard groups fill fewer, whole nodes."""
+    if layout.shard not in ("gradients", "full") or layout.dp_replicate > 1 or cluster.compute_kind != "gpu":
+        return []
+    forms = (layout.replace(dp_replicate=groups) for groups in divisors(layout.dp)[1:-1])
+    return [form for form in forms if form.stride("dp_replicate") % cluster.gpus_per_node == 0]
+
+
 def choose_global_batch(request: Request) -> int | None:
     """The sequences in a step, the same for every candidate. None where it follows from dp and the flags."""
     settings, devices = request.settings, request.devices
@@ -134,7 +148,7 @@ def choose_global_batch(request: Request) -> int | None:
         return settings.global_batch
     if settings.batch and settings.grad_accum:
         return None
-    replicas = settings.dp or max(devices // ((settings.tp or 1) * (settings.pp or 1)), 1)
+    replicas = replicas_on(settings, devices)
     if settings.batch:
         return settings.batch * replicas * (settings.pp or 1)
     if settings.grad_accum:

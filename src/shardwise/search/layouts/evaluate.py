@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from shardwise.cost.memory.training import rank_memory, stage_peak
 from shardwise.cost.profile import training_profile
 from shardwise.cost.segments import Profile, Segment
-from shardwise.cost.timing.training import relative_step_seconds, segment_seconds
+from shardwise.cost.timing.constants import fitted
+from shardwise.cost.timing.training import segment_seconds, step_parts
 from shardwise.search.layouts.partition import Fits, balance, balance_within
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout
@@ -19,9 +20,8 @@ class LayoutEvaluator:
         self.workload = workload
         self.cluster = cluster
         self.kind = cluster.compute_kind
-        # Every rank does the same work, so the smallest device sets the limit.
-        devices = [group.device for group in cluster.groups if group.device.kind == self.kind]
-        self.room_bytes = min(device.capacity_bytes - device.reserve_bytes for device in devices)
+        self.room_bytes = cluster.smallest.usable_bytes
+        self._parts: dict[Layout, dict[str, float]] = {}
         self._cuts: dict[tuple[int, Profile], tuple[int, ...]] = {}
 
     def profile(self, layout: Layout) -> Profile:
@@ -37,8 +37,14 @@ class LayoutEvaluator:
         return max(sum(rank_memory(profile, self.workload, layout, self.kind, rank).peak) for rank in ranks)
 
     def seconds(self, layout: Layout) -> float:
-        """Of one step. On cards of unknown speed this only ranks layouts."""
-        return relative_step_seconds(self.profile(layout), self.workload, layout, self.cluster)
+        """Return the time of one step. A typical GPU stands in for one of unknown speed, so there it only ranks."""
+        return sum(self.step_parts(layout).values())
+
+    def step_parts(self, layout: Layout) -> dict[str, float]:
+        """Return the seconds of one step by cause."""
+        if layout not in self._parts:
+            self._parts[layout] = step_parts(self.profile(layout), self.workload, layout, self.cluster, fitted())
+        return self._parts[layout]
 
     def balanced(self, layout: Layout) -> Layout:
         """The layout with its fastest cut into stages, whatever memory that takes."""

@@ -7,7 +7,7 @@ the least is copied to the GPU.
 
 from collections.abc import Callable, Sequence
 
-from shardwise.cost.memory.offload import STAGINGS, device_at, offloads, room_bytes, streamed_bytes
+from shardwise.cost.memory.offload import STAGINGS, device_at, offloads, streamed_bytes
 from shardwise.cost.segments import Piece
 from shardwise.search.placement import packing
 from shardwise.search.placement.packing import BOTH, EMBEDDING, HEAD, Bin, BinContents, PieceTable, StreamedLoad, Tiers
@@ -88,9 +88,9 @@ class _DeviceMapSearch:
         self.whole_bytes = self.table.need_bytes(BOTH, 0, self.table.count, StreamedLoad())
         self.has_gpus = cluster.compute_kind == "gpu"
         self.devices = _computing(cluster, most=len(pieces))
-        self.largest_bytes = max(room_bytes(device) for _, device in self.devices)
+        self.largest_bytes = max(device.usable_bytes for _, device in self.devices)
         ram, disk = device_at("cpu", cluster), device_at("disk", cluster)
-        self.ram_bytes, self.disk_bytes = (room_bytes(device) if device else None for device in (ram, disk))
+        self.ram_bytes, self.disk_bytes = (device.usable_bytes if device else None for device in (ram, disk))
         self.may_offload = offload and (disk is not None or (self.has_gpus and ram is not None))
 
     def fits(self, extra: int) -> bool:
@@ -153,7 +153,7 @@ def _computing(cluster: Cluster, most: int) -> list[tuple[Place, Device]]:
 
 
 def _bins(devices: list[tuple[Place, Device]], extra: int) -> list[Bin]:
-    return [Bin(place, room_bytes(device) + extra) for place, device in devices]
+    return [Bin(place, device.usable_bytes + extra) for place, device in devices]
 
 
 def _speed(device: Device) -> float:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, product
 from typing import NamedTuple
 
-from shardwise.cost.memory.offload import Staging, window_bytes
+from shardwise.cost.memory.offload import Staging
 from shardwise.cost.segments import Piece
 from shardwise.spec.layout import Place
 
@@ -206,7 +206,7 @@ def _in_ram(table: PieceTable, tiers: Tiers, ends: tuple[int, int], start: int, 
     stop = table.count
     while stop >= start:
         largest = table.largest(on_disk, stop)
-        left = room - staging.size_bytes(*largest) - window_bytes(*largest)
+        left = room - staging.needed_bytes(*largest, from_disk=True)
         reached = start - 1 + bisect_right(stops, left, key=lambda end: table.weight_bytes(in_ram, start, end))
         if reached >= stop:
             return stop

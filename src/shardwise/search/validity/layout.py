@@ -1,13 +1,16 @@
-"""The one check of a set-up that the search, `estimate` and the runs share. It returns reasons."""
+"""These rules say what can be described. The search, `estimate` and the runs all check them."""
 
 from collections.abc import Iterator
+from math import gcd
 
-from shardwise.search.validity.problem import Problem, divisors, either, one_of
+from shardwise.cost.replay.layers.linear import is_adapted
+from shardwise.search.validity.problem import Problem, divisors, either, one_of, raise_first
 from shardwise.search.validity.runnable import unsupported_layout, unsupported_workload
+from shardwise.spec.errors import unknown
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout
 from shardwise.spec.model import Model
-from shardwise.spec.workload import Workload
+from shardwise.spec.workload import Lora, Workload
 
 
 def layout_problems(
@@ -16,6 +19,7 @@ def layout_problems(
     """Why this training layout cannot be described or, with `to_run`, run by shardwise. Empty if it can."""
     problems = [
         *workload_problems(workload),
+        *_adapter_problems(model, workload),
         *tensor_problems(model, layout.tp),
         *_stage_problems(model, layout),
         *_device_problems(model, layout, cluster),
@@ -26,8 +30,26 @@ def layout_problems(
 
 
 def require_valid(model: Model, workload: Workload, layout: Layout, cluster: Cluster, *, to_run: bool) -> None:
-    for problem in layout_problems(model, workload, layout, cluster, to_run=to_run):
-        raise problem.error()
+    raise_first(layout_problems(model, workload, layout, cluster, to_run=to_run))
+
+
+def placement_problems(model: Model, workload: Workload, tp: int, cluster: Cluster) -> Iterator[Problem]:
+    """Yield the reasons why a generation or a forward pass cannot be described."""
+    yield from (*workload_problems(workload), *_adapter_problems(model, workload), *tensor_problems(model, tp))
+    if tp > (devices := cluster.count(cluster.compute_kind)):
+        message = f"--tp {tp} takes {tp} devices, and the list has {devices}"
+        yield Problem(message=message, hint=f"use --on {tp}x{cluster.main.id}")
+
+
+def _adapter_problems(model: Model, workload: Workload) -> Iterator[Problem]:
+    """Refuse a LoRA target that matches nothing, which would silently train less."""
+    if not (model.shape and workload.lora and workload.lora.targets):
+        return
+    linears = [linear for block in set(model.shape.blocks) for linear in block.linears()]
+    for target in workload.lora.targets:
+        if not any(is_adapted(linear, Lora(rank=1, targets=(target,))) for linear in linears):
+            error = unknown("LoRA target", target, sorted({linear.name for linear in linears if linear.adaptable}))
+            yield Problem(message=error.message, hint=error.hint or "")
 
 
 def workload_problems(workload: Workload) -> Iterator[Problem]:
@@ -48,23 +70,18 @@ def tensor_problems(model: Model, tp: int) -> Iterator[Problem]:
             hint="use --tp 1",
         )
         return
-    pairs = {(block.attention.heads, block.attention.kv_heads) for block in set(model.shape.blocks)}
-
-    def works(degree: int) -> bool:
-        return all(heads % degree == 0 and (kv % degree == 0 or degree % kv == 0) for heads, kv in pairs)
-
-    if not works(tp):
-        heads, kv = next(pair for pair in sorted(pairs) if pair[0] % tp or pair[1] % tp)
-        what = f"{heads} attention heads" if heads % tp else f"{kv} key/value heads"
-        degrees = [degree for degree in divisors(kv) if works(degree)]
+    mixers = [block.mixer for block in dict.fromkeys(model.shape.blocks)]
+    if conflict := next(filter(None, (mixer.tp_conflict(tp) for mixer in mixers)), None):
+        what, size = conflict
+        degrees = divisors(gcd(*(size for mixer in mixers for _, size in mixer.tp_sizes())))
         yield Problem(
-            message=f"{what} cannot be shared evenly by {tp} tensor-parallel ranks",
+            message=f"{size} {what} cannot be shared evenly by {tp} tensor-parallel ranks",
             hint=f"use {either('--tp', degrees, tp)}",
         )
 
 
 def _stage_problems(model: Model, layout: Layout) -> Iterator[Problem]:
-    blocks, stages = model.id.blocks, layout.pp * layout.virtual_stages
+    blocks, stages = model.id.blocks, layout.stage_count
     if layout.pp > 1 and model.shape is None:
         yield Problem(
             message=f"--pp {layout.pp} needs the layers of {model.id.model_type} models, which shardwise has to trace",
@@ -98,8 +115,14 @@ def _stage_problems(model: Model, layout: Layout) -> Iterator[Problem]:
 def _device_problems(model: Model, layout: Layout, cluster: Cluster) -> Iterator[Problem]:
     count = cluster.count(cluster.compute_kind)
     if layout.ranks == count:
+        if layout.dp % layout.dp_replicate:
+            yield Problem(
+                message=f"{layout.dp:,} data-parallel rank{'s' if layout.dp > 1 else ''} cannot form "
+                f"{layout.dp_replicate:,} equal groups",
+                hint=f"use {either('--dp-replicate', divisors(layout.dp), layout.dp_replicate)}",
+            )
         return
-    split = layout.tp * layout.pp
+    split = layout.ranks_per_replica
     listed = f"{count:,} device{'s are' if count > 1 else ' is'} listed"
     ways = [f"--on {layout.ranks}x{cluster.main.id}"]
     if count % split == 0:

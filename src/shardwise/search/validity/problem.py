@@ -15,6 +15,11 @@ class Problem(Record, frozen=True, kw_only=True):
         return InputError(self.message, self.hint)
 
 
+def raise_first(problems: Iterable[Problem]) -> None:
+    for problem in problems:
+        raise problem.error()
+
+
 def divisors(number: int) -> list[int]:
     small = [factor for factor in range(1, isqrt(number) + 1) if number % factor == 0]
     return sorted({*small, *(number // factor for factor in small)})

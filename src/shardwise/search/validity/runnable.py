@@ -9,19 +9,23 @@ from shardwise.search.validity.problem import Problem, divisors, either
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout
 from shardwise.spec.model import Model
+from shardwise.spec.optimizers import OPTIMIZERS
 from shardwise.spec.shape import Experts, Shape
+from shardwise.spec.sharding import sharding_of
 from shardwise.spec.workload import Workload
 
-_WHOLE_MATRIX_OPTIMIZERS = ("adafactor", "adamw-8bit")
-_OWN_ATTENTION = ("bloom", "mpt", "falcon")  # they bypass the attention function that `--recompute attention` wraps
 
-
-def unsupported_workload(model: Model, workload: Workload, cluster: Cluster) -> Iterator[Problem]:
-    """What no split can mend. A plan for such a workload is for another trainer."""
-    if workload.kernels == "fused":
+def unsupported_workload(model: Model, workload: Workload, cluster: Cluster, *, tp: int = 1) -> Iterator[Problem]:
+    """Yield what no search can mend. A plan for such a workload is for another trainer or engine."""
+    if not workload.facts.runs_here:
         yield Problem(
-            message="--kernels fused describes another trainer, such as Megatron-LM or nanotron",
-            hint="use --kernels stock to run with shardwise",
+            message=f"the {workload.stack} stack describes another trainer: {workload.facts.summary}",
+            hint="leave out --stack and --kernels to run with shardwise",
+        )
+    if workload.task != "train" and tp > 1:
+        yield Problem(
+            message=f"--task {workload.task} does not run under --tp; `estimate` only describes it",
+            hint="leave out --tp, and the blocks are spread over the devices",
         )
     if workload.attention == "flash" and cluster.compute_kind != "gpu":
         yield Problem(message="--attention flash runs only on GPUs", hint="use --attention sdpa")
@@ -32,11 +36,25 @@ def unsupported_workload(model: Model, workload: Workload, cluster: Cluster) -> 
         )
 
 
+def length_problems(model: Model, workload: Workload, *, exact: bool = False) -> Iterator[Problem]:
+    """Refuse a length past a table of positions. A generation may end early, unless its length is `exact`."""
+    if not (model.shape and model.shape.hard_limit and (limit := model.shape.max_seq)):
+        return
+    fed_back = max(workload.new_tokens - 1, 0) if exact else 0
+    if workload.seq + fed_back > limit:
+        fewer = f"--seq {limit - fed_back}" if fed_back < limit else f"--seq 1 --new-tokens {limit}"
+        yield Problem(
+            message=f"{workload.seq + fed_back:,} tokens are past the position table, which has {limit:,} rows",
+            hint=f"use at most {fewer}",
+        )
+
+
 def missing_packages(workload: Workload) -> Iterator[Problem]:
     """What this Python lacks for the workload. Planning for another machine does not ask."""
+    optimizer_package = OPTIMIZERS[workload.optimizer].package
     needs = (
         (workload.quantize, f"--quantize {workload.quantize}", "bitsandbytes"),
-        (workload.optimizer == "adamw-8bit", "--optimizer adamw-8bit", "bitsandbytes"),
+        (optimizer_package, f"--optimizer {workload.optimizer}", optimizer_package or ""),
         (workload.attention == "flash", "--attention flash", "flash-attn"),
     )
     for needed, flag, package in needs:
@@ -52,19 +70,19 @@ def unsupported_layout(model: Model, workload: Workload, layout: Layout) -> Iter
     for flag, plain in _needs_structure(layout):
         if not (shape and shape.native):
             yield Problem(message=f"{flag} is not tested on {model.id.model_type} models", hint=f"use {plain}")
-    if layout.recompute == "attention" and model.id.model_type in _OWN_ATTENTION:
+    if layout.recompute == "attention" and shape and not shape.quirks.attention_interface:
         yield Problem(
             message=f"--recompute attention is not available for {model.id.model_type} models",
             hint="use --recompute full, or a number of blocks",
         )
-    shard = layout.shard if layout.dp > 1 else "none"
-    if workload.quantize and (layout.tp > 1 or shard in ("gradients", "full")):
+    sharding, shard = sharding_of(workload, layout), layout.shard
+    if workload.quantize and (layout.tp > 1 or sharding.fsdp):
         flag = f"--tp {layout.tp}" if layout.tp > 1 else f"--shard {shard}"
         yield Problem(
             message=f"{flag} cannot divide weights that are quantized to {workload.quantize}",
             hint="use --tp 1 with --shard none or --shard optimizer; --pp divides the model",
         )
-    if workload.optimizer in _WHOLE_MATRIX_OPTIMIZERS and (layout.tp > 1 or shard != "none"):
+    if not OPTIMIZERS[workload.optimizer].elementwise and (layout.tp > 1 or sharding.optimizer > 1):
         flag = f"--tp {layout.tp}" if layout.tp > 1 else f"--shard {shard}"
         yield Problem(
             message=f"--optimizer {workload.optimizer} needs whole matrices, and {flag} divides them",
@@ -92,7 +110,7 @@ def _tensor_problems(shape: Shape, workload: Workload, layout: Layout) -> Iterat
     if not shape.tensor_parallel:
         yield Problem(
             message=f"--tp {tp} is not tested on {shape.model_type} models, so shardwise will not run it",
-            hint="use --pp or --shard full; `estimate` describes it, and `plan --kernels fused` plans another trainer",
+            hint="use --pp or --shard full; `estimate` describes it, and `plan --stack megatron` plans another trainer",
         )
     for what, size in divided_sizes(shape):
         if size % tp:
@@ -113,8 +131,7 @@ def divided_sizes(shape: Shape) -> tuple[tuple[str, int], ...]:
     sizes: dict[tuple[str, int], None] = {}
     for block in dict.fromkeys(shape.blocks):
         mlps = (block.mlp.mlp, block.mlp.shared) if isinstance(block.mlp, Experts) else (block.mlp,)
-        sizes["attention heads", block.attention.heads] = None
-        sizes["key/value heads", block.attention.kv_heads] = None
+        sizes |= dict.fromkeys(block.mixer.tp_sizes())
         sizes |= {("feed-forward units", mlp.output.inputs): None for mlp in mlps if mlp}
     return tuple(sizes)
 

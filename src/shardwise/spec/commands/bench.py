@@ -11,9 +11,10 @@ from shardwise.spec.errors import InputError, shown, unknown
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.limits import MAX_DIMENSION, MAX_LAYERS
 from shardwise.spec.measurement import Machine, Measurement, Run
+from shardwise.spec.options import flag_of
 from shardwise.spec.prediction import Prediction
 from shardwise.spec.record import Record
-from shardwise.spec.settings import Settings, flag_of
+from shardwise.spec.settings import Settings
 from shardwise.spec.units import parse_count, parse_number
 
 MODES = ("1d", "2d", "2.5d", "3d")

@@ -7,8 +7,8 @@ from msgspec.structs import force_setattr
 
 from shardwise.spec.documents import Document
 from shardwise.spec.errors import InputError, shown, unknown
+from shardwise.spec.options import flag_of
 from shardwise.spec.record import Record
-from shardwise.spec.settings import flag_of
 from shardwise.spec.units import parse_number
 
 Verdict = Literal["pass", "regression", "inconclusive", "not-comparable"]

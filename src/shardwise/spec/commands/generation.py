@@ -1,50 +1,56 @@
 """What to generate, and what came of it."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Annotated
 
 from msgspec.structs import force_setattr
 
+from shardwise.spec import parsers
 from shardwise.spec.errors import InputError, shown
 from shardwise.spec.measurement import Measurement
+from shardwise.spec.options import Option, parse_options
 from shardwise.spec.prediction import Prediction
 from shardwise.spec.record import Record
-from shardwise.spec.settings import flag_of
-from shardwise.spec.units import parse_count, parse_number
 
 _MAX_SEED = 2**63 - 1
 
 
-class Decoding(Record, frozen=True, kw_only=True):
-    """How prompts are put and tokens are chosen. None keeps the value in the model's own generation config."""
+_prompts = partial(Option, "Prompts")
+_sampling = partial(Option, "Sampling")
 
-    temperature: float | None = None  # 0 is greedy
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    stop: Sequence[str] = ()  # an answer ends before the first of these
-    system: str | None = None
-    raw: bool = False  # no chat template
-    prompt_lookup: int | None = None  # guess this many tokens ahead from the prompt; greedy output stays the same
+
+class Decoding(Record, frozen=True, kw_only=True):
+    """These options say how prompts are put and tokens are chosen. None keeps the model's own generation config."""
+
+    system: Annotated[str | None, _prompts("TEXT", "A system message for the chat template.")] = None
+    raw: Annotated[bool, _prompts("", "No chat template: continue the text as it is.")] = False
+    temperature: Annotated[
+        float | None, _sampling("X", "0 is greedy. Defaults are the model's own.", parsers.amount("0.7"))
+    ] = None
+    top_k: Annotated[int | None, _sampling("N", "Sample among the N likeliest tokens; 0 is all.", parsers.count(0))] = (
+        None
+    )
+    top_p: Annotated[
+        float | None,
+        _sampling("P", "Among the likeliest that add up to P.", parsers.amount("0.9", positive=True, most=1)),
+    ] = None
+    min_p: Annotated[
+        float | None,
+        _sampling("P", "Among those at least P times as likely as the best.", parsers.amount("0.05", most=1)),
+    ] = None
+    repetition_penalty: Annotated[
+        float | None,
+        _sampling("X", "Above 1, tokens that were used are less likely.", parsers.amount("1.1", positive=True)),
+    ] = None
+    seed: Annotated[int | None, _sampling("N", "Makes sampling repeatable.", parsers.count(0, most=_MAX_SEED))] = None
+    stop: Annotated[Sequence[str], _sampling("TEXT", "End an answer before this text. May repeat.", multiple=True)] = ()
+    prompt_lookup: Annotated[
+        int | None, _sampling("N", "Guess N tokens ahead from the prompt; speeds up editing.", parsers.count())
+    ] = None
 
     def __post_init__(self) -> None:
-        for name, example in (
-            ("temperature", "0.7"),
-            ("top_p", "0.9"),
-            ("min_p", "0.05"),
-            ("repetition_penalty", "1.1"),
-        ):
-            if (value := getattr(self, name)) is None:
-                continue
-            force_setattr(self, name, number := parse_number(value, flag_of(name), example=example))
-            if name in ("top_p", "min_p") and number > 1:
-                raise InputError(f"{flag_of(name)} must be at most 1, not {shown(value)}", f"write it like {example}")
-            if name in ("top_p", "repetition_penalty") and not number:
-                raise InputError(f"{flag_of(name)} must be above 0", f"write it like {example}")
-        for name, limits in (("top_k", {"least": 0}), ("seed", {"least": 0, "most": _MAX_SEED}), ("prompt_lookup", {})):
-            if (value := getattr(self, name)) is not None:
-                force_setattr(self, name, parse_count(value, flag_of(name), **limits))
+        parse_options(self)
         force_setattr(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
         if not all(isinstance(text, str) and text for text in self.stop):
             raise InputError(f"--stop takes text that is not empty, not {shown(self.stop)}")

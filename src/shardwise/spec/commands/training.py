@@ -3,17 +3,17 @@
 import math
 import os
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from functools import partial
+from typing import Annotated, Any, Literal, get_args
 
-from msgspec.structs import force_setattr
-
+from shardwise.spec import parsers
 from shardwise.spec.documents import Document
-from shardwise.spec.errors import InputError, shown, unknown
+from shardwise.spec.engine import INITIAL_LOSS_SCALE
+from shardwise.spec.errors import InputError, shown
 from shardwise.spec.files import PathLike
 from shardwise.spec.measurement import Measurement
+from shardwise.spec.options import Option, parse_options
 from shardwise.spec.record import Record
-from shardwise.spec.settings import Parser, flag_of
-from shardwise.spec.units import parse_count, parse_number, parse_tokens
 
 Decay = Literal["constant", "linear", "cosine"]
 Data = PathLike | Sequence[PathLike]
@@ -21,43 +21,90 @@ Data = PathLike | Sequence[PathLike]
 MAX_SEED = 2**32 - 1  # the range that every generator takes
 
 
-class TrainOptions(Record, frozen=True, kw_only=True):
-    """How to train. Fields mirror the flags of `train`. None is the default, or when resuming the run's own value."""
+def _sources(value: Any, flag: str) -> tuple[str, ...] | None:
+    return as_names(value) or None
 
-    steps: int | None = None  # the last step's number, counted from the start of the run
-    epochs: float | None = None
-    lr: float | None = None
-    warmup: int | None = None
-    decay: str | None = None
-    min_lr: float | None = None
-    weight_decay: float | None = None
-    betas: Sequence[float] | None = None
-    clip: float | None = None
-    seed: int | None = None
-    loss_scale: float | None = None
-    from_scratch: bool = False
-    tokenizer: PathLike | None = None
-    eval_data: Data | None = None
-    eval_every: int | None = None
-    eval_batches: int | None = None
-    save_every: int | None = None
-    keep: int | None = None
-    background_save: bool | None = None
-    log_every: int | None = None
-    compile: bool | None = None
-    resume: bool = False
-    force: bool = False
+
+_data = partial(Option, "Data", on_resume="keep")
+_learning = partial(Option, "Learning", on_resume="warn")
+_saving = partial(Option, "Checkpoints and logs", on_resume="keep")
+
+
+class TrainOptions(Record, frozen=True, kw_only=True):
+    """These options say how to train. None is the default, or when resuming the run's own value."""
+
+    eval_data: Annotated[
+        Data | None, _data("PATH", "Validate on this with each checkpoint.", _sources, multiple=True)
+    ] = None
+    eval_every: Annotated[int | None, _data("N", "Also validate every N steps.", parsers.steps(0))] = None
+    eval_batches: Annotated[int | None, _data("N", "Validate on N global batches. Default: all.", parsers.steps(1))] = (
+        None
+    )
+    tokenizer: Annotated[PathLike | None, _data("NAME", "A folder or Hub id. Default: the model's own.")] = None
+    steps: Annotated[
+        int | None,
+        _learning(
+            "N", "The last step, counted from the run's start. Default: one epoch.", parsers.steps(1), on_resume="keep"
+        ),
+    ] = None
+    epochs: Annotated[
+        float | None,
+        _learning("X", "In place of --steps.", parsers.number("3 or 0.5", positive=True), on_resume="free"),
+    ] = None
+    lr: Annotated[
+        float | None, _learning("X", "Default: 2e-5; 2e-4 with LoRA; 3e-4 from scratch.", parsers.number("1e-4"))
+    ] = None
+    warmup: Annotated[int | None, _learning("N", "Steps over which the rate rises. Default: 0.", parsers.steps(0))] = (
+        None
+    )
+    decay: Annotated[
+        str | None,
+        _learning(
+            "constant|linear|cosine",
+            "After the warm-up. Default: constant.",
+            parsers.choice(get_args(Decay), {"none": "constant"}),
+        ),
+    ] = None
+    min_lr: Annotated[float | None, _learning("X", "Where the decay ends. Default: 0.", parsers.number("1e-5"))] = None
+    weight_decay: Annotated[float | None, _learning("X", "On matrices only. Default: 0.", parsers.number("0.1"))] = None
+    betas: Annotated[Sequence[float] | None, _learning("X,X", "Adam's. Default: 0.9,0.999.", parsers.betas)] = None
+    clip: Annotated[
+        float | None, _learning("X", "The largest gradient norm; 0 for any. Default: 1.", parsers.number("1.0"))
+    ] = None
+    loss_scale: Annotated[
+        float | None,
+        _learning("X", "Where fp16's starts. Default: 65536.", parsers.number("1024", positive=True), on_resume="keep"),
+    ] = None
+    seed: Annotated[
+        int | None,
+        _learning(
+            "N",
+            "Of the data's order, dropout and new weights. Default: 0.",
+            parsers.count(0, most=MAX_SEED),
+            on_resume="refuse",
+        ),
+    ] = None
+    from_scratch: Annotated[bool, _learning("", "Start from random weights.", on_resume="keep")] = False
+    compile: Annotated[bool | None, _learning("", "Use torch.compile.", on_resume="keep")] = None
+    resume: Annotated[bool, _saving("", "Carry on from the newest whole checkpoint in --out.", on_resume="free")] = (
+        False
+    )
+    save_every: Annotated[
+        int | None, _saving("N", "Steps; 0 saves only at the end. Default: 500.", parsers.steps(0))
+    ] = None
+    keep: Annotated[int | None, _saving("N", "Keep the newest N, and the best. Default: all.", parsers.steps(1))] = None
+    background_save: Annotated[bool | None, _saving("", "Default: if RAM holds the copy.")] = None
+    log_every: Annotated[int | None, _saving("N", "Steps to a line of the logs. Default: 1.", parsers.steps(1))] = None
+    force: Annotated[bool, Option("Hardware", "", "Run even if it is predicted not to fit.", on_resume="free")] = False
 
     def __post_init__(self) -> None:
-        for name, parse in _PARSERS.items():
-            if (value := getattr(self, name)) is not None:
-                force_setattr(self, name, parse(value, flag_of(name)))
+        parse_options(self)
         if self.steps is not None and self.epochs is not None:
             raise InputError("--steps and --epochs both say how long to train", "give one of them")
 
 
 class TrainConfig(Record, frozen=True, kw_only=True):
-    """The options with every default filled in."""
+    """A training config holds the options with every default filled in."""
 
     steps: int
     lr: float
@@ -69,7 +116,7 @@ class TrainConfig(Record, frozen=True, kw_only=True):
     betas: tuple[float, float] = (0.9, 0.999)
     clip: float = 1.0
     seed: int = 0
-    loss_scale: float = 2.0**16  # as in torch's GradScaler
+    loss_scale: float = INITIAL_LOSS_SCALE
     from_scratch: bool = False
     eval_every: int = 0  # 0: only with each checkpoint
     eval_batches: int | None = None
@@ -161,68 +208,3 @@ def as_names(data: Data) -> tuple[str, ...]:
     if not isinstance(items, Sequence) or not all(isinstance(item, str | os.PathLike) for item in items):
         raise InputError(f"data must be a path or a list of paths, not {shown(data)}", "save it to a file first")
     return tuple(os.fspath(item) for item in items)
-
-
-def _steps(least: int) -> Parser:
-    def parse(value: object, flag: str) -> int:
-        try:
-            return parse_count(value, flag, least=least) if not _scaled(value) else parse_tokens(value, flag)
-        except InputError as error:
-            raise InputError(error.message, f"give a whole number, {least} or more") from None
-
-    return parse
-
-
-def _scaled(value: object) -> bool:
-    """`10k` steps are 10,000, though a length of `8k` is 8,192."""
-    return str(value).strip()[-1:].isalpha()
-
-
-def _number(example: str, *, positive: bool = False) -> Parser:
-    def parse(value: object, flag: str) -> float:
-        try:
-            number = math.nan if isinstance(value, bool) else float(value)  # type: ignore[arg-type]
-        except (TypeError, ValueError, OverflowError):
-            number = math.nan
-        if not math.isfinite(number) or number < 0 or (positive and number == 0):
-            least = "above 0" if positive else "of 0 or more"
-            raise InputError(f"{flag} must be a number {least}, not {shown(value)}", f"write it like {example}")
-        return number
-
-    return parse
-
-
-def _betas(value: Any, flag: str) -> tuple[float, ...]:
-    items = value if isinstance(value, list | tuple) else str(value).replace(",", " ").split()
-    betas = tuple(parse_number(item, flag, example="0.9,0.95") for item in items)
-    if len(betas) != 2 or max(betas) >= 1:
-        raise InputError(f"{flag} takes two numbers below 1, not {shown(value)}", "write it like 0.9,0.95")
-    return betas
-
-
-def _decay(value: object, flag: str) -> str:
-    name = str(value).strip().lower().replace("none", "constant")
-    if name not in get_args(Decay):
-        raise unknown(f"{flag} value", value, get_args(Decay))
-    return name
-
-
-_PARSERS: dict[str, Parser] = {
-    "steps": _steps(1),
-    "epochs": _number("3 or 0.5", positive=True),
-    "lr": _number("1e-4"),
-    "warmup": _steps(0),
-    "decay": _decay,
-    "min_lr": _number("1e-5"),
-    "weight_decay": _number("0.1"),
-    "betas": _betas,
-    "clip": _number("1.0"),
-    "seed": lambda value, flag: parse_count(value, flag, least=0, most=MAX_SEED),
-    "loss_scale": _number("1024", positive=True),
-    "eval_data": lambda value, flag: as_names(value) or None,
-    "eval_every": _steps(0),
-    "eval_batches": _steps(1),
-    "save_every": _steps(0),
-    "keep": _steps(1),
-    "log_every": _steps(1),
-}

@@ -15,13 +15,18 @@ def cached_bytes(spec: Attention, config: PassConfig) -> tuple[int, int]:
     # Under autocast, fp32 rotary tables and norms promote what they touch.
     rotated = (
         config.itemsize
-        if spec.rotary_dim and spec.rotary not in ("halves-fp32", "complex")
+        if spec.rotary_dim and config.quirks.rotary not in ("halves-fp32", "complex")
         else config.compute_itemsize
     )
     if spec.latent:
         return spec.latent.kv_rank * config.itemsize, spec.rotary_dim * rotated
     heads = share(spec.kv_heads, config.tp)
     return heads * spec.head_dim * rotated, heads * spec.value_dim * config.compute_itemsize
+
+
+def kv_cache_bytes(spec: Attention, config: PassConfig, positions: int) -> int:
+    """Return what one sequence's keys and values take in this layer, on one rank."""
+    return positions * sum(cached_bytes(spec, config))
 
 
 def attention(run: Replay, x: Tensor, spec: Attention, positions: Positions) -> tuple[Tensor, Tensor | None]:
@@ -51,16 +56,16 @@ def _grouped(run: Replay, x: Tensor, heads: Heads, positions: Positions) -> tupl
     """Queries, keys and values, and what else the family's code has a name for until attention returns."""
     spec, named = heads.spec, []
     widths = [heads.q_count * spec.head_dim, heads.kv_count * spec.head_dim, heads.kv_count * spec.value_dim]
-    if len(spec.projections) == 1 or run.config.fused:
+    if len(spec.projections) == 1 or run.config.layers.packed_projections:
         packed = linear(run, x, spec.projections[0], sum(widths))
         qkv = run.split(packed, [run.config.rows * itemsize for itemsize in widths])
-        if spec.packing == "by-group" and 1 < heads.kv_count < heads.q_count:
+        if run.quirks.packing == "by-group" and 1 < heads.kv_count < heads.q_count:
             qkv[0] = run.copy(qkv[0])
         if (
-            spec.rotary == "joined"
-            or spec.packing != "by-role"
-            or spec.mask != "when-needed"
-            or spec.scores == "filled"
+            run.quirks.rotary == "joined"
+            or run.quirks.packing != "by-role"
+            or run.quirks.mask != "when-needed"
+            or run.quirks.scores == "filled"
         ):
             named.append(packed)
         del packed
@@ -77,10 +82,10 @@ def _grouped(run: Replay, x: Tensor, heads: Heads, positions: Positions) -> tupl
             )
             if index < len(spec.norms):
                 qkv[index] = norm(run, qkv[index], spec.norms[index])
-            if index == 0 and spec.scaled_query:
+            if index == 0 and run.quirks.scaled_query:
                 qkv[0] = run.scale(qkv[0])
     if positions.table:
-        named += qkv[:2] if spec.rotary == "pairs" else []
+        named += qkv[:2] if run.quirks.rotary == "pairs" else []
         qkv[:2] = [rotate(run, tensor, positions.table, spec, spec.head_dim) for tensor in qkv[:2]]
     if run.config.cached:
         qkv[1:] = _through_cache(run, qkv[1:], spec)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from shardwise.cost.replay.autograd.tape import Tensor
 from shardwise.cost.replay.config import Replay
-from shardwise.cost.replay.layers.attention import attention
 from shardwise.cost.replay.layers.experts import experts
+from shardwise.cost.replay.layers.mixers import MIXERS
 from shardwise.cost.replay.layers.mlp import mlp
 from shardwise.cost.replay.layers.norms import norm
 from shardwise.cost.replay.layers.positions import Positions
@@ -25,10 +25,10 @@ def _wired(run: Replay, x: Tensor, spec: Block, positions: Positions, returned: 
     norms = iter(spec.norms)
     named: list[Tensor | None] = []  # alive until the block returns
 
-    def attend(hidden: Tensor) -> Tensor:
-        out, weights = attention(run, hidden, spec.attention, positions)
+    def mix(hidden: Tensor) -> Tensor:
+        out, weights = MIXERS[type(spec.mixer)].forward(run, hidden, spec.mixer, positions)
         named.append(weights)
-        if weights and spec.keeps in ("weights", "everything"):
+        if weights and run.quirks.keeps in ("weights", "everything"):
             returned.append(weights)
         return out
 
@@ -38,11 +38,11 @@ def _wired(run: Replay, x: Tensor, spec: Block, positions: Positions, returned: 
     def half(residual: Tensor, layer: Callable[[Tensor], Tensor]) -> Tensor:
         normed = norm(run, residual, next(norms)) if spec.wiring in ("pre", "sandwich") else residual
         out = layer(normed)
-        if spec.keeps == "nothing":
+        if run.quirks.keeps == "nothing":
             del normed
         if spec.wiring in ("post", "sandwich"):
             out = norm(run, out, next(norms))
-        if spec.keeps in ("outputs", "everything"):
+        if run.quirks.keeps in ("outputs", "everything"):
             out = _dropped(run, out, spec)
             named.append(out)
             return run.add(residual, out)
@@ -51,16 +51,16 @@ def _wired(run: Replay, x: Tensor, spec: Block, positions: Positions, returned: 
         return norm(run, out, next(norms)) if spec.wiring == "after-sum" else out
 
     if spec.wiring != "parallel":
-        return half(half(x, attend), feed)
+        return half(half(x, mix), feed)
     first = norm(run, x, next(norms))
-    attended = _dropped(run, attend(first), spec)
-    if spec.keeps == "everything" or len(spec.norms) == 1:
+    mixed = _dropped(run, mix(first), spec)
+    if run.quirks.keeps == "everything" or len(spec.norms) == 1:
         named.append(first)
     second = first if len(spec.norms) == 1 else norm(run, x, next(norms))
     del first
-    return run.add(run.add(_dropped(run, feed(second), spec), attended), x)
+    return run.add(run.add(_dropped(run, feed(second), spec), mixed), x)
 
 
 def _dropped(run: Replay, x: Tensor, spec: Block) -> Tensor:
-    x = run.dropout(x, run.rate(spec.residual_dropout), fused=run.config.fused)
-    return run.scale(x) if spec.residual_scaled and not run.config.fused else x
+    x = run.dropout(x, run.rate(spec.residual_dropout), fused=run.config.layers.fused_elementwise)
+    return run.scale(x) if spec.residual_scaled and not run.config.layers.fused_elementwise else x

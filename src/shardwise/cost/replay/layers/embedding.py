@@ -18,7 +18,8 @@ def embed(run: Replay, shape: Shape, table: Tensor, *, recomputing: bool) -> tup
     x = run.scale(x) if shape.embedding_scaled else x
     if recomputing and x.node is None:  # transformers makes a frozen embedding's output a leaf, and it gets a gradient
         x.node = Node(x.count, x.itemsize, lambda _: (), ())
-        is_part = config.sequence_parallel and not config.fused  # and then the leaf is the whole, from which it was cut
+        # Where each rank cuts its positions from the whole, the leaf is that whole.
+        is_part = config.sequence_parallel and not config.layers.fused_tensor_parallel
         x.node.saved = [run.new(x.count * config.tp, x.itemsize).storage if is_part else x.storage]
         run.nodes.append(x.node)
     x = run.scale(x) if shape.inputs_scaled else x
@@ -26,9 +27,9 @@ def embed(run: Replay, shape: Shape, table: Tensor, *, recomputing: bool) -> tup
         x = linear(run, x, Linear(name="project_in", inputs=shape.embedding_dim, outputs=shape.hidden))
     named = [x]
     if shape.position_rows:
-        rows = config.residual_rows // (1 if shape.positions_per_row or config.cached else config.batch)
+        rows = config.residual_rows // (1 if run.quirks.positions_per_row or config.cached else config.batch)
         named.append(run.gather(run.parameter(shape.position_rows, shape.hidden), rows * shape.hidden))
         x = run.add(x, named[-1])
     if shape.embedding_norm:
         x = norm(run, x, shape.embedding_norm)
-    return run.dropout(x, run.rate(shape.embedding_dropout), fused=config.fused), named
+    return run.dropout(x, run.rate(shape.embedding_dropout), fused=config.layers.fused_elementwise), named

@@ -41,7 +41,7 @@ def head(run: Replay, shape: Shape, x: Tensor, table: Tensor) -> list[Tensor]:
         logits = run.scale(logits)
     made = [logits]
     if config.training:
-        made.append((_in_place_loss if config.tp > 1 or config.fused else _plain_loss)(run, logits))
+        made.append((_in_place_loss if config.tp > 1 or config.layers.in_place_loss else _plain_loss)(run, logits))
     run.allocator.part = ACTIVATIONS
     return made
 

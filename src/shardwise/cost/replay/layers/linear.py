@@ -29,7 +29,7 @@ def linear(run: Replay, x: Tensor, spec: Linear, outputs: int | None = None) -> 
     else:
         weight = run.parameter(outputs, inputs)
         bias = run.parameter(outputs) if spec.bias else None
-        if spec.bare_product and not run.config.fused:
+        if run.quirks.bare_products and not run.config.layers.fused_elementwise:
             result = run.product(
                 run.autocast_down(x), run.autocast_weight(weight, cached=False), _dims(x, inputs, outputs)
             )
@@ -89,14 +89,16 @@ def copy_to_tp_region(run: Replay, x: Tensor) -> Tensor:
 
     def backward(gradient: Tensor) -> InputGradients:
         run.communicate("reduce_scatter" if config.sequence_parallel else "all_reduce", gradient.size_bytes)
-        if config.sequence_parallel and config.fused:
+        if config.sequence_parallel and config.layers.fused_tensor_parallel:
             run.communicate("all_gather", gradient.size_bytes)
-        return (gradient if config.fused and local == whole else run.new(local, gradient.itemsize),)
+        return (
+            gradient if config.layers.fused_tensor_parallel and local == whole else run.new(local, gradient.itemsize),
+        )
 
     if not config.sequence_parallel:
         return run.record(x.view(count=whole), (x,), backward)
     run.communicate("all_gather", whole * x.itemsize)
-    if not config.fused:
+    if not config.layers.fused_tensor_parallel:
         return run.record(run.new(whole, x.itemsize), (x,), backward)
     run.scratch(whole * x.itemsize)  # Megatron-LM saves its share alone, and gathers again in backward
     return run.record(x.view(count=whole), (x,), backward)

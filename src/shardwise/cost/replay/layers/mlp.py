@@ -11,7 +11,7 @@ _BLOOM_FORWARD, _BLOOM_BACKWARD = (9, 4), (18, 5)
 
 def mlp(run: Replay, x: Tensor, spec: Mlp) -> Tensor:
     x = copy_to_tp_region(run, x)
-    if len(spec.inputs) == 2 and not run.config.fused:
+    if len(spec.inputs) == 2 and not run.config.layers.packed_projections:
         inner = run.mul(activate(run, linear(run, x, spec.inputs[0]), spec), linear(run, x, spec.inputs[1]))
     elif not spec.gated:
         inner = activate(run, linear(run, x, spec.inputs[0]), spec)
@@ -24,7 +24,7 @@ def mlp(run: Replay, x: Tensor, spec: Mlp) -> Tensor:
 def gate(run: Replay, both: Tensor, spec: Mlp) -> Tensor:
     """From one tensor that holds the gate and the up projection."""
     full, half = both.count, both.count // 2
-    if run.config.fused:
+    if run.config.layers.fused_elementwise:
         out = run.map(both.view(count=half), both.view(count=half))
         return run.record(out, (both,), lambda g: (run.map(Tensor(None, full, g.itemsize), g),), (both,))
     if spec.activation != "clamped-swiglu":
@@ -37,7 +37,7 @@ def gate(run: Replay, both: Tensor, spec: Mlp) -> Tensor:
 
 
 def activate(run: Replay, x: Tensor, spec: Mlp) -> Tensor:
-    if run.config.fused or spec.activation in ("silu", "gelu"):
+    if run.config.layers.fused_elementwise or spec.activation in ("silu", "gelu"):
         return run.unary(x)
     if spec.activation == "relu":
         return run.unary(x, saves_output=True)

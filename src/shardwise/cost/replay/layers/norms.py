@@ -9,8 +9,10 @@ def norm(run: Replay, x: Tensor, spec: Norm) -> Tensor:
     weight = run.parameter(spec.width) if spec.learned else None
     bias = run.parameter(spec.width) if spec.learned and spec.bias else None
     rows, itemsize = max(x.count // spec.width, 1), x.itemsize
-    if spec.kind == "layer" or run.config.fused or weight is None:
-        return _one_kernel(run, x if run.config.fused else run.autocast_fp32(x), (weight, bias), rows)
+    if spec.kind == "layer" or run.config.layers.fused_elementwise or weight is None:
+        return _one_kernel(
+            run, x if run.config.layers.fused_elementwise else run.autocast_fp32(x), (weight, bias), rows
+        )
     wide = run.cast(x, FP32)
     variance = run.reduce(run.power(wide), rows, mean=True)
     normed = run.mul(wide, run.unary(run.shift(variance), saves_output=True, temporaries=2))

@@ -10,23 +10,25 @@ from shardwise.spec.shape import Attention, Shape
 class Positions(NamedTuple):
     """For the blocks of one window size."""
 
-    mask: Tensor | None
-    table: Tensor | None  # stands for the cosines, and holds the memory of the sines too
-    ids: Tensor
+    mask: Tensor | None = None
+    table: Tensor | None = None  # stands for the cosines, and holds the memory of the sines too
+    ids: Tensor | None = None
 
     def tensors(self) -> list[Tensor]:
         return [tensor for tensor in self if tensor]
 
 
 def make_positions(run: Replay, shape: Shape, kinds: list[Attention], itemsize: int) -> dict[int | None, Positions]:
+    if not kinds:
+        return {}
     config, by_window = run.config, {attention.window: attention for attention in kinds}
     rows = config.rows if config.cached else config.tokens  # generation gives each sequence positions of its own
     ids = run.indices(rows)
-    unused = {window: kinds[0].replace(window=window) for window in shape.mask_windows}
+    unused = {window: kinds[0].replace(window=window) for window in run.quirks.mask_windows}
     masks = {window: _mask(run, attention, itemsize) for window, attention in (unused | by_window).items()}
-    if kinds[0].scores == "biased":
+    if run.quirks.scores == "biased":
         ids = run.new(config.batch * share(kinds[0].heads, config.tp) * config.visible(None), itemsize)
-    elif kinds[0].scores == "filled":
+    elif run.quirks.scores == "filled":
         ids = run.new(kinds[0].heads * (shape.max_seq or config.tokens), FP32)
     made: dict[int | None, Positions] = {}
     table = None
@@ -39,9 +41,9 @@ def make_positions(run: Replay, shape: Shape, kinds: list[Attention], itemsize: 
 
 def _table(run: Replay, attention: Attention, rows: int, itemsize: int) -> Tensor:
     count = rows * attention.rotary_dim
-    if attention.rotary in ("halves-fp32", "complex"):
+    if run.quirks.rotary in ("halves-fp32", "complex"):
         itemsize = FP32
-    if attention.rotary in ("complex", "pairs") or attention.sinks:  # these keep each frequency once
+    if run.quirks.rotary in ("complex", "pairs") or attention.sinks:  # these keep each frequency once
         count //= 2
     run.scratch(count * 4 * FP32)
     run.launch(count * 8 * FP32, 8)
@@ -51,27 +53,27 @@ def _table(run: Replay, attention: Attention, rows: int, itemsize: int) -> Tenso
 def _mask(run: Replay, attention: Attention, itemsize: int) -> Tensor | None:
     config = run.config
     keys = config.visible(attention.window)
-    if config.attention == "flash" or config.fused:
+    if config.attention == "flash" or config.layers.own_attention:
         return None
     is_plain = not (attention.window and keys >= attention.window) and (config.tokens == 1 or config.past == 0)
-    if config.attention == "sdpa" and is_plain and attention.mask == "when-needed":
+    if config.attention == "sdpa" and is_plain and run.quirks.mask == "when-needed":
         return None
     plane = config.tokens * keys
     run.scratch((config.tokens + keys) * INDEX_BYTES + (3 * plane if attention.window else plane))
     run.launch(2 * plane, 4)
     boolean = run.new(plane, 1).view(count=config.batch * plane)
-    if attention.mask == "per-head":
+    if run.quirks.mask == "per-head":
         return run.new(boolean.count * attention.heads, itemsize)
     if config.attention == "sdpa":
         return boolean
     additive = run.map(boolean, itemsize=itemsize)
-    return run.map(additive, itemsize=1) if attention.scores == "filled" else additive
+    return run.map(additive, itemsize=1) if run.quirks.scores == "filled" else additive
 
 
 def rotate(run: Replay, x: Tensor, table: Tensor, attention: Attention, head_dim: int) -> Tensor:
     """`x` holds heads of `head_dim`, of which the first `rotary_dim` turn."""
-    style, turned = attention.rotary, x.count // head_dim * attention.rotary_dim
-    if run.config.fused:
+    style, turned = run.quirks.rotary, x.count // head_dim * attention.rotary_dim
+    if run.config.layers.fused_elementwise:
         return run.scale(x)
     if style == "complex":
         return run.cast(run.mul(run.cast(x, FP32), table), x.itemsize)

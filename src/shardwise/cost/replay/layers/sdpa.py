@@ -34,13 +34,13 @@ def attend(run: Replay, qkv: tuple[Tensor, ...], mask: Tensor | None, heads: Hea
         return _by_token(run, _sdpa(run, query, key, value, mask, heads), heads), None
     key, value = _repeat(run, key, heads), _repeat(run, value, heads)
     named: list[Tensor] = []  # what the family's code keeps a name for until attention returns
-    if heads.spec.scores == "biased":
+    if run.quirks.scores == "biased":
         query, key, value = (_batched(run, tensor, heads).view(BY_HEAD) for tensor in (query, key, value))
-    if run.config.fused:  # scale, mask and softmax in one kernel
+    if run.config.layers.own_attention:  # scale, mask and softmax in one kernel
         weights = run.unary(_compare(run, query, key, heads), saves_output=True)
     else:
         weights = _weights(run, (query, key, value), mask, heads, named)
-    weights = run.dropout(weights, run.rate(heads.spec.dropout), fused=run.config.fused)
+    weights = run.dropout(weights, run.rate(heads.spec.dropout), fused=run.config.layers.fused_elementwise)
     return _by_token(run, _mix(run, weights, value, heads), heads), weights
 
 
@@ -57,7 +57,7 @@ def _by_token(run: Replay, x: Tensor, heads: Heads) -> Tensor:
 
 def _batched(run: Replay, x: Tensor, heads: Heads) -> Tensor:
     """A batched product folds sequences and heads into one dimension, which only some strides allow."""
-    folds = x.order == BY_HEAD or heads.batch == 1 or heads.q_count == 1 or run.config.fused
+    folds = x.order == BY_HEAD or heads.batch == 1 or heads.q_count == 1 or run.config.layers.own_attention
     return x if folds else run.copy(x, BY_HEAD)
 
 
@@ -80,11 +80,11 @@ def _dense(run: Replay, gradient: Tensor, heads: Heads) -> Tensor:
 
 def _weights(run: Replay, qkv: tuple[Tensor, ...], mask: Tensor | None, heads: Heads, named: list[Tensor]) -> Tensor:
     spec = heads.spec
-    if spec.scores == "fp32-product":
+    if run.quirks.scores == "fp32-product":
         scores = _compare(run, run.cast(qkv[0], FP32), run.cast(qkv[1], FP32), heads)
     else:
         scores = _compare(run, qkv[0], qkv[1], heads)
-    if spec.scores == "biased":
+    if run.quirks.scores == "biased":
         named.append(scores)
     else:
         scores = run.scale(scores)
@@ -92,19 +92,19 @@ def _weights(run: Replay, qkv: tuple[Tensor, ...], mask: Tensor | None, heads: H
         scores = run.scale(scores)
         scores = run.unary(scores, saves_output=True)
         scores = run.scale(scores)
-    if spec.scores == "filled":
+    if run.quirks.scores == "filled":
         scores = run.add(scores, Tensor(None, heads.q_count * heads.keys, FP32))
         scores = run.record(run.map(scores), (scores,), lambda gradient: (run.map(gradient),), (mask,))
     elif mask:
         scores = run.add(scores, mask)
-    if spec.scores in ("biased", "filled"):
+    if run.quirks.scores in ("biased", "filled"):
         named.append(scores)
-    if spec.scores == "native":
+    if run.quirks.scores == "native":
         scores = run.softmax(scores)
         return run.cast(scores, qkv[2].itemsize)
     if not spec.sinks:
-        in_fp32 = spec.scores != "fp32-product"
-        return run.cast(run.softmax(scores, fp32=in_fp32), qkv[0 if spec.scores == "fp32" else 2].itemsize)
+        in_fp32 = run.quirks.scores != "fp32-product"
+        return run.cast(run.softmax(scores, fp32=in_fp32), qkv[0 if run.quirks.scores == "fp32" else 2].itemsize)
     rows = heads.products * heads.queries
     joined = run.cat((scores, run.expand(run.parameter(heads.q_count), rows)))
     joined = run.add(joined, run.gather(joined, rows, run.indices(rows)))
@@ -117,7 +117,7 @@ def _sdpa(run: Replay, query: Tensor, key: Tensor, value: Tensor, mask: Tensor |
     if spec.sinks:
         run.parameter(heads.q_count)
     same_size = spec.head_dim == spec.value_dim
-    flash = run.config.attention == "flash" or run.config.fused
+    flash = run.config.attention == "flash" or run.config.layers.own_attention
     if not flash and (mask or not same_size or spec.head_dim > MAX_FLASH_HEAD):
         if heads.queries > 1:
             key, value = _repeat(run, key, heads), _repeat(run, value, heads)

@@ -67,6 +67,9 @@ class Calibration(Document, frozen=True, kw_only=True, tag="calibration"):
     disk_bytes_per_s: Positive | None = None
     versions: dict[str, str] = {}
 
+    def __hash__(self) -> int:
+        return hash((self.device, self.measured_at))  # its dicts have no hash, and devices are keys of caches
+
 
 class Calibrations(Document, frozen=True, kw_only=True, tag="calibrations"):
     """The answer of `hardware calibrate`."""

@@ -1,0 +1,28 @@
+"""Makes the record of one pool of memory."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardwise.cost.spans import Bytes, named
+from shardwise.spec.hardware import Device
+from shardwise.spec.prediction import DeviceMemory
+
+
+def device_memory(device: Device, parts: dict[str, int], state: Mapping[str, int], **fields: Any) -> DeviceMemory:
+    """Make the record of `device`, whose peak holds `parts`. State that is left out is zero."""
+    fields = {"name": device.name, "blocks": 0, **fields}
+    return DeviceMemory(
+        **fields,
+        peak_bytes=sum(parts.values()),
+        parts=parts,
+        state={"weights": 0, "gradients": 0, "optimizer": 0, **state},
+        reserve_bytes=device.reserve_bytes,
+        capacity_bytes=device.capacity_bytes,
+    )
+
+
+def highest_phase(device: Device, peaks: Mapping[str, Bytes], state: Mapping[str, int], **fields: Any) -> DeviceMemory:
+    """Make the record of `device` from what is alive at the peak of each phase."""
+    phases = {phase: sum(peak) for phase, peak in peaks.items()}
+    highest = max(phases, key=phases.__getitem__)
+    return device_memory(device, named(peaks[highest]), state, peak_phase=highest, phases=phases, **fields)

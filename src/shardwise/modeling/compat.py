@@ -1,0 +1,62 @@
+"""Every private name of transformers that shardwise uses. Tried with transformers 5.17 and 5.27."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers import core_model_loading as _loading
+from transformers.conversion_mapping import get_model_conversion_mapping as _conversion_mapping
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as _ATTENTION_FUNCTIONS
+
+rename_source_key = _loading.rename_source_key
+revert_weight_conversion = _loading.revert_weight_conversion
+
+
+def weight_transforms(model: nn.Module) -> tuple[list[Any], list[Any]]:
+    """Return the renamings and the converters that lead from published tensors to the model's own."""
+    transforms = _conversion_mapping(model) if isinstance(model, PreTrainedModel) else []
+    renamings = [entry for entry in transforms if isinstance(entry, _loading.WeightRenaming)]
+    return renamings, [entry for entry in transforms if isinstance(entry, _loading.WeightConverter)]
+
+
+def may_be_missing(model: nn.Module) -> Sequence[str]:
+    """Return the patterns of the tensors that a checkpoint may lack."""
+    return getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+
+
+def may_be_unexpected(model: nn.Module) -> Sequence[str]:
+    """Return the patterns of the stored tensors that the model passes over."""
+    return getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+
+
+def attention_implementation(config: Any) -> str:
+    return str(config._attn_implementation)
+
+
+def set_attention_implementation(config: Any, name: str) -> None:
+    config._attn_implementation = name
+
+
+def attention_function(name: str) -> Any:
+    return _ATTENTION_FUNCTIONS[name]
+
+
+def init_weights(owner: Any, module: nn.Module) -> None:
+    """Initialise one module by the rules of the model that owns it."""
+    owner._init_weights(module)
+
+
+def unmoved_arguments(model: Any) -> Any:
+    """Return the names of the arguments, such as the cache, that stay on their device when a block is called."""
+    return getattr(model, "_skip_keys_device_placement", None)
+
+
+def dtype_plan(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """Return the patterns of the weights that keep a type of their own when the rest is loaded in `dtype`."""
+    return dict(model._get_dtype_plan(dtype)) if hasattr(model, "_get_dtype_plan") else {}
+
+
+def fp32_modules(model: nn.Module) -> Sequence[str]:
+    return getattr(model, "_keep_in_fp32_modules", None) or ()

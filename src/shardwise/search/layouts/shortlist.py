@@ -1,0 +1,24 @@
+"""Plans training with a predictor that is too slow for a search."""
+
+from shardwise.cost.predictor import Predictor
+from shardwise.search.layouts.alternatives import alternative
+from shardwise.search.layouts.candidates import Candidates
+from shardwise.search.request import Request
+from shardwise.spec.plan import Alternative
+from shardwise.spec.prediction import Prediction
+
+
+def first_that_fits(request: Request, predictor: Predictor) -> tuple[Prediction, tuple[Alternative, ...]]:
+    """Try at most four layouts, from the fastest to the leanest. Returns the last, and those that were too large."""
+    candidates = Candidates(request)
+    layouts = candidates.base_layouts()  # by sharding, and then by batch
+    unsharded = [layout for layout in layouts if layout.shard == layouts[0].shard]
+    sharded = next(layout for layout in layouts if layout.shard == layouts[-1].shard)
+    leanest = sharded.replace(recompute=candidates.savings(sharded)[1][-1])
+    tried: list[Prediction] = []
+    for layout in dict.fromkeys((unsharded[-1], unsharded[0], sharded, leanest)):
+        tried.append(predictor.predict_training(request.model, request.workload, layout, request.cluster))
+        if tried[-1].fits:
+            break
+    best, *others = sorted(tried, key=lambda prediction: prediction.peak_bytes)
+    return best, tuple(alternative(other.layout, other.peak_bytes, request.cluster) for other in others if other.layout)

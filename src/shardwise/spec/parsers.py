@@ -1,0 +1,107 @@
+"""These parsers check the values of options, as people type them or as Python passes them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from shardwise.spec.errors import InputError, shown, unknown
+from shardwise.spec.limits import MAX_LAYERS
+from shardwise.spec.options import Parser
+from shardwise.spec.units import parse_count, parse_number, parse_tokens
+
+
+def choice(names: Sequence[str], aliases: dict[str, str] | None = None) -> Parser:
+    def parse(value: object, flag: str) -> str:
+        name = str(value).strip().lower().replace("_", "-")
+        name = (aliases or {}).get(name, name)
+        if name not in names:
+            raise unknown(f"{flag} value", value, names)
+        return name
+
+    return parse
+
+
+def count(least: int = 1, **limit: int) -> Parser:
+    return lambda value, flag: parse_count(value, flag, least=least, **limit)
+
+
+def recompute(value: object, flag: str) -> str | int:
+    if str(value).strip().lstrip("+-")[:1].isdigit():
+        return parse_count(value, flag, least=0, most=MAX_LAYERS) or "none"
+    names = ("none", "attention", "full")
+    if (name := str(value).strip().lower()) not in names:
+        raise unknown(f"{flag} value", value, names, "Choose from: none, attention, full, or a number of blocks")
+    return name
+
+
+def lora_targets(value: Any, flag: str) -> tuple[str, ...]:
+    items = value if isinstance(value, list | tuple | set) else str(value).replace(",", " ").split()
+    names = tuple(dict.fromkeys(str(name) for name in items))
+    return () if names == ("all-linear",) else names
+
+
+def dropout(value: object, flag: str) -> float:
+    if (rate := parse_number(value, flag, example="0.05")) >= 1:
+        raise InputError(f"{flag} must be below 1, not {shown(value)}", "write it like 0.05")
+    return rate
+
+
+def switch(value: object, flag: str) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{flag} must be True or False, not {shown(value)}")
+    return value
+
+
+def steps(least: int) -> Parser:
+    def parse(value: object, flag: str) -> int:
+        try:
+            return parse_count(value, flag, least=least) if not _scaled(value) else parse_tokens(value, flag)
+        except InputError as error:
+            raise InputError(error.message, f"give a whole number, {least} or more") from None
+
+    return parse
+
+
+def _scaled(value: object) -> bool:
+    """Say whether a value has a suffix: `10k` steps are 10,000, though a length of `8k` is 8,192."""
+    return str(value).strip()[-1:].isalpha()
+
+
+def number(example: str, *, positive: bool = False) -> Parser:
+    def parse(value: object, flag: str) -> float:
+        try:
+            number = math.nan if isinstance(value, bool) else float(value)  # type: ignore[arg-type]
+        except (TypeError, ValueError, OverflowError):
+            number = math.nan
+        if not math.isfinite(number) or number < 0 or (positive and number == 0):
+            least = "above 0" if positive else "of 0 or more"
+            raise InputError(f"{flag} must be a number {least}, not {shown(value)}", f"write it like {example}")
+        return number
+
+    return parse
+
+
+def betas(value: Any, flag: str) -> tuple[float, ...]:
+    items = value if isinstance(value, list | tuple) else str(value).replace(",", " ").split()
+    betas = tuple(parse_number(item, flag, example="0.9,0.95") for item in items)
+    if len(betas) != 2 or max(betas) >= 1:
+        raise InputError(f"{flag} takes two numbers below 1, not {shown(value)}", "write it like 0.9,0.95")
+    return betas
+
+
+def price(value: object, flag: str) -> float:
+    return parse_number(str(value).strip().removeprefix("$"), flag)
+
+
+def amount(example: str, *, positive: bool = False, most: float = math.inf) -> Parser:
+    """Make the parser of a plain number with bounds."""
+
+    def parse(value: object, flag: str) -> float:
+        parsed = parse_number(value, flag, example=example)
+        if parsed > most:
+            raise InputError(f"{flag} must be at most {most:g}, not {shown(value)}", f"write it like {example}")
+        if positive and not parsed:
+            raise InputError(f"{flag} must be above 0", f"write it like {example}")
+        return parsed
+
+    return parse

@@ -1,0 +1,57 @@
+"""Translates between `Settings` and the records of a plan, by the `field` of each option."""
+
+from typing import Any, get_args
+
+from shardwise.spec.layout import Layout, Placement
+from shardwise.spec.options import Option, options_of
+from shardwise.spec.settings import Settings
+from shardwise.spec.stack import Task
+from shardwise.spec.workload import Workload
+
+OPTIONS = options_of(Settings)
+ADAPTER_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.field.startswith("workload.lora."))
+# The options that mean nothing to each task.
+UNUSED: dict[Task, tuple[str, ...]] = {
+    task: tuple(name for name, option in OPTIONS.items() if task not in option.tasks) for task in get_args(Task)
+}
+
+
+def given_fields(settings: Settings, record: str, task: Task) -> dict[str, Any]:
+    """Return what `settings` gives for `workload`, `workload.lora` or `split`, under that record's field names."""
+    fields = {}
+    for name, value in settings.given().items():
+        owner, _, field = OPTIONS[name].field.rpartition(".")
+        if owner == record and task in OPTIONS[name].tasks:
+            fields[field] = value
+    return fields
+
+
+def stored_values(workload: Workload, split: Layout | Placement) -> dict[str, Any]:
+    """Return the value of every option that a plan keeps for its task. One that is not set is None."""
+    records = {"workload": workload, "workload.lora": workload.lora, "split": split}
+    values = {}
+    for name, option in OPTIONS.items():
+        if option.field and workload.task in option.tasks:
+            owner, _, field = option.field.rpartition(".")
+            values[name] = None if records[owner] is None else getattr(records[owner], field)
+    return values
+
+
+def has_effect(option: Option, split: Layout | Placement) -> bool:
+    """Say whether an option matters to this split: a schedule, for one, does not without a pipeline."""
+    return not option.needs or getattr(split, option.needs, 1) > 1
+
+
+def setup_values(workload: Workload, split: Layout | Placement) -> dict[str, Any]:
+    """Return the settings that ask for a set-up, less those that have no effect or follow from others."""
+    return {
+        name: value
+        for name, value in stored_values(workload, split).items()
+        if name != "global_batch" and value not in (None, OPTIONS[name].unsaid) and has_effect(OPTIONS[name], split)
+    }
+
+
+def layout_values(layout: Layout) -> dict[str, Any]:
+    """Return the settings that ask for a layout."""
+    values = setup_values(Workload(task="train", seq=1, precision="fp32"), layout)
+    return {name: value for name, value in values.items() if OPTIONS[name].field.startswith("split.")}

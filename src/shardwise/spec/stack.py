@@ -1,0 +1,114 @@
+"""A stack says whose code runs. The same model and split take other memory and time under each.
+
+Cost code reads the facts of a stack, and never its name. So a new trainer is one more record in `STACKS`.
+"""
+
+from typing import Literal, NamedTuple
+
+from shardwise.spec.errors import InputError, unknown
+from shardwise.spec.layout import Shard
+from shardwise.spec.record import Record
+
+Task = Literal["train", "generate", "forward"]
+Kernels = Literal["stock", "fused"]
+
+
+class LayerFacts(NamedTuple):
+    """These facts say how a stack runs a model's layers. The defaults are transformers' own modules."""
+
+    fused_elementwise: bool = False  # a norm, an activation, a rotation or a dropout is one kernel
+    packed_projections: bool = False  # queries, keys and values share one matrix, and so do gate and up
+    own_attention: bool = False  # causal kernels that need no mask, whatever the family's code does
+    in_place_loss: bool = False  # one fp32 copy of the logits becomes their gradient
+    fused_tensor_parallel: bool = False  # sums in place, and under sequence parallelism gathers again in backward
+
+
+class GradientFacts(NamedTuple):
+    """These facts say how a stack holds and reduces gradients. The defaults are those of shardwise's engine."""
+
+    fsdp_stages: tuple[Shard, ...] = ("gradients", "full")  # the ZeRO stages at which weights are sharded too
+    persistent_buffers: bool = False  # gradients stay allocated between steps
+    buckets: bool = False  # one collective for a block's tensors, in place of one each
+    reduce_scatters_zero1: bool = False  # otherwise ZeRO-1 all-reduces whole gradients
+    reduces_in_16_bits: bool = False  # sharded gradients, and those of fp16 runs
+    fused_accumulation: bool = False  # the weight gradient's matmul adds into the fp32 gradient
+
+
+class Stack(Record, frozen=True, kw_only=True, cache_hash=True):
+    """A stack is a record of separate facts about one trainer or engine."""
+
+    name: str
+    summary: str
+    tasks: tuple[Task, ...] = ("train", "generate", "forward")
+    version: str | None = None  # the release series that the facts were read from
+    kernels: Kernels = "stock"  # whose fitted rates apply, as `--kernels` names them
+    layers: LayerFacts = LayerFacts()
+    gradients: GradientFacts = GradientFacts()
+    scatters_pipeline_sends: bool = False  # each tensor-parallel rank sends a slice, and the receivers gather
+    widens_fp16_update: bool = False  # the optimizer steps fp16 weights in fp32, a slice at a time
+    whole_batch_router_loss: bool = False  # which takes one more forward pass where the batch is cut
+    runs_here: bool = False  # `train`, `generate`, `measure` and the trace can run it
+    engine_limits: bool = False  # it has only the splits that shardwise's engine has
+    exporter: str | None = None  # the module under `shardwise.export` that writes its plans
+
+
+TRANSFORMERS = Stack(
+    name="transformers",
+    summary="stock modules and peft, as Trainer runs them",
+    version="5",
+    widens_fp16_update=True,
+    runs_here=True,
+    exporter="trainer",
+)
+SHARDWISE = TRANSFORMERS.replace(
+    name="shardwise",
+    summary="what its train, generate and measure run",
+    version=None,
+    whole_batch_router_loss=True,
+    engine_limits=True,
+)
+MEGATRON = Stack(
+    name="megatron",
+    summary="fused kernels, as Megatron-LM or nanotron run them",
+    tasks=("train",),
+    kernels="fused",
+    layers=LayerFacts(
+        fused_elementwise=True,
+        packed_projections=True,
+        own_attention=True,
+        in_place_loss=True,
+        fused_tensor_parallel=True,
+    ),
+    gradients=GradientFacts(
+        fsdp_stages=("full",),
+        persistent_buffers=True,
+        buckets=True,
+        reduce_scatters_zero1=True,
+        reduces_in_16_bits=True,
+        fused_accumulation=True,
+    ),
+    scatters_pipeline_sends=True,
+)
+
+STACKS = {stack.name: stack for stack in (TRANSFORMERS, SHARDWISE, MEGATRON)}
+BY_KERNELS: dict[Kernels, Stack] = {"stock": TRANSFORMERS, "fused": MEGATRON}
+
+
+def parse_stack(value: object, flag: str = "--stack") -> str:
+    """Return the name in `NAME[@VERSION]`. A version that is not described is refused."""
+    name, at, version = (part.strip() for part in str(value).lower().partition("@"))
+    if name not in STACKS:
+        raise unknown(f"{flag} value", value, STACKS)
+    described = STACKS[name].version
+    if at and not (described and f"{version.removeprefix('v')}.".startswith(f"{described}.")):
+        known = f"only {name} {described} is described" if described else f"{name} is not described by version"
+        raise InputError(f"{flag} asks for version {version!r}, and {known}", f"use {flag} {name}")
+    return name
+
+
+def check_kernels(stack: str, kernels: str) -> None:
+    """Refuse a stack and a `--kernels` value that contradict each other."""
+    if kernels != (own := STACKS[stack].kernels):
+        raise InputError(
+            f"--stack {stack} has {own} kernels, and --kernels says {kernels}", f"leave out --kernels, or make it {own}"
+        )
