@@ -13,6 +13,8 @@ from shardwise.cli.main import main
 if "PYTEST_XDIST_WORKER" in os.environ:  # workers fill the cores, and a second thread each would only spin
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+NO_REFERENCE = "SHARDWISE_REFERENCE_DATA does not name the folder of reference configs and runs"
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 
@@ -27,6 +29,12 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA device")
 
 
+def pytest_terminal_summary(terminalreporter):
+    skipped = [report for report in terminalreporter.stats.get("skipped", ()) if NO_REFERENCE in str(report.longrepr)]
+    if skipped:
+        terminalreporter.write_line(f"{len(skipped)} tests against published figures were skipped: {NO_REFERENCE}")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
     """Keeps the developer's own calibration, devices and caches out of the tests."""
@@ -37,7 +45,7 @@ def private_home(tmp_path_factory):
 def reference_data():
     folder = os.environ.get("SHARDWISE_REFERENCE_DATA")
     if not folder or not Path(folder).is_dir():
-        pytest.skip("SHARDWISE_REFERENCE_DATA does not name the folder of reference configs and runs")
+        pytest.skip(NO_REFERENCE)
     return Path(folder)
 
 

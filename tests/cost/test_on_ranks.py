@@ -32,6 +32,17 @@ def test_pipelines_with_passes_in_a_row_and_large_tables_match_each_rank():
         assert max(map(abs, rank_errors(predicted(*case, "4xcpu:1GiB"), readings))) <= 0.03, case
 
 
+def test_hsdp_matches_each_rank():
+    drawn = [draw_split(random.Random(f"hsdp {seed}"), 4, 1, 1) for seed in range(6)]
+    shards = ("full", "full", "full", "gradients", "gradients", "optimizer")
+    cases = [
+        (config, workload, layout.replace(dp_replicate=2, shard=shard))
+        for (config, workload, layout), shard in zip(drawn, shards, strict=True)
+    ]
+    for case, readings in zip(cases, measured_on_ranks(cases), strict=True):
+        assert max(map(abs, rank_errors(predicted(*case, "4xcpu:1GiB"), readings))) <= 0.03, case
+
+
 def test_routers_that_transformers_makes_in_fp32_are_sharded_with_16_bit_weights():
     config = draw_config("deepseek_v3", random.Random(0))
     case = config, Workload(task="train", seq=16, precision="bf16-true"), Layout(dp=2, shard="full")

@@ -55,6 +55,13 @@ def test_a_calibrated_gpu_runs_at_its_measured_rate(home, cli):
     assert cli(*ask, "--on", "3090").json["timing"]["basis"] == "datasheet"
 
 
+def test_this_machines_disk_does_not_time_another_machine(home, cli):
+    ask = ("estimate", "llama-3.1-70b", "--task", "generate", "--on", "4090,cpu:16GiB,disk", "--json")
+    before = cli(*ask).json["step_seconds"]
+    save_calibration(calibration(processor_name(), "cpu").replace(disk_bytes_per_s=1e6))
+    assert cli(*ask).json["step_seconds"] == before
+
+
 @pytest.mark.parametrize(
     "damage", [("[\n", "[-"), ('"rates"', '"other"'), ("1e-05", "0"), ('"schema": 1', '"schema": 9')]
 )

@@ -6,6 +6,7 @@ import torch
 from tests.parallel.reference import LLAMA, TIED, TUNING, Case, assert_matches, error, expected, run_cases
 
 INTERLEAVED = {"schedule": "interleaved", "virtual_stages": 2}
+HSDP = {"dp": 4, "dp_replicate": 2, "batch": 1}
 DEEP = {**TIED, "num_hidden_layers": 7}
 CASES = {
     "one rank": Case({"batch": 8}),
@@ -44,6 +45,13 @@ CASES = {
     "zero-2 × gpipe": Case({"dp": 2, "pp": 2, "shard": "gradients", "schedule": "gpipe"}),
     "zero-3 × interleaved": Case({"dp": 2, "pp": 2, "shard": "full", **INTERLEAVED}),
     "sp × pp": Case({"tp": 2, "pp": 2, "sequence_parallel": True, "stages": (0, 4)}),
+    "hsdp": Case({**HSDP, "shard": "full", "batch": 2}),
+    "hsdp, accumulation": Case({**HSDP, "shard": "full", "recompute": "full", "loss": "chunked"}),
+    "hsdp, zero-2, short batch": Case({**HSDP, "shard": "gradients"}, LLAMA, rows=3),
+    "hsdp, zero-1": Case({**HSDP, "shard": "optimizer"}),
+    "hsdp with groups of one": Case({"dp": 2, "dp_replicate": 2, "shard": "full"}),
+    "hsdp × tp": Case({**HSDP, "tp": 2, "shard": "full", "sequence_parallel": True}),
+    "hsdp × pp": Case({**HSDP, "pp": 2, "shard": "full", **INTERLEAVED}),
     "2 × 2 × 2, zero-1": Case({"dp": 2, "tp": 2, "pp": 2, "shard": "optimizer"}),
     "2 × 2 × 2, zero-3": Case(
         {"dp": 2, "tp": 2, "pp": 2, "shard": "full", "sequence_parallel": True, "loss": "chunked", **INTERLEAVED}

@@ -20,6 +20,8 @@ FOUR = [
     {"dp": 2, "tp": 2, "shard": "optimizer"},
     {"dp": 2, "pp": 2, "shard": "optimizer", "schedule": "interleaved", "virtual_stages": 2},
     {"tp": 2, "pp": 2, "sequence_parallel": True},
+    {"dp": 4, "dp_replicate": 2, "shard": "full"},
+    {"dp": 4, "dp_replicate": 2, "shard": "optimizer"},
 ]
 
 
@@ -49,9 +51,9 @@ def hand_over(rank, setups, folder):
 
 def test_a_run_goes_on_under_any_other_layout(tmp_path):
     losses = launch(hand_over, [Case(layout).setup() for layout in FOUR], tmp_path, ranks=LaunchConfig(count=4))[0]
-    engine = resumed(Case({}).setup(), CPU, tmp_path / "3")
-    reference = expected(Case({}))
-    assert losses + run_and_save(engine, [4]) == pytest.approx(reference.losses, abs=1e-5)
+    engine = resumed(Case({}).setup(), CPU, tmp_path / str(len(FOUR) - 1))
+    reference = expected(Case({}, steps=len(FOUR) + 1))
+    assert losses + run_and_save(engine, [len(FOUR)]) == pytest.approx(reference.losses, abs=1e-5)
     assert engine.evaluate(batch(99, rows=3)).loss == pytest.approx(reference.evaluation, abs=1e-5)
     state = engine.state()
     assert set(state["model"]) == set(state["optimizer"]) == set(reference.weights) - {"lm_head.weight"}

@@ -133,6 +133,12 @@ def test_what_makes_runs_not_comparable_is_named(gated, old, new, named):
     assert gated(measured(**old), measured(SLOWER, **new), "--any-device").status == (1 if "machine" in old else 3)
 
 
+def test_a_setting_that_a_later_version_adds_leaves_a_golden_file_comparable():
+    result = gate(measured(subject={"seq": 64}), measured(SLOWER, subject={"seq": 64, "cp": 1}))
+    assert result.verdict == "regression"
+    assert "Only one side records cp" in result.notes[0]
+
+
 def test_versions_and_a_gpu_hosts_cores_are_shown_and_still_compared(gated):
     golden = measured(machine={"cores": 2, "versions": {"torch": "2.11.0"}}, prediction=GPU)
     result = gated(golden, measured(SLOWER, machine={"cores": 8, "versions": {"torch": "2.13.0"}}, prediction=GPU))

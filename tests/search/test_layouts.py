@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from shardwise import InputError, Settings, estimate, plan
+from shardwise import Hardware, InputError, Settings, estimate, plan
 from shardwise.cost.predict import predict_training
 from shardwise.models.read import model_from_config
 from shardwise.search.validity.layout import layout_problems
@@ -152,3 +152,25 @@ def test_a_global_batch_below_the_devices_is_met_by_splitting_the_model():
     assert plan(MODEL, TRAIN.replace(global_batch=1), "4xa100").plan.dp == 1
     with pytest.raises(InputError, match="--global-batch 3 does not divide"):
         plan(MODEL, TRAIN.replace(global_batch=3, tp=1, pp=1), "4xa100")
+
+
+SLOW_NODES = Hardware(on="32xa100", network="100Gbit/s")
+
+
+def test_hsdp_is_chosen_where_nodes_are_far_apart_and_no_hybrid_is_faster():
+    settings = Settings(task="train", seq=4096, global_batch=128, tp=1, pp=1, shard="full", recompute="full")
+    result = plan("llama-3.1-8b", settings, SLOW_NODES)
+    tried = [
+        estimate("llama-3.1-8b", settings.replace(dp_replicate=groups, batch=batch, loss=loss), SLOW_NODES)
+        for groups, batch, loss in product((1, 2, 4, 8, 16), (1, 2, 4), ("plain", "chunked"))
+    ]
+    assert (result.plan.dp, result.plan.dp_replicate) == (32, 4)
+    assert result.prediction.tokens_per_second == pytest.approx(max(each.tokens_per_second for each in tried if each.fits))
+    assert plan("llama-3.1-8b", settings.replace(dp_replicate=1), SLOW_NODES).plan.dp_replicate == 1
+
+
+def test_hsdp_holds_what_one_group_holds():
+    hybrid = estimate("llama-3.1-8b", Settings(task="train", dp_replicate=4), "32xa100")
+    assert hybrid.devices[0].state == estimate("llama-3.1-8b", Settings(task="train"), "8xa100").devices[0].state
+    with pytest.raises(InputError, match=r"(?s)32 data-parallel ranks cannot form 3 equal groups.*--dp-replicate 2"):
+        estimate("llama-3.1-8b", Settings(task="train", dp_replicate=3), "32xa100")

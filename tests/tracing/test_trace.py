@@ -166,3 +166,10 @@ def test_every_undescribed_reference_config_has_its_exact_count(reference_data):
             assert module.num_parameters() == int(row["published_parameters"] or row["parameters"]), row["name"]
             counted += 1
     assert counted > 10
+
+
+@pytest.mark.parametrize("split", [{"dp_replicate": 2, "grad_accum": 2}, {"tp": 2, "shard": "none"}])
+def test_a_split_on_four_ranks_is_traced_as_it_is_described(tmp_path, split):
+    model, settings = write_config(tmp_path, attention_dropout=0.1), Settings(task="train", seq=64, **split)
+    described, traced = (shardwise.estimate(model, settings, "4xcpu:1GiB", trace=trace) for trace in (False, True))
+    assert traced.peak_bytes == pytest.approx(described.peak_bytes, rel=0.03)

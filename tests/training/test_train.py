@@ -50,6 +50,20 @@ def test_a_run_learns_what_a_plain_loop_learns(train, inputs, reference, tmp_pat
     assert predicted == pytest.approx(result["runs"][0]["peak_bytes"], rel=0.05)
 
 
+def test_hsdp_trains_from_the_command_and_keeps_its_groups_on_resuming(train, tmp_path):
+    flags = "--on 4xcpu:1GiB --dp 4 --dp-replicate 2 --shard full --seq 16 --global-batch 8 --lr 0.01"
+    first = train(tmp_path / "hsdp", f"{flags} --steps 2").json
+    rest = train(tmp_path / "hsdp", "--resume --steps 3").json
+    alone = train(tmp_path / "alone", "--on cpu --seq 16 --global-batch 8 --lr 0.01 --steps 3").json
+    assert rest["prediction"]["layout"]["dp_replicate"] == 2
+    assert first["losses"] + rest["losses"] == pytest.approx(alone["losses"], abs=1e-4)
+
+
+def test_the_gate_tells_runs_of_other_layouts_apart(train, tmp_path):
+    golden, run = (train(tmp_path / what, f"{SMALL} --steps 1 --recompute {what}").json for what in ("none", "full"))
+    assert shardwise.gate(golden, run).summary == "recompute was none and is full"
+
+
 def test_the_logs_hold_what_the_result_holds(train, inputs, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -128,6 +142,22 @@ def test_fp16_skips_the_steps_that_overflow_and_goes_on(train, tmp_path):
     skipped = result["grad_norms"].count(None)
     assert 0 < skipped < 6
     assert log_of(tmp_path)[-1]["loss_scale"] == 2 ** (21 - skipped)
+
+
+def test_an_fp16_run_that_learns_nothing_does_not_finish(train, tmp_path):
+    failed = train(tmp_path, f"{SMALL} --precision fp16-mixed --loss-scale {2**40} --steps 3", status=4)
+    assert "every step overflowed" in failed.err and not (tmp_path / "model.safetensors").exists()
+
+
+def test_gradients_that_stay_nan_stop_an_fp16_run_at_the_least_scale(train, tmp_path, monkeypatch):
+    forward = transformers.models.llama.modeling_llama.LlamaMLP.forward
+
+    def with_nan_gradient(self, x):
+        return forward(self, x) + (x - x).sqrt()  # adds zero, whose slope is infinite
+
+    monkeypatch.setattr(transformers.models.llama.modeling_llama.LlamaMLP, "forward", with_nan_gradient)
+    failed = train(tmp_path, f"{SMALL} --precision fp16-mixed --loss-scale 8 --steps 50", status=4)
+    assert "the gradients are not finite at step 3" in failed.err
 
 
 def test_a_run_that_will_not_fit_is_stopped_before_loading(train, tmp_path):

@@ -6,9 +6,9 @@ from pathlib import Path, PureWindowsPath
 
 from shardwise.spec.commands.checkpoint import Fault
 from shardwise.spec.errors import InputError, ShardwiseError, shown
+from shardwise.spec.files import LFS_POINTER
 
 FETCH_AGAIN = "copy or download it again"
-_LFS_START = b"version https://git-lfs"
 
 
 class BadFileError(InputError):
@@ -44,10 +44,10 @@ def file_size(file: Path) -> int:
         raise BadFileError(file, f"{file} {what}")
     try:
         with file.open("rb") as stream:
-            start = stream.read(len(_LFS_START))
+            start = stream.read(len(LFS_POINTER))
     except OSError as error:
         raise BadFileError(file, f"cannot read {file}: {error.strerror}", "check its permissions") from error
-    if start == _LFS_START:
+    if start == LFS_POINTER:
         raise BadFileError(file, f"{file} is a Git LFS pointer, not the weights", "run `git lfs pull` in its folder")
     if not start:
         raise BadFileError(file, f"{file} is empty")

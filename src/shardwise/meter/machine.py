@@ -11,6 +11,7 @@ import torch
 
 from shardwise import __version__
 from shardwise.spec.measurement import Machine
+from shardwise.hardware.host import processor_name
 
 
 def describe_machine(devices: Iterable[torch.device | str] = ("cpu",)) -> Machine:
@@ -22,20 +23,12 @@ def describe_machine(devices: Iterable[torch.device | str] = ("cpu",)) -> Machin
     if any(device.type == "cuda" for device in used):
         versions["cuda"] = str(torch.version.cuda or torch.version.hip)
     return Machine(
-        devices=tuple(torch.cuda.get_device_name(device) if device.type == "cuda" else _processor() for device in used),
+        devices=tuple(torch.cuda.get_device_name(device) if device.type == "cuda" else processor_name() for device in used),
         cores=_usable_cores(),
         memory_bytes=psutil.virtual_memory().total,
         system=f"{platform.system()} {platform.machine()}",
         versions=versions,
     )
-
-
-def _processor() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine() or "CPU"
 
 
 def _usable_cores() -> int:

@@ -46,7 +46,7 @@ def overview_view(overview: Overview) -> RenderableType:
         sheet.line(phrases.model_words(overview.train))
         stacks = {phrases.stack_words(prediction): name for name, prediction in halves.items()}
         for words, name in stacks.items():
-            sheet.line(words if len(stacks) == 1 else f"{words}, in {name}", "dim")
+            sheet.line(f"Stack: {words}" if len(stacks) == 1 else f"Stack: {words}, in {name}", "dim")
         sheet.gap()
         _add_both_peaks(sheet, halves)
         sheet.gap()
@@ -68,7 +68,7 @@ def overview_view(overview: Overview) -> RenderableType:
 def add_verdict(sheet: Sheet, prediction: Prediction) -> None:
     sheet.line(verdict(prediction), _verdict_style(prediction))
     sheet.line(f"{phrases.model_words(prediction)}: {phrases.task_words(prediction)}")
-    sheet.line(phrases.stack_words(prediction), "dim")
+    sheet.line(f"Stack: {phrases.stack_words(prediction)}", "dim")
 
 
 def add_figures(sheet: Sheet, prediction: Prediction, setup_label: str) -> None:

@@ -69,7 +69,7 @@ def model_words(prediction: Prediction) -> str:
 
 def stack_words(prediction: Prediction) -> str:
     """Name the stack, and say whose code that is."""
-    return f"Stack: {prediction.stack} ({prediction.workload.facts.summary})"
+    return f"{prediction.stack} ({prediction.workload.facts.summary})"
 
 
 def task_words(prediction: Prediction) -> str:

@@ -9,6 +9,7 @@ from shardwise.spec.errors import InputError
 from shardwise.spec.units import format_bytes
 
 PathLike = str | os.PathLike[str]
+LFS_POINTER = b"version https://git-lfs"  # how the file begins that a clone without Git LFS leaves
 
 
 def read_json(path: PathLike, what: str, *, limit_bytes: int) -> dict[str, Any]:
@@ -24,8 +25,7 @@ def read_json(path: PathLike, what: str, *, limit_bytes: int) -> dict[str, Any]:
             f"{path} is larger than {format_bytes(limit_bytes)}, the limit for a {what}",
             f"check that this is the {what}, not weights or data",
         )
-    if data.startswith(b"version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer, not the {what} itself", "run `git lfs pull` in its repository")
+    refuse_lfs_pointer(path, data, what)
     try:
         value = json.loads(data)
     except json.JSONDecodeError as error:
@@ -35,6 +35,11 @@ def read_json(path: PathLike, what: str, *, limit_bytes: int) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"the {what} {path} holds a JSON {type(value).__name__}", "it must be one object: {...}")
     return value
+
+
+def refuse_lfs_pointer(path: PathLike, start: bytes, what: str) -> None:
+    if start.startswith(LFS_POINTER):
+        raise InputError(f"{path} is a Git LFS pointer, not the {what} itself", "run `git lfs pull` in its repository")
 
 
 def _fault(error: json.JSONDecodeError) -> str:

@@ -131,9 +131,10 @@ def _traced(model: Model, run: Case, trace: Callable[[Model, Case], TraceSummary
         except RunError as error:
             limit = getattr(transformers_config(model).get_text_config(), "max_position_embeddings", None)
             written = run.workload.new_tokens
-            if limit and run.workload.seq + written > limit and str(limit) in error.message:
+            if limit and run.workload.seq + written > limit:
                 raise InputError(
-                    f"{run.workload.seq + written:,} tokens are past the {limit:,} that this model has positions for",
+                    f"{run.workload.seq + written:,} tokens are past the {limit:,} that this model has positions for, "
+                    f"and {error.message}",
                     f"use a --seq of at most {max(limit - written, 1)}",
                 ) from error
             raise

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from shardwise.bench.lm.words import END, numbered, text_words, vocabulary_of
 from shardwise.spec.errors import InputError, MissingExtraError, install_line
 from shardwise.spec.files import PathLike
+from shardwise.spec.files import refuse_lfs_pointer
 
 HUB_DATASET = "Salesforce/wikitext"
 _HUB_FILE = "wikitext-2-v1/{split}-00000-of-00001.parquet"
@@ -61,8 +62,7 @@ def _file_lines(path: Path) -> list[str]:
         raise InputError(f"cannot read {path}: {error.strerror}", _FOLDER_HINT) from error
     except UnicodeError as error:
         raise InputError(f"{path} is not Unicode text: {error}", "save it as UTF-8") from error
-    if text.startswith("version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer, not the text itself", "run `git lfs pull` in its repository")
+    refuse_lfs_pointer(path, data, "text")
     return list(io.StringIO(text, newline=None))
 
 

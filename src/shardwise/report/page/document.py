@@ -79,6 +79,7 @@ def _predicted(prediction: Prediction, chart_data: ChartData, result: Record) ->
     if prediction.timing:
         charts.append(time_chart(prediction.timing))
     facts = {
+        "Stack": phrases.stack_words(prediction),
         "Set-up": phrases.describe_setup(prediction),
         "Time": phrases.speed_words(prediction) + " if it fitted" * bool(prediction.timing and not prediction.fits),
         "Cost": phrases.bill_words(prediction.bill, prediction) if prediction.bill else "",

@@ -16,6 +16,7 @@ from shardwise.spec.errors import InputError, MissingExtraError, nearest, shown
 from shardwise.spec.files import PathLike
 from shardwise.spec.record import Record
 from shardwise.spec.units import MiB, format_bytes
+from shardwise.spec.files import refuse_lfs_pointer
 
 DataFormat = Literal["text", "jsonl", "npy", "parquet", "saved", "hub"]
 
@@ -162,8 +163,7 @@ def _lines(path: Path, limit: int) -> Iterator[tuple[int, str]]:
     try:
         with opener(path, "rb") as raw:
             head = raw.read(64)
-        if head.startswith(b"version https://git-lfs"):
-            raise InputError(f"{path} is a Git LFS pointer, not the data itself", "run `git lfs pull` beside it")
+        refuse_lfs_pointer(path, head, "data")
         encoding = json.detect_encoding(head)
         file: IO[str]
         # Without a BOM, what looks like UTF-16 is as likely to be raw token ids.
