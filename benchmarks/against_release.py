@@ -13,6 +13,7 @@ import math
 import os
 import random
 import resource
+import shutil
 import statistics
 import subprocess
 import sys
@@ -21,7 +22,6 @@ from collections import Counter
 from pathlib import Path
 
 import psutil
-import shutil
 
 ROOT = Path(__file__).resolve().parent.parent
 TIMED = (

@@ -27,7 +27,10 @@ def test_only_the_layout_multiplies_degrees():
     products = [
         f"{name}:{node.lineno}"
         for name, node in NODES
-        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult) and is_degree(node.left) and is_degree(node.right)
+        if isinstance(node, ast.BinOp)
+        and isinstance(node.op, ast.Mult)
+        and is_degree(node.left)
+        and is_degree(node.right)
     ]
     assert [place for place in products if not place.startswith("spec/layout.py")] == []
 

@@ -1,4 +1,4 @@
-"""Progress and warnings, on stderr: a live line on a terminal, and plain lines now and then when piped."""
+"""Shows progress and warnings on stderr: a live line on a terminal, and plain lines now and then when piped."""
 
 import sys
 import time
@@ -17,7 +17,7 @@ LINE_EVERY_SECONDS = 5.0  # often enough to show life in a log, and seldom enoug
 
 
 def rich_console(*, stderr: bool = False) -> "Console":
-    """Markup is off: names from users stay text. Style with `rich.text.Text`."""
+    """Make a rich console with markup off, so that names from users stay text. Style with `rich.text.Text`."""
     from rich.console import Console
 
     made = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
@@ -26,7 +26,7 @@ def rich_console(*, stderr: bool = False) -> "Console":
 
 
 def say(text: str) -> None:
-    """One line that stays. It appears above a live bar, which stands in for `sys.stderr` while it is shown."""
+    """Print a lasting line to stderr. It appears above a live bar, which stands in for `sys.stderr` while shown."""
     encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
     print(text.encode(encoding, "replace").decode(encoding), file=sys.stderr, flush=True)
 
@@ -36,7 +36,7 @@ def warn(text: str) -> None:
 
 
 class Bar:
-    """Counts work that is done. This one shows nothing."""
+    """A bar counts the work that is done. This base class shows nothing."""
 
     def __init__(self, label: str, total: float | None, unit: str) -> None:
         self.label = label
@@ -54,7 +54,7 @@ class Bar:
         self._show()
 
     def print(self, text: str) -> None:
-        """A line that stays, above the bar."""
+        """Print a lasting line above the bar."""
 
     def _show(self) -> None:
         pass

@@ -30,4 +30,4 @@ def test_presets_have_the_shapes_of_their_published_configs(described):
 
 
 def test_presets_leave_nothing_to_defaults():
-    assert [name for name in presets() if "defaults" in " ".join(read_model(name).assumptions)] == []
+    assert [name for name in presets() if any("defaults" in note.text for note in read_model(name).notes)] == []

@@ -58,7 +58,7 @@ def test_a_bad_size_is_named_with_its_value(value):
 def test_a_missing_size_is_an_assumption_if_it_has_a_default_and_else_an_error():
     model = model_from_config({key: value for key, value in TINY_LLAMA.items() if key != "vocab_size"})
     assert model.shape.vocab == 32000
-    assert "vocab_size=32000" in model.assumptions[0]
+    assert "vocab_size=32000" in model.notes[0].text
     with pytest.raises(InputError, match="no `hidden_size`"):
         model_from_config({"model_type": "chatglm"})
 

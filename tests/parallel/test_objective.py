@@ -1,7 +1,6 @@
 """The engine minimises whatever objective it is given."""
 
 import pytest
-import torch
 
 from shardwise.engine.build import build_engine
 from shardwise.engine.next_token import NextTokenLoss

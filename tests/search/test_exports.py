@@ -97,3 +97,15 @@ def test_what_the_trainer_cannot_do_is_refused_or_said(tmp_path, capsys):
 
     export_plan(plan("tiny-llama", TRAIN.replace(loss="chunked"), "h100"), tmp_path)
     assert "no chunked loss" in capsys.readouterr().err
+
+
+def test_accelerates_launcher_passes_hsdp_on(tmp_path):
+    from accelerate.commands import launch
+    from accelerate.utils.launch import prepare_extend_env_parallelism_config
+
+    export_plan(plan("tiny-llama", TRAIN.replace(shard="full", dp_replicate=2), "16xh100"), tmp_path)
+    given = launch.launch_command_parser().parse_args(["--config_file", str(tmp_path / "accelerate.yaml"), "train.py"])
+    arguments, *_ = launch._validate_launch_command(given)
+    environment = prepare_extend_env_parallelism_config(arguments, {})
+    assert arguments.use_parallelism_config
+    assert [environment[f"PARALLELISM_CONFIG_DP_{axis}_SIZE"] for axis in ("REPLICATE", "SHARD")] == ["2", "8"]

@@ -165,7 +165,9 @@ def test_hsdp_is_chosen_where_nodes_are_far_apart_and_no_hybrid_is_faster():
         for groups, batch, loss in product((1, 2, 4, 8, 16), (1, 2, 4), ("plain", "chunked"))
     ]
     assert (result.plan.dp, result.plan.dp_replicate) == (32, 4)
-    assert result.prediction.tokens_per_second == pytest.approx(max(each.tokens_per_second for each in tried if each.fits))
+    assert result.prediction.tokens_per_second == pytest.approx(
+        max(each.tokens_per_second for each in tried if each.fits)
+    )
     assert plan("llama-3.1-8b", settings.replace(dp_replicate=1), SLOW_NODES).plan.dp_replicate == 1
 
 

@@ -27,7 +27,15 @@ FLAGS = {
     "loss": ("plain", "chunked"),
     "lora": (4,),
 }
-TARGETS = ("q_proj,v_proj", "c_attn", "down_proj", "lm_head", "embed_tokens", "self_attn.o_proj", "layers.1.mlp.up_proj")
+TARGETS = (
+    "q_proj,v_proj",
+    "c_attn",
+    "down_proj",
+    "lm_head",
+    "embed_tokens",
+    "self_attn.o_proj",
+    "layers.1.mlp.up_proj",
+)
 
 
 def draw_plans(ranks, seeds):

@@ -2,10 +2,8 @@
 
 import pytest
 
-from shardwise import InputError, Settings, estimate, plan
-from shardwise.models.read import model_from_config
+from shardwise import InputError, ModelRef, Settings, estimate, plan
 from shardwise.spec.stack import MEGATRON, STACKS, TRANSFORMERS
-from tests.parallel.test_families import CONFIGS
 
 SPLIT = Settings(task="train", tp=2, pp=2, grad_accum=8, shard="gradients", precision="bf16-master")
 
@@ -66,13 +64,13 @@ def test_megatrons_zero_2_gathers_no_weights_in_memory_or_in_time():
     settings = Settings(task="train", stack="megatron", grad_accum=8)
     (one, one_time), (two, two_time) = (figures(settings.replace(shard=stage)) for stage in ("optimizer", "gradients"))
     assert two[0].state["weights"] == one[0].state["weights"]
-    assert two_time.parts["memory traffic"] == pytest.approx(one_time.parts["memory traffic"], rel=0.1)
+    assert two_time.parts["memory traffic"] <= one_time.parts["memory traffic"]
 
 
 def test_the_router_loss_costs_one_more_forward_pass_where_the_batch_is_cut():
     def compute_seconds(router_loss, **settings):
-        model = model_from_config({**CONFIGS["mixtral"], "output_router_logits": router_loss})
-        prediction = estimate(model, Settings(task="train", seq=64, stack="shardwise", **settings), "a100")
+        model = ModelRef(name="mixtral-8x7b", overrides={"output_router_logits": router_loss})
+        prediction = estimate(model, Settings(task="train", stack="shardwise", **settings), "a100")
         assert ("router-loss" in [note.code for note in prediction.notes]) == (router_loss and bool(settings))
         return prediction.timing.parts["compute"]
 

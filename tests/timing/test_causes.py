@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from shardwise import Hardware
 from shardwise.cost.profile import training_profile
-from shardwise.cost.timing.constants import FILE
+from shardwise.cost.timing.constants import FILE, fitted
 from shardwise.cost.timing.overlap import collective_seconds
-from shardwise.cost.timing.training import relative_step_seconds, training_time
+from shardwise.cost.timing.training import step_parts, training_time
 from shardwise.hardware.catalogue import catalogue
 from shardwise.hardware.cluster import resolve_cluster
 from shardwise.models.read import read_model
@@ -86,7 +86,7 @@ def test_a_card_of_unknown_speed_has_no_time_but_ranks_layouts():
     assert step("gpu:80GiB") is None
     cluster = resolve_cluster("gpu:80GiB", "train")
     plain, recomputed = (
-        relative_step_seconds(training_profile(SHAPE, WORKLOAD, layout, "gpu"), WORKLOAD, layout, cluster)
+        sum(step_parts(training_profile(SHAPE, WORKLOAD, layout, "gpu"), WORKLOAD, layout, cluster, fitted()).values())
         for layout in (Layout(), Layout(recompute="full"))
     )
     assert 1.2 < recomputed / plain < 1.45

@@ -23,7 +23,7 @@ def test_the_peak_is_printed_and_can_be_replaced(cli):
     assert low["step_seconds"] == usual["step_seconds"]
     assert low["mfu"] == pytest.approx(10 * usual["mfu"])
     assert any("over 100%" in warning for warning in low["warnings"])
-    assert not mfu_warnings(usual["mfu"])
+    assert not any(mfu_warnings(usual["mfu"]))
 
 
 def test_no_peak_gives_no_mfu():

@@ -137,7 +137,7 @@ def test_a_trace_leaves_torch_as_it_was(traced):
         ({"model_type": "vit"}, {}, "not a language model"),
         (ZOO["bert"], {"task": "generate"}, "does not generate"),
         (ZOO["bert"], {"seq": 600}, "512"),
-        (ZOO["llama"], {"kernels": "fused"}, "--kernels stock"),
+        (ZOO["llama"], {"kernels": "fused"}, "--stack transformers"),
     ],
 )
 def test_refusals(traced, config, settings, words):

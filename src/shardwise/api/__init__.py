@@ -1,1 +1,1 @@
-"""The public functions. They join the layers, and import torch only when called."""
+"""Defines the public functions. They join the layers, and import torch only when called."""

@@ -67,7 +67,7 @@ def plan_result(request: Request, *, limits: bool = True) -> PlanResult:
 
 
 def _on_chosen_cards(request: Request, solver: Solver) -> tuple[Request, tuple[HardwareOption, ...]]:
-    """Under `--on any`: the request on the smallest set-up that does the job, and the list of them all."""
+    """Resolve `--on any`: return the request on the smallest set-up that does the job, and all such set-ups."""
     if not wants_any(request.hardware):
         return request, ()
     from shardwise.console import progress

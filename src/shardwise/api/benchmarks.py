@@ -1,4 +1,4 @@
-"""The two reference benchmarks."""
+"""Runs the two reference benchmarks."""
 
 from shardwise.spec.commands.bench import LmBenchmark, LmResult, TpBenchmark, TpResult
 from shardwise.spec.errors import require_extra

@@ -1,4 +1,4 @@
-"""The files that `shardwise demo` works on."""
+"""Writes the files that `shardwise demo` works on."""
 
 from pathlib import Path
 

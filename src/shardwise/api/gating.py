@@ -31,7 +31,7 @@ def gate(
 def assert_no_regression(
     golden: Measured, run: Measured, rules: GateRules | None = None, *, allow_inconclusive: bool = False
 ) -> GateResult:
-    """`gate` for a test suite: raises `AssertionError`, with the figures, unless the verdict is `pass`."""
+    """Run `gate` in a test suite, and raise `AssertionError` with the figures unless the verdict is `pass`."""
     __tracebackhide__ = True  # pytest then points at the caller's line
     result = gate(golden, run, rules)
     if result.verdict != "pass" and not (allow_inconclusive and result.verdict == "inconclusive"):

@@ -1,4 +1,4 @@
-"""`generate`: prompts in, text out, on whatever devices there are."""
+"""Implements `generate`, which answers prompts on whatever devices there are."""
 
 import contextlib
 import time
@@ -35,7 +35,7 @@ OnText = Callable[[int, str], None]
 
 
 class GenerationRequest(NamedTuple):
-    """All of a request but its prompts."""
+    """A generation request holds every argument of `generate` but the prompts and their callback."""
 
     model: ModelLike
     settings: Settings | None = None
@@ -89,7 +89,7 @@ def _relay(on_text: OnText, indices: Sequence[int], row: int, text: str) -> None
 
 
 class Chat:
-    """A conversation. Room is kept for `seq` tokens of history, and the oldest turns make way for new ones."""
+    """A chat holds a conversation. Room is kept for `seq` tokens of history, and the oldest turns make way."""
 
     def __init__(self, request: GenerationRequest) -> None:
         self._session = _Session(request)
@@ -120,7 +120,7 @@ class Chat:
 
 
 class _Session:
-    """A model from its tokenizer to its last token, with the figures gathered on the way."""
+    """A session takes a model from loading its tokenizer to its last token, and gathers measurements on the way."""
 
     def __init__(self, request: GenerationRequest) -> None:
         require_extra("run", "generate")
@@ -203,7 +203,7 @@ class _Session:
             yield
         self._resident_bytes = max(self._resident_bytes, watch.peak_bytes - self._imports_bytes)
         peaks: dict[int | str, int] = {place: meter.peak_bytes for place, meter in meters.items()}
-        peaks["cpu"] = self._loaded.ram_bytes() + watch.growth_bytes * (not gpus)
+        peaks["cpu"] = self._loaded.ram_bytes() + (0 if gpus else watch.growth_bytes)
         for place, peak in peaks.items():
             self._peaks[place] = max(self._peaks.get(place, 0), peak)
 
@@ -240,7 +240,7 @@ class _Session:
 
 
 def _listed(prompts: Any) -> list[Any]:
-    """One prompt or many, as many."""
+    """Return the prompts as a list, whether one was given or many."""
     if isinstance(prompts, str):
         return [prompts]
     items = prompts.tolist() if hasattr(prompts, "tolist") else prompts
@@ -250,7 +250,7 @@ def _listed(prompts: Any) -> list[Any]:
 
 
 def _batch(request: GenerationRequest, model: Model, count: int, longest: int) -> int:
-    """How many prompts share a pass over the weights: all of them, unless fewer are faster or only fewer fit."""
+    """Choose the batch size: all prompts up to `MAX_BATCH`, unless fewer are faster or only fewer fit."""
     settings = settings_of(request.settings)
     if request.decoding.prompt_lookup:
         if min(settings.batch or 1, count) > 1:

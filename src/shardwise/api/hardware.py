@@ -1,4 +1,4 @@
-"""The catalogue, and this machine."""
+"""Lists the GPU catalogue, and detects and calibrates this machine."""
 
 import time
 from pathlib import Path
@@ -19,12 +19,12 @@ _MOST_SECONDS = 3600
 
 
 def list_hardware() -> Catalogue:
-    """Every GPU that `on` can name."""
+    """List every GPU that `on` can name."""
     return Catalogue(devices=tuple(map(_listed, catalogue())), sources=source_credits(), user_file=str(user_file()))
 
 
 def detect_hardware() -> Detection:
-    """This machine as a run would see it now: visible GPUs, free memory and container limits."""
+    """Describe this machine as a run would see it now: visible GPUs, free memory and container limits."""
     gpus, host, (disk_total, disk_free) = find_gpus(), find_host(), disk_bytes()
     names = [*(card_name(gpu) for gpu in gpus), host.name]
     strangers = dict.fromkeys(gpu.name for gpu in gpus if gpu.id == "gpu")

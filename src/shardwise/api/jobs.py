@@ -1,4 +1,4 @@
-"""How every running command starts: with a plan that suits the model, the flags and this machine."""
+"""Starts every running command with a plan that suits the model, the flags and this machine."""
 
 import os
 from typing import cast
@@ -80,7 +80,7 @@ def prepare(
 
 
 def planned_request(plan: Plan, model: Model, settings: Settings, hardware: Hardware) -> Request:
-    """The request that a plan answers. Raises if the model or a flag contradicts it."""
+    """Rebuild the request that a plan answers. Raise if the model or a flag contradicts the plan."""
     check_model(plan, model)
     check_flags(plan, model, settings, hardware)
     held = settings_in(plan).replace(tokens=settings.tokens, price=settings.price)
@@ -95,7 +95,7 @@ def planned_request(plan: Plan, model: Model, settings: Settings, hardware: Hard
 
 
 def planned_prediction(request: Request, plan: Plan, *, trace: bool = False, to_run: bool = False) -> Prediction:
-    """For the plan's split, under the request's workload and devices."""
+    """Predict the plan's layout or placement under the request's workload and devices."""
     model, workload, cluster = request.model, request.workload, request.cluster
     split = plan.layout if isinstance(plan, TrainingPlan) else plan.placement.replace(batch=request.settings.batch)
     if isinstance(split, Layout):
@@ -131,7 +131,10 @@ def _runnable(request: Request) -> Request:
 
 
 def _launched_devices(hardware: Hardware, world: int) -> Hardware:
-    """Under torchrun every process plans for itself, so all must see the same memory: the whole, not what is free."""
+    """Describe the devices under torchrun by their total memory, not by what is free.
+
+    Every process plans for itself there, so all must see the same memory.
+    """
     from shardwise.hardware.device_list import parse_listing
     from shardwise.hardware.gpus import find_gpus
     from shardwise.hardware.host import find_host

@@ -1,4 +1,4 @@
-"""The grid layers. Without torch their names still import, and using one says what to install."""
+"""Exports the 2D, 2.5D and 3D linear layers. Without torch they still import, and using one says what to install."""
 
 from importlib.util import find_spec
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""`load`: a transformers model that lies across GPUs, RAM and disk as our plan says."""
+"""Implements `load`, which places a transformers model across GPUs, RAM and disk as a plan says."""
 
 import os
 from collections.abc import Mapping
@@ -33,10 +33,11 @@ def load(
     force: bool = False,
     **options: Any,
 ) -> tuple[Any, Any]:
-    """An ordinary transformers model and its tokenizer (None if the folder has none), placed on the devices of `on`.
+    """Load an ordinary transformers model onto the devices of `on`, and return it with its tokenizer.
 
-    Room is kept for the `batch`, `seq` and `new_tokens` of `settings`. What does not fit is streamed while the model
-    runs; with `offload=False` that raises `DoesNotFitError` instead. `options` are those of `from_pretrained`.
+    The tokenizer is None if the folder has none. Room is kept for the `batch`, `seq` and `new_tokens` of `settings`.
+    What does not fit is streamed while the model runs; with `offload=False` that raises `DoesNotFitError` instead.
+    `options` are those of `from_pretrained`.
     """
     require_extra("run", "shardwise.load")
     from shardwise.inference.prompts import load_tokenizer
@@ -61,7 +62,7 @@ def load_job(job: Job, options: Mapping[str, Any], hub: Mapping[str, Any], *, qu
 
 
 def _model_with(model: ModelLike, options: dict[str, Any], hub: Mapping[str, Any]) -> Model:
-    """The model, read under the `from_pretrained` options that say which one it is. Takes them out of `options`."""
+    """Read the model under the `from_pretrained` options that identify it, and remove those from `options`."""
     if isinstance(model, Model) or not isinstance(model, str | os.PathLike | ModelRef):
         return model_of(model)
     ref = model if isinstance(model, ModelRef) else ModelRef(name=model)
@@ -85,7 +86,7 @@ def _model_with(model: ModelLike, options: dict[str, Any], hub: Mapping[str, Any
 
 
 def _config_values(model: Model, options: dict[str, Any]) -> dict[str, Any]:
-    """The options that change the config, as they would under `from_pretrained`. The plan has to know of them."""
+    """Pop the options that override the config under `from_pretrained`, since the plan has to know of them."""
     from shardwise.modeling.skeleton import transformers_config
 
     names = options.keys() - {"dtype", "torch_dtype", "quantization_config", "generation_config"}
@@ -94,7 +95,7 @@ def _config_values(model: Model, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _settings_with(settings: Settings, model: Model, options: dict[str, Any]) -> Settings:
-    """`settings`, with what `from_pretrained`'s options say of memory."""
+    """Add to `settings` the precision, attention and quantization that `from_pretrained`'s options imply."""
     implied: dict[str, Any] = {}
     if dtype := next(filter(None, [options.pop(name, None) for name in ("dtype", "torch_dtype")]), None):
         stored = model.config.get("dtype") or model.config.get("torch_dtype") or "float32"

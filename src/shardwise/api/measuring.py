@@ -1,4 +1,4 @@
-"""A few real steps, beside the prediction."""
+"""Implements `measure`, which runs a few real steps and sets them beside the prediction."""
 
 from shardwise.api.jobs import prepare
 from shardwise.api.requests import model_of, settings_of

@@ -59,14 +59,14 @@ def _described(prediction: Prediction, given: ModelLike | None) -> Model | None:
 
 
 def _thinned(moments: list[Moment]) -> tuple[Moment, ...]:
-    """The highest of each few, so that the peak stays."""
+    """Downsample a memory timeline by keeping the highest of each few moments, so that the peak stays."""
     step = -(-len(moments) // MOST_MOMENTS) or 1
     groups = (moments[start : start + step] for start in range(0, len(moments), step))
     return tuple(max(group, key=lambda moment: sum(moment.parts.values())) for group in groups)
 
 
 def _around(value: int, below: int, most: int | None = None) -> tuple[int, ...]:
-    """`value` among powers of two."""
+    """Return the ticks of one axis of the fit map: `value` and the powers of two around it."""
     first = max(value.bit_length() - 1 - below, 0)
     powers = {2**power for power in range(first, first + MAP_SIDE)}
     return tuple(sorted({value} | {power for power in powers if most is None or power <= most}))
@@ -104,7 +104,7 @@ def _block_devices(shape: Shape, prediction: Prediction) -> tuple[str, ...]:
 
 
 def _schedule(prediction: Prediction) -> tuple[schedule.Slot, ...]:
-    """Of as many micro-batches as can be told apart."""
+    """Return the pipeline schedule's slots, for only as many micro-batches as a chart can tell apart."""
     layout = prediction.layout
     if layout is None or layout.pp == 1:
         return ()

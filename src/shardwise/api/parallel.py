@@ -1,4 +1,4 @@
-"""Parallel training in a loop of your own."""
+"""Provides parallel training for a loop of your own."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -54,9 +54,9 @@ def parallelize(
     optimizer: "MakeOptimizer | None" = None,
     from_scratch: bool = False,
 ) -> "Engine":
-    """This rank's part of a transformers model, split as `settings` or `plan` say. Call it on every rank.
+    """Split a transformers model as `settings` or `plan` say, and return this rank's engine. Call it on every rank.
 
-    Given a name or a path, each rank reads only its own share of the weights. A model in memory is split in place,
+    Given a name or a path, each rank reads only its own shard of the weights. A model in memory is split in place,
     starting from rank 0's weights. `optimizer` makes your own optimizer from this rank's tensors.
     """
     require_extra("run", "parallel training")
@@ -94,9 +94,10 @@ def pipeline(
     tuning: Tuning | None = None,
     optimizer: "MakeOptimizer | None" = None,
 ) -> "Engine":
-    """This rank's stages of an `nn.Sequential`. Call it on every rank, and step with `(inputs, targets)`.
+    """Split an `nn.Sequential` into pipeline stages, and return the engine that runs this rank's.
 
-    `loss(outputs, targets)` returns a micro-batch's mean, as torch's losses do by default.
+    Call it on every rank, and step with `(inputs, targets)`. `loss(outputs, targets)` returns a micro-batch's mean, as
+    torch's losses do by default.
     """
     require_extra("run", "pipelining")
     from shardwise.engine.sequential import pipeline_sequential
@@ -144,7 +145,7 @@ def _split(model: Model, settings: Settings, plan: PlanLike | None, device: "tor
 
 
 def _cluster(device: "torch.device") -> Cluster:
-    """The ranks that are running, each taken to be like this one."""
+    """Describe the running ranks as a cluster, taking each to be like this one."""
     import torch.distributed as dist
 
     here = resolve_cluster("cpu" if device.type == "cpu" else None, "train")

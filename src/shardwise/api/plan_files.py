@@ -28,7 +28,7 @@ _REMAKE = "make it with `shardwise plan MODEL -o plan.json`"
 
 
 def read_plan(path: PathLike) -> Plan:
-    """The plan in a file that `shardwise plan` wrote, with `-o` or with `--json`."""
+    """Read the plan in a file that `shardwise plan` wrote, with `-o` or with `--json`."""
     origin = f"the plan {path}"
     data = read_json(path, "plan", limit_bytes=MAX_DOCUMENT_BYTES)
     if isinstance(inner := data.get("plan"), dict):
@@ -104,7 +104,7 @@ def check_model(plan: Plan, model: Model) -> None:
 
 
 def check_flags(plan: Plan, model: Model, settings: Settings, hardware: Hardware) -> None:
-    """A flag beside a plan may repeat it, and may not contradict it."""
+    """Raise if a flag contradicts the plan that it comes with. A flag may repeat the plan."""
     for name, given, planned in (*_setting_clashes(plan, model, settings), *_hardware_clashes(plan.cluster, hardware)):
         has = f"no {flag_of(name)}" if planned is None else as_flags({name: planned})
         raise InputError(
@@ -143,7 +143,7 @@ def _hardware_clashes(cluster: Cluster, hardware: Hardware) -> Iterator[tuple[st
 
 
 def _lists(on: str, cluster: Cluster) -> bool:
-    """Whether `on` names the devices of `cluster`. A size that it leaves out matches any."""
+    """Say whether `on` names the devices of `cluster`. A size that it leaves out matches any."""
     items = parse_listing(on)
     for kind in ("gpu", "cpu", "disk"):
         listed = [item for item in items if item.kind == kind for _ in range(item.copies)]

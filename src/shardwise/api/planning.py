@@ -31,10 +31,10 @@ def estimate(
     plan: PlanLike | None = None,
     trace: bool = False,
 ) -> Prediction | Overview:
-    """Memory, FLOPs and time of the set-up that `settings` and the defaults describe, or of a `plan`.
+    """Predict the memory, FLOPs and time of the set-up that `settings` and the defaults describe, or of a `plan`.
 
-    With neither a task nor a plan, the answer is an `Overview` of generation and training. `trace` runs the real
-    model on hollow tensors in place of the cost model, and needs the `run` extra.
+    With neither a task nor a plan, the answer is an `Overview` of generation and training. `trace` runs the real model
+    on hollow tensors in place of the cost model, and needs the `run` extra.
 
     >>> estimate("llama-3.1-8b", Settings(task="generate", seq="8k"), on="rtx-4090").fits
     True
@@ -57,11 +57,11 @@ def plan(
     offload: bool = True,
     exportable: bool = False,
 ) -> PlanResult:
-    """The fastest set-up that fits, with whatever `settings` gives held fixed.
+    """Find the fastest set-up that fits, with whatever `settings` gives held fixed.
 
     If none fits, `fits` is false and `fixes` lists the changes that would. With `offload=False`, a generation plan
-    keeps every weight on the devices that compute. With `exportable`, a training plan keeps to what `export_plan`
-    can hand to the Trainer.
+    keeps every weight on the devices that compute. With `exportable`, a training plan keeps to what `export_plan` can
+    hand to the Trainer.
 
     >>> plan("llama-3.1-8b", Settings(task="train", global_batch=64), on="8xh100").plan.global_batch
     64
@@ -98,5 +98,5 @@ def _overview(model: Model, settings: Settings, hardware: Hardware, trace: bool)
 
 
 def _inference_task(model: Model) -> Task:
-    """An encoder cannot generate, so a forward pass takes that place."""
+    """Return the model's inference task: generation, or a forward pass for an encoder, which cannot generate."""
     return "generate" if generates(model) else "forward"

@@ -1,4 +1,4 @@
-"""From the arguments of a public function to a request."""
+"""Turns the arguments of a public function into a request."""
 
 from typing import Any
 
@@ -59,7 +59,7 @@ def make_request(
 
 
 def _this_machine(settings: Settings, task: Task, searches: bool) -> tuple[dict[str, Any], tuple[Note, ...]]:
-    """With no devices listed, the degrees say how much of this machine to use."""
+    """Choose how much of this machine to use from the parallel degrees, when no devices are listed."""
     training = task == "train"
     ranks = least_devices(settings, task)
     if training and settings.dp_replicate and not settings.dp and settings.shard != "none":

@@ -1,4 +1,4 @@
-"""The memory, FLOPs and time of any torch module, from a trace."""
+"""Predicts the memory, FLOPs and time of any torch module from a trace."""
 
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, cast
@@ -86,6 +86,9 @@ def _precision(settings: Settings, task: Task, own_dtype: str) -> Precision:
 
 
 def _rows_and_positions(first: "torch.Tensor") -> tuple[int, int]:
-    """Token ids are [rows, positions], and embedded ones [rows, positions, features]. Else a row is one token."""
+    """Infer the batch size and sequence length from the first input.
+
+    Token ids are [rows, positions], and embedded ones [rows, positions, features]. Otherwise a row is one token.
+    """
     is_sequence = first.dim() == (3 if first.is_floating_point() else 2)
     return max(len(first), 1) if first.dim() else 1, max(first.shape[1], 1) if is_sequence else 1

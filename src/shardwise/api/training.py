@@ -1,4 +1,4 @@
-"""Training and fine-tuning under any plan."""
+"""Implements `train`, which trains or fine-tunes under any plan."""
 
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -86,7 +86,7 @@ def _resumed_model(model: PathLike | ModelRef, resumed: "Resumed") -> Model:
 def _resumed_job(
     model: Model, settings: Settings, on: str | Hardware | None, resumed: "Resumed", *, force: bool
 ) -> Job:
-    """The run's own plan, unless the flags or this machine rule it out; then a new layout for the same work."""
+    """Prepare a resumed run with its own plan, or with a new layout if the flags or this machine rule that out."""
     from shardwise.training.resume import kept_settings
 
     world = torchrun_world()

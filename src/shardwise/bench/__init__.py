@@ -1,1 +1,1 @@
-"""The language-model and tensor-parallel benchmarks."""
+"""Implements the language-model and tensor-parallel benchmarks."""

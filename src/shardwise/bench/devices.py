@@ -1,4 +1,4 @@
-"""The devices that a benchmark runs on."""
+"""Chooses the devices that a benchmark runs on."""
 
 from itertools import groupby
 
@@ -17,7 +17,10 @@ from shardwise.spec.units import format_bytes, parse_count
 
 
 def benchmark_cluster(on: str | Hardware | None, *, cpu_ranks: int = 1) -> Cluster:
-    """The devices of `on`, with `num_gpus` cut down to those that exist. With neither, `cpu_ranks` processes."""
+    """Return the devices of `on`, with `num_gpus` cut down to those that exist.
+
+    With no devices listed and no GPU to use, return `cpu_ranks` CPU processes, or as many as torchrun started.
+    """
     hardware = on if isinstance(on, Hardware) else Hardware(on=on)
     if hardware.on is None:
         visible = len(find_gpus())
@@ -35,7 +38,7 @@ def benchmark_cluster(on: str | Hardware | None, *, cpu_ranks: int = 1) -> Clust
 
 
 def first_devices(cluster: Cluster, count: int) -> Cluster:
-    """The first so many devices that compute. CPU processes take over the cores of those that are left out."""
+    """Keep the first `count` devices that compute. CPU processes take over the cores of those left out."""
     devices = list(cluster.devices(cluster.compute_kind))
     used = [device.replace(cores=device.cores and device.cores * len(devices) / count) for device in devices[:count]]
     return cluster.replace(

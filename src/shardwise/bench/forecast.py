@@ -1,4 +1,4 @@
-"""The benchmarks' models are not transformers', so they describe their own layers. This makes predictions of them."""
+"""Makes predictions for the benchmarks' models, which are not transformers' and so describe their own layers."""
 
 from collections.abc import Sequence
 

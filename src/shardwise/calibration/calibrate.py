@@ -31,10 +31,10 @@ _DISK_WRITE_SECONDS = 3  # a slow disk is measured on what it has taken by then
 def calibrate_machine(
     host: FoundHost, gpus: Sequence[FoundGpu], disk: Path, seconds: float
 ) -> tuple[list[Calibration], list[str]]:
-    """One calibration for the processor and one for each model of GPU, and notes. `seconds` is for all the kernels."""
+    """Return a calibration for the processor and each model of GPU, and notes. `seconds` is for all the kernels."""
     models = {card_name(gpu): index for index, gpu in reversed(list(enumerate(gpus)))}
     threads = max(1, int(host.cores))
-    each = seconds / (1 + (threads > 1) + 2 * len(models))
+    each = seconds / ((2 if threads > 1 else 1) + 2 * len(models))
     notes: list[str] = []
 
     with progress("Measuring two CPU ranks of one thread"):
@@ -77,7 +77,7 @@ def calibrate_machine(
 
 
 def read_rate(folder: Path) -> float:
-    """Bytes a second from the disk under `folder`, past the page cache."""
+    """Measure the bytes a second read from the disk under `folder`, past the page cache."""
     if not hasattr(os, "posix_fadvise"):
         raise OSError("this system cannot drop a file from its cache")
     folder.mkdir(parents=True, exist_ok=True)
@@ -103,7 +103,10 @@ def _all_threads(rank: Rank, seconds: float) -> tuple[Rates, float]:
 
 
 def _cpu_pair(rank: Rank, seconds: float, side_by_side: bool) -> tuple[Collectives, list[tuple[Rates, float]]]:
-    """Both ranks work at once where there are cores for it: ranks share caches and memory in a real run too."""
+    """Measure collectives and kernel rates on two CPU ranks.
+
+    Both work at once where there are cores for it: ranks share caches and memory in a real run too.
+    """
     collectives = _collectives(rank)
     return collectives, [measure_rates(rank.device, seconds)] if side_by_side or rank.index == 0 else []
 

@@ -23,22 +23,41 @@ from shardwise.spec.units import KiB, MiB
 from shardwise.spec.workload import DType, Workload
 
 
+class _AttentionSize(NamedTuple):
+    sequences: int
+    heads: int
+    length: int
+    head_dim: int
+
+
 class _Scale(NamedTuple):
-    """Sizes that keep a kind of device busy for milliseconds."""
+    """A scale holds the sizes that keep a kind of device busy for milliseconds."""
 
     width: int  # of the weight matrices
     tokens: tuple[int, ...]
     pool_bytes: int  # more than its caches hold
     sample_flops: float
     tensor_bytes: tuple[int, ...]
-    attention: tuple[int, int, int, int]  # sequences, heads, length, head size
+    attention: _AttentionSize
 
 
 _SCALES = {
     "cpu": _Scale(
-        768, (1, 4, 16, 64, 256, 1024), 96 * MiB, 4e9, (64 * KiB, 512 * KiB, 4 * MiB, 48 * MiB), (1, 8, 384, 64)
+        width=768,
+        tokens=(1, 4, 16, 64, 256, 1024),
+        pool_bytes=96 * MiB,
+        sample_flops=4e9,
+        tensor_bytes=(64 * KiB, 512 * KiB, 4 * MiB, 48 * MiB),
+        attention=_AttentionSize(sequences=1, heads=8, length=384, head_dim=64),
     ),
-    "cuda": _Scale(4096, (1, 16, 128, 512, 2048, 8192), 256 * MiB, 2e12, (32 * MiB, 128 * MiB), (2, 16, 4096, 128)),
+    "cuda": _Scale(
+        width=4096,
+        tokens=(1, 16, 128, 512, 2048, 8192),
+        pool_bytes=256 * MiB,
+        sample_flops=2e12,
+        tensor_bytes=(32 * MiB, 128 * MiB),
+        attention=_AttentionSize(sequences=2, heads=16, length=4096, head_dim=128),
+    ),
 }
 _SLOW_SECONDS = 0.15  # a type that a CPU only emulates is not tried on larger sizes than take this long
 _TRAINING_TOKENS = 16  # from here up, the backward products are timed too
@@ -66,7 +85,10 @@ class _TimedKernel(NamedTuple):
 
 
 def measure_rates(device: torch.device, seconds: float) -> tuple[Rates, float]:
-    """The rates, and the typical spread of their repeats. Trials take turns, so a hiccup spoils no single one."""
+    """Measure a device's rates, and return them with the typical spread of their repeats.
+
+    Trials take turns, so a hiccup spoils no single one.
+    """
     host = _host(device)  # first: its imports are no part of `seconds`
     deadline = time.monotonic() + seconds
     trials = [host, *_elementwise(device), _update(device)]
@@ -149,7 +171,7 @@ def _attention(device: torch.device, dtype: DType, matmul_flops: float) -> _Time
 
 
 def _elementwise(device: torch.device) -> Iterator[_TimedKernel]:
-    """A gated activation and a residual sum: four kernels, two of whose outputs are kept."""
+    """Yield trials of a gated activation and a residual sum: four kernels, two of whose outputs are kept."""
     scale = _SCALES[device.type]
     for size in scale.tensor_bytes:
         start = torch.randn(size // 4, device=device)
@@ -178,7 +200,10 @@ def _update(device: torch.device) -> _TimedKernel:
 
 
 def _host(device: torch.device) -> _TimedKernel:
-    """A real model, so small that all its time is the host's, over the launches that the time model counts for it."""
+    """Make the trial of launch overhead: a step of a real model so small that all its time is the host's.
+
+    That time is divided by the launches that the time model counts for the step.
+    """
     import transformers
 
     shape = model_from_config(_HOST_MODEL).shape

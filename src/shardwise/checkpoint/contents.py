@@ -1,4 +1,4 @@
-"""A checkpoint as its headers describe it, whatever its format."""
+"""Describes a checkpoint by what its headers say, whatever its format."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ class Weights:
     warnings: tuple[str, ...] = ()
 
     def whole(self) -> "Weights":
-        """Itself, unless something is wrong with it."""
+        """Return these weights, or raise their first fault."""
         if self.faults:
             first, rest = self.faults[0], len(self.faults) - 1
             more = f" ({rest:,} more: see `shardwise checkpoint verify`)" if rest else ""
@@ -36,7 +36,7 @@ class Weights:
 
 
 def split_aliases(tensors: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    """Each object under its first name, and its other names with that first one."""
+    """Return each tensor under its first name, and a map from its other (tied) names to that one."""
     first: dict[int, str] = {}
     aliases = {name: kept for name, tensor in tensors.items() if (kept := first.setdefault(id(tensor), name)) != name}
     return {name: tensor for name, tensor in tensors.items() if name not in aliases}, aliases

@@ -1,4 +1,4 @@
-"""`convert`: from any checkpoint to a Hugging Face folder or to allamo's files."""
+"""Converts any checkpoint to a Hugging Face folder or to allamo's files."""
 
 import re
 from collections.abc import Mapping

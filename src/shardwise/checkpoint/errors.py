@@ -1,4 +1,4 @@
-"""The errors of this package."""
+"""Defines this package's errors, and the checks on files that raise them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,7 +38,7 @@ def noting(faults: list[Fault], file: Path) -> Iterator[None]:
 
 
 def file_size(file: Path) -> int:
-    """The size of a file that should hold weights. Refuses what plainly does not."""
+    """Return the size of a file that should hold weights, and refuse one that plainly does not."""
     if not file.is_file():
         what = "is not a file" if file.exists() else "is a link to nothing" if file.is_symlink() else "is missing"
         raise BadFileError(file, f"{file} {what}")
@@ -60,7 +60,7 @@ def listed(names: list[str], most: int = 3) -> str:
 
 
 def inside(index: Path, name: object) -> Path:
-    """The file that `index` calls `name`, which must be in its folder. It may be a link, as in the Hub's cache."""
+    """Return the file that `index` calls `name`, which must be in its folder. It may be a link, as in a Hub cache."""
     path = PureWindowsPath(name) if isinstance(name, str) and "\0" not in name else None  # knows both separators
     if path is None or not path.parts or path.anchor or ".." in path.parts:
         raise BadFileError(

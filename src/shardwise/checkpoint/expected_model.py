@@ -1,4 +1,4 @@
-"""Checking a checkpoint against the model that its own config describes."""
+"""Checks a checkpoint against the model that its own config describes."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,7 +14,7 @@ from shardwise.spec.errors import InputError
 
 
 def unchecked_because(weights: Weights) -> str | None:
-    """Why the config gives no model to compare the tensors with."""
+    """Say why the config gives no model to compare the tensors with, or return None if it gives one."""
     config = weights.config
     if weights.adapter is not None:
         return "they are adapters"
@@ -30,7 +30,7 @@ def unchecked_because(weights: Weights) -> str | None:
 
 
 def own_model(weights: Weights) -> Any:
-    """The class that the config names, on the meta device. None if `unchecked_because`."""
+    """Build the class that the config names, on the meta device. Return None if `unchecked_because` gives a reason."""
     if unchecked_because(weights):
         return None
     assert weights.config is not None
@@ -42,7 +42,7 @@ def own_model(weights: Weights) -> Any:
 
 
 def with_experts_fused(weights: Weights) -> tuple[Mapping[str, bool], Weights]:
-    """How each stack of experts lies, and the weights under the model's own names, in its order."""
+    """Return which stacks of experts are (in, out), and the weights under the model's own names, in its order."""
     if (model := own_model(weights)) is None:
         raise InputError(
             f"adapters on bare parameters cannot be merged into {weights.path}: {unchecked_because(weights)}",
@@ -52,7 +52,7 @@ def with_experts_fused(weights: Weights) -> tuple[Mapping[str, bool], Weights]:
 
 
 def stored_names(weights: Weights) -> tuple[dict[str, str], Weights]:
-    """The key under which each of the model's tensors is stored, and the weights with a key for each tied name."""
+    """Return the stored key of each of the model's tensors, and the weights with a key for each tied name."""
     model = own_model(weights)
     if model is None:
         return {}, weights

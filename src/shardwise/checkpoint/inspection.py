@@ -1,4 +1,4 @@
-"""`inspect` and `verify`: what a checkpoint holds, and whether it is whole."""
+"""Implements `inspect` and `verify`, which say what a checkpoint holds and whether it is whole."""
 
 import math
 from pathlib import Path
@@ -22,7 +22,7 @@ _DIGESTS = ("md5", "sha256")
 
 
 def inspect(path: PathLike) -> Inspection:
-    """Describe a checkpoint from its headers. Of a folder with several, the newest that looks whole."""
+    """Describe a checkpoint from its headers. In a folder with several, take the newest that looks whole."""
     place = existing(path)
     found = survey(place, checksums=False)
     notes = _check_structures(found, place)
@@ -100,7 +100,8 @@ def _check_structures(found: list[Weights], place: Path) -> list[str]:
     if any(weights.lacks_index for weights in found):
         notes.append("The shards have no index, which from_pretrained needs; `convert` writes one.")
     if place.is_dir() and (drafts := leftovers(place)):
-        notes.append(f"Ignored what {len(drafts)} unfinished save{'s' * (len(drafts) > 1)} left.")
+        saves = "saves" if len(drafts) > 1 else "save"
+        notes.append(f"Ignored what {len(drafts)} unfinished {saves} left.")
     return list(dict.fromkeys(notes))
 
 

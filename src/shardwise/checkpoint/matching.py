@@ -1,4 +1,4 @@
-"""Which stored tensors make each of a model's. Goes by headers, and leaves no parameter without a source.
+"""Finds which stored tensors make each of a model's. It goes by headers, and leaves no parameter without a source.
 
 transformers' conversion tables are not public API. They are used here alone; tried on transformers 5.27.1.
 """
@@ -34,7 +34,7 @@ _RIGHT_CONFIG = "check that the config belongs to these weights, and any --set"
 
 @dataclass
 class _Derivation:
-    """One of transformers' converters, with the stored tensors that it takes."""
+    """A derivation pairs one of transformers' converters with the stored tensors that it takes."""
 
     converter: Any
     target: str  # the first, if it makes several
@@ -42,7 +42,7 @@ class _Derivation:
 
 
 def match_weights(weights: Weights, model: nn.Module, *, may_untie: bool = True) -> dict[str, StoredTensor]:
-    """A source for every name in the model's state dict. Tied names share one.
+    """Return a stored tensor for every name in the model's state dict. Tied names share one.
 
     Where the file holds two different tensors for a tied pair, the model is untied, as transformers would do.
     """
@@ -115,7 +115,7 @@ def _route(
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside DistributedDataParallel or torch.compile."""
+    """Return the model inside DistributedDataParallel or torch.compile."""
     inner = [module for name, module in model.named_modules() if clean_name(f"{name}.own") == "own"]
     return inner[-1] if inner else model
 
@@ -143,7 +143,7 @@ def _converted(recipe: _Derivation, model: nn.Module) -> dict[str, StoredTensor]
 
 
 def _check_complete(recipe: _Derivation, first: StoredTensor) -> None:
-    """Experts are stacked in order, so one that is absent would shift the others."""
+    """Refuse a gap in the experts' numbers: they are stacked in order, so an absent one would shift the others."""
     for pattern, group in recipe.inputs.items():
         numbers = [list(_NUMBER.finditer(key)) for key in group]
         if "*" not in pattern or not all(numbers):
@@ -157,7 +157,7 @@ def _check_complete(recipe: _Derivation, first: StoredTensor) -> None:
 
 
 def _stacked(recipe: _Derivation) -> tuple[tuple[Index, StoredTensor], ...]:
-    """For experts that are stacked and joined, where each lies in the result: a slice then needs only its own."""
+    """Return where each expert lies in a stacked and joined tensor, so that a slice reads only its own experts."""
     steps = [(type(step).__name__, getattr(step, "dim", None)) for step in recipe.converter.operations]
     if steps not in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
         return ()
@@ -189,7 +189,10 @@ def _on_meta(stored: StoredTensor) -> torch.Tensor:
 
 
 def _tie(found: dict[str, StoredTensor], wanted: Mapping[str, torch.Tensor]) -> list[str]:
-    """Ties come from the model, never from a tensor's being absent. Returns the names that are stored apart."""
+    """Give tied names one stored tensor, and return those that are stored with other values.
+
+    Ties come from the model, never from a tensor's being absent.
+    """
     apart = []
     groups: dict[int, list[str]] = defaultdict(list)
     for name, tensor in wanted.items():
@@ -207,7 +210,7 @@ def _tie(found: dict[str, StoredTensor], wanted: Mapping[str, torch.Tensor]) -> 
 
 
 def _never_saved(wanted: Mapping[str, torch.Tensor], model: nn.Module, path: Path) -> dict[str, StoredTensor]:
-    """What a class declares that files may lack, and can make without chance: sinusoids, and constant buffers."""
+    """Return the tensors that the class lets files lack and can make deterministically: sinusoids, constant buffers."""
     patterns = compat.may_be_missing(model)
     buffers, modules = dict(model.named_buffers()), dict(model.named_modules())
     made: dict[str, StoredTensor] = {}
@@ -224,7 +227,7 @@ def _never_saved(wanted: Mapping[str, torch.Tensor], model: nn.Module, path: Pat
 
 
 def _same_values(one: StoredTensor, other: StoredTensor) -> bool:
-    """Reads only as far as the first difference."""
+    """Say whether two tensors are equal, reading only as far as the first difference."""
     return one is other or all(
         torch.equal(one.read(region), other.read(region, one.dtype))
         for start, shape in tiles(one.shape, BUFFER_BYTES // one.dtype.itemsize)
@@ -233,7 +236,7 @@ def _same_values(one: StoredTensor, other: StoredTensor) -> bool:
 
 
 def _check_extras(extras: list[str], wanted: Mapping[str, torch.Tensor], model: nn.Module, weights: Weights) -> None:
-    """Other heads and towers may be left unread. A tensor of a block or module that the model has may not."""
+    """Refuse an unread tensor of a block or module that the model has. Other heads and towers may be left unread."""
     inner = _unwrapped(model)
     ignored = compat.may_be_unexpected(inner)
     prefix = getattr(inner, "base_model_prefix", "")
@@ -262,7 +265,7 @@ def _check_extras(extras: list[str], wanted: Mapping[str, torch.Tensor], model: 
 
 
 def as_published(tensors: Mapping[str, StoredTensor], model: nn.Module) -> dict[str, StoredTensor]:
-    """Tensors under a model's own names, as `save_pretrained` would write them: experts one by one, and so on."""
+    """Convert tensors from a model's own names to what `save_pretrained` writes: experts one by one, and so on."""
     shapes = {name: _on_meta(tensor) for name, tensor in tensors.items()}
     published = compat.revert_weight_conversion(model, shapes)
     renamed = {id(shape): name for name, shape in shapes.items()}

@@ -1,4 +1,4 @@
-"""Tensors that stay in their files until some region of them is asked for.
+"""Defines lazy tensors, which stay in their files until some region of them is asked for.
 
 Every format comes down to these few classes, so that loading, re-sharding and converting are written once. Files are
 read into small buffers and never mapped: memory stays bounded, and a file cut under us is an error, not a SIGBUS.
@@ -25,7 +25,7 @@ Index = tuple[int, ...]
 
 
 class Location(NamedTuple):
-    """Where a tensor's bytes lie, in row-major order."""
+    """A location says where a tensor's bytes lie, in row-major order."""
 
     file: Path
     offset: int
@@ -43,11 +43,11 @@ class StoredTensor(ABC):
 
     @property
     def location(self) -> Location | None:
-        """None unless the tensor lies in one file, just as it would in memory."""
+        """Return where the tensor lies, or None unless it lies in one file just as it would in memory."""
         return None
 
     def read(self, region: Sequence[slice] = (), dtype: torch.dtype | None = None) -> torch.Tensor:
-        """A new CPU tensor. `region` slices the leading dimensions, with steps of one."""
+        """Read into a new CPU tensor. `region` slices the leading dimensions, with steps of one."""
         slices = [*region, *[slice(None)] * (len(self.shape) - len(region))]
         ranges = [range(*part.indices(size)) for part, size in zip(slices, self.shape, strict=True)]
         if any(part.step != 1 for part in ranges):
@@ -68,13 +68,13 @@ class StoredTensor(ABC):
         self._read_into(out.detach(), corner)
 
     def fill(self, target: torch.Tensor) -> None:
-        """Load `target`, which has this shape. Of a DTensor, only this rank's share is read."""
+        """Load `target`, which has this shape. Of a DTensor, only this rank's shard is read."""
         if tuple(target.shape) != self.shape:
             raise ValueError(f"cannot fill a tensor of shape {tuple(target.shape)} from one of shape {self.shape}")
         self.read_into(*local_share(target))
 
     def parts(self) -> Iterator[torch.Tensor]:
-        """The whole tensor in row-major order, through two buffers: a part lasts while the next one is read."""
+        """Yield the tensor in row-major parts, double-buffered: a part stays valid while the next one is read."""
         count = min(self.nbytes, BUFFER_BYTES) // self.dtype.itemsize
         buffers = [torch.empty(count, dtype=self.dtype, device="cpu") for _ in range(2)]
         for buffer, (start, shape) in zip(cycle(buffers), tiles(self.shape, count)):
@@ -131,7 +131,7 @@ class InFile(StoredTensor):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Joined(StoredTensor):
-    """Pieces that tile a tensor: what ranks saved, or experts that a model fuses. A piece may lack leading 1s."""
+    """A joined tensor is tiled by pieces: ranks' shards, or experts that a model fuses. A piece may lack leading 1s."""
 
     pieces: tuple[tuple[Index, StoredTensor], ...]  # each with its corner
 
@@ -153,7 +153,7 @@ class Joined(StoredTensor):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Deferred(StoredTensor):
-    """A tensor whose place in its file is looked up on first use."""
+    """A deferred tensor looks up its place in its file on first use."""
 
     find: Callable[[], StoredTensor]
 
@@ -174,7 +174,7 @@ class Deferred(StoredTensor):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Computed(StoredTensor):
-    """A tensor that can only be had whole."""
+    """A computed tensor comes from a function, so it can only be made whole."""
 
     compute: Callable[[], torch.Tensor]
 
@@ -187,7 +187,7 @@ class Computed(StoredTensor):
 
 @dataclass(frozen=True, eq=False, init=False)
 class Cast(StoredTensor):
-    """`source` in another floating-point dtype. Integers, such as positions and masks, stay as they are."""
+    """A cast gives `source` in another floating-point dtype. Integers, such as positions and masks, are not cast."""
 
     source: StoredTensor
 
@@ -225,12 +225,12 @@ def _has_infinity(tensor: torch.Tensor) -> bool:
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor."""
+    """Return the memory of a contiguous CPU tensor, without a copy."""
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
 
 
 def tiles(shape: Index, most: int) -> Iterator[tuple[Index, Index]]:
-    """Corners and shapes of regions of at most `most` elements, which follow each other in row-major order."""
+    """Yield the corner and shape of each tile of at most `most` elements, in row-major order."""
     if math.prod(shape) <= most:
         yield (0,) * len(shape), shape
         return
@@ -242,7 +242,7 @@ def tiles(shape: Index, most: int) -> Iterator[tuple[Index, Index]]:
 
 
 def local_share(tensor: torch.Tensor) -> tuple[torch.Tensor, Index]:
-    """The part of a tensor that this rank holds, and its corner in the whole."""
+    """Return this rank's shard of a tensor, and its corner in the whole."""
     if not hasattr(tensor, "__create_chunk_list__"):  # how a DTensor describes itself to torch's checkpoints
         return tensor, (0,) * tensor.ndim
     (chunk,) = tensor.__create_chunk_list__()

@@ -1,4 +1,4 @@
-"""Opening any checkpoint: finding out what a path is, and giving its weights as transformers names them."""
+"""Opens any checkpoint: finds out what a path is, and gives its weights as transformers names them."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +22,7 @@ __all__ = ["Weights", "open_weights"]
 
 
 def open_weights(path: PathLike, *, verify: bool = True, base: PathLike | None = None) -> Weights:
-    """The whole model at `path`, from headers alone. Adapters come merged into `base`, or the base that they name.
+    """Open the whole model at `path`, from headers alone. Adapters come merged into `base`, or the base they name.
 
     With `verify`, files that have a recorded checksum are read through and compared with it.
     """
@@ -45,7 +45,7 @@ def existing(path: PathLike) -> Path:
 
 
 def newest(path: PathLike, *, checksums: bool) -> Weights:
-    """The checkpoint at `path`, in its own names. Of a run, the newest whole one; of allamo's, the newest."""
+    """Open the checkpoint at `path` under its own names: a run's newest whole step, or the newest of allamo's."""
     place = existing(path)
     run = RunFolder(place)
     if not (steps := run.steps() if place.is_dir() else []):
@@ -63,7 +63,7 @@ def newest(path: PathLike, *, checksums: bool) -> Weights:
 
 
 def survey(path: Path, *, checksums: bool) -> list[Weights]:
-    """Every checkpoint at `path`, oldest first, each with what is wrong with it."""
+    """List every checkpoint at `path`, oldest first, each with what is wrong with it."""
     if files := allamo_file(path):
         return [read_allamo(files, checksums=checksums)]
     if not path.is_dir():
@@ -94,7 +94,7 @@ def _is_sealed(folder: Path) -> bool:
 
 
 def _exported(folder: Path, *, checksums: bool) -> Weights:
-    """The model that a finished run left."""
+    """Open the model that a finished run exported beside its steps."""
     found = Weights(path=folder, format="hf")
     with noting(found.faults, folder):
         manifest = read_manifest(folder / EXPORT_MANIFEST)
@@ -167,12 +167,15 @@ def _base_of(adapter: Weights, given: PathLike | None) -> Weights:
 
 def check_archives(weights: Weights) -> set[Path]:
     """Read the files of torch.save through, add what is wrong to `weights`, and return those that have CRCs."""
+    if weights.format in ("shardwise", "dcp"):
+        return set()
     faulty = {fault.file for fault in weights.faults}
     checked = set()
-    for file in weights.files if weights.format not in ("shardwise", "dcp") else ():
+    for file in weights.files:
         if str(file) not in faulty and not {".json", ".safetensors", ".distcp"} & {*file.suffixes}:
             with noting(weights.faults, file):
-                checked |= {file} if check_crcs(file) else set()
+                if check_crcs(file):
+                    checked.add(file)
     if weights.faults and weights.format == "allamo" and (files := allamo_file(weights.path)):
         offering_prev(weights, files)
     return checked

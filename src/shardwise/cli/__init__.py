@@ -1,1 +1,1 @@
-"""The command: flags to records, and records to output."""
+"""Defines the command line, which turns flags into records and records into output."""

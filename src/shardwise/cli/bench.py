@@ -1,4 +1,4 @@
-"""`shardwise bench`."""
+"""Defines `shardwise bench`."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""`shardwise checkpoint`."""
+"""Defines `shardwise checkpoint`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`shardwise demo`: the whole loop, through the real commands, on a model small enough for any machine."""
+"""Defines `shardwise demo`, which runs the real commands in turn on a model small enough for any machine."""
 
 import contextlib
 import io
@@ -48,7 +48,7 @@ def command(out: str | None, output: Output) -> int:
             click.secho(f"\n# {question}", dim=True, err=output.as_json)
             click.secho(_as_typed(args) + "\n", bold=True, err=output.as_json)
             with contextlib.redirect_stdout(io.StringIO()) if output.as_json else contextlib.nullcontext() as printed:
-                status = main([*args, *["--json"] * output.as_json])
+                status = main([*args, "--json"] if output.as_json else args)
             if status:
                 return status
             if printed:
@@ -59,7 +59,7 @@ def command(out: str | None, output: Output) -> int:
 
 
 def _as_typed(args: list[str]) -> str:
-    """The command on lines that fit, each flag with its value."""
+    """Format a command as it would be typed, wrapped so that each flag stays with its value."""
     glue = "\0"
     words = shlex.join(["shardwise", *args]).replace(" ", glue).replace(f"{glue}-", " -")
     lines = textwrap.wrap(f"${glue}{words}", WIDTH - 2, subsequent_indent="    ", break_on_hyphens=False)

@@ -1,4 +1,4 @@
-"""`shardwise estimate`."""
+"""Defines `shardwise estimate`."""
 
 import click
 
@@ -19,7 +19,7 @@ Exit status: 0 if it fits, and 1 if not. Without --task, both must fit."""
 @click.command("estimate", cls=Command, epilog=EPILOG)
 @model_flags
 @flag("--plan", "plan_file", group="Model", metavar="FILE", help="Estimate this plan.")
-@flag("--trace", group="Model", is_flag=True, help="Run the real model on fake tensors, in place of the cost model.")
+@flag("--trace", group="Model", is_flag=True, help="Run the real model without arithmetic, in place of the cost model.")
 @hardware_flags
 @settings_flags()
 @output_flags(html=True)

@@ -1,4 +1,4 @@
-"""Flags that several commands share. Each decorator adds a group, and hands the command one record for it."""
+"""Defines the flags that commands share. Each decorator adds a group, and hands the command one record for it."""
 
 import functools
 import json
@@ -20,7 +20,7 @@ _LAST_GROUPS = ("Workload", "Generation", "Training", "Split", "Cost", "Output")
 
 
 class Flag(click.Option):
-    """An option that `--help` lists under a heading."""
+    """A flag is an option that `--help` lists under a heading."""
 
     def __init__(self, *args: Any, group: str = "Options", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -28,7 +28,7 @@ class Flag(click.Option):
 
 
 class Command(click.Command):
-    """Lists flags by group. The callback returns the exit status."""
+    """A command lists its flags by group in `--help`. Its callback returns the exit status."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups: dict[str, list[tuple[str, str]]] = {}

@@ -1,4 +1,4 @@
-"""`shardwise gate`."""
+"""Defines `shardwise gate`."""
 
 import functools
 from typing import Any

@@ -1,4 +1,4 @@
-"""`shardwise generate`. The text goes to stdout, and all else to stderr."""
+"""Defines `shardwise generate`. The text goes to stdout, and all else to stderr."""
 
 import contextlib
 import functools
@@ -67,7 +67,7 @@ def command(
 
 
 class _Text:
-    """Writes answers to stdout as they come."""
+    """This writer streams answers to stdout as they come."""
 
     def __init__(self, *, shown: bool) -> None:
         self.shown = shown
@@ -111,7 +111,8 @@ def _answer(request: "GenerationRequest", prompts: list[Any], text: _Text) -> Ge
         return generation
     generation = answer(request, prompts, None)
     for number, completion in enumerate(generation.outputs, 1):
-        text.write("\n" * (number > 1) + f"[{number}] {completion.text}\n")
+        gap = "\n" if number > 1 else ""
+        text.write(f"{gap}[{number}] {completion.text}\n")
     return generation
 
 

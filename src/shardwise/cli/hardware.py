@@ -1,4 +1,4 @@
-"""`shardwise hardware`: the catalogue, and this machine."""
+"""Defines `shardwise hardware`, which lists the catalogue, and detects and calibrates this machine."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""The entry point: finds the command, and turns errors into messages and exit statuses."""
+"""Runs the command line: finds the command, and turns errors into messages and exit statuses."""
 
 import os
 import sys

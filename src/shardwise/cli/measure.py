@@ -1,4 +1,4 @@
-"""`shardwise measure`."""
+"""Defines `shardwise measure`."""
 
 import click
 

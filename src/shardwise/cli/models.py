@@ -1,4 +1,4 @@
-"""`shardwise models`."""
+"""Defines `shardwise models`."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""Where a command's result goes: the terminal, JSON, or a page."""
+"""Sends a command's result to the terminal, to JSON or to an HTML page."""
 
 import shlex
 from typing import Any
@@ -49,7 +49,7 @@ def _output(as_json: bool, html: str | None = None) -> Output:
 
 
 def output_flags(*, html: bool = False) -> Decorator:
-    """`--json`, `--debug` and optionally `--html`, as `output`."""
+    """Add `--json`, `--debug` and optionally `--html`, and pass their record as `output`."""
     flags = [
         flag("--json", "as_json", group="Output", is_flag=True, help="Print one JSON document and nothing else."),
         flag("--debug", group="Output", is_flag=True, expose_value=False, help="Show a traceback on errors."),

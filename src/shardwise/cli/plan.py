@@ -1,4 +1,4 @@
-"""`shardwise plan`."""
+"""Defines `shardwise plan`."""
 
 import shlex
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Prompts as they arrive: after one flag or several, in a file, or on standard input."""
+"""Reads prompts from one flag or several, from a file, or from standard input."""
 
 import json
 from pathlib import Path
@@ -17,7 +17,7 @@ _FORMS = 'write each as "text", {"prompt": "text"} or {"messages": [...]}'
 
 
 class PromptingCommand(Command):
-    """Reads `--prompt A B` as `--prompt A --prompt B`, which click cannot."""
+    """A prompting command reads `--prompt A B` as `--prompt A --prompt B`, which click cannot."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         options = (param for param in self.params if isinstance(param, click.Option) and not param.is_flag)
@@ -41,7 +41,7 @@ class PromptingCommand(Command):
 
 
 def decoded(data: bytes, origin: str) -> str:
-    """UTF-8, UTF-16 or UTF-32, with any line ends."""
+    """Decode UTF-8, UTF-16 or UTF-32 text, and normalize its line ends."""
     if len(data) > MAX_DOCUMENT_BYTES:
         raise InputError(f"{origin} is larger than {format_bytes(MAX_DOCUMENT_BYTES)}", "split it up")
     try:
@@ -51,7 +51,7 @@ def decoded(data: bytes, origin: str) -> str:
 
 
 def read_prompts(name: str) -> list[Any]:
-    """A prompt a line; in a .jsonl file a JSON value a line; in a .json file a list of them."""
+    """Read a file of prompts: one on each line, a JSON value on each line of a .jsonl file, or a .json list."""
     path = Path(name).expanduser()
     try:
         with path.open("rb") as file:

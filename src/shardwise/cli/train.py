@@ -1,4 +1,4 @@
-"""`shardwise train`."""
+"""Defines `shardwise train`."""
 
 import functools
 

@@ -1,1 +1,1 @@
-"""Memory, FLOPs and time of a model under a workload and a split."""
+"""This package predicts the memory, FLOPs and time of a model under a workload and a split."""

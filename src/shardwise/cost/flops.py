@@ -1,4 +1,4 @@
-"""Model FLOPs, as torch's counter has them: matrix products only, attention in full, nothing recomputed."""
+"""Counts model FLOPs as torch's counter does: matrix products only, attention in full, nothing recomputed."""
 
 from collections import Counter
 
@@ -9,7 +9,10 @@ from shardwise.spec.workload import Workload
 
 
 def flops_per_token(shape: Shape, workload: Workload) -> int:
-    """Forward and backward in training. In generation, of one new token when half of them exist."""
+    """Count the model FLOPs of one token, with the backward pass in training.
+
+    In generation, the token is the one decoded halfway through the answer, since the cost grows with the KV cache.
+    """
     config = base_pass(shape, workload, "gpu", 1, workload.seq)
     config = config._replace(
         attention="eager", layers=LayerFacts(), quantization=None, training=workload.task == "train"

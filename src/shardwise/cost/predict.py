@@ -64,7 +64,7 @@ def inference_devices(
 
 
 def timeline(model: Model, prediction: Prediction) -> list[Moment]:
-    """Memory through one step on the device that decides the verdict. Empty where only its peak is known."""
+    """Return the memory through one step on the tightest device, or nothing where only its peak is known."""
     shape, workload, kind = model.shape, prediction.workload, prediction.cluster.compute_kind
     if shape is None or prediction.method != "model":
         return []
@@ -88,7 +88,7 @@ def _figures(model: Model, workload: Workload) -> ModelFigures:
 
 
 def _only_device(placement: Placement, cluster: Cluster) -> Device | None:
-    """The device that holds the whole model, or a tensor-parallel slice of the whole, if there is one."""
+    """Return the device that holds the whole model, or a tensor-parallel shard of the whole, if there is one."""
     if placement.tp > 1:
         return cluster.smallest
     places = set(placement.device_map.values())

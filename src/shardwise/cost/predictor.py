@@ -1,4 +1,4 @@
-"""The interface of whatever predicts, and the constructors of the records that all predictors give."""
+"""Defines the interface of a predictor, and makes the records that all predictors return."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
@@ -27,7 +27,7 @@ class Predictor(Protocol):
     def pieces(
         self, model: Model, workload: Workload, kind: DeviceKind, *, batch: int, prefill_chunk: int
     ) -> Sequence[Piece]:
-        """Return what a device map moves about, with the memory that each piece needs."""
+        """Return the pieces that a device map places (embedding, blocks, head), with the memory that each needs."""
 
 
 class ModelFigures(NamedTuple):

@@ -1,4 +1,4 @@
-"""From a workload and a split to the replay that they call for. Replays are cached, since a search repeats them."""
+"""Runs the replay that a workload and a split call for. Replays are cached, since a search repeats them."""
 
 from functools import lru_cache
 
@@ -16,7 +16,7 @@ _CACHED_REPLAYS = 4096
 
 
 def quantization_of(shape: Shape, workload: Workload) -> Quantization | None:
-    """How weights are held in this workload. Quantized ones cannot be trained, so full training unpacks them."""
+    """Return how this workload quantizes weights. Quantized ones cannot be trained, so full training unpacks them."""
     if workload.task == "train" and workload.lora is None:
         return None
     return shape.quantization or {"nf4": NF4_NESTED, "int8": INT8, None: None}[workload.quantize]
@@ -71,7 +71,7 @@ def _training_pass(shape: Shape, workload: Workload, kind: DeviceKind, batch: in
 def inference_profile(
     shape: Shape, workload: Workload, kind: DeviceKind, *, batch: int, tokens: int, past: int, tp: int = 1
 ) -> Profile:
-    """One pass over `tokens` new positions, with `past` in the cache."""
+    """Replay one pass over `tokens` new positions, with `past` in the KV cache."""
     config = base_pass(shape, workload, kind, batch, tokens)
     return profile_of(shape, config._replace(tp=tp, cached=workload.task == "generate", past=past))
 
@@ -100,7 +100,10 @@ def _segments(shape: Shape, kinds: tuple[BlockKind, ...], config: PassConfig) ->
 
 @lru_cache(_CACHED_REPLAYS)
 def _kinds(shape: Shape, recomputed: int) -> tuple[tuple[BlockKind, ...], tuple[int, ...]]:
-    """The blocks to replay, and which of them each block is. The first is its own: its input is held elsewhere."""
+    """Return the distinct blocks to replay, and each block's index among them.
+
+    The first block is a kind of its own, since its input is held elsewhere.
+    """
     first, *later = (BlockKind(block, index < recomputed) for index, block in enumerate(shape.blocks))
     places: dict[BlockKind, int] = {}
     return (first, *dict.fromkeys(later)), (0, *(places.setdefault(kind, len(places) + 1) for kind in later))

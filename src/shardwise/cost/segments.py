@@ -1,4 +1,4 @@
-"""What a replay leaves for each piece of a model: its weights, its memory over time and its kernels."""
+"""Defines what a replay leaves for each piece of a model: its weights, its memory over time and its kernels."""
 
 from typing import Literal, NamedTuple
 
@@ -9,7 +9,7 @@ KernelKind = Literal["matmul", "attention", "memory", "all_reduce", "all_gather"
 
 
 class Kernel(NamedTuple):
-    """One launch on one device. Collectives are among the tensor-parallel ranks."""
+    """A kernel is one launch on one device. Collectives are among the tensor-parallel ranks."""
 
     kind: KernelKind
     moved_bytes: int  # read plus written; for a collective, the size of the whole tensor
@@ -22,7 +22,7 @@ class Kernel(NamedTuple):
 
 
 class Weight(NamedTuple):
-    """One parameter tensor, as one tensor-parallel rank holds it."""
+    """A weight is one parameter tensor, as one tensor-parallel rank holds it."""
 
     count: int  # type: ignore[assignment]
     rows: int  # its first dimension, which FSDP2 pads and divides
@@ -33,7 +33,10 @@ class Weight(NamedTuple):
 
 
 class Segment(Record, frozen=True, kw_only=True, eq=False):
-    """The embedding, one block, or the head with its loss, for one micro-batch. Equal blocks share one."""
+    """A segment is the replay of one micro-batch through the embedding, one block, or the head with its loss.
+
+    Equal blocks share one.
+    """
 
     weights: tuple[Weight, ...]
     forward: Span
@@ -61,7 +64,7 @@ class Segment(Record, frozen=True, kw_only=True, eq=False):
 
 
 class Profile(Record, frozen=True, kw_only=True, eq=False):
-    """One pass of one micro-batch through a model."""
+    """A profile holds the segments of one micro-batch's pass through a model."""
 
     embedding: Segment
     blocks: tuple[Segment, ...]
@@ -75,7 +78,7 @@ class Profile(Record, frozen=True, kw_only=True, eq=False):
 
 
 class Piece(Record, frozen=True, kw_only=True):
-    """What a placement moves as a whole, with what it needs of the device that runs it."""
+    """A piece is what a device map places as a whole, with the memory that it needs of the device that runs it."""
 
     role: Literal["embedding", "block", "head"]
     modules: tuple[str, ...]

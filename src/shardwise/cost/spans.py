@@ -1,4 +1,4 @@
-"""Memory over a stretch of time, in a form that can be chained and repeated without replaying it."""
+"""Describes memory over a stretch of time, in a form that can be chained and repeated without replaying it."""
 
 from operator import add
 from typing import NamedTuple
@@ -24,7 +24,7 @@ def named(amounts: Bytes) -> dict[str, int]:
 
 
 class Span(NamedTuple):
-    """Changes from the start of the stretch: at its highest point, and at its end."""
+    """A span says how much live memory has changed since a stretch of time began: at its peak, and at its end."""
 
     peak: Bytes = ZERO
     net: Bytes = ZERO

@@ -1,4 +1,4 @@
-"""Turns the meta parameters of a rank's stages into its real shares, one block at a time."""
+"""Turns the meta parameters of a rank's stages into its real shards, one block at a time."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from shardwise.parallel.tensor_parallel import ShardDims
 
 
 class Inventory:
-    """A whole model's parameters and saved buffers under their stored names. A tied one has the first of its names."""
+    """An inventory lists a whole model's parameters and saved buffers by stored name; a tied one, by its first."""
 
     def __init__(self, model: nn.Module) -> None:
         self.tensors: dict[str, Tensor] = {}
@@ -31,7 +31,7 @@ class Inventory:
         return self._names.get(id(tensor))
 
     def ties(self, stages: list[nn.Module], mesh: Mesh) -> dict[str, Axis]:
-        """For each parameter that several pipeline ranks hold, the axis that joins them. Collective."""
+        """Return for each parameter tied across pipeline ranks the axis that joins them. Every rank must call it."""
         holders: dict[str, set[int]] = defaultdict(set)
         for index, stage in enumerate(stages):
             for parameter in stage.parameters():
@@ -67,7 +67,7 @@ class ShardAllocator:
         return list(shards.values())
 
     def _sites(self, root: nn.Module) -> Iterator[tuple[nn.Module, str, str]]:
-        """Where the tensors under `root` that are not yet allocated sit, and their stored names."""
+        """Yield the module, attribute and stored name of each tensor under `root` that is not yet allocated."""
         for module in root.modules():
             for attribute, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
                 name = self.inventory.name_of(tensor)

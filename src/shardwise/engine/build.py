@@ -1,4 +1,4 @@
-"""From a model, a workload and a layout to this rank's engine. Training, measuring and the trace all come this way."""
+"""Builds this rank's engine from a model, a workload and a layout. Training, measuring and the trace all use it."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -34,7 +34,7 @@ _IDLE_MODULES = {"vision_tower", "multi_modal_projector"}
 
 
 class EngineConfig(Record, frozen=True, kw_only=True):
-    """What an engine is built from. It must have passed `search.validity`."""
+    """An engine config holds what an engine is built from. It must have passed `search.validity`."""
 
     model: Model
     workload: Workload
@@ -65,7 +65,7 @@ def engine_builder(
 
 
 def builder_in_place(model: Any, config: EngineConfig, device: torch.device) -> "EngineBuilder":
-    """As `engine_builder`, from a model in memory. It gives up its weights, and ends with this rank's share of them."""
+    """Do as `engine_builder`, from a model in memory. It gives up its weights, and ends with this rank's shards."""
     initial_weights.copy_from_first_rank(model, device)
     source = initial_weights.from_tensors(model.state_dict())
     empty: dict[nn.Parameter, nn.Parameter] = {}
@@ -88,7 +88,7 @@ def _structure(model: Any, config: EngineConfig) -> ModelStructure:
 
 
 class EngineBuilder:
-    """A model on the meta device, adapted and split for this rank."""
+    """An engine builder adapts and splits a model on the meta device for this rank. `build` then allocates it."""
 
     def __init__(
         self,
@@ -141,7 +141,7 @@ class EngineBuilder:
             self._source = initial_weights.with_fresh_adapters(source, shapes, config.tuning.seed)
 
     def build(self, make_optimizer: MakeOptimizer | None = None) -> Engine:
-        """Allocate this rank's shares, and fill them."""
+        """Allocate this rank's shards, and fill them."""
         config, mesh, structure = self._config, self._mesh, self._structure
         workload, layout = config.workload, config.layout
         shards: list[ParamShard] = []
@@ -180,7 +180,7 @@ class EngineBuilder:
             apply_fsdp(unit, self._mesh, self._config.workload, self._sharding)
 
     def _place_tables(self) -> None:
-        """Buffers that are computed, not saved, as rotary frequencies are. Other stages' blocks give theirs up."""
+        """Move computed buffers, such as rotary frequencies, to the device. Other stages' blocks give theirs up."""
         own = {block for stage in self._stages.values() for block in stage.blocks}
         foreign = {module for block in self._structure.blocks if block not in own for module in block.modules()}
         for module in self._structure.model.modules():

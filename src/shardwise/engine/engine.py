@@ -1,4 +1,4 @@
-"""One rank's part of a training step, under any layout."""
+"""Runs one rank's part of a training step, under any layout."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -32,7 +32,7 @@ from shardwise.spec.workload import Precision
 
 
 class StepResult(Record, frozen=True, kw_only=True):
-    """The same on every rank."""
+    """A step result reports one optimizer step, and is the same on every rank."""
 
     loss: float  # mean over the predicted tokens, plus a router loss
     grad_norm: float  # before clipping
@@ -48,7 +48,7 @@ class Evaluation(Record, frozen=True, kw_only=True):
 
 @dataclass(frozen=True, kw_only=True)
 class ShardedModel:
-    """A model that is split, sharded and filled: what an engine drives."""
+    """A sharded model is what an engine drives: this rank's stages and shards, with their weights loaded."""
 
     model: nn.Module
     stages: dict[int, Stage]
@@ -62,7 +62,7 @@ class ShardedModel:
 
 
 class Engine:
-    """Trains a model that is spread over ranks. Every rank calls the same methods with the same, whole batch."""
+    """An engine trains a model spread over ranks. Every rank calls the same methods with the same, whole batch."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class Engine:
         register_engine(self)
 
     def step(self, batch: Any, lr: float | None = None) -> StepResult:
-        """One optimizer step: `backward`, then `update`."""
+        """Take one optimizer step: `backward`, then `update`."""
         self.backward(batch)
         return self.update(lr)
 
@@ -165,7 +165,7 @@ class Engine:
 
     @torch.no_grad()
     def evaluate(self, batch: Any) -> Evaluation:
-        """The batch's loss without dropout, gradients or a router loss."""
+        """Compute the batch's loss without dropout, gradients or a router loss."""
         micro_batches, tokens = self._objective.micro_batches(batch)
         modes = [(module, module.training) for module in self.model.modules()]
         self.model.eval()
@@ -201,7 +201,7 @@ class Engine:
             self.on_phase(phase)
 
     def state(self) -> dict[str, Any]:
-        """Live views of all that a resumed run needs, for `torch.distributed.checkpoint` to save or to load into.
+        """Return live views of all that a resumed run needs, for `torch.distributed.checkpoint` to save or load into.
 
         Keys are the unsplit model's names, so any other layout can load them. With LoRA, only adapters are included.
         """
@@ -243,7 +243,7 @@ class Engine:
             self._scale = LossScale(float(counters["loss_scale"]), int(counters["good_steps"]))
 
     def gather(self, what: Literal["weights", "gradients"] = "weights") -> dict[str, Tensor]:
-        """Whole tensors in rank 0's RAM, under all their names; nothing on other ranks. For models that fit there."""
+        """Gather whole tensors in rank 0's RAM, where they must fit, under all their names. Other ranks get nothing."""
         mesh = self._parts.mesh
         if what == "weights":
             parts = [(shard, shard.local) for shard in self._parts.shards]
@@ -254,7 +254,7 @@ class Engine:
         return whole | {alias: whole[name] for alias, name in self.aliases.items() if name in whole}
 
     def held_tensors(self) -> dict[str, list[Tensor]]:
-        """This rank's weights, gradients and optimizer state (with an fp32 copy of the weights), as they are now."""
+        """Return the weights, gradients and optimizer state (with fp32 master weights) that this rank holds now."""
         gradients = (self._gradients.of(shard) for shard in self._gradients.shards)
         moments = (value for entry in self.optimizer.state.values() for value in entry.values())
         copies = [target.tensor for target in self._updater.targets.values() if target.is_copy]

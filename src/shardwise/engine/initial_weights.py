@@ -1,4 +1,4 @@
-"""Where a rank gets its part of each weight: a checkpoint, a model in memory, or a seed."""
+"""Gives a rank its shard of each initial weight, from a checkpoint, a model in memory, or a seed."""
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -22,7 +22,7 @@ from shardwise.spec.files import PathLike
 
 
 def from_files(path: PathLike, model: nn.Module, *, verify: bool) -> WeightSource:
-    """Reads only the rows that are asked for."""
+    """Return a source that reads from a checkpoint only the rows that are asked for."""
     stored = match_weights(open_weights(path, verify=verify), model)
     return lambda name, out, start: stored[name].read_into(out, start) if out.numel() else None
 
@@ -56,7 +56,7 @@ def with_fresh_adapters(base: WeightSource, shapes: Mapping[str, torch.Size], se
 
 
 class FreshWeights:
-    """The model's own initialisation, drawn for one block or outer module at a time from a seed of its own.
+    """Fresh weights follow the model's own initialisation, with a seed for each block or outer module, drawn in turn.
 
     So the weights do not depend on the layout, and a rank never holds more than one whole block.
     """
@@ -96,7 +96,7 @@ class FreshWeights:
         return drawn
 
     def _initialise(self, path: str, modules: Any) -> None:
-        """Children come before their parents, which may overrule them, as GPT-2's blocks scale their outputs."""
+        """Initialise children before their parents, which may overrule them, as GPT-2's blocks scale their outputs."""
         parts = path.split(".")
         ancestors = [self._model.get_submodule(".".join(parts[:depth])) for depth in reversed(range(len(parts)))]
         owner = next(module for module in ancestors if isinstance(module, PreTrainedModel))

@@ -1,4 +1,4 @@
-"""Cross-entropy that holds few logits: a chunk of positions at a time, or a rank's part of the vocabulary."""
+"""Computes cross-entropy while holding few logits: chunked by positions, or parallel over the vocabulary."""
 
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -13,7 +13,7 @@ from shardwise.parallel.mesh import Axis
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """Which words this rank has logits for."""
+    """A vocabulary says which token ids this rank has logits for."""
 
     start: int = 0
     axis: Axis = field(default_factory=Axis)
@@ -34,7 +34,7 @@ class Chunking:
 def chunked_cross_entropy(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, how: Chunking
 ) -> Tensor:
-    """`how.scale` times the summed loss of `linear(hidden, weight, bias)`, for [N, H] and N targets."""
+    """Return `how.scale` times the summed loss of `linear(hidden, weight, bias)`, for [N, H] and N targets."""
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
     operands = [None if tensor is None else tensor.to(dtype) for tensor in (hidden, weight, bias)]
@@ -43,12 +43,12 @@ def chunked_cross_entropy(
 
 
 def sharded_cross_entropy(logits: Tensor, targets: Tensor, vocabulary: Vocabulary, scale: float) -> Tensor:
-    """`scale` times the summed loss of [N, V / ranks] logits."""
+    """Return `scale` times the summed loss of [N, V / ranks] logits, by vocabulary-parallel cross-entropy."""
     return cast(Tensor, _Sharded.apply(logits, targets, vocabulary, scale))  # type: ignore[no-untyped-call]
 
 
 def _loss_and_gradient_(logits: Tensor, targets: Tensor, vocabulary: Vocabulary, scale: float) -> Tensor:
-    """The scaled, summed loss of fp32 logits, which become its gradient."""
+    """Return the scaled, summed loss of fp32 logits, and overwrite them with its gradient."""
     axis, vocab_rows = vocabulary.axis, logits.shape[1]
     top = logits.amax(dim=1, keepdim=True)
     if axis.size > 1:
@@ -65,7 +65,7 @@ def _loss_and_gradient_(logits: Tensor, targets: Tensor, vocabulary: Vocabulary,
 
 
 def _walk(operands: tuple[Any, ...], how: Chunking, scale: float, wanted: tuple[bool, ...]) -> tuple[Tensor, list[Any]]:
-    """The loss, and those gradients of (hidden, weight, bias) that are `wanted`."""
+    """Compute, chunk by chunk, the loss and those gradients of (hidden, weight, bias) that are `wanted`."""
     hidden, weight, bias, targets = operands
     d_hidden = hidden.new_empty(hidden.shape) if wanted[0] else None
     d_weight = torch.zeros_like(weight) if wanted[1] else None

@@ -1,4 +1,4 @@
-"""A step's batch, and how it is cut into micro-batches that are weighted by the tokens that they predict."""
+"""Cuts a step's batch into micro-batches, each weighted by the tokens that it predicts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ IGNORED = -100  # a label without loss, as torch and transformers spell it
 
 
 class Batch(NamedTuple):
-    """All sequences of one step, the same on every rank. The fields mean what they mean to transformers."""
+    """A batch holds all sequences of one step, and is the same on every rank. Its fields are as in transformers."""
 
     input_ids: Tensor
     labels: Tensor | None = None  # None: the ids themselves, except where they are masked
@@ -30,7 +30,7 @@ class MicroBatches(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class TokenBatcher:
-    """Cuts batches of token ids. A batch of any size is cut into as few micro-batches of `rows` as will hold it."""
+    """A token batcher cuts a batch of token ids, of any size, into as few micro-batches of `rows` as will hold it."""
 
     mesh: Mesh
     rows: int
@@ -85,7 +85,9 @@ class TokenBatcher:
         return Batch(ids, labels, batch.attention_mask)
 
     def _check_range(self, name: str, ids: Tensor) -> None:
-        for value in map(int, torch.aminmax(ids) if ids.numel() else ()):
+        if not ids.numel():
+            return
+        for value in map(int, torch.aminmax(ids)):
             if not 0 <= value < self.vocab:
                 raise InputError(
                     f"{name} holds the id {value}, and the model's vocabulary has {self.vocab} entries",
@@ -109,7 +111,7 @@ def _as_batch(given: Any) -> Batch:
 
 @dataclass(frozen=True, kw_only=True)
 class PairBatcher:
-    """Cuts (inputs, targets) along their first dimension into at most `count` micro-batches."""
+    """A pair batcher cuts (inputs, targets) along their first dimension into at most `count` micro-batches."""
 
     count: int
 
@@ -137,6 +139,6 @@ def _counted(targets: Tensor) -> int:
 
 
 def even_pieces(rows: int, count: int) -> list[slice]:
-    """`count` runs of rows whose lengths differ by at most one, the longer first."""
+    """Cut `rows` into `count` slices whose lengths differ by at most one, the longer first."""
     size, extra = divmod(rows, count)
     return [slice(i * size + min(i, extra), (i + 1) * size + min(i + 1, extra)) for i in range(count)]

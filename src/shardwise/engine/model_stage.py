@@ -1,4 +1,4 @@
-"""A pipeline stage of a transformers model: its own forward, with stand-ins for the modules of other stages.
+"""Runs a pipeline stage of a transformers model by its own forward, with stand-ins for other stages' modules.
 
 Masks, rotary tables and scaling stay the model's business, and parameters keep their names.
 """
@@ -19,7 +19,7 @@ from shardwise.spec.layout import Layout
 
 @dataclass(frozen=True)
 class Stream:
-    """The hidden states between blocks."""
+    """A stream gives the dtype and device of the hidden states between blocks, and the dtype of autocast."""
 
     dtype: torch.dtype
     device: torch.device
@@ -27,7 +27,7 @@ class Stream:
 
 
 class ModelStage(Stage):
-    """Its submodules are the ones that it owns, so FSDP2 can treat it as a model of its own."""
+    """A model stage has as submodules only those that it owns, so FSDP2 can treat it as a model of its own."""
 
     def __init__(
         self, structure: ModelStructure, layout: Layout, index: int, objective: Objective, stream: Stream
@@ -95,7 +95,7 @@ class ModelStage(Stage):
 
 
 class _Earlier(nn.Module):
-    """An earlier stage's block. Some families index a block's output, so it returns something that allows that."""
+    """This stands in for an earlier stage's block. Its output can be indexed, as some model families expect."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Self:
         return self
@@ -105,14 +105,14 @@ class _Earlier(nn.Module):
 
 
 class _Later(nn.Module):
-    """A later stage's module: what it is given is this stage's output."""
+    """This stands in for a later stage's module, and ends the forward pass: its input is this stage's output."""
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
         raise Finished(hidden_states)
 
 
 class _Zeros(nn.Module):
-    """An embedding of the first stage. The model only needs its output's shape and type, so it takes no memory."""
+    """This stands in for a first-stage embedding. Only its output's shape and dtype matter, so it takes no memory."""
 
     def __init__(self, stream: Stream, width: int | None) -> None:
         super().__init__()

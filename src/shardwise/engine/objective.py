@@ -1,4 +1,4 @@
-"""What the engine minimises. It is passed in, so a new loss changes nothing in the engine."""
+"""Defines the objective that the engine minimises. It is passed in, so a new loss changes nothing in the engine."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

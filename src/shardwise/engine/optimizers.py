@@ -1,4 +1,4 @@
-"""torch's optimizers by our names, and how they step on fp16 weights."""
+"""Makes torch's optimizers from our names for them, and steps them in fp32 on fp16 weights."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,16 +26,14 @@ def optimizer_maker(name: workload.Optimizer, impl: workload.OptimizerImpl, tuni
         ]
         facts = OPTIMIZERS[name]
         settings = {"lr": tuning.lr} | {field: getattr(tuning, field) for field in facts.tuning}
-        optimizer: optim.Optimizer
-        if facts.package:
-            optimizer = getattr(import_module(facts.package).optim, facts.class_name)(groups, **settings)
-            return optimizer
         if facts.momentum:
             settings["momentum"] = facts.momentum
-        on_cpu = all(parameter.device.type == "cpu" for parameter in parameters)
-        chosen = implementation(name, impl, "cpu" if on_cpu else "gpu")
-        settings |= {"fused": True} if chosen == "fused" else {"foreach": chosen == "foreach"}
-        optimizer = getattr(optim, facts.class_name)(groups, **settings)
+        if not facts.package:
+            on_cpu = all(parameter.device.type == "cpu" for parameter in parameters)
+            chosen = implementation(name, impl, "cpu" if on_cpu else "gpu")
+            settings |= {"fused": True} if chosen == "fused" else {"foreach": chosen == "foreach"}
+        module = import_module(facts.package).optim if facts.package else optim
+        optimizer: optim.Optimizer = getattr(module, facts.class_name)(groups, **settings)
         for state in optimizer.state.values():  # Adagrad makes its sums at once; see `step_in_fp32`
             state.update({key: value.bfloat16() for key, value in state.items() if value.dtype == torch.float16})
         return optimizer

@@ -1,4 +1,4 @@
-"""The load-balancing loss of a mixture of experts, over the whole batch whatever the layout.
+"""Computes the load-balancing loss of a mixture of experts, over the whole batch whatever the layout.
 
 transformers takes `experts * sum(load * probability)`, both being means over all layers and tokens. That is not a sum
 over micro-batches or stages. But the load has no gradient, so once it is known each router can add its own term.
@@ -29,7 +29,7 @@ class RouterLoss:
 
     @staticmethod
     def applies_to(model: Any) -> bool:
-        """As in transformers, the config switches it on."""
+        """Say whether the model has a router loss. As in transformers, the config switches it on."""
         return hasattr(model, "router_aux_loss_coef") and bool(getattr(model.config, "output_router_logits", False))
 
     def begin(self) -> None:
@@ -38,10 +38,11 @@ class RouterLoss:
 
     def enter(self, micro_batch: MicroBatch) -> None:
         real = torch.ones_like(micro_batch.inputs) if micro_batch.mask is None else micro_batch.mask
-        self._weights = real.reshape(-1, 1).float() * (not micro_batch.is_filler)
+        weights = real.reshape(-1, 1).float()
+        self._weights = torch.zeros_like(weights) if micro_batch.is_filler else weights
 
     def settle(self, scale: float) -> None:
-        """End the count, unless it has ended. Collective. Backward passes then add `scale` times the gradient."""
+        """End the count, if open; every rank must call it. Backward passes then add `scale` times the gradient."""
         if self._tally is None:
             return
         tally, self._tally = self._tally, None
@@ -68,7 +69,7 @@ class RouterLoss:
 
 
 class _Balanced(torch.autograd.Function):
-    """Passes the routing scores on, and in backward gives the logits their gradient from the router loss."""
+    """This function passes the routing scores on, and in backward gives the logits their router-loss gradient."""
 
     @staticmethod
     def forward(ctx: Any, scores: Tensor, logits: Tensor, weights: Tensor, loss: RouterLoss) -> Tensor:

@@ -1,4 +1,4 @@
-"""A user's own `nn.Sequential` as a pipeline, one run of layers on each rank."""
+"""Runs a user's own `nn.Sequential` as a pipeline, with consecutive layers in each stage."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -52,7 +52,9 @@ def pipeline_sequential(
     if isinstance(loss, nn.Module):
         loss.to(device)
     place = partial(_placed, workload=workload, device=device)
-    objective = _PairLoss(loss, layers[-1] if how.loss_in_last else None, how.micro_batches or len(stages), place)
+    holds_last = mesh.pp.index == ranks - 1  # no other rank may keep that layer alive
+    last_layer = layers[-1] if how.loss_in_last and holds_last else None
+    objective = _PairLoss(loss, last_layer, how.micro_batches or len(stages), place)
     stages[-1].finish_with(objective, calls_last_layer=how.loss_in_last)
     ties = inventory.ties([*stages], mesh)
     own: dict[int, Stage] = {index: stages[index] for index in range(mesh.pp.index, len(stages), ranks)}

@@ -1,4 +1,4 @@
-"""A rank's weights and optimizer state as pieces of the unsplit model's, by its names."""
+"""Presents a rank's weights and optimizer state as shards of the unsplit model's, under its names."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ from shardwise.parallel.param_shard import ParamShard, local_part, region
 
 
 def weights(shards: list[ParamShard], updater: Updater, mesh: Mesh) -> dict[str, Tensor]:
-    """Where the optimizer has an fp32 copy, that copy: it holds digits that the model's weights have lost."""
+    """Return a view of each shard, or of its fp32 master copy, which holds digits that 16-bit weights have lost."""
     views = {}
     for shard in shards:
         target = updater.targets.get(shard)
@@ -60,8 +60,10 @@ def gather(parts: list[tuple[ParamShard, Tensor]], mesh: Mesh) -> dict[str, Tens
     ranks: list[Any] = [own] * mesh.world.size
     if mesh.world.size > 1:
         dist.gather_object(own, ranks if mesh.world.index == 0 else None)
+    if mesh.world.index != 0:
+        return {}
     whole: dict[str, Tensor] = {}
-    for name, shape, start, part in (piece for pieces in ranks for piece in pieces) if mesh.world.index == 0 else ():
+    for name, shape, start, part in (piece for pieces in ranks for piece in pieces):
         if name not in whole:
             whole[name] = part.new_empty(shape)
         whole[name][region(start, part)] = part

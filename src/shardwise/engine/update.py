@@ -1,4 +1,4 @@
-"""The optimizer's half of a step: the global norm, clipping, loss scaling, and the update of this rank's shares."""
+"""Runs the optimizer's half of a step: the global norm, clipping, loss scaling, and updating this rank's shards."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 @dataclass
 class LossScale:
-    """Dynamic loss scaling. It follows the global norm, so all ranks take the same decisions."""
+    """A loss scale implements dynamic loss scaling. It follows the global norm, so all ranks decide alike."""
 
     value: float
     good_steps: int = 0
@@ -35,10 +35,10 @@ class LossScale:
 
 @dataclass(frozen=True)
 class OptimizerParam:
-    """The plain tensor that the optimizer updates for one share."""
+    """An optimizer parameter is the plain tensor that the optimizer updates for one shard."""
 
     tensor: Tensor
-    rows: slice | None  # of `share.local`, where the optimizer alone is sharded
+    rows: slice | None  # of `shard.local`, where the optimizer alone is sharded (ZeRO-1)
     is_copy: bool  # in fp32, of 16-bit weights
 
     def cut(self, tensor: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ class Updater:
     def __init__(
         self, gradients: GradientReducer, mesh: Mesh, make: MakeOptimizer, *, by_rows: bool, master: bool
     ) -> None:
-        """`by_rows`: each replica updates its own rows. `master`: on an fp32 copy of them."""
+        """With `by_rows`, each replica updates its own rows (ZeRO-1). With `master`, it updates an fp32 copy."""
         self._gradients = gradients
         self._mesh = mesh
         self.targets = {shard: _target(shard, mesh, by_rows, master) for shard in gradients.shards}
@@ -77,7 +77,7 @@ class Updater:
         return {shard: self.targets[shard].cut(gradient) for shard, gradient in pairs if gradient is not None}
 
     def norm(self) -> Tensor:
-        """Of the whole model's gradient, with each element counted on one rank. Not finite if any rank's is not."""
+        """Return the global gradient norm, counting each element on one rank. It is not finite if any rank's is not."""
         gradients, device = self._owned_gradients(), self._mesh.device
         total = torch.zeros((), device=device)
         if gradients:
@@ -132,7 +132,7 @@ def _target(shard: ParamShard, mesh: Mesh, by_rows: bool, master: bool) -> Optim
     rows = mesh.dp_shard.part(len(shard.held)) if by_rows and mesh.dp_shard.size > 1 and shard.held.ndim else None
     is_copy = master and shard.held.dtype != torch.float32
     if rows is None and not is_copy and not shard.fully_sharded:
-        return OptimizerParam(shard.held, None, False)
+        return OptimizerParam(shard.held, rows=None, is_copy=False)
     part = shard.local if rows is None else shard.local[rows]
     return OptimizerParam(part.float() if is_copy else part, rows, is_copy)
 

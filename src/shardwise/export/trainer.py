@@ -10,7 +10,7 @@ from shardwise.spec.optimizers import OPTIMIZERS
 from shardwise.spec.plan import GenerationPlan, Plan, TrainingPlan
 from shardwise.spec.sharding import sharding_of
 
-HELD_SETTINGS: dict[str, Any] = {"tp": 1, "pp": 1, "dp_replicate": 1, "loss": "plain"}
+HELD_SETTINGS: dict[str, Any] = {"tp": 1, "pp": 1, "loss": "plain"}
 
 _ATTENTION = {"sdpa": "sdpa", "eager": "eager", "flash": "flash_attention_2"}
 
@@ -62,7 +62,7 @@ def _json(value: object) -> str:
 
 
 def _yaml(config: dict[str, Any], indent: str = "") -> str:
-    """A JSON scalar is a YAML one, and its quotes keep `no` from turning into false."""
+    """Write a config as YAML. A JSON scalar is a YAML one, and its quotes keep `no` from turning into false."""
     return "".join(
         f"{indent}{key}:\n{_yaml(value, indent + '  ')}"
         if isinstance(value, dict)
@@ -77,11 +77,6 @@ def require_data_parallel(plan: TrainingPlan) -> None:
             f"accelerate and the Trainer cannot take this plan's tp {plan.tp} × pp {plan.pp}",
             "plan again with --tp 1 --pp 1, or run this one with `shardwise train --plan`",
         )
-    if plan.dp_replicate > 1 and _sharded(plan):
-        raise InputError(
-            f"the export has no way to say this plan's --dp-replicate {plan.dp_replicate}",
-            "plan again with --dp-replicate 1, or run this one with `shardwise train --plan`",
-        )
     if OPTIMIZERS[plan.workload.optimizer].trainer_name is None:
         named = [name for name, facts in OPTIMIZERS.items() if facts.trainer_name]
         raise InputError(
@@ -91,7 +86,7 @@ def require_data_parallel(plan: TrainingPlan) -> None:
 
 
 def accelerate_config(plan: TrainingPlan) -> dict[str, Any]:
-    """For `accelerate launch --config_file`."""
+    """Return the config for `accelerate launch --config_file`."""
     cluster = plan.cluster
     on_cpu = cluster.compute_kind == "cpu"
     replicated = "MULTI_CPU" if on_cpu else "MULTI_GPU"
@@ -112,11 +107,14 @@ def accelerate_config(plan: TrainingPlan) -> dict[str, Any]:
             "fsdp_cpu_ram_efficient_loading": True,
             "fsdp_state_dict_type": "SHARDED_STATE_DICT",
         }
+        if plan.dp_replicate > 1:
+            sizes = {"dp_replicate": plan.dp_replicate, "dp_shard": plan.dp_shard}
+            config["parallelism_config"] = {f"parallelism_config_{axis}_size": size for axis, size in sizes.items()}
     return config
 
 
 def training_arguments(plan: TrainingPlan) -> dict[str, Any]:
-    """Keywords for `transformers.TrainingArguments`."""
+    """Return the keywords for `transformers.TrainingArguments`."""
     workload = plan.workload
     fused = workload.optimizer == "adamw" and workload.optimizer_impl == "fused"
     return {
@@ -131,14 +129,14 @@ def training_arguments(plan: TrainingPlan) -> dict[str, Any]:
 
 
 def lora_config(plan: TrainingPlan) -> dict[str, Any] | None:
-    """Keywords for `peft.LoraConfig`."""
+    """Return the keywords for `peft.LoraConfig`, or None if the plan has no adapters."""
     if (lora := plan.workload.lora) is None:
         return None
     return {"r": lora.rank, "target_modules": list(lora.targets) or "all-linear", "lora_dropout": lora.dropout}
 
 
 def differences(plan: TrainingPlan) -> Iterator[str]:
-    """Where the Trainer will not do just what the plan says."""
+    """Yield a warning for each way in which the Trainer will not do just what the plan says."""
     if plan.loss == "chunked":
         yield "the Trainer has no chunked loss, so it will need more memory than this plan: plan with --loss plain"
     if plan.recompute not in ("none", "full"):

@@ -1,1 +1,1 @@
-"""The device catalogue, `--on` parsing, detection and calibration files."""
+"""This package holds the device catalogue, parses `--on`, detects this machine and reads calibration files."""

@@ -1,4 +1,4 @@
-"""Calibration files: one for each processor or model of GPU that was measured on this machine."""
+"""Reads and writes calibration files: one for each processor or model of GPU that was measured on this machine."""
 
 import functools
 import re
@@ -11,7 +11,7 @@ from shardwise.spec.paths import config_folder
 
 
 def calibration_path(name: str) -> Path:
-    """Named after the device, so that unequal machines can share one home folder."""
+    """Return the path of a calibration. It is named after the device, so unequal machines can share a home folder."""
     return config_folder() / "calibrations" / (re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:100] + ".json")
 
 

@@ -1,4 +1,4 @@
-"""The devices that we know: our own list, and the user's `devices.json`, which has the same form and wins."""
+"""Looks up known devices in our own list and in the user's `devices.json`, which has the same form and wins."""
 
 import functools
 import re
@@ -28,7 +28,7 @@ def user_file() -> Path:
 
 
 def catalogue() -> tuple[Card, ...]:
-    """Every known GPU."""
+    """Return every known GPU."""
     path = user_file()
     try:
         status = path.stat()
@@ -38,12 +38,12 @@ def catalogue() -> tuple[Card, ...]:
 
 
 def device_ids() -> tuple[str, ...]:
-    """The names that `--on` takes."""
+    """Return the names that `--on` takes."""
     return (*(card.id for card in catalogue()), *GENERIC_NAMES)
 
 
 def source_credits() -> dict[str, str]:
-    """What the keys in a card's `sources` stand for."""
+    """Return what the keys in a card's `sources` stand for."""
     sources: dict[str, str] = msgspec.json.decode(_BUILT_IN.read_bytes())["sources"]
     return sources
 
@@ -53,19 +53,22 @@ def card_by_id(card_id: str) -> Card | None:
 
 
 def card_name(gpu: FoundGpu) -> str:
-    """The name by which answers and calibrations know a GPU of this machine."""
+    """Return the name by which answers and calibrations know a GPU of this machine."""
     card = card_by_id(gpu.id)
     return card.name or card.id if card else gpu.name
 
 
 def match_driver_name(name: str) -> Card | None:
-    """The card that a driver calls `name`. Whole names only: an L40 is not an L4, nor a laptop's 4090 a 4090."""
+    """Find the card that a driver calls `name`.
+
+    Only whole names match: an L40 is not an L4, nor a laptop's 4090 a 4090.
+    """
     wanted = _product(name)
     return next((card for card in reversed(catalogue()) if wanted in map(_product, card.driver_names)), None)
 
 
 def match_typed_name(name: str) -> Card | None:
-    """The card that a person means by `name`: its id, its name, a short form, or what the driver calls it."""
+    """Find the card that a person means by `name`: its id, its name, a short form, or what the driver calls it."""
     wanted = _plain(name)
     cards = catalogue()[::-1]
     return (
@@ -76,7 +79,7 @@ def match_typed_name(name: str) -> Card | None:
 
 
 def parse_memory(text: str, what: str) -> int:
-    """A device's memory. A small bare number is gigabytes with the unit left out, and must not pass for bytes."""
+    """Parse a device's memory. A small bare number is refused: it is gigabytes with no unit, and not bytes."""
     size = parse_bytes(text, what)
     if size < KiB and not text.strip()[-1].isalpha():
         raise InputError(f"{what} has no unit", f"write it like {text.strip()}GiB")
@@ -114,7 +117,7 @@ def _with_own(path: Path, *_version: int) -> tuple[Card, ...]:
 
 
 def _own_card(entry: Any, known: dict[str, Card], where: str) -> Card:
-    """An entry with a known id changes only the fields that it gives."""
+    """Make a card from a user's entry. An entry with a known id changes only the fields that it gives."""
     if not isinstance(entry, dict) or not isinstance(entry.get("id"), str):
         raise InputError(f"{where} has no `id`", _EXAMPLE)
     card_id = entry["id"].lower()

@@ -1,4 +1,4 @@
-"""From what a user lists, or from this machine, to a `Cluster`."""
+"""Builds a `Cluster` from the devices that a user lists, or from this machine."""
 
 from itertools import groupby
 
@@ -25,7 +25,7 @@ _LEAST_PEAK_TFLOPS = 1e-6
 
 
 def resolve_cluster(on: str | Hardware | None, task: Task, *, to_run: bool = False) -> Cluster:
-    """The devices of `on`, or this machine's. `to_run` refuses a list that this machine cannot match."""
+    """Return the cluster of `on`, or this machine's. `to_run` refuses a list that this machine cannot match."""
     hardware = on if isinstance(on, Hardware) else Hardware(on=on)
     if hardware.on is None:
         groups = _this_machine(hardware.num_gpus, task)
@@ -48,13 +48,13 @@ def resolve_cluster(on: str | Hardware | None, task: Task, *, to_run: bool = Fal
 
 
 def check_runnable(cluster: Cluster) -> Cluster:
-    """Refuse a cluster that this machine cannot match. Returns it as it is here: no memory beyond what is free."""
+    """Refuse a cluster that this machine cannot match. Otherwise return it with no memory beyond what is free."""
     wanted = cluster.count("gpu")
     visible = find_gpus() if wanted else ()
     if wanted > len(visible):
         here = ", ".join(gpu.name for gpu in visible) or "none"
         raise InputError(
-            f"{describe(cluster)} needs {wanted:,} GPU{'s' * (wanted > 1)}, and this machine shows {here}",
+            f"{describe(cluster)} needs {wanted:,} GPU{'s' if wanted > 1 else ''}, and this machine shows {here}",
             "leave --on out to use this machine, or use --on 2xcpu; `estimate` and `plan` take any hardware",
         )
     if (ranks := cluster.count("cpu")) > MAX_LOCAL_RANKS:
@@ -73,12 +73,12 @@ def check_runnable(cluster: Cluster) -> Cluster:
 
 
 def describe(cluster: Cluster) -> str:
-    """The devices as `--on` takes them."""
+    """Spell the devices as `--on` takes them."""
     return ",".join(_described(group) for group in cluster.groups)
 
 
 def card_device(card: Card) -> Device:
-    """A catalogue entry as a device, with the allowance of a card that works alone."""
+    """Turn a catalogue entry into a device, with the reserve of a card that works alone."""
 
     def scaled(figure: float | None, unit: float) -> float | None:
         return None if figure is None else round(figure * unit, 0)
@@ -101,7 +101,7 @@ def card_device(card: Card) -> Device:
 
 
 def found_device(gpu: FoundGpu) -> Device:
-    """A GPU of this machine, with the memory that is free on it."""
+    """Turn a GPU of this machine into a device, whose capacity is the memory that is free on it."""
     if card := card_by_id(gpu.id):
         return card_device(card).replace(capacity_bytes=gpu.free_bytes)
     return _unknown_gpu(gpu.free_bytes).replace(
@@ -113,8 +113,9 @@ def _this_machine(num_gpus: int | None, task: Task) -> tuple[DeviceGroup, ...]:
     visible = find_gpus()
     count = parse_count(_or(num_gpus, len(visible)), "--num-gpus", least=0, most=MAX_DEVICES)
     if count > len(visible):
+        noun = "GPU" if len(visible) == 1 else "GPUs"
         raise InputError(
-            f"--num-gpus is {count:,}, and this machine shows {len(visible) or 'no'} GPU{'s' * (len(visible) != 1)}",
+            f"--num-gpus is {count:,}, and this machine shows {len(visible) or 'no'} {noun}",
             f"describe other hardware with --on {count}xh100, or use CPU processes with --on {count}xcpu",
         )
     devices = [found_device(gpu) for gpu in visible[:count]]
@@ -150,7 +151,8 @@ def _listed(items: list[Item]) -> tuple[DeviceGroup, ...]:
                 f"`gpu` without a size means a GPU of this machine, which shows {len(visible) or 'none'}",
                 "give its memory, like gpu:24GiB, or name it, like rtx-4090",
             )
-        gpus += item.copies * (item.kind == "gpu")
+        if item.kind == "gpu":
+            gpus += item.copies
     return _merged(groups)
 
 
@@ -163,7 +165,7 @@ def _disk(capacity_bytes: int) -> Device:
 
 
 def _cpu(ranks: int) -> Device:
-    """One of `ranks` processes that share this machine."""
+    """Return the device of one of `ranks` CPU processes that share this machine."""
     host = find_host()
     share = max(host.free_bytes - IMPORT_BYTES, host.free_bytes // 2) // ranks
     return Device(

@@ -1,4 +1,4 @@
-"""The text of `--on`: `[COUNTx]NAME[:SIZE]`, with commas."""
+"""Parses the text of `--on`, which lists `[COUNTx]NAME[:SIZE]` with commas."""
 
 import re
 from typing import NamedTuple

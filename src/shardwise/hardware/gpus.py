@@ -1,4 +1,4 @@
-"""The GPUs that a run on this machine would see, found without starting CUDA in this process."""
+"""Finds the GPUs that a run on this machine would see, without starting CUDA in this process."""
 
 import os
 import re
@@ -32,14 +32,14 @@ for index in range(torch.cuda.device_count()):
 
 
 def find_gpus() -> tuple[FoundGpu, ...]:
-    """The visible GPUs, in the order of `cuda:0`, `cuda:1` and so on."""
+    """Find the visible GPUs, in the order of `cuda:0`, `cuda:1` and so on."""
     gpus = _nvidia_gpus() or _amd_gpus()
     gpus = [gpu.replace(free_bytes=gpu.free_bytes + _cached_here(index)) for index, gpu in enumerate(gpus)]
     return tuple(gpu.replace(id=card.id) if (card := match_driver_name(gpu.name)) else gpu for gpu in gpus)
 
 
 def visible_indices(setting: str | None, uuids: list[str]) -> list[int]:
-    """`CUDA_VISIBLE_DEVICES` as CUDA reads it: the list ends at its first bad entry, and a repeat hides all."""
+    """Parse `CUDA_VISIBLE_DEVICES` as CUDA does: the list ends at its first bad entry, and a repeat hides all."""
     if setting is None:
         return list(range(len(uuids)))
     chosen: list[int] = []
@@ -57,7 +57,7 @@ def visible_indices(setting: str | None, uuids: list[str]) -> list[int]:
 
 
 def _cached_here(index: int) -> int:
-    """What PyTorch's allocator keeps in this process after an earlier run. The driver counts it as used."""
+    """Return the bytes that PyTorch's allocator caches here after an earlier run. The driver counts them as used."""
     torch = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_initialized() or index >= torch.cuda.device_count():
         return 0
@@ -129,7 +129,7 @@ def _through_torch() -> list[FoundGpu]:
 
 
 def _ask(program: str) -> list[str]:
-    """The lines that `program` prints, or none if it fails."""
+    """Run `program` in another Python process, and return the lines that it prints, or none if it fails."""
     import subprocess
 
     try:

@@ -1,4 +1,4 @@
-"""This machine's processor, RAM and disk, within the limits of its container."""
+"""Detects this machine's processor, RAM and disk, within the limits of its container."""
 
 import functools
 import os
@@ -10,7 +10,7 @@ from shardwise.spec.paths import cache_folder
 
 
 def find_host(root: Path = Path("/")) -> FoundHost:
-    """`root` is where `proc` and `sys` are looked for."""
+    """Detect the cores and RAM that this process may use. `root` is where `proc` and `sys` are looked for."""
     import psutil
 
     memory = psutil.virtual_memory()
@@ -36,7 +36,7 @@ def processor_name() -> str:
 
 
 def disk_bytes() -> tuple[int, int]:
-    """The size and free space of the disk that holds our cache."""
+    """Return the size and the free space of the disk that holds our cache."""
     import shutil
 
     folder = cache_folder().absolute()
@@ -45,7 +45,7 @@ def disk_bytes() -> tuple[int, int]:
 
 
 def _control_groups(root: Path) -> Iterator[Path]:
-    """The folders of this process's control groups (v1 or v2) and of all above them: any may set a limit."""
+    """Yield the folders of this process's cgroups (v1 or v2) and of all above them, since any may set a limit."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, group = (*line.split(":", 2), "", "")[:3]
         if not controllers or {"memory", "cpu"} & set(controllers.split(",")):
@@ -54,7 +54,7 @@ def _control_groups(root: Path) -> Iterator[Path]:
 
 
 def _held(folder: Path) -> int:
-    """What the group uses, less the file cache that the kernel would drop to make room."""
+    """Return the bytes that the cgroup uses, less the file cache that the kernel would drop to make room."""
     stat = dict(line.split(" ", 1) for line in _text(folder / "memory.stat").splitlines() if " " in line)
     cache = sum(int(stat.get(f"total_{key}", stat.get(key, 0))) for key in ("inactive_file", "active_file"))
     return max(0, (_number(folder, "memory.current", "memory.usage_in_bytes") or 0) - cache)

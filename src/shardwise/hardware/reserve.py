@@ -1,4 +1,4 @@
-"""The memory that a run needs beside its tensors."""
+"""Sets the reserve, which is the memory that a run needs beside its tensors."""
 
 from shardwise.spec.units import MiB
 
@@ -18,7 +18,8 @@ HOST_MOST_BYTES = 512 * MiB
 
 
 def gpu_reserve(capacity_bytes: int, *, communicates: bool = False) -> int:
-    return max(CONTEXT_BYTES, int(FRAGMENTATION_SHARE * capacity_bytes)) + COMMUNICATION_BYTES * communicates
+    alone = max(CONTEXT_BYTES, int(FRAGMENTATION_SHARE * capacity_bytes))
+    return alone + COMMUNICATION_BYTES if communicates else alone
 
 
 def cpu_reserve(capacity_bytes: int) -> int:

@@ -1,4 +1,4 @@
-"""One batch through transformers' `generate`, with its text as it comes and its times."""
+"""Runs one batch through transformers' `generate`, streaming its text and timing its tokens."""
 
 import copy
 import time
@@ -31,7 +31,7 @@ class Decoder(NamedTuple):
     new_tokens: int
 
     def batches(self, lengths: Sequence[int], size: int) -> list[list[int]]:
-        """Which prompts go together: those of like length, so that little is padding. The longest go first.
+        """Batch prompts of like length together, so that little is padding. The longest go first.
 
         A model's own code may ignore padding masks, and then be wrong without a word, so its batches are never padded.
         """
@@ -78,7 +78,7 @@ class Decoder(NamedTuple):
         return config
 
     def _padded(self, prompts: Sequence[Sequence[int]], pad: int) -> dict[str, torch.Tensor]:
-        """A decoder continues from the right edge, so it is padded on the left. An encoder is not."""
+        """Pad a decoder's prompts on the left, as it continues from the right edge, and an encoder's on the right."""
         longest = max(map(len, prompts))
         ids = torch.full((len(prompts), longest), pad)
         mask = torch.zeros_like(ids)
@@ -91,7 +91,7 @@ class Decoder(NamedTuple):
 
 
 class _Row:
-    """One answer as it grows."""
+    """A row collects one completion as it grows."""
 
     def __init__(self, decoder: Decoder, end_ids: set[int]) -> None:
         self.ids: list[int] = []
@@ -119,7 +119,7 @@ class _Row:
         return text[: min((at for stop in self._stops if (at := text.find(stop)) >= 0), default=len(text))]
 
     def unsent(self, *, final: bool) -> str:
-        """New text, less half a character or what may become a stop text."""
+        """Return the text not yet streamed, holding back half a character or what may become a stop text."""
         text = self.text()
         if not (final or self.ended):
             text = text.rstrip("\ufffd")
@@ -130,7 +130,7 @@ class _Row:
 
 
 class _Recorder(transformers.StoppingCriteria):  # type: ignore[misc]
-    """transformers' streamer, for any batch, and the criterion that ends rows at a stop text."""
+    """A recorder is transformers' streamer, for any batch size, and the criterion that ends rows at a stop text."""
 
     def __init__(self, rows: list[_Row], on_text: OnText | None) -> None:
         self.times: list[float] = []
@@ -152,8 +152,10 @@ class _Recorder(transformers.StoppingCriteria):  # type: ignore[misc]
         self._send(final=True)
 
     def _send(self, *, final: bool) -> None:
-        for index, row in enumerate(self._rows if self._on_text else ()):
-            if self._on_text and (text := row.unsent(final=final)):
+        if not self._on_text:
+            return
+        for index, row in enumerate(self._rows):
+            if text := row.unsent(final=final):
                 self._on_text(index, text)
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:

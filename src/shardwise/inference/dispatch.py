@@ -36,7 +36,7 @@ def spread(model: nn.Module, target: LoadTarget) -> None:
 
 
 def home(model: nn.Module) -> torch.device:
-    """Where a model's inputs belong."""
+    """Return the device that a model's inputs belong on."""
     return next(model.parameters()).device
 
 
@@ -66,7 +66,7 @@ def prove(model: nn.Module, target: LoadTarget, probe: Callable[[], object]) -> 
 
 
 def _clash(model: nn.Module, probe: Callable[[], object]) -> tuple[str, RuntimeError] | None:
-    """The innermost module that met tensors on two devices, if any did."""
+    """Run `probe`, and return the innermost module that met tensors on two devices, with its error, if any did."""
     running: list[str] = []
     handles = []
     for name, module in model.named_modules():

@@ -1,4 +1,4 @@
-"""From a plan and a folder to a transformers model that lies as planned."""
+"""Loads a transformers model from a folder, and places its weights as a plan says."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -52,14 +52,17 @@ class LoadedModel(NamedTuple):
     target: LoadTarget
 
     def ram_bytes(self) -> int:
-        """What weights and staging take in RAM."""
+        """Return the bytes that weights and staging take in RAM."""
         if self.streamer is None:
             return held_bytes(self.model, device=_CPU)
         return self.streamer.ram_bytes
 
 
 def load_model(job: Job, path: Path, options: Mapping[str, Any], *, quiet: bool = False) -> LoadedModel:
-    """`options` go to `from_pretrained`. Every header is checked against the model before any weight is read."""
+    """Load the model as planned, checking every header against it before any weight is read.
+
+    `options` go to `from_pretrained`.
+    """
     plan = job.plan
     assert isinstance(plan, GenerationPlan)
     files = open_weights(path)
@@ -127,7 +130,7 @@ class _Loader(NamedTuple):
         return LoadedModel(model, streamer, target)
 
     def _placeholders(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Tensors that take no memory, for transformers to build the model around.
+        """Yield tensors that take no memory, for transformers to build the model around.
 
         So its options, dtypes and computed buffers are those of `from_pretrained`, and nothing is ever held twice.
         """
@@ -138,7 +141,7 @@ class _Loader(NamedTuple):
             yield name, torch.full((), index % torch.iinfo(torch.int8).max).to(dtype).expand(like.shape)
 
     def _distinct(self) -> dict[str, torch.Tensor]:
-        """The skeleton's saved tensors, a tied one under its first name only."""
+        """Return the skeleton's saved tensors, a tied one under its first name only."""
         first: dict[int, tuple[str, torch.Tensor]] = {}
         for name, tensor in self.skeleton.state_dict(keep_vars=True).items():
             first.setdefault(id(tensor), (name, tensor))
@@ -162,7 +165,10 @@ class _Loader(NamedTuple):
         return self._built(state, device_map=dict(target.device_map), quantization_config=settings)
 
     def _with_untied_tables_on_disk(self, target: LoadTarget) -> LoadTarget:
-        """A config may claim a tie that its files lack, as flan-t5's does. The plan then counted one matrix of two."""
+        """Move the embedding to disk if it turns out to be untied, and there is no room for it.
+
+        A config may claim a tie that its files lack, as flan-t5's does. The plan then counted one matrix of two.
+        """
         try:
             table, head = self.skeleton.get_input_embeddings().weight, self.skeleton.get_output_embeddings().weight
         except (AttributeError, NotImplementedError):
@@ -176,7 +182,7 @@ class _Loader(NamedTuple):
         return target._replace(device_map={**target.device_map, **on_disk})
 
     def _reading(self, weights: Mapping[str, SourcedWeight], target: LoadTarget) -> ReadMode:
-        """Mapping, if the RAM that this model leaves free can cache all that it streams."""
+        """Choose mmap if the RAM that this model leaves free can cache all that it streams, and else direct reads."""
         extents = {
             weight.source
             for name, weight in weights.items()
@@ -218,7 +224,7 @@ def _check_map(skeleton: Any, device_map: Mapping[str, Place]) -> None:
 
 
 def _prequantized(skeleton: Any, folder: Path, plan: GenerationPlan, options: Mapping[str, Any]) -> Any:
-    """Each method has layers of its own, which only transformers knows how to fill."""
+    """Load stored quantized weights by `from_pretrained`: only transformers can fill each method's own layers."""
     if offloads(plan.device_map, plan.cluster):
         warn("weights that are stored quantized are offloaded by accelerate, which may exceed the budget")
     placed = {"device_map": plan.device_map, "offload_folder": cache_folder() / "offload", "offload_buffers": True}
@@ -244,7 +250,7 @@ def _set_generation_config(model: Any, folder: Path, plan: GenerationPlan, optio
 
 @contextlib.contextmanager
 def _explained() -> Iterator[None]:
-    """transformers' refusals as ours, and without its progress bar."""
+    """Raise transformers' refusals as `InputError`, and hide its progress bar."""
     shown = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     try:

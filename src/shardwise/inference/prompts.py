@@ -1,4 +1,4 @@
-"""From text to token ids."""
+"""Turns prompts into token ids."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ _VOCABULARIES = (
 
 
 def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Any:
-    """None if the folder has none. transformers would make an empty one from the config alone."""
+    """Load the folder's tokenizer, or return None: transformers would make an empty one from the config alone."""
     if not _has_tokenizer(folder):
         with contextlib.suppress(InputError):  # loading reports what is wrong with the weights
             folder = open_weights(folder, verify=False).assets or folder  # a run's newest step, or an adapter's base
@@ -46,7 +46,7 @@ def _has_tokenizer(folder: Path) -> bool:
 
 
 def encode(prompt: Prompt, tokenizer: Any, decoding: Decoding) -> list[int]:
-    """Text, a conversation, or token ids as they are."""
+    """Return the token ids of a text or a conversation. A prompt of token ids passes as it is."""
     ids: list[Any] = list(prompt)
     if isinstance(prompt, str) or not all(isinstance(item, int) for item in ids):
         if tokenizer is None:
@@ -75,7 +75,7 @@ def _tokenized(prompt: Any, tokenizer: Any, decoding: Decoding) -> list[int]:
     if not templated:
         cause = "--raw leaves it out" if decoding.raw else "this model has none"
         raise InputError(f"a chat or a system message needs a chat template, and {cause}", "give plain prompts")
-    system = [{"role": "system", "content": decoding.system}] * (decoding.system is not None)
+    system = [] if decoding.system is None else [{"role": "system", "content": decoding.system}]
     try:
         text = tokenizer.apply_chat_template([*system, *prompt], add_generation_prompt=True, tokenize=False)
     except Exception as error:  # templates raise their own errors, through jinja

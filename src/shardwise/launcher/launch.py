@@ -53,7 +53,7 @@ def launch(
 
 
 def own_device() -> "torch.device":
-    """Where this process computes, however it was started. Under torchrun, it joins the other ranks if it has not."""
+    """Return this process's device, however it was started. Under torchrun, join the other ranks if it has not."""
     import torch
     import torch.distributed as dist
 

@@ -1,4 +1,4 @@
-"""Imported once by the fork server, so that each rank starts in milliseconds and shares these pages."""
+"""Imports the heavy modules once, in the fork server, so that each rank starts in milliseconds and shares them."""
 
 import gc
 import os

@@ -1,4 +1,4 @@
-"""What one rank knows of its job, and how it joins the others."""
+"""Defines what one rank knows of its job, and how it joins the others."""
 
 import os
 import signal
@@ -24,7 +24,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class LaunchConfig(Record, frozen=True, kw_only=True):
-    """The processes to run."""
+    """A launch config says how many processes to run, on what kind of device, and how they wait and stop."""
 
     count: int = 1
     kind: DeviceKind = "cpu"
@@ -51,7 +51,7 @@ class LaunchConfig(Record, frozen=True, kw_only=True):
 
 @dataclass
 class StopRequest:
-    """A request to stop."""
+    """A stop request remembers the first signal that asked a rank to stop."""
 
     signal: int = 0  # the one that made it; 0 until then
 
@@ -61,7 +61,7 @@ class StopRequest:
 
 @dataclass(frozen=True)
 class Rank:
-    """One process of a job: the first argument of a launched function."""
+    """A rank is one process of a job, and the first argument of a launched function."""
 
     index: int
     count: int
@@ -71,11 +71,11 @@ class Rank:
 
     @property
     def stop_signal(self) -> int | None:
-        """The signal that asked for a stop. All ranks know it once `should_stop` has said yes."""
+        """Return the signal that asked for a stop, if any. All ranks know it once `should_stop` has said yes."""
         return self.stop.signal or None
 
     def should_stop(self) -> bool:
-        """Whether any rank was asked to stop. All ranks must call it together, and get the same answer."""
+        """Say whether any rank was asked to stop. All ranks must call it together, and get the same answer."""
         if self.count == 1:
             return bool(self.stop.signal)
         import torch
@@ -88,7 +88,7 @@ class Rank:
 
 
 def torchrun_world() -> tuple[int, int] | None:
-    """This process's rank and the number of ranks, if torchrun or its like started it."""
+    """Return this process's rank and the world size, if torchrun or its like started it."""
     if not all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
         return None
     rank, world = os.environ["RANK"], os.environ["WORLD_SIZE"]
@@ -98,7 +98,7 @@ def torchrun_world() -> tuple[int, int] | None:
 
 
 def is_main() -> bool:
-    """Whether this process speaks for the job. Under torchrun only rank 0 does."""
+    """Say whether this process speaks for the job. Under torchrun only rank 0 does."""
     world = torchrun_world()
     return world is None or world[0] == 0
 
@@ -143,7 +143,7 @@ def launched_device() -> "torch.device | None":
 
 
 def group_timeout() -> timedelta | None:
-    """The running job's timeout, which torch does not pass on from the default group to new ones."""
+    """Return the running job's timeout, which torch does not pass on from the default group to new ones."""
     return timedelta(seconds=_running[-1][0].timeout) if _running else None
 
 

@@ -34,7 +34,7 @@ class Supervisor:
         self._stop_signal = 0
 
     def run(self, preload: Sequence[str]) -> list[Any]:
-        """Each rank's result. No rank outlives this call."""
+        """Run the ranks, and return each one's result. No rank outlives this call."""
         try:
             with on_stop_signal(self._interrupt):
                 self._start(preload)
@@ -69,7 +69,9 @@ class Supervisor:
         self._pass_stop_on()
 
     def _pass_stop_on(self) -> None:
-        for line in self._lines if self._stop_signal else ():
+        if not self._stop_signal:
+            return
+        for line in self._lines:
             with suppress(OSError):
                 line.send(self._stop_signal)
 
@@ -134,7 +136,7 @@ class Supervisor:
 
 
 def _exists(process: BaseProcess) -> bool:
-    """Asks the system: `is_alive` asks the fork server, and takes its death for the rank's."""
+    """Ask the system whether a process exists. `is_alive` asks the fork server, and takes its death for the rank's."""
     assert process.pid is not None
     try:
         os.kill(process.pid, 0)
@@ -145,7 +147,7 @@ def _exists(process: BaseProcess) -> bool:
 
 @contextmanager
 def _main_module_hidden() -> Iterator[None]:
-    """Keeps multiprocessing from running the user's script again in each rank. Its functions travel by value."""
+    """Keep multiprocessing from running the user's script again in each rank. Its functions travel by value."""
     main = sys.modules["__main__"]
     sys.modules["__main__"] = ModuleType("__main__")
     try:

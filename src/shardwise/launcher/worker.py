@@ -1,4 +1,4 @@
-"""The life of one launched rank, and what it tells the launcher."""
+"""Runs one launched rank from start to end, and reports its events and outcome to the launcher."""
 
 import io
 import marshal
@@ -54,7 +54,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def dumps(value: Any) -> bytes:
-    """Pickles functions of a script or a notebook too."""
+    """Pickle a value with cloudpickle, which takes the functions of a script or a notebook too."""
     buffer = io.BytesIO()
     _Pickler(buffer).dump(value)
     return buffer.getvalue()

@@ -28,7 +28,7 @@ _SEED = 0
 
 
 class _MemoryReading(NamedTuple):
-    """Of one rank or device, in one run."""
+    """A memory reading holds the bytes measured on one rank or device in one run."""
 
     peak_bytes: int
     phases: dict[str, int]
@@ -36,7 +36,7 @@ class _MemoryReading(NamedTuple):
 
 
 class _Report(NamedTuple):
-    """Of one process, in one run."""
+    """A report holds what one process measured in one run."""
 
     samples_seconds: tuple[float, ...]
     readings: list[_MemoryReading]
@@ -45,7 +45,10 @@ class _Report(NamedTuple):
 
 
 def measure_job(job: Job, runs: int, steps: int) -> Measurement:
-    """Each run builds the model anew; with several runs, in processes of its own, so that they are independent."""
+    """Measure a job's memory and speed `runs` times.
+
+    Each run builds the model anew; with several runs, in processes of its own, so that they are independent.
+    """
     plan, cluster = job.plan, job.plan.cluster
     training = isinstance(plan, TrainingPlan)
     ranks = LaunchConfig(
@@ -91,7 +94,7 @@ def _notes(job: Job) -> Iterator[str]:
 
 
 def _steps(rank: Rank, step: Callable[[], object], count: int, *devices: torch.device) -> tuple[float, ...]:
-    """One step to warm up, then `count` timed ones."""
+    """Run one step to warm up, then `count` more, and return the seconds of those."""
     samples = []
     for _ in range(1 + count):
         if rank.count > 1:

@@ -1,4 +1,4 @@
-"""A model with random weights that lies as a plan says."""
+"""Builds a model with random weights, placed as a plan says."""
 
 import contextlib
 import shutil
@@ -23,7 +23,7 @@ from shardwise.spec.units import format_bytes
 
 @contextlib.contextmanager
 def placed_model(job: Job, devices: list[torch.device]) -> Iterator[tuple[Any, int]]:
-    """The model, and how many bytes of its tensors are only views of a mapped file.
+    """Yield the placed model, and how many bytes of its tensors are only views of a mapped file.
 
     On one device it is made in place. Otherwise it is written to a file, and loaded as `generate` would load it.
     """

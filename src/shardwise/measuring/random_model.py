@@ -1,4 +1,4 @@
-"""A plain model on random tokens: the forward pass and the generation that are measured and traced alike."""
+"""Runs a plain model on random tokens, so that measuring and tracing share one forward pass and one generation."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,7 +23,7 @@ _SPECIAL_TOKENS = 3  # padding, start and end, at the head of most vocabularies
 
 
 def skeleton(model: Model, workload: Workload) -> Any:
-    """The model in the workload's type and attention, with its parameters on the meta device."""
+    """Build the model in the workload's type and attention, with its parameters on the meta device."""
     module = skeleton_for(model, workload)
     for config in (module.config, module.config.get_text_config(), getattr(module, "generation_config", None)):
         if config is not None:
@@ -56,7 +56,7 @@ def fill(module: Any, workload: Workload, device: torch.device) -> None:
 
 
 def randomize(weight: torch.Tensor) -> torch.Tensor:
-    """Values of an ordinary size, so that no kernel meets the slow paths of overflow or denormal numbers."""
+    """Fill a weight with values of ordinary size, so that no kernel meets the slow paths of overflow or denormals."""
     return weight.uniform_(-_WEIGHT_RANGE, _WEIGHT_RANGE) if weight.dim() > 1 else weight.fill_(1)
 
 
@@ -67,11 +67,11 @@ def random_tokens(module: Any, rows: int, length: int, device: torch.device | st
 
 def prefill_chunks(length: int, chunk: int) -> list[int]:
     whole, rest = divmod(length, chunk or length)
-    return [chunk or length] * whole + [rest] * bool(rest)
+    return [chunk or length] * whole + ([rest] if rest else [])
 
 
 def run_forward(module: Any, tokens: torch.Tensor, workload: Workload) -> None:
-    """One pass without gradients or cache, with logits at every position."""
+    """Run one forward pass without gradients or KV cache, with logits at every position."""
     decoder = {"decoder_input_ids": tokens} if module.config.is_encoder_decoder else {}
     with torch.no_grad(), _autocast(tokens.device, workload):
         module(input_ids=tokens, **decoder)
@@ -80,7 +80,7 @@ def run_forward(module: Any, tokens: torch.Tensor, workload: Workload) -> None:
 def run_generation(
     module: Any, tokens: torch.Tensor, workload: Workload, chunks: Sequence[int] = (), **options: Any
 ) -> None:
-    """Exactly `workload.new_tokens` greedy tokens, after reading the prompt in `chunks`."""
+    """Generate exactly `workload.new_tokens` greedy tokens, after prefilling the prompt in `chunks`."""
     if len(chunks) > 1 and not module.config.is_encoder_decoder:
         options["prefill_chunk_size"] = chunks[0] if list(chunks) == prefill_chunks(sum(chunks), chunks[0]) else chunks
     count = workload.new_tokens
@@ -90,7 +90,7 @@ def run_generation(
 
 @contextlib.contextmanager
 def passes_marked(module: torch.nn.Module, phases: Iterable[str], mark: Callable[[str], None]) -> Iterator[None]:
-    """Calls `mark` with the next of `phases` as each pass through `module` begins, while there are any."""
+    """Call `mark` with the next of `phases` as each pass through `module` begins, while there are any."""
     remaining = iter(phases)
 
     def begin(*_: object) -> None:
@@ -103,7 +103,7 @@ def passes_marked(module: torch.nn.Module, phases: Iterable[str], mark: Callable
 
 @contextlib.contextmanager
 def transformers_quiet() -> Iterator[None]:
-    """Its advice on padding, kernels and cache settings is not about a run on random tokens."""
+    """Silence transformers, whose advice on padding, kernels and caches does not apply to random tokens."""
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:

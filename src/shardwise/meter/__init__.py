@@ -1,1 +1,1 @@
-"""Real peak memory and honest timing, on CPUs and GPUs."""
+"""This package measures real peak memory and time, on CPUs and GPUs."""

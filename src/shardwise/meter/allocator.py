@@ -1,4 +1,4 @@
-"""The running total of torch's CPU allocator. All of this layer's private torch APIs are here (tried on torch 2.13).
+"""Reads the running total of torch's CPU allocator. This layer's private torch APIs are here (tried on torch 2.13).
 
 The profiler alone sees only its own thread, and only blocks that were allocated while it ran. That loses the frees on
 gloo's threads, which under FSDP2 are whole gathered layers. But the allocator can keep a process-wide ledger, whose
@@ -30,7 +30,7 @@ class AllocatorReading(NamedTuple):
 
 
 class _AllocatorLog:
-    """`c10::ProfiledCPUMemoryReporter`, and the flags that govern it."""
+    """The allocator log binds `c10::ProfiledCPUMemoryReporter`, and the flags that govern it, through ctypes."""
 
     def __init__(self) -> None:
         library = ctypes.CDLL(str(next((Path(torch.__file__).parent / "lib").glob("libc10.[sd]*"))))
@@ -66,7 +66,7 @@ def _ledger_open(blocks: Mapping[int, int]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def recording(blocks: Mapping[int, int]) -> Iterator[list[AllocatorReading]]:
-    """Yields a list that, afterwards, holds a reading for every allocation and mark.
+    """Yield a list that, afterwards, holds a reading for every allocation and mark.
 
     `blocks` gives the size of each existing block by its address, so that freeing one is noticed.
     """
@@ -108,12 +108,14 @@ def _readings(roots: list[Any]) -> Iterator[AllocatorReading]:
         if not is_block:
             phase, marked = detail, True
         elif detail.alloc_size > 0:
-            total = detail.total_allocated - (marked and detail.alloc_size == 1)
+            total = detail.total_allocated
+            if marked and detail.alloc_size == 1:  # the byte that `mark` allocates does not count
+                total -= 1
             origin = total if origin is None else origin
             marked = False
             yield AllocatorReading(phase, total - origin)
 
 
 def bucket_bytes(reducer: Any) -> int:
-    """The gradient buckets of DistributedDataParallel, which live in C++ alone."""
+    """Return the bytes of DistributedDataParallel's gradient buckets, which live in C++ alone."""
     return sum(bucket.buffer().nbytes for bucket in reducer._get_zeros_like_grad_buckets())

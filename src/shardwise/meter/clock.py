@@ -1,4 +1,4 @@
-"""Honest timing: wait for the device, warm up, and keep every sample."""
+"""Times code honestly: waits for the device, warms up, and keeps every sample."""
 
 import statistics
 import time
@@ -10,7 +10,7 @@ NOISY_SPREAD = 0.10  # of the median; past it, a comparison to within a few perc
 
 
 def now(*devices: torch.device | str) -> float:
-    """Seconds on a steady clock, read once the devices have finished what was queued."""
+    """Return the seconds on a steady clock, read once the devices have finished what was queued."""
     for device in map(torch.device, devices):
         if device.type == "cuda":
             torch.cuda.synchronize(device)
@@ -26,12 +26,12 @@ def timed(step: Callable[[], object], *devices: torch.device | str) -> float:
 def sample(
     step: Callable[[], object], *devices: torch.device | str, warmup: int = 1, repeats: int = 5
 ) -> tuple[float, ...]:
-    """The seconds of each of `repeats` calls, after `warmup` more."""
+    """Return the seconds of each of `repeats` calls, after `warmup` calls that do not count."""
     return tuple(timed(step, *devices) for _ in range(warmup + repeats))[warmup:]
 
 
 def noise_note(samples_seconds: Sequence[float]) -> str | None:
-    """A warning if the samples disagree, or None."""
+    """Return a warning if the samples disagree, or None."""
     if len(samples_seconds) < 2 or (middle := statistics.median(samples_seconds)) <= 0:
         return None
     spread = statistics.stdev(samples_seconds) / middle

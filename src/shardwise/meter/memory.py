@@ -1,4 +1,4 @@
-"""The peak of live tensor bytes over a stretch of code: CUDA's statistics on a GPU, the allocator's events on a CPU."""
+"""Measures the peak of live tensor bytes in a stretch of code, by CUDA's statistics or the CPU allocator's events."""
 
 import contextlib
 import gc
@@ -12,7 +12,7 @@ from shardwise.meter.tensors import held_blocks
 
 
 class MemoryMeter:
-    """Measures one device while its `with` block runs. Read `peak_bytes` and `phases` afterwards.
+    """A memory meter measures one device while its `with` block runs. Read `peak_bytes` and `phases` afterwards.
 
     CUDA's allocator knows what is alive already. The CPU's does not, so there the count starts from the tensors that
     `holding` leads to. Metering slows a CPU down: time other steps.
@@ -31,7 +31,7 @@ class MemoryMeter:
 
     @property
     def phases(self) -> dict[str, int]:
-        """The peak within each marked phase."""
+        """Return the peak bytes within each marked phase."""
         return {phase: peak for phase, peak in self._peaks.items() if phase}
 
     def mark(self, phase: str) -> None:
@@ -79,7 +79,10 @@ class MemoryMeter:
 
 @contextlib.contextmanager
 def reference_kernels() -> Iterator[None]:
-    """The CPU kernels that predictions assume. Scratch space grows with threads, and oneDNN's depends on the chip."""
+    """Use the CPU kernels that predictions assume: one thread, and no oneDNN.
+
+    Scratch space grows with threads, and oneDNN's depends on the chip.
+    """
     threads, onednn = torch.get_num_threads(), torch.backends.mkldnn.enabled
     torch.set_num_threads(1)
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]

@@ -1,4 +1,4 @@
-"""This process's resident memory: keeping it near what is alive, and watching it."""
+"""Watches this process's resident memory (RSS), and keeps it near what is alive."""
 
 import ctypes
 import functools
@@ -33,7 +33,7 @@ def resident_bytes() -> int:
 
 
 class RssWatch:
-    """Samples resident memory while its block runs. A spike shorter than a sample can be missed."""
+    """An RSS watch samples resident memory while its `with` block runs. A spike between samples can be missed."""
 
     def __init__(self) -> None:
         self._process = psutil.Process()

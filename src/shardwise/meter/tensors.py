@@ -34,7 +34,7 @@ def _reachable(roots: tuple[object, ...]) -> Iterator[object]:
 
 
 def local_tensors(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """The plain tensors that hold a tensor's data: a DTensor's local shard, a sparse tensor's parts, or itself."""
+    """Yield the plain tensors that hold a tensor's data: a DTensor's shard, a sparse tensor's parts, or itself."""
     if is_traceable_wrapper_subclass(tensor):
         for name in tensor.__tensor_flatten__()[0]:
             if isinstance(inner := getattr(tensor, name), torch.Tensor):
@@ -46,12 +46,12 @@ def local_tensors(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def _is_wrapper(tensor: torch.Tensor) -> bool:
-    """Such a subclass has no data of its own. Any that it holds is in its attributes."""
+    """Say whether this is a wrapper subclass, which has no data of its own: any that it holds is in its attributes."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def held_tensors(*roots: object) -> Iterator[torch.Tensor]:
-    """The plain tensors that `roots` lead to. Gradients count."""
+    """Yield the plain tensors that are reachable from `roots`, gradients included."""
     for item in _reachable(roots):
         if issubclass(type(item), torch.Tensor):
             yield from local_tensors(item)  # type: ignore[arg-type]
@@ -64,7 +64,7 @@ def _on(tensor: torch.Tensor, device: torch.device | None) -> bool:
 
 
 def held_blocks(*roots: object, device: torch.device | None = None) -> tuple[dict[int, int], int]:
-    """The size of each storage that `roots` lead to, by its address; and the bytes held where no address is known."""
+    """Return the size of each storage reachable from `roots`, by address, and the bytes held at no known address."""
     blocks: dict[int, int] = {}
     hidden_bytes = 0
     for item in _reachable(roots):
@@ -78,6 +78,6 @@ def held_blocks(*roots: object, device: torch.device | None = None) -> tuple[dic
 
 
 def held_bytes(*roots: object, device: torch.device | str | None = None) -> int:
-    """Bytes of the distinct storages that `roots` lead to, on one device or on all. Gradients count."""
+    """Return the bytes of the distinct storages reachable from `roots`, on one device or on all. Gradients count."""
     blocks, hidden_bytes = held_blocks(*roots, device=torch.device(device) if device else None)
     return sum(blocks.values()) + hidden_bytes

@@ -12,7 +12,7 @@ from shardwise.spec.errors import InputError, unknown
 
 
 def find_blocks(model: nn.Module, block_class: str | None = None) -> list[str]:
-    """The names of the blocks, in order: the heaviest run of sibling modules, and for an encoder-decoder both stacks.
+    """Return the blocks' names in order: the heaviest run of sibling modules, and for an encoder-decoder both stacks.
 
     `block_class`, or a config value of that name, chooses them by class instead.
     """
@@ -57,7 +57,7 @@ def find_all_blocks(model: nn.Module) -> list[str]:
 
 
 def weight_pieces(model: nn.Module, block_class: str | None = None) -> tuple[Piece, ...]:
-    """The embedding, the blocks and the head, by weight alone. Together they hold every parameter and buffer."""
+    """Cut a model into embedding, blocks and head, sized by weights alone. They hold every parameter and buffer."""
     blocks = find_blocks(model, block_class)
     before, after = _ends(model, blocks)
     first, last = (_distinct(part for _, part in end) for end in (before, after))
@@ -79,7 +79,7 @@ def has_own_code(model: nn.Module) -> bool:
 
 
 def find_head(model: nn.Module, blocks: list[str]) -> str | None:
-    """The name of the module that makes the logits."""
+    """Return the name of the module that makes the logits, if there is one."""
     after = _ends(model, blocks)[1]
     return after[-1][0] if after and isinstance(after[-1][1], nn.Module) else None
 
@@ -88,7 +88,7 @@ Named = tuple[str, nn.Module | torch.Tensor]
 
 
 def _ends(model: nn.Module, blocks: list[str]) -> tuple[list[Named], list[Named]]:
-    """All that lies outside the blocks: what goes with the token embedding (first), and with the head (last)."""
+    """Sort all outside the blocks into what goes with the token embedding (first), and with the head (last)."""
     embedding, head = _asked(model, "get_input_embeddings"), _asked(model, "get_output_embeddings")
     before: list[Named] = []
     after: list[Named] = []
@@ -108,7 +108,7 @@ def _ends(model: nn.Module, blocks: list[str]) -> tuple[list[Named], list[Named]
 
 
 def _parts(module: nn.Module, prefix: str, blocks: set[str]) -> Iterator[Named]:
-    """The blocks, and the largest modules and loose tensors around them."""
+    """Yield the blocks, and the largest modules and loose tensors around them."""
     yield from ((prefix + name, tensor) for name, tensor in module.named_parameters(recurse=False))
     yield from ((prefix + name, tensor) for name, tensor in module.named_buffers(recurse=False))
     for name, child in module._modules.items():  # `named_children` would drop a module's second name
@@ -119,7 +119,7 @@ def _parts(module: nn.Module, prefix: str, blocks: set[str]) -> Iterator[Named]:
 
 
 def _runs(model: nn.Module) -> Iterator[list[str]]:
-    """Sets of siblings that could be the blocks: the items of a list, or children that are built alike."""
+    """Yield the sets of siblings that could be the blocks: the items of a list, or children that are built alike."""
     for prefix, parent in model.named_modules():
         alike: dict[object, list[str]] = {}
         listed = isinstance(parent, nn.ModuleList)
@@ -140,7 +140,7 @@ def _holds(part: nn.Module | torch.Tensor, module: nn.Module | None) -> bool:
 
 
 def _asked(model: nn.Module, method: str) -> nn.Module | None:
-    """A transformers accessor's answer, where the model has one."""
+    """Return the module that a transformers accessor gives, or None if the model has none."""
     try:
         found = getattr(model, method)()
     except (AttributeError, NotImplementedError):
@@ -149,7 +149,7 @@ def _asked(model: nn.Module, method: str) -> nn.Module | None:
 
 
 def _distinct(parts: Iterable[nn.Module | torch.Tensor]) -> dict[int, int]:
-    """The size of each tensor, by its identity."""
+    """Return the bytes of each tensor by its `id`, so that a tied one counts once."""
     tensors = chain.from_iterable(
         chain(part.parameters(), part.buffers()) if isinstance(part, nn.Module) else [part] for part in parts
     )

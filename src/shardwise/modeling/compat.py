@@ -1,4 +1,4 @@
-"""Every private name of transformers that shardwise uses. Tried with transformers 5.17 and 5.27."""
+"""Wraps every private name of transformers that shardwise uses. Tried with transformers 5.17 and 5.27."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -34,12 +34,12 @@ def is_adapter(name: str) -> bool:
 
 
 def stored_name(name: str) -> str:
-    """A base weight's name without peft's wrappers, and an adapter's as in peft's files, less their prefix."""
+    """Return a base weight's name without peft's wrappers, or an adapter's as in peft's files, less their prefix."""
     return name.replace(".default", "") if is_adapter(name) else without_base_layers(name)
 
 
 def fresh_adapter(name: str, shape: torch.Size, device: torch.device) -> Tensor:
-    """As peft starts them: one factor is zero, so the model begins as its base."""
+    """Initialise a LoRA factor as peft does: one of each pair is zero, so the model begins as its base."""
     value = torch.zeros(shape, device=device)
     if ".lora_A" in name:
         nn.init.kaiming_uniform_(value, a=5**0.5)

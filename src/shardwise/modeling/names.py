@@ -1,4 +1,4 @@
-"""Tensor names without what wrappers add to them."""
+"""Strips from tensors' names what wrappers, such as torch.compile and peft, add to them."""
 
 import re
 from collections.abc import Mapping
@@ -13,13 +13,13 @@ WRAPPERS = frozenset({"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsd
 
 
 def clean_name(name: str) -> str:
-    """Only whole segments go, wherever they stand: `submodule` stays, and so does a tensor's own name."""
+    """Drop wrappers' whole segments from a name, wherever they stand. `submodule` and a tensor's own name stay."""
     *path, own = name.split(".")
     return ".".join([*(segment for segment in path if segment not in WRAPPERS), own])
 
 
 def cleaned(values: Mapping[str, T]) -> dict[str, T]:
-    """The same values under clean names. Two names that become one are an error."""
+    """Return the same values under clean names. Two names that become one are an error."""
     originals: dict[str, str] = {}
     for name in values:
         first = originals.setdefault(clean_name(name), name)
@@ -32,10 +32,10 @@ def cleaned(values: Mapping[str, T]) -> dict[str, T]:
 
 
 def natural(name: str) -> list[str | int]:
-    """A sort key under which layer 2 comes before layer 10."""
+    """Return a natural sort key, under which layer 2 comes before layer 10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,18})", name))]
 
 
 def without_base_layers(name: str) -> str:
-    """A weight's name without peft's wrappers. Fused experts have one around each of their matrices, nested."""
+    """Return a weight's name without peft's wrappers. Fused experts have one around each of their matrices, nested."""
     return ".".join(part for part in name.split(".") if part != "base_layer")

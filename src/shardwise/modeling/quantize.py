@@ -32,7 +32,7 @@ def quantizable_layers(root: nn.Module, prefix: str = "") -> Iterator[tuple[str,
 
 
 class Quantizer:
-    """Swaps a meta model's matrices, all but the head, for bitsandbytes' layers, and later fills them."""
+    """A quantizer swaps a meta model's matrices, all but the head, for bitsandbytes' layers, and later fills them."""
 
     def __init__(self, model: Any, method: Quantize, compute_dtype: torch.dtype) -> None:
         self._method = method

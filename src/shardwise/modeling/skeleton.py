@@ -1,4 +1,4 @@
-"""A transformers model without its weights."""
+"""Builds skeletons: transformers models on the meta device, without their weights."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -28,7 +28,7 @@ _TRUST_HINT = "read its code, then pass --trust-remote-code"
 
 
 def transformers_config(model: Model, folder: Path | None = None) -> Any:
-    """The config of `model`. Its own code, if it has any and is trusted, is taken from `folder`."""
+    """Return transformers' config of `model`. Its own code, if it has any and is trusted, is taken from `folder`."""
     remote = "AutoConfig" in model.config.get("auto_map", {})
     if not (remote and model.trust_remote_code):
         config = config_from_dict(model.config)
@@ -41,7 +41,7 @@ def transformers_config(model: Model, folder: Path | None = None) -> Any:
 
 
 def config_from_dict(config: Mapping[str, Any]) -> Any:
-    """One of transformers' own configs. No code from a model's repository runs."""
+    """Build one of transformers' own configs. No code from a model's repository runs."""
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         if config.get("auto_map"):
@@ -58,7 +58,7 @@ def config_from_dict(config: Mapping[str, Any]) -> Any:
 
 
 def model_class(config: Any, *, trust_remote_code: bool = False) -> Any:
-    """The Auto class that makes the whole model, with its language-model head."""
+    """Return the Auto class that makes the whole model, with its language-model head."""
     remote = [name for name in (*_AUTO_CLASSES, "AutoModel") if name in (getattr(config, "auto_map", None) or {})]
     if remote and trust_remote_code:
         return getattr(transformers, remote[0])
@@ -86,7 +86,10 @@ def build_skeleton(
     trust_remote_code: bool = False,
     **options: Any,
 ) -> Any:
-    """The model with its parameters on the meta device, and tied. Buffers are real: no file holds rotary tables."""
+    """Build the model with its parameters on the meta device, and tied.
+
+    Buffers are real, since no file holds rotary tables.
+    """
     auto = model_class(config, trust_remote_code=trust_remote_code)
     if dtype is not None:
         options["dtype"] = dtype
@@ -151,7 +154,7 @@ def untie(model: nn.Module, name: str) -> None:
 
 
 def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
-    """The buffers that `to_empty` is about to wipe."""
+    """Return the buffers that `to_empty` is about to wipe."""
     return {name: buffer for name, buffer in module.named_buffers(remove_duplicate=False) if not buffer.is_meta}
 
 

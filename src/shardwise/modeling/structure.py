@@ -1,4 +1,4 @@
-"""Where a transformers model keeps its blocks, and what runs before and after them."""
+"""Finds where a transformers model keeps its blocks, and what runs before and after them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class ModelStructure:
 
 
 def with_hidden(change: Callable[[Any], Any]) -> Callable[..., Any]:
-    """A forward pre-hook (with keywords) that changes the hidden states, however they are passed."""
+    """Make a forward pre-hook (with keywords) that changes the hidden states, however they are passed."""
 
     def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args:

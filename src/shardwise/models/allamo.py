@@ -1,4 +1,4 @@
-"""allamo's configs (github.com/chrisociepa/allamo): a checkpoint's `config_X.json`, or a flat training config."""
+"""Reads allamo's configs (github.com/chrisociepa/allamo): a checkpoint's `config_X.json`, or a flat training one."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -28,7 +28,7 @@ def model_args(config: Mapping[str, Any], origin: str = "the allamo config") -> 
 
 
 def to_transformers(config: Mapping[str, Any], args: Config | None = None) -> dict[str, Any]:
-    """The Llama config with the same sizes. Options that Llama lacks are left to `with_options`."""
+    """Return the Llama config with the same sizes. Options that Llama lacks are left to `with_options`."""
     args = args or model_args(config)
     hidden, heads, bias = args.size("n_embd"), args.size("n_head"), args.flag("bias")
     multiple = args.optional("multiple_of") or 256
@@ -81,7 +81,7 @@ def with_options(shape: Shape, args: Config) -> Shape:
 
 
 def workload_defaults(config: Mapping[str, Any], args: Config) -> dict[str, Any]:
-    """The settings that the config's own run used."""
+    """Return the settings that the config's own run used."""
     if "model_args" in config and not config.get("config"):  # imported from Hugging Face, and never trained
         return {"seq": args.size("block_size")}
     run = Config(config, {}, {}, args.origin).nested("config", _DEFAULTS) if "model_args" in config else args

@@ -1,4 +1,4 @@
-"""Checked access to a config's values, with transformers' defaults for absent keys."""
+"""Gives checked access to a config's values, with transformers' defaults for absent keys."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ class NotDescribedError(Exception):
 
 
 class Config:
-    """`assumed` gathers the defaults that were used, and `read` every key that was asked for."""
+    """A config checks values as they are read. `assumed` gathers the defaults used, and `read` the keys asked for."""
 
     def __init__(
         self, values: Mapping[str, Any], defaults: Mapping[str, Any], aliases: Mapping[str, str], origin: str
@@ -45,7 +45,7 @@ class Config:
         return self.values[key] if key in self.values else self.defaults.get(key, default)
 
     def optional(self, key: str, *, least: int = 1, most: int = MAX_DIMENSION) -> int | None:
-        """A whole number, or None where the config, or failing that the family's default, has none."""
+        """Return a whole number, or None where the config, or failing that the family's default, has none."""
         value = self.get(key)
         if value is None:
             return None
@@ -60,7 +60,7 @@ class Config:
         return value
 
     def size(self, key: str, derived: int | None = None, *, least: int = 1, most: int = MAX_DIMENSION) -> int:
-        """A whole number. `derived` stands in for an absent or null one."""
+        """Return a whole number. `derived` stands in for an absent or null one."""
         value = self.optional(key, least=least, most=most)
         if value is not None:
             return value
@@ -103,7 +103,7 @@ class Config:
         return value or default
 
     def head_size(self, hidden_key: str, heads_key: str) -> int:
-        """The width of a head, in a family whose heads must divide its width."""
+        """Return the head dimension, in a family whose number of heads must divide its hidden size."""
         self.require_multiple(hidden_key, self.size(hidden_key), heads_key, self.size(heads_key))
         return self.size(hidden_key) // self.size(heads_key)
 

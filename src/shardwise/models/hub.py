@@ -1,4 +1,4 @@
-"""Files from the Hugging Face Hub, with errors that say what to do."""
+"""Fetches files from the Hugging Face Hub, with errors that say what to do."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ _WEIGHTS = [
 
 
 def hub_file(hub_id: str, name: str, revision: str | None, **options: Any) -> Path | None:
-    """One file of a repository that can be reached, or None if it has no such file. `options` go to the Hub client."""
+    """Fetch one file of a Hub repository, or return None if it has no such file. `options` go to the Hub client."""
     from huggingface_hub import errors, hf_hub_download
 
     with _explained(hub_id, revision):
@@ -35,7 +35,7 @@ def hub_file(hub_id: str, name: str, revision: str | None, **options: Any) -> Pa
 
 
 def fetch(model: Model, *, weights: bool, **options: Any) -> Path:
-    """The local folder with a model's config and tokenizer, and its weights if asked. Downloads what is missing."""
+    """Return the local folder with a model's config, tokenizer and, if asked, weights. Download what is missing."""
     if model.location is None:
         raise InputError(
             f"{model.id.name} is only a config: it has no weights and no tokenizer",
@@ -54,7 +54,7 @@ def fetch(model: Model, *, weights: bool, **options: Any) -> Path:
         return Path(folder)
 
     with _without_bars():
-        folder = download(_SMALL_FILES + ["*.py"] * model.trust_remote_code)
+        folder = download(_SMALL_FILES + (["*.py"] if model.trust_remote_code else []))
     if not weights:
         return folder
     for pattern in sorted(_WEIGHTS, key=lambda pattern: not any(folder.glob(pattern))):  # what is cached comes first

@@ -58,7 +58,7 @@ def _from_folder(folder: Path, adapters: bool) -> ConfigSource:
     allamo = sorted(folder.glob("config_*.json"))
     candidates = [
         folder / "config.json",
-        *[folder / _ADAPTER_FILE] * adapters,
+        *([folder / _ADAPTER_FILE] if adapters else []),
         *(step / "config.json" for step in sorted(steps, key=lambda path: -int(path.name[5:]))),
         *(folder / name for name in _ALLAMO_ORDER),
         *allamo,

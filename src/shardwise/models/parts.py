@@ -1,4 +1,4 @@
-"""The parts that families are put together from, with the config keys that most of them share."""
+"""Builds the parts that families are put together from, by the config keys that most of them share."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, get_args
@@ -13,7 +13,7 @@ _ACTIVATIONS = {"swish": "silu", "gelu_pytorch_tanh": "gelu"}  # the same single
 def sizes(
     vocab: int, hidden: int, ffn: int, layers: int, heads: int, kv_heads: int | None, limit: int
 ) -> dict[str, Any]:
-    """Defaults, under Llama's keys."""
+    """Return a family's default sizes, under Llama's config keys."""
     return {
         "vocab_size": vocab,
         "hidden_size": hidden,
@@ -73,7 +73,7 @@ def fused_mlp(mlp: Mlp, name: str = "gate_up_proj") -> Mlp:
 
 
 def heads(hidden: int, count: int, kv_count: int, head_dim: int, *, bias: bool, output_bias: bool) -> Attention:
-    """Attention with a matrix each for queries, keys and values, and no rotary positions."""
+    """Describe attention with a matrix each for queries, keys and values, and no rotary positions."""
     widths = {"q_proj": count * head_dim, "k_proj": kv_count * head_dim, "v_proj": kv_count * head_dim}
     return Attention(
         heads=count,
@@ -127,7 +127,7 @@ def repeated(config: Config, block: Block, key: str = "num_hidden_layers") -> tu
 
 
 def windowed(config: Config, block: Block, window: int | None, slides: Callable[[int], bool]) -> Shape:
-    """A model of sliding and full layers: as `layer_types` lists them, or else by the family's rule."""
+    """Describe a model with sliding-window and full attention, as `layer_types` or else the family's rule says."""
     depth, listed = config.depth("num_hidden_layers"), config.get("layer_types")
     kinds = ("full_attention", "sliding_attention")
     if listed is not None:
@@ -141,7 +141,7 @@ def windowed(config: Config, block: Block, window: int | None, slides: Callable[
 
 
 def decoder(config: Config, blocks: tuple[Block, ...], final_norm: Norm, **changes: Any) -> Shape:
-    """A whole model under Llama's keys and module names."""
+    """Describe a whole model that uses Llama's config keys and module names."""
     rotary_dim = next((block.mixer.rotary_dim for block in blocks if isinstance(block.mixer, Attention)), 0)
     rotary_tables = 2 * 4 * (rotary_dim // 2)  # fp32 frequencies, and their original copy
     shape = Shape(

@@ -1,4 +1,4 @@
-"""Configs of popular models, so that they need no network and no token."""
+"""Loads the built-in configs of popular models, so that they need no network and no token."""
 
 import functools
 from pathlib import Path
@@ -16,12 +16,12 @@ class Preset(Record, frozen=True, kw_only=True):
 
 @functools.cache
 def presets() -> dict[str, Preset]:
-    """By name. The figures are those of each model's published `config.json`."""
+    """Return the presets by name. The figures are those of each model's published `config.json`."""
     return msgspec.json.decode(Path(__file__).with_name("presets.json").read_bytes(), type=dict[str, Preset])
 
 
 def find_preset(name: str) -> tuple[Preset, str | None] | None:
-    """The preset that a name or Hub id stands for, and the Hub id of its weights."""
+    """Find the preset that a name or Hub id stands for, and the Hub id of its weights."""
     wanted = name.lower()
     for key, preset in presets().items():
         if wanted == key:

@@ -44,7 +44,7 @@ def _grouped(method: str, bits: int, group: int, per_group_bits: int, column_byt
 
 
 def _gptq(config: Config) -> Quantization:
-    """A 16-bit scale and a packed zero point a group, and each input's group number."""
+    """Describe GPTQ, which stores a 16-bit scale and a packed zero point per group, and each input's group index."""
     bits = config.size("bits", most=16)
     return _grouped("gptq", bits, config.size("group_size", least=-1), 16 + bits, column_bytes=4)
 

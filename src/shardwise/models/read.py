@@ -1,4 +1,4 @@
-"""From a name or a config to a `Model`."""
+"""Reads a `Model` from a name or a config."""
 
 import copy
 import hashlib
@@ -104,7 +104,7 @@ def _describe(values: dict[str, Any], origin: str) -> tuple[Shape | None, Config
 
 
 def _overridden(original: dict[str, Any], changes: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The changed config, and the top-level values that differ. A dotted key reaches into a nested config."""
+    """Return the changed config, and the top-level values that differ. A dotted key reaches into a nested config."""
     if not changes:
         return dict(original), {}
     values = copy.deepcopy(original)
@@ -133,7 +133,7 @@ def _overridden(original: dict[str, Any], changes: Mapping[str, Any]) -> tuple[d
 
 
 def _holder(values: dict[str, Any], key: str) -> dict[str, Any]:
-    """Where a plain key belongs: a nested config's sizes are not at the top level."""
+    """Return the dict in which an undotted key belongs, since a nested config's sizes are not at the top level."""
     nested = [inner for name in ("model_args", "text_config", "config") if isinstance(inner := values.get(name), dict)]
     if key in values or key in ("quantization_config", "tie_word_embeddings") or not nested:
         return values
@@ -141,7 +141,7 @@ def _holder(values: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def _check_overrides(changes: Mapping[str, Any], original: Mapping[str, Any], read: set[str]) -> None:
-    """A slip in a key would silently change nothing."""
+    """Refuse a `--set` key that looks like a typo, since it would silently change nothing."""
     from difflib import SequenceMatcher
 
     for key in changes:
@@ -160,7 +160,7 @@ def _depth(config: Config) -> int:
 
 
 def _fingerprint(shape: Shape | None, values: dict[str, Any]) -> str:
-    """Stored plans hold this, so the recipe must not change."""
+    """Hash the architecture's main sizes. Stored plans hold the hash, so how it is computed must not change."""
     facts: object
     if shape:
         heads = shape.attentions[0].heads if shape.attentions else 0

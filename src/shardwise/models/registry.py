@@ -1,4 +1,4 @@
-"""The described families. A module under `families` adds one with `@family`, and nothing else needs to know."""
+"""Registers the described families. A module under `families` adds one with `@family`; nothing else needs to know."""
 
 import functools
 import pkgutil
@@ -40,7 +40,7 @@ def family(
 
 @functools.cache
 def families() -> Mapping[str, Family]:
-    """By `model_type`."""
+    """Import every family's module, and return the families by `model_type`."""
     package = import_module("shardwise.models.families")
     for module in pkgutil.iter_modules(package.__path__):
         import_module(f"{package.__name__}.{module.name}")

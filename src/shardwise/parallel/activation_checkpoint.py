@@ -1,4 +1,4 @@
-"""Trading a second forward pass for memory: whole blocks, or only attention's scores."""
+"""Applies activation checkpointing, trading a second forward pass for memory, to whole blocks or attention alone."""
 
 import copy
 import sys

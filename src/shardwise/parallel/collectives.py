@@ -1,4 +1,4 @@
-"""Collectives along one axis of the grid, and the differentiable ones that tensor parallelism is made of."""
+"""Defines collectives along one axis of the mesh, and the differentiable ones that tensor parallelism is made of."""
 
 from typing import Any, cast
 
@@ -29,12 +29,12 @@ def sum_values(partial: Tensor, axis: Axis) -> Tensor:
 
 
 def sum_gradients(whole: Tensor, axis: Axis) -> Tensor:
-    """`whole` as it is, for ranks that each use it for a part of the work."""
+    """Return `whole` as it is, and all-reduce its gradient, since each rank uses it for only a part of the work."""
     return cast(Tensor, _SumGradients.apply(whole, axis))  # type: ignore[no-untyped-call]
 
 
 def gather_sequence(part: Tensor, axis: Axis) -> Tensor:
-    """From [batch, seq / ranks, width] to [batch, seq, width]."""
+    """All-gather [batch, seq / ranks, width] into [batch, seq, width]."""
     return cast(Tensor, _Exchange.apply(part, axis, _gather, _scatter))  # type: ignore[no-untyped-call]
 
 

@@ -1,4 +1,4 @@
-"""Data parallelism without FSDP: sums each gradient over the replicas where it lies, while the backward pass goes on.
+"""Runs data parallelism without FSDP: all-reduces each gradient in place, while the backward pass goes on.
 
 torch's DistributedDataParallel would wrap the model, which changes its names; it accumulates in the parameter's own
 type, where master weights need fp32; and it knows nothing of a weight that two pipeline stages share.
@@ -17,7 +17,7 @@ from shardwise.parallel.param_shard import ParamShard, local_part
 
 class GradientReducer:
     def __init__(self, shards: list[ParamShard], mesh: Mesh, *, widen: bool) -> None:
-        """`widen`: accumulate the gradients of 16-bit parameters in fp32."""
+        """With `widen`, accumulate the gradients of 16-bit parameters in fp32."""
         self.shards = [shard for shard in shards if shard.held.requires_grad]
         self.last_pass = False  # whether the running backward pass is its stage's last of the step
         self._mesh = mesh
@@ -33,7 +33,7 @@ class GradientReducer:
                 shard.held.register_post_accumulate_grad_hook(partial(self._on_gradient, shard))
 
     def of(self, shard: ParamShard) -> Tensor | None:
-        """The gradient of `share.local`."""
+        """Return the gradient of `shard.local`, if it has one."""
         gradient = self._wide.get(shard, shard.held.grad)
         return None if gradient is None else local_part(gradient)
 

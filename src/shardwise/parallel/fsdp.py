@@ -1,4 +1,4 @@
-"""ZeRO-2, ZeRO-3 and HSDP, on torch's FSDP2 (`fully_shard`)."""
+"""Implements ZeRO-2, ZeRO-3 and HSDP on torch's FSDP2 (`fully_shard`)."""
 
 import torch
 from torch import Tensor, nn

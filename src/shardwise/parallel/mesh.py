@@ -1,4 +1,4 @@
-"""The ranks of a job as named axes, on torch's `init_device_mesh`. `spec.layout` gives their order and degrees."""
+"""Arranges a job's ranks in named axes, by torch's `init_device_mesh`. `spec.layout` gives their order and degrees."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,7 +32,10 @@ class Axis:
     group: dist.ProcessGroup | None = None  # None for a rank that is alone
 
     def part(self, length: int) -> slice:
-        """This rank's part of `length` rows, cut as `torch.chunk` and DTensor cut: the last may be short or empty."""
+        """Return this rank's slice of `length` rows, as `torch.chunk` and DTensor cut.
+
+        The last may be short or empty.
+        """
         step = -(-length // self.size)
         return slice(min(length, self.index * step), min(length, (self.index + 1) * step))
 
@@ -91,7 +94,7 @@ class Mesh:
 
     @cached_property
     def tensor_meshes(self) -> dict[tuple[ShardingAxis, ...], DeviceMesh]:
-        """The meshes that a checkpoint's tensors lie on. tp comes first, because FSDP divides what tp left."""
+        """Return the meshes that a checkpoint's DTensors lie on. tp comes first, because FSDP divides what tp left."""
         axes: dict[ShardingAxis, Axis] = {"tp": self.tp, "dp_shard": self.dp_shard}
         groups = {name: axis.group for name, axis in axes.items() if axis.group is not None}
         meshes: dict[tuple[ShardingAxis, ...], DeviceMesh] = {(name,): self.submesh(name) for name in groups}

@@ -1,4 +1,4 @@
-"""Which part of each of a model's tensors this rank holds."""
+"""Records which shard of each of a model's tensors this rank holds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,10 @@ from shardwise.parallel.mesh import Axis, Mesh, ShardingAxis
 
 @dataclass(eq=False, kw_only=True)
 class ParamShard:
-    """One parameter or saved buffer on this rank. Tensor parallelism cuts it first, then data parallelism its rows."""
+    """A shard is this rank's part of a parameter or saved buffer.
+
+    Tensor parallelism cuts the tensor first, and then data parallelism cuts its rows.
+    """
 
     name: str  # in the unsplit model
     shape: torch.Size  # of the whole
@@ -31,7 +34,7 @@ class ParamShard:
         return local_part(self.held.detach())
 
     def start(self, mesh: Mesh, *, by_rows: bool) -> list[int]:
-        """Where this rank's part begins in the whole. `by_rows`: the part that data parallelism leaves it."""
+        """Return where this rank's shard begins in the whole. With `by_rows`, data parallelism has cut it too."""
         start = [0] * len(self.shape)
         if self.tp_dim is not None:
             start[self.tp_dim] = mesh.tp.part(self.shape[self.tp_dim]).start
@@ -40,7 +43,7 @@ class ParamShard:
         return start
 
     def placed(self, part: Tensor, mesh: Mesh, *, by_rows: bool) -> Tensor:
-        """`part` as a piece of the whole, as distributed checkpoints take it. It shares its memory."""
+        """Wrap `part`, without a copy, as a DTensor if it is sharded, which is how distributed checkpoints take it."""
         dims: dict[ShardingAxis, int | None] = {"tp": self.tp_dim, "dp_shard": 0 if by_rows else None}
         shard_dims = {axis: Shard(dim) for axis, dim in dims.items() if dim is not None}
         if not shard_dims:
@@ -57,5 +60,5 @@ def local_part(tensor: Tensor) -> Tensor:
 
 
 def region(start: Sequence[int], part: Tensor) -> tuple[slice, ...]:
-    """Where `part` lies in a whole, if it begins at `start`."""
+    """Return the slices that `part` covers in a whole, if it begins at `start`."""
     return tuple(slice(first, first + length) for first, length in zip(start, part.shape, strict=True))

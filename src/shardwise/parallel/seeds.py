@@ -1,4 +1,4 @@
-"""Random numbers that depend on a purpose, not on what was drawn before."""
+"""Seeds random numbers by their purpose, so that they do not depend on what was drawn before."""
 
 import hashlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Tensor parallelism as in Shoeybi et al. 2019 ("Megatron-LM"), from outside the model.
+"""Applies tensor parallelism as in Shoeybi et al. 2019 ("Megatron-LM"), from outside the model.
 
 Modules keep their class and names, and hold plain slices of their weights. Hooks add the collectives where a block's
 attention or MLP begins and ends. transformers' own `tp_plan` is not used: plain slices also take LoRA's factors and
@@ -23,7 +23,7 @@ from shardwise.spec.shape import Block, Shape
 
 @dataclass
 class ShardDims:
-    """How the ranks share the model's parameters, by their ids."""
+    """Shard dims say how tensor parallelism shards each of the model's parameters, by its `id`."""
 
     dims: dict[int, int] = field(default_factory=dict)  # the dimension along which it is cut
     partial: set[int] = field(default_factory=set)  # whole on each rank, with only a part of its gradient

@@ -1,4 +1,4 @@
-"""The parts of torch without a public name that this layer uses. Tried with torch 2.13."""
+"""Wraps the private torch APIs that this layer uses. Tried with torch 2.13."""
 
 from datetime import timedelta
 
@@ -23,7 +23,7 @@ def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
 
 
 def fp32_norms(tensors: list[Tensor]) -> list[Tensor]:
-    """Each tensor's Euclidean norm, in a few CUDA kernels."""
+    """Return each tensor's Euclidean norm in fp32, in a few CUDA kernels."""
     return list(torch._foreach_norm(tensors, 2, dtype=torch.float32))
 
 

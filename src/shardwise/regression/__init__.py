@@ -1,1 +1,1 @@
-"""Statistics that say whether a measurement regressed."""
+"""This package holds the statistics that say whether a measurement regressed."""

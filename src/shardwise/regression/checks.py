@@ -1,4 +1,4 @@
-"""The rule for each figure."""
+"""Judges each figure (speed, memory and loss) by its own rule."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ SIGMAS = 3
 
 
 def robust_speed(golden: Sequence[float], run: Sequence[float], tolerance: float) -> Check:
-    """A verdict needs the whole interval on one side of the tolerance."""
+    """Judge speed by the Hodges-Lehmann shift. A verdict needs the whole interval on one side of the tolerance."""
     change, interval = relative_shift(golden, run)
     verdict: Verdict = "inconclusive"
     if interval is None:
@@ -57,7 +57,7 @@ def sigma_speed(golden: Sequence[float], run: Sequence[float]) -> Check:
 
 
 def memory(golden: Sequence[float], run: Sequence[float], tolerance: float) -> Iterator[Check]:
-    """Each device against its own golden peak: growth on a small device must not hide behind a full one."""
+    """Check each device against its own golden peak, so growth on a small device cannot hide behind a full one."""
     if not golden or not run:
         side = "neither side has" if golden == run else f"the {'new' if golden else 'golden'} runs have no"
         yield Check(figure="memory", verdict="inconclusive", reason=f"{side} `peak_bytes`")
@@ -79,7 +79,7 @@ def memory(golden: Sequence[float], run: Sequence[float], tolerance: float) -> I
 
 
 def final_loss(golden: Sequence[float], run: Sequence[float], tolerance: float) -> Check:
-    """Medians, with room for the golden runs' own spread: a loss that they reached themselves is no regression."""
+    """Compare the median losses, with room for the golden runs' spread: a loss that they reached is no regression."""
     old = median(golden)
     if not all(map(math.isfinite, run)):
         return Check(figure="loss", verdict="regression", golden=old, reason="not a finite number: the run diverged")

@@ -19,7 +19,7 @@ _RECORD_HINT = "record one with `shardwise measure MODEL --runs 10 -o FILE`, or 
 
 
 class Series(Record, frozen=True, kw_only=True):
-    """The figures of one list of runs. A figure that the runs do not hold is empty."""
+    """A series holds the figures of one list of runs. A figure that the runs do not hold is empty."""
 
     speeds: tuple[float, ...] = ()
     peaks: tuple[float, ...] = ()  # per device, the highest of all runs
@@ -65,12 +65,12 @@ def read_recording(data: Mapping[str, Any], origin: str) -> Recording:
 
 
 def _subject(data: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the subject as it was recorded, completed from the prediction where an earlier version recorded less."""
+    """Return the subject as it was recorded, completed from the prediction where the file records less."""
     subject = dict(_mapping(data.get("subject")))
     if not subject or data.get("command") not in _PLANNED_COMMANDS:
         return subject
     implied = implied_subject(data.get("prediction"))
-    if implied and isinstance(subject.get("lora"), str):  # `measure` once recorded the whole record as text
+    if implied and isinstance(subject.get("lora"), str):  # some files of `measure` hold the whole record as text
         del subject["lora"]
     return implied | subject
 

@@ -1,4 +1,4 @@
-"""How much one set of runs differs from another, with an interval that a spike cannot drag.
+"""Estimates how much one set of runs differs from another, with an interval that a spike cannot drag.
 
 The estimate is Hodges and Lehmann's (1963): the median, over all pairs of runs, of their ratio. Its interval inverts
 the Mann-Whitney test, so it assumes no distribution, and widens with the spread of either side.
@@ -21,7 +21,7 @@ _EXACT_PAIRS = 2500
 
 
 class Shift(NamedTuple):
-    """Fractions of the golden figure. `interval` is None when either side has too few runs."""
+    """A shift is given in fractions of the golden figure. `interval` is None when either side has too few runs."""
 
     change: float
     interval: tuple[float, float] | None
@@ -37,7 +37,7 @@ def relative_shift(golden: Sequence[float], run: Sequence[float]) -> Shift:
 
 @cache
 def pairs_in_tail(first: int, second: int) -> int:
-    """The largest U with P(Mann-Whitney statistic <= U) within the tail, for samples of these sizes."""
+    """Return the largest U with P(Mann-Whitney statistic <= U) within the tail, for samples of these sizes."""
     pairs = first * second
     if pairs > _EXACT_PAIRS:
         spread = sqrt(pairs * (first + second + 1) / 12)
@@ -47,7 +47,7 @@ def pairs_in_tail(first: int, second: int) -> int:
 
 
 def _orders_by_statistic(first: int, second: int) -> list[int]:
-    """How many orders of two samples give each U: the coefficients of a Gaussian binomial."""
+    """Count the orders of two samples that give each U. These are the coefficients of a Gaussian binomial."""
     few, many = sorted((first, second))
     counts = [1] + [0] * (few * many)
     for size in range(1, few + 1):  # times (1 - x^(many + size)) / (1 - x^size)

@@ -12,7 +12,7 @@ from shardwise.spec.errors import InputError
 
 _WORST_FIRST: tuple[Verdict, ...] = ("regression", "inconclusive", "pass")
 _NAMED_IN_SUMMARY = 3
-_UNSET_IF_ABSENT = ("lora", "quantize")  # `train` once left these out where they were not set
+_UNSET_IF_ABSENT = ("lora", "quantize")  # some files of `train` leave these out where they are not set
 
 
 def judge(golden: Recording, run: Recording, rules: GateRules) -> GateResult:
@@ -98,7 +98,7 @@ def _other_runs(golden: Recording, run: Recording) -> Iterator[Difference]:
 
 
 def _differing(golden: Mapping[str, Any], run: Mapping[str, Any]) -> list[Difference]:
-    """Among the things that both sides recorded."""
+    """List the differences among the things that both sides recorded."""
     return [
         Difference(name=name, golden=_text(value), run=_text(run[name]))
         for name, value in golden.items()

@@ -1,4 +1,4 @@
-"""The answer of `estimate`: the verdict, the peak, the time, what would help, and what was assumed."""
+"""Renders the answer of `estimate`: the verdict, the peak, the time, what would help, and what was assumed."""
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -53,7 +53,7 @@ def overview_view(overview: Overview) -> RenderableType:
         for label, prediction in zip(("Generate" if generates else "Forward", "Train"), halves.values(), strict=True):
             sheet.labelled(label, *_summary(prediction))
         defaults = [
-            f"In {name}, {note.text[0].lower()}{note.text[1:]}"
+            f"{note.text} ({name})"
             for name, prediction in halves.items()
             for note in prediction.notes
             if note.code == "defaults"
@@ -89,7 +89,7 @@ def add_fixes(sheet: Sheet, prediction: Prediction) -> None:
     if fixes:
         sheet.gap()
         timed = any(fix.tokens_per_second for fix in fixes)
-        heading = [phrases.fixes_heading(prediction), "peak", "speed" * timed, ""]
+        heading = [phrases.fixes_heading(prediction), "peak", "speed" if timed else "", ""]
         sheet.columns([heading, *(_fix_row(fix, prediction) for fix in fixes)], right=(1, 2), heading=True)
     if not prediction.fits and (not fixes or prediction.cluster.compute_kind == "cpu"):
         sheet.gap()
@@ -97,7 +97,7 @@ def add_fixes(sheet: Sheet, prediction: Prediction) -> None:
 
 
 def add_options(sheet: Sheet, prediction: Prediction) -> None:
-    """For each number of cards, the smallest that do."""
+    """Add the table of `--on any`: for each number of cards, the smallest cards that do the job."""
     by_count = [list(equal) for _, equal in groupby(prediction.options, key=lambda option: option.count)]
     each = max(OPTIONS_PER_COUNT if len(by_count) < 4 else 2, MOST_OPTIONS // len(by_count))
     options = [option for equal in by_count for option in equal[:each]][:MOST_OPTIONS]
@@ -151,7 +151,7 @@ def _add_both_peaks(sheet: Sheet, halves: dict[str, Prediction]) -> None:
 
 
 def _summary(prediction: Prediction) -> list[str]:
-    """A half of the overview, in a few lines."""
+    """Summarize the overview's inference or training prediction in a few lines."""
     setup = describe_setup(prediction)
     lines = [in_phrases(phrases.task_words(prediction) + ("" if setup == "batch 1" else f", {setup}"))]
     if prediction.options:

@@ -1,4 +1,4 @@
-"""Checkpoints on the terminal."""
+"""Renders the inspection, verification and conversion of checkpoints for the terminal."""
 
 import os
 import re
@@ -27,19 +27,19 @@ _MOST_ROWS = 40  # of tensors or problems; --json has them all
 
 
 def _plain(text: str, style: str = "") -> Text:
-    """Names come from files, so control characters are shown and not sent to the terminal."""
+    """Escape control characters, since names come from files and must not drive the terminal."""
     return Text("".join(char if char.isprintable() else ascii(char)[1:-1] for char in text), style, overflow="fold")
 
 
 def _short(text: str, found: Inspection | Verification) -> str:
-    """Paths from the checkpoint's own folder on, which the first line gives, so that no name is broken by wrapping."""
+    """Strip the checkpoint's folder, which the first line gives, from paths, so that wrapping breaks no name."""
     paths = [one.path for one in found.files] + [one.path for one in found.steps if one.path != found.path]
     folder = os.path.commonpath([Path(path).parent for path in paths]) if paths else found.path
     return re.sub(rf"(?<!\S){re.escape(folder + os.sep)}", "", text) if folder else text
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _table(*columns: str, rows: Iterable[tuple[str, ...]], right: tuple[str, ...] = ()) -> RenderableType:
@@ -60,12 +60,14 @@ def inspection_view(found: Inspection) -> RenderableType:
     parts: list[RenderableType] = [_plain(f"{found.path}: {', '.join(filter(None, facts))}", "bold")]
     if found.tensors:
         parts += [_plain(sizes), _tensors(found.tensors)]
-    verdict = Text("\nNo problems in the headers. `verify` also checks checksums.", "green")
-    return Group(*parts, *_steps(found), *_remarks(found), *[verdict] * found.ok)
+    parts += [*_steps(found), *_remarks(found)]
+    if found.ok:
+        parts.append(Text("\nNo problems in the headers. `verify` also checks checksums.", "green"))
+    return Group(*parts)
 
 
 def _tensors(tensors: tuple[TensorInfo, ...]) -> RenderableType:
-    """Tensors that differ only in a layer's or expert's number share a row."""
+    """Tabulate the tensors, with one row for those that differ only in a layer's or expert's number."""
     groups: dict[tuple[object, ...], list[TensorInfo]] = {}
     for tensor in tensors:
         groups.setdefault((re.sub(r"(?<![^.])\d+(?![^.])", "*", tensor.name), tensor.dtype, tensor.shape), []).append(
@@ -95,7 +97,7 @@ def _steps(found: Inspection | Verification) -> list[RenderableType]:
         )
         for step in found.steps
     ]
-    columns = ("Checkpoint", "Step", "Validation loss" * any(row[2] for row in rows), "State")
+    columns = ("Checkpoint", "Step", "Validation loss" if any(row[2] for row in rows) else "", "State")
     return [_table(*columns, rows=rows, right=columns[1:3])] if len(rows) > 1 else []
 
 
@@ -128,12 +130,15 @@ def verification_view(found: Verification) -> RenderableType:
     else:
         head = [_plain(f"Damaged: {found.path} has {_counted(len(found.problems), 'problem')}", "bold red")]
     digests = [_plain(f"{file.digest}  {_short(file.path, found)}") for file in found.files if file.digest]
-    return Group(*head, *_steps(found), *[Text()] * bool(digests), *digests, *_remarks(found))
+    gap = [Text()] if digests else []
+    return Group(*head, *_steps(found), *gap, *digests, *_remarks(found))
 
 
 def conversion_view(done: Conversion) -> RenderableType:
     shards = [name for name in done.files if re.search(r"-\d+-of-\d+", name)]
-    names = [_counted(len(shards), "shard")] * bool(shards) + [name for name in done.files if name not in shards]
+    names = [name for name in done.files if name not in shards]
+    if shards:
+        names.insert(0, _counted(len(shards), "shard"))
     return Group(
         _plain(f"Wrote {done.destination}: {_FORMATS[done.format]}", "bold green"),
         _plain(f"{_counted(done.tensors, 'tensor')}, {format_bytes(done.bytes)}, from {done.source}"),

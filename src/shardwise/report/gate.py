@@ -1,4 +1,4 @@
-"""The gate's verdict, for the terminal and for a pull request."""
+"""Renders the gate's verdict, for the terminal and for a pull request."""
 
 import re
 
@@ -90,7 +90,7 @@ def _notes(result: GateResult) -> list[str]:
 
 
 def _plain(text: str) -> str:
-    """Text from a file, without line breaks or terminal escapes."""
+    """Replace line breaks and terminal escapes with spaces, since the text comes from a file."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 

@@ -1,4 +1,4 @@
-"""Before a generation, where the model will lie; after it, measured beside predicted."""
+"""Shows where the model will be placed before a generation, and measured beside predicted figures after it."""
 
 from collections.abc import Iterator
 
@@ -23,15 +23,15 @@ def placing_view(placing: Placing) -> RenderableType:
     prediction = placing.prediction
     assert prediction.placement
     workload, placement = prediction.workload, prediction.placement
-    prompts = f"{placement.batch:,} × " * (placement.batch > 1) + f"{workload.seq:,}"
-    chunks = f" in chunks of {placement.prefill_chunk:,}" * bool(placement.prefill_chunk)
+    prompts = f"{placement.batch:,} × {workload.seq:,}" if placement.batch > 1 else f"{workload.seq:,}"
+    chunks = f" in chunks of {placement.prefill_chunk:,}" if placement.prefill_chunk else ""
     form = ", ".join(filter(None, (workload.precision.removesuffix("-true"), workload.quantize)))
     table = Table(box=None, pad_edge=False, padding=(0, 2), header_style="dim")
     table.add_column("")
     for heading in ("blocks", "weights", "peak", "usable"):
         table.add_column(heading, justify="right", no_wrap=True)
     for device in prediction.devices:
-        memory = [device.peak_bytes, device.capacity_bytes - device.reserve_bytes] * (device.name != "disk")
+        memory = [] if device.name == "disk" else [device.peak_bytes, device.capacity_bytes - device.reserve_bytes]
         table.add_row(Text(device.name), str(device.blocks), *map(format_bytes, (device.parts["weights"], *memory)))
     lines: list[RenderableType] = [
         Text(f"{prediction.model.name} in {form}", style="bold"),
@@ -58,10 +58,9 @@ def generation_view(generation: Generation) -> RenderableType:
         notes.append(f"{which} reached the limit of --new-tokens {generation.prediction.workload.new_tokens}.")
     else:
         notes.append(f"The predicted peak is for all {generation.prediction.workload.new_tokens:,} new tokens.")
+    noun = "token" if tokens == 1 else "tokens"
     return Group(
-        Text(
-            f"Generated {tokens:,} token{'s' * (tokens != 1)} at {rate} a second, after {loaded} to load.", style="bold"
-        ),
+        Text(f"Generated {tokens:,} {noun} at {rate} a second, after {loaded} to load.", style="bold"),
         beside(_rows(generation, generation.prediction)),
         *(Text(note, style="dim") for note in notes),
         machine_line(generation.machine),

@@ -1,4 +1,4 @@
-"""Views of the catalogue, of this machine and of its calibration."""
+"""Renders the catalogue, this machine and its calibration."""
 
 from collections.abc import Callable
 
@@ -43,7 +43,9 @@ def detection_view(found: Detection) -> RenderableType:
     for index, gpu in enumerate(found.gpus):
         table.add_row(f"GPU {index}", gpu.name, format_bytes(gpu.free_bytes), format_bytes(gpu.total_bytes))
     cpu = found.cpu
-    name = f"{cpu.name}, {cpu.cores:g} core{'s' * (cpu.cores != 1)}" + " (container limits)" * cpu.limited
+    name = f"{cpu.name}, {cpu.cores:g} core{'' if cpu.cores == 1 else 's'}"
+    if cpu.limited:
+        name += " (container limits)"
     table.add_row("CPU", name, format_bytes(cpu.free_bytes), format_bytes(cpu.total_bytes))
     table.add_row("Disk", "", format_bytes(found.disk_free_bytes), format_bytes(found.disk_total_bytes))
     lines = [] if found.gpus else ["No GPU is visible."]
@@ -66,7 +68,8 @@ def calibrations_view(result: Calibrations) -> RenderableType:
 
 def _rates_table(calibration: Calibration) -> Table:
     on_cpu = calibration.device_kind == "cpu"
-    heads = (f"{rates.threads} thread{'s' * (rates.threads > 1)}" * on_cpu for rates in calibration.rates)
+    threads = (rates.threads for rates in calibration.rates)
+    heads = (f"{count} thread{'s' if count > 1 else ''}" if on_cpu else "" for count in threads)
     table = _table(Column(Text(calibration.device), overflow="fold"), *(Column(h, justify="right") for h in heads), "")
     unit, unit_name = (1e9, "GFLOP/s") if on_cpu else (1e12, "TFLOP/s")
 

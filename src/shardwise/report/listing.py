@@ -1,4 +1,4 @@
-"""The table of presets."""
+"""Renders the table of presets."""
 
 from rich.console import RenderableType
 from rich.table import Table

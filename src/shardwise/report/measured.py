@@ -1,4 +1,4 @@
-"""Measured beside predicted: memory for each rank, part by part, then speed."""
+"""Shows measured beside predicted figures: memory for each rank, part by part, then speed."""
 
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,13 +28,13 @@ def measurement_view(measurement: Measurement) -> RenderableType:
 
 
 def comparison(prediction: Prediction | None, runs: Sequence[Run]) -> RenderableType:
-    """One table of memory and speed. Over several runs, memory is the highest and speed the median."""
+    """Tabulate measured beside predicted memory and speed. Of several runs, take the top peak and median speed."""
     rows = (*_memory_rows(prediction, runs), *_speed_rows(prediction, runs)) if runs else ()
     return beside(rows, predicted=prediction is not None)
 
 
 def beside(rows: Iterable[Row], *, predicted: bool = True) -> RenderableType:
-    """A table of rows from `bytes_row` and `seconds_row`."""
+    """Tabulate rows from `bytes_row` and `seconds_row`."""
     table = Table(box=None, pad_edge=False, padding=(0, 2), header_style="dim")
     table.add_column("", overflow="fold")
     for heading in ("predicted", "measured", "error") if predicted else ("measured",):
@@ -56,7 +56,7 @@ def highest_peaks(runs: Sequence[Run]) -> list[int]:
 
 
 def expected_devices(prediction: Prediction | None, count: int) -> list[DeviceMemory | None]:
-    """The prediction for each measured rank or device."""
+    """Return the predicted memory of each measured rank or device, or None where there is none."""
     devices: list[DeviceMemory | None] = list(prediction.devices) if prediction else []
     if prediction and len(devices) < count:
         devices = [device for device in prediction.devices for _ in range(device.ranks)]

@@ -1,4 +1,4 @@
-"""The bars of an answer: what makes up the peak, and how full each device is."""
+"""Draws the bars of an answer: what makes up the peak, and how full each device is."""
 
 from rich.text import Text
 
@@ -23,7 +23,7 @@ _BESIDE_BAR = 19  # columns that a row's figure and the gaps take
 
 
 def part_bars(device: DeviceMemory, cells: int) -> dict[str, Text]:
-    """A bar for each part that starts where the one before it ends, and one for the whole peak."""
+    """Draw a bar for each part that starts where the one before it ends, and one for the whole peak."""
     limit = device.usable_bytes
     scale = max(device.peak_bytes, limit, 1)
     bars, start = {}, 0
@@ -51,7 +51,7 @@ def add_breakdown(sheet: Sheet, prediction: Prediction) -> None:
 
 
 def add_devices(sheet: Sheet, prediction: Prediction) -> None:
-    """Each stage or placed device. Of many, the tightest and those at the ends."""
+    """Add a row for each stage or placed device. Of many, show only the tightest and those at the ends."""
     devices = prediction.devices
     if len(devices) < 2:
         return

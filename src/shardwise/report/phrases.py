@@ -1,4 +1,4 @@
-"""The sentences of an answer."""
+"""Words the sentences of an answer."""
 
 from shardwise.search.wording import layout_words
 from shardwise.spec.prediction import Bill, DeviceMemory, Prediction
@@ -9,7 +9,7 @@ _LONGEST_NAME = 48
 
 
 def deciding_device(prediction: Prediction) -> DeviceMemory:
-    """The tightest device. While all fit, RAM and disk that only store weights do not count."""
+    """Return the device with the least spare memory. While all fit, offload RAM and disk do not count."""
     stores = offloaded(prediction).values() if prediction.fits else ()
     devices = [device for device in prediction.devices if not any(device is store for store in stores)]
     return min(devices or prediction.devices, key=lambda device: device.spare_bytes)
@@ -22,7 +22,7 @@ def offloaded(prediction: Prediction) -> dict[str, DeviceMemory]:
 
 
 def verdict(prediction: Prediction, subject: str = "") -> str:
-    """`Does not fit: 40.1 GiB needed, 23.0 usable on RTX 4090`."""
+    """Word the verdict, as in `Does not fit: 40.1 GiB needed, 23.0 usable on RTX 4090`."""
     device = deciding_device(prediction)
     stores = [name for name, store in offloaded(prediction).items() if store.parts["weights"]]
     answer = "does not fit" if not prediction.fits else f"fits with {' and '.join(stores)}" if stores else "fits"
@@ -38,14 +38,15 @@ def fixes_heading(prediction: Prediction) -> str:
 
 
 def _pair(needed: int, usable: int) -> tuple[str, str]:
-    """Two sizes, with as many digits as it takes to show that the first is over."""
+    """Format the needed and usable sizes, with as many digits as it takes to show that the first is over."""
     (unit, size), (other, _) = byte_unit(needed), byte_unit(usable)
     if unit != other:
         return format_bytes(needed), format_bytes(usable)
-    for digits in (1, 2, 3) if size > 1 else ():
-        first, second = (f"{count / size:,.{digits}f}" for count in (needed, usable))
-        if first != second or needed <= usable:
-            return f"{first} {unit}", second
+    if size > 1:
+        for digits in (1, 2, 3):
+            first, second = (f"{count / size:,.{digits}f}" for count in (needed, usable))
+            if first != second or needed <= usable:
+                return f"{first} {unit}", second
     return f"{needed:,} B", f"{usable:,}"
 
 
@@ -73,7 +74,7 @@ def stack_words(prediction: Prediction) -> str:
 
 
 def task_words(prediction: Prediction) -> str:
-    """`LoRA training at 4,096 tokens, bf16-true`."""
+    """Describe the workload, as in `full training at 4,096 tokens, bf16-true`."""
     workload = prediction.workload
     weights = f"{workload.precision}{f', {workload.quantize}' if workload.quantize else ''}"
     if workload.task == "train":
@@ -85,7 +86,7 @@ def task_words(prediction: Prediction) -> str:
 
 
 def describe_setup(prediction: Prediction) -> str:
-    """`dp 2, ZeRO-3, batch 2, grad-accum 4, global batch 16`."""
+    """Describe the layout or placement, as in `dp 2, ZeRO-3, batch 2, grad-accum 4, global batch 16`."""
     if layout := prediction.layout:
         return layout_words(layout, with_accumulation=True)
     placement = prediction.placement
@@ -135,7 +136,7 @@ def bill_words(bill: Bill, prediction: Prediction) -> str:
 
 
 def limit_words(prediction: Prediction) -> str:
-    """The largest batch and the longest sequence that fit."""
+    """Name the largest batch and the longest sequence that fit."""
     batch, seq = prediction.max_batch, prediction.max_seq
     if not (batch or seq):
         return ""

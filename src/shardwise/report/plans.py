@@ -1,4 +1,4 @@
-"""The answer of `plan`: the verdict, the set-up, and the runners-up with why each lost."""
+"""Renders the answer of `plan`: the verdict, the set-up, and the runners-up with why each lost."""
 
 from rich.console import RenderableType
 
@@ -40,7 +40,7 @@ def _add_runners_up(sheet: Sheet, result: PlanResult) -> None:
 
 
 def _telling(result: PlanResult) -> list[Alternative]:
-    """The best of each split of the devices, and then others; and the fastest of those that did not fit."""
+    """Pick the runners-up to show: first the best of each mesh, then others, and the fastest that did not fit."""
     fitting = [each for each in result.alternatives if each.fits]
     by_split = {(each.dp, each.dp_replicate, each.tp, each.pp): each for each in reversed(fitting)}
     chosen = sorted(fitting, key=lambda each: each not in by_split.values())[:RUNNERS_UP]

@@ -1,4 +1,4 @@
-"""The layout that answers share: lines, labelled paragraphs, columns and bars, for any width and encoding."""
+"""Lays out answers as lines, labelled paragraphs, columns and bars, for any width and encoding."""
 
 import re
 import textwrap
@@ -18,7 +18,7 @@ Cell = str | Text
 
 
 class Sheet:
-    """Collects lines. What users typed stays text, with no markup or control codes."""
+    """A sheet collects the lines of an answer. What users typed stays text, with no markup or control codes."""
 
     def __init__(self, width: int) -> None:
         self.width = width
@@ -37,7 +37,7 @@ class Sheet:
             self.lines.append(Text.assemble((f"{'' if index else label:{LABEL_WIDTH}}", "bold"), (part, style)))
 
     def columns(self, rows: Sequence[Sequence[Cell]], right: Sequence[int] = (), *, heading: bool = False) -> None:
-        """Aligned columns, of which the first wraps. A heading starts at the margin, and the rows are indented."""
+        """Add aligned columns, of which the first wraps. A heading starts at the margin, and rows are indented."""
         cells = [[Text(printable(cell)) if isinstance(cell, str) else cell for cell in row] for row in rows]
         widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)]
         room = self.width - len(INDENT) - sum(width + 2 for width in widths[1:] if width)
@@ -57,7 +57,7 @@ class Sheet:
 
 
 class Page:
-    """A rich renderable that fills a sheet once the width is known."""
+    """A page is a rich renderable that fills a sheet once the width is known."""
 
     def __init__(self, fill: Callable[[Sheet], None]) -> None:
         self.fill = fill
@@ -73,7 +73,7 @@ class Page:
 
 
 def bar(start: float, stop: float, limit: float, scale: float, cells: int, style: str) -> Text:
-    """The stretch from `start` to `stop` of a row that stands for `scale`, with a mark at `limit`."""
+    """Draw a bar from `start` to `stop` in a row whose full width stands for `scale`, with a mark at `limit`."""
     first, last, mark = (min(round(cells * value / scale), cells) for value in (start, stop, limit))
     if stop > start and last == first:  # too small to see: one cell, on its own side of the limit
         first = max(min(first, mark - 1), 0) if stop <= limit else min(first, cells - 1)
@@ -86,7 +86,7 @@ def bar(start: float, stop: float, limit: float, scale: float, cells: int, style
 
 
 def in_phrases(text: str) -> str:
-    """The text, to be wrapped only after its commas."""
+    """Make spaces non-breaking, so that the text wraps only after its commas and semicolons."""
     return re.sub(r"(?<![,;]) ", NO_BREAK, text)
 
 

@@ -1,4 +1,4 @@
-"""A training run: the live line while it goes, and the summary when it ends."""
+"""Renders a training run: the live line while it goes, and the summary when it ends."""
 
 import math
 import sys
@@ -17,7 +17,7 @@ from shardwise.spec.units import format_figure
 
 
 def step_line(entry: StepLog, steps: int, *, width: int | None = None) -> str:
-    """Every figure of a step. Past `width`, those about speed go on a second line."""
+    """Format every figure of a step. Past `width`, those about speed go on a second line."""
     learning = [
         f"step {entry.step}/{steps}",
         f"loss {entry.loss:.3f}",
@@ -36,7 +36,7 @@ def step_line(entry: StepLog, steps: int, *, width: int | None = None) -> str:
 
 
 def clock_time(seconds: float) -> str:
-    """h:mm:ss, with as many hours as it takes."""
+    """Format seconds as h:mm:ss, with as many hours as it takes."""
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
@@ -46,7 +46,10 @@ def _figure(value: float) -> str:
 
 
 class LiveLine:
-    """Rewritten in place on a terminal. When piped, a line now and then, and always the first and the last."""
+    """A live line shows the latest step, and is rewritten in place on a terminal.
+
+    When piped, it prints a line now and then, and always the first and the last.
+    """
 
     def __init__(self, steps: int, live: Live | None) -> None:
         self._steps, self._live = steps, live

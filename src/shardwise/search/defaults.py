@@ -18,7 +18,7 @@ DEFAULT_VIRTUAL_STAGES = 2
 
 
 def with_model_defaults(model: Model, settings: Settings) -> Settings:
-    """`settings`, with the config's own values where no flag speaks."""
+    """Return `settings`, with the config's own values where no flag is given."""
     if not model.defaults:
         return settings
     merged = Settings(**model.defaults).given() | settings.given()
@@ -58,7 +58,7 @@ def with_default_stack(settings: Settings, stack: Stack) -> Settings:
 
 
 def length_limit(model: Model) -> int | None:
-    """The longest sequence that the model was made for."""
+    """Return the longest sequence that the model was made for, if its config says."""
     if model.shape:
         return model.shape.max_seq
     for config in (model.config.get("text_config"), model.config):
@@ -131,7 +131,7 @@ def resolve_layout(model: Model, settings: Settings, cluster: Cluster) -> Layout
 
 
 def split_global_batch(settings: Settings, dp: int) -> tuple[int, int]:
-    """The micro-batch and the number of them, such that batch × grad-accum × dp is the global batch."""
+    """Return the micro-batch size and gradient accumulation such that batch × grad-accum × dp is the global batch."""
     batch, grad_accum, total = settings.batch, settings.grad_accum, settings.global_batch
     if total is None:
         return batch or 1, grad_accum or 1

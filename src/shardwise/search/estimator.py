@@ -1,4 +1,4 @@
-"""The set-up that the flags and the defaults describe, with no search."""
+"""Predicts the set-up that the flags and the defaults describe, with no search."""
 
 from collections.abc import Sequence
 
@@ -65,7 +65,7 @@ def described_layout(request: Request) -> Layout:
 
 
 def described_placement(request: Request) -> Placement:
-    """With an empty device map where there is a choice of devices to make."""
+    """Return the placement that the flags describe. Its device map is empty where devices remain to be chosen."""
     settings, cluster = request.settings, request.cluster
     tp = settings.tp or 1
     raise_first(placement_problems(request.model, request.workload, tp, cluster))
@@ -80,7 +80,7 @@ def described_placement(request: Request) -> Placement:
 
 
 def with_limits(request: Request, prediction: Prediction) -> Prediction:
-    """Adds the largest batch and the longest sequence that fit, each with all else as it is."""
+    """Add the largest batch and the longest sequence that fit, each with all else as it is."""
     split = prediction.layout or prediction.placement
     assert split
     if isinstance(split, Layout):

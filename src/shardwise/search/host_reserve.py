@@ -1,4 +1,7 @@
-"""What a generating process holds in RAM beside its tensors. On a small budget that is more than the usual share."""
+"""Reserves the RAM that a generating process holds beside its tensors.
+
+On a small budget that is more than the usual reserve.
+"""
 
 from pathlib import Path
 
@@ -16,14 +19,16 @@ TOY_WIDTH = 256  # tells the same of a model whose parameters are not counted ye
 
 
 def with_host_reserve(cluster: Cluster, model: Model) -> Cluster:
-    """`cluster`, with at least that much set aside in its RAM."""
+    """Return `cluster`, with a reserve in its RAM that covers at least the process and its tokenizer."""
     if model.shape and model.shape.parameters < TOY_PARAMETERS:
         return cluster
     vocab = model.shape.vocab if model.shape else model.config.get("vocab_size")
     width = model.config.get("hidden_size") or model.config.get("d_model")
     if not isinstance(vocab, int) or (not model.shape and isinstance(width, int) and width < TOY_WIDTH):
         return cluster
-    least = PROCESS_BYTES + TOKENIZER_BYTES_PER_ENTRY * vocab * _may_have_tokenizer(model)
+    least = PROCESS_BYTES
+    if _may_have_tokenizer(model):
+        least += TOKENIZER_BYTES_PER_ENTRY * vocab
     groups = (
         group.replace(device=group.device.replace(reserve_bytes=max(group.device.reserve_bytes, least)))
         if group.device.kind == "cpu"

@@ -1,4 +1,4 @@
-"""The best set-up that a request leaves open."""
+"""Finds the best set-up that a request leaves open."""
 
 from collections.abc import Sequence
 
@@ -37,7 +37,7 @@ class Planner:
         return _best_placement(request)
 
     def compare(self, request: Request) -> tuple[Prediction, tuple[Alternative, ...]]:
-        """The best set-up, and the layouts that lost to it."""
+        """Return the prediction of the best set-up, and the layouts that lost to it."""
         if request.task != "train":
             return _best_placement(request), ()
         search = LayoutSearch(request, self.effort)
@@ -47,7 +47,7 @@ class Planner:
 
 
 def _chunked(request: Request) -> Request:
-    """With the prefill chunk that needs the least memory, unless one is given."""
+    """Return the request with the prefill chunk that needs the least memory, unless one is given."""
     chunk = request.settings.prefill_chunk
     return request.changed(prefill_chunk=prefill_chunks(request.workload)[-1] if chunk is None else chunk)
 

@@ -1,4 +1,4 @@
-"""A question about one model, on some devices, and the two ways to answer it."""
+"""Defines a request, which is a question about one model on some devices, and the interface of its two solvers."""
 
 from typing import Any, Protocol
 
@@ -37,11 +37,11 @@ class Request(Record, frozen=True, kw_only=True):
 
     @property
     def devices(self) -> int:
-        """How many compute."""
+        """Count the devices that compute."""
         return self.cluster.count(self.cluster.compute_kind)
 
     def changed(self, *, on: str | None = None, **settings: Any) -> "Request":
-        """The same question with more flags."""
+        """Return the same request with more flags."""
         request = self.replace(settings=self.settings.replace(**settings)) if settings else self
         if on is None:
             return request
@@ -55,14 +55,17 @@ def cluster_for(model: Model, hardware: Hardware, task: Task, *, to_run: bool = 
 
 
 class Solver(Protocol):
-    """Turns a request into a set-up: `estimate` by defaults, and `plan` by search. Bad input raises `InputError`."""
+    """A solver turns a request into a set-up: `estimate` by defaults, and `plan` by search.
+
+    Bad input raises `InputError`.
+    """
 
     searches: bool
 
     def fits(self, request: Request) -> bool:
-        """Much quicker than `predict`."""
+        """Say whether the request fits. This is much quicker than `predict`."""
 
     def spare_bytes(self, request: Request) -> int:
-        """What is left on the tightest device; below zero if it does not fit."""
+        """Return the memory left on the tightest device, which is below zero if the request does not fit."""
 
     def predict(self, request: Request) -> Prediction: ...

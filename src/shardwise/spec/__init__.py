@@ -1,1 +1,1 @@
-"""Records, documents, units and errors that every other layer shares."""
+"""This package defines the records, documents, units and errors that every other layer shares."""

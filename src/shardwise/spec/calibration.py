@@ -1,4 +1,4 @@
-"""Rates measured on this machine."""
+"""Defines the records of a calibration, which holds the rates that were measured on this machine."""
 
 from bisect import bisect_left
 from math import log
@@ -16,7 +16,7 @@ MOVED_PER_OUTPUT = 2.5  # bytes that the timed element-wise kernels read and wri
 
 
 class Curve(Record, frozen=True, kw_only=True):
-    """A rate that depends on the size of the work."""
+    """A curve gives a rate that depends on the size of the work."""
 
     sizes: tuple[Positive, ...]
     rates: tuple[Positive, ...]
@@ -26,16 +26,16 @@ class Curve(Record, frozen=True, kw_only=True):
             raise ValueError("a curve needs rising sizes, and one rate for each")
 
     def at(self, size: float) -> float:
-        """Interpolated on log scales, and level beyond the ends."""
+        """Return the rate at `size`, interpolated on log-log scales and constant beyond the ends."""
         right = bisect_left(self.sizes, size)
         if right in (0, len(self.sizes)):
-            return self.rates[-bool(right)]
+            return self.rates[-1] if right else self.rates[0]
         along = log(size / self.sizes[right - 1]) / log(self.sizes[right] / self.sizes[right - 1])
         return float(self.rates[right - 1] * (self.rates[right] / self.rates[right - 1]) ** along)
 
 
 class Rates(Record, frozen=True, kw_only=True):
-    """What one process gets from a GPU, or from a number of cores."""
+    """These are the rates that one process gets from a GPU, or from a number of cores."""
 
     threads: Annotated[int, Meta(ge=1)] = 1
     matmul_flops: dict[DType, Curve]  # by `matmul_size`
@@ -50,7 +50,7 @@ class Rates(Record, frozen=True, kw_only=True):
 
 
 class Collectives(Record, frozen=True, kw_only=True):
-    """An all-reduce among the ranks of this machine."""
+    """This record holds the latency and bus bandwidth of an all-reduce among the ranks of this machine."""
 
     ranks: Annotated[int, Meta(ge=2)]
     latency_seconds: Positive
@@ -72,7 +72,7 @@ class Calibration(Document, frozen=True, kw_only=True, tag="calibration"):
 
 
 class Calibrations(Document, frozen=True, kw_only=True, tag="calibrations"):
-    """The answer of `hardware calibrate`."""
+    """This document is the answer of `hardware calibrate`."""
 
     calibrations: tuple[Calibration, ...]
     files: tuple[str, ...]
@@ -81,5 +81,5 @@ class Calibrations(Document, frozen=True, kw_only=True, tag="calibrations"):
 
 
 def matmul_size(m: int, n: int, k: int) -> float:
-    """The harmonic mean of the sides: the side of the square product that does as much arithmetic per byte."""
+    """Return the harmonic mean of the sides: the side of the square matmul with the same arithmetic intensity."""
     return 3 / (1 / m + 1 / n + 1 / k)

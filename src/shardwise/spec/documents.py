@@ -1,4 +1,4 @@
-"""Saved documents: JSON with a `kind` and a `schema` number.
+"""Reads and writes saved documents, which are JSON with a `kind` and a `schema` number.
 
 A new field needs a default, so that older files still open. Any other change raises `SCHEMA` and needs a migration
 in `decode_document`.

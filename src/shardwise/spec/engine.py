@@ -1,4 +1,4 @@
-"""Settings and constants of the training step, which the engine runs by and the cost model predicts from."""
+"""Holds the training step's settings and constants, which the engine runs by and the cost model predicts from."""
 
 import math
 from typing import get_args
@@ -23,7 +23,7 @@ MIN_LOSS_SCALE = 1.0  # as in Megatron-LM: gradients that are not finite unscale
 
 
 class Tuning(Record, frozen=True, kw_only=True):
-    """What steers learning without changing the plan."""
+    """A tuning holds the hyperparameters, which steer learning without changing the plan."""
 
     lr: float = 1e-5
     weight_decay: float = 0.0  # on matrices; norms and biases are spared
@@ -46,7 +46,7 @@ class Tuning(Record, frozen=True, kw_only=True):
 
 
 class Pipelining(Record, frozen=True, kw_only=True):
-    """How an `nn.Sequential` is pipelined."""
+    """These options say how an `nn.Sequential` is pipelined."""
 
     balance: tuple[int, ...] | None = None  # layers in each stage; by default, parameters are shared out evenly
     micro_batches: int | None = None  # by default one for each stage

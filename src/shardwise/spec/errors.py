@@ -1,4 +1,4 @@
-"""The errors that users see. Each carries the command's exit status and, where one exists, a way out."""
+"""Defines the errors that users see. Each carries the command's exit status and, where one exists, a way out."""
 
 from collections.abc import Iterable
 from importlib.util import find_spec
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class ShardwiseError(Exception):
-    """Base of all our errors. `message` names the cause, and `hint` says what would work."""
+    """All our errors derive from this one. `message` names the cause, and `hint` says what would work."""
 
     exit_status = 4
 
@@ -20,7 +20,7 @@ class ShardwiseError(Exception):
 
 
 class InputError(ShardwiseError, ValueError):
-    """A flag, file or argument that cannot be used."""
+    """This error says that a flag, file or argument cannot be used."""
 
     exit_status = 2
 
@@ -56,7 +56,7 @@ def require_extra(extra: str, purpose: str) -> None:
 
 
 def install_line(extra: str) -> str:
-    """How to add an extra, from the same place that this copy was installed from."""
+    """Return the pip command that adds an extra, from the same place that this copy was installed from."""
     import json
     import shlex
     from importlib import metadata
@@ -74,7 +74,7 @@ def install_line(extra: str) -> str:
 
 
 def nearest(value: str, known: Iterable[str]) -> list[str]:
-    """Up to three known names that `value` may be a slip for, best first."""
+    """Return up to three known names that `value` may be a typo of, best first."""
     from difflib import get_close_matches
 
     by_lower = {name.lower(): name for name in known}
@@ -82,7 +82,7 @@ def nearest(value: str, known: Iterable[str]) -> list[str]:
 
 
 def unknown(what: str, value: object, known: Iterable[str], listing: str | None = None) -> InputError:
-    """The error for a name that is not among `known`. `listing` says where to see them, if they are many."""
+    """Make the error for a name that is not among `known`. `listing` says where to see them, if they are many."""
     names = list(known)
     close = nearest(str(value), names)
     guess = f"did you mean `{close[0]}`? " if close else ""
@@ -90,6 +90,6 @@ def unknown(what: str, value: object, known: Iterable[str], listing: str | None 
 
 
 def shown(value: object, limit: int = 80) -> str:
-    """A user's value as it appears in a message: quoted, escaped and short."""
+    """Format a user's value for a message: quoted, escaped and short."""
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."

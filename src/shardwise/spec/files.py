@@ -1,4 +1,4 @@
-"""Reading users' JSON files and writing ours, with errors that name the file."""
+"""Reads users' JSON files and writes ours, with errors that name the file."""
 
 import json
 import os
@@ -13,7 +13,7 @@ LFS_POINTER = b"version https://git-lfs"  # how the file begins that a clone wit
 
 
 def read_json(path: PathLike, what: str, *, limit_bytes: int) -> dict[str, Any]:
-    """One JSON object, in UTF-8, UTF-16 or UTF-32, with or without a BOM."""
+    """Read one JSON object, in UTF-8, UTF-16 or UTF-32, with or without a BOM."""
     try:
         with Path(path).expanduser().open("rb") as file:
             data = file.read(limit_bytes + 1)

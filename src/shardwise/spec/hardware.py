@@ -1,4 +1,4 @@
-"""Devices, and the clusters that they form."""
+"""Defines devices, and the clusters that they form."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -11,13 +11,13 @@ DeviceKind = Literal["gpu", "cpu", "disk"]
 
 
 class Device(Record, frozen=True, kw_only=True, omit_defaults=True):
-    """One GPU, one CPU process with its share of RAM, or a disk. An unknown rate is None."""
+    """A device is one GPU, one CPU process with its share of RAM, or a disk. An unknown rate is None."""
 
     id: str  # as `--on` takes it: "rtx-4090", "gpu", "cpu", "disk"
     name: str  # as answers print it: "RTX 4090"
     kind: DeviceKind
     capacity_bytes: int
-    reserve_bytes: int  # allowance for context, workspaces and fragmentation
+    reserve_bytes: int  # set aside for the CUDA context, workspaces and fragmentation
     fp32_flops: float | None = None  # dense peaks, per second
     fp16_flops: float | None = None
     bf16_flops: float | None = None
@@ -36,7 +36,7 @@ class Device(Record, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def usable_bytes(self) -> int:
-        """What is left for tensors. It is below zero on a device that is smaller than its reserve."""
+        """Return the memory left for tensors. It is below zero on a device that is smaller than its reserve."""
         return self.capacity_bytes - self.reserve_bytes
 
     def peak_flops(self, dtype: DType) -> float | None:
@@ -49,7 +49,7 @@ class DeviceGroup(Record, frozen=True, kw_only=True):
 
 
 class Cluster(Record, frozen=True, kw_only=True, cache_hash=True):
-    """The devices that a job may use, in order."""
+    """A cluster lists the devices that a job may use, in order."""
 
     groups: tuple[DeviceGroup, ...]
     gpus_per_node: int = 8
@@ -66,27 +66,27 @@ class Cluster(Record, frozen=True, kw_only=True, cache_hash=True):
 
     @property
     def compute_kind(self) -> DeviceKind:
-        """Where the arithmetic runs: on the GPUs if there are any."""
+        """Return the kind of device that does the arithmetic: GPUs if there are any, or else CPUs."""
         return "gpu" if self.count("gpu") else "cpu"
 
     @property
     def main(self) -> Device:
-        """The first device that computes."""
+        """Return the first device that computes."""
         return next(self.devices(self.compute_kind))
 
     @property
     def computing(self) -> list[Device]:
-        """The distinct devices that compute."""
+        """Return the distinct devices that compute."""
         kind = self.compute_kind
         return [group.device for group in self.groups if group.device.kind == kind]
 
     @property
     def smallest(self) -> Device:
-        """The computing device with the least room. Ranks do equal work, so it decides whether they fit."""
+        """Return the computing device with the least usable memory. Ranks do equal work, so it decides what fits."""
         return min(self.computing, key=lambda device: device.usable_bytes)
 
     def peak_flops(self, dtype: DType) -> float | None:
-        """The peak behind MFU, per device: the one given, or the mean of the datasheets' dense peaks."""
+        """Return the peak FLOP/s per device behind MFU: the one given, or the datasheets' mean dense peak."""
         if self.given_peak_flops:
             return self.given_peak_flops
         kind = self.compute_kind

@@ -1,4 +1,4 @@
-"""How work is split: a layout for training, a placement for generation and forward passes."""
+"""Defines how work is split: by a layout in training, and by a placement in generation and forward passes."""
 
 from itertools import accumulate, pairwise
 from math import prod
@@ -36,12 +36,12 @@ class Layout(Record, frozen=True, kw_only=True):
 
     @property
     def dp_shard(self) -> int:
-        """The ranks of one group that shards the state."""
+        """Return the number of data-parallel ranks over which one copy of the model state is sharded."""
         return self.dp // self.dp_replicate
 
     @property
     def mesh(self) -> dict[MeshAxis, int]:
-        """The degree of each axis, as `init_device_mesh` takes them."""
+        """Return the degree of each mesh axis, in the order in which `init_device_mesh` takes them."""
         return {axis: getattr(self, axis) for axis in MESH_AXES}
 
     @property
@@ -54,8 +54,13 @@ class Layout(Record, frozen=True, kw_only=True):
 
     @property
     def ranks_per_replica(self) -> int:
-        """The ranks that work on the same sequences."""
+        """Return the number of ranks that work on the same sequences."""
         return self.pp * self.tp
+
+    @property
+    def tp_groups(self) -> int:
+        """Count the tensor-parallel groups, each of which works on a micro-batch of its own."""
+        return self.ranks // self.tp
 
     def stride(self, axis: MeshAxis) -> int:
         """Return how far apart the numbers of two neighbours along `axis` are."""
@@ -70,13 +75,13 @@ class Layout(Record, frozen=True, kw_only=True):
         return self.batch * self.grad_accum * self.dp
 
     def stage_blocks(self, blocks: int) -> list[range]:
-        """The blocks of each stage. The first stage also holds the embedding, and the last the head."""
+        """Return the blocks of each stage. The first stage also holds the embedding, and the last the head."""
         count = self.stage_count
         sizes = self.stages or [blocks // count + (i < blocks % count) for i in range(count)]
         return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
     def recomputed_blocks(self, blocks: int) -> int:
-        """How many of the model's blocks, counted from its first, are recomputed whole."""
+        """Count the blocks, from the model's first on, that are under full activation checkpointing."""
         if isinstance(self.recompute, int):
             return min(self.recompute, blocks)
         return blocks if self.recompute == "full" else 0

@@ -1,4 +1,4 @@
-"""Limits well above real use. Input past them is refused at once, in place of a hang or an overflow."""
+"""Sets limits well above real use. Input past them is refused at once, in place of a hang or an overflow."""
 
 MAX_LAYERS = 10_000
 MAX_DEVICES = 1_000_000

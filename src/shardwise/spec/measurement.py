@@ -1,4 +1,4 @@
-"""What a real run did. Figures have the names that they have in a prediction."""
+"""Defines the records of what a real run did. Figures have the names that they have in a prediction."""
 
 from msgspec.structs import force_setattr
 
@@ -8,7 +8,7 @@ from shardwise.spec.record import Record
 
 
 class Run(Record, frozen=True, kw_only=True):
-    """One independent repeat."""
+    """A run is one independent repeat of a measurement."""
 
     tokens_per_second: float
     peak_bytes: tuple[int, ...]  # one per rank or device
@@ -28,7 +28,10 @@ class Machine(Record, frozen=True, kw_only=True):
 
 
 class Measurement(Document, frozen=True, kw_only=True, tag="measurement"):
-    """Commands with more to say subclass this and keep its tag, so that `gate` reads them all."""
+    """A measurement holds the figures of real runs.
+
+    Commands with more to say subclass this and keep its tag, so that `gate` reads them all.
+    """
 
     command: str = ""  # "measure", "train", "generate", "bench lm" or "bench tp"
     subject: dict[str, str | int | float | bool | None] = {}  # model and workload: runs compare only if it is equal

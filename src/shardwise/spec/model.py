@@ -1,4 +1,4 @@
-"""A model as we have read it."""
+"""Defines the record of a model, as it was read from its config."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The one table of optimizers, which the cost model, the engine, the validity check and the exports all read.
+"""Holds the one table of optimizers, which the cost model, the engine, the validity check and the exports all read.
 
 Its figures are counted from the operations of `torch.optim`.
 """
@@ -28,7 +28,7 @@ class OptimizerFacts(NamedTuple):
 
     @property
     def elementwise(self) -> bool:
-        """Whether it treats each element alone, and so can work on any shard of a parameter."""
+        """Say whether it treats each element alone, and so can work on any shard of a parameter."""
         return self.state_form == "full"
 
 

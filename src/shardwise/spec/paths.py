@@ -1,11 +1,11 @@
-"""Where shardwise keeps things between runs. `SHARDWISE_HOME` moves all of it."""
+"""Says where shardwise keeps files between runs. `SHARDWISE_HOME` moves all of them."""
 
 import os
 from pathlib import Path
 
 
 def config_folder() -> Path:
-    """Users' own devices, and calibrations."""
+    """Return the folder that holds users' own devices and the calibrations."""
     if home := os.environ.get("SHARDWISE_HOME"):
         return Path(home).expanduser()
     from platformdirs import user_config_path
@@ -14,7 +14,7 @@ def config_folder() -> Path:
 
 
 def cache_folder() -> Path:
-    """What can be made again: tokenized data and converted weights."""
+    """Return the folder for what can be made again: tokenized data and converted weights."""
     if home := os.environ.get("SHARDWISE_HOME"):
         return Path(home).expanduser() / "cache"
     from platformdirs import user_cache_path

@@ -1,4 +1,4 @@
-"""Plans: decisions, and the inputs that they were made for. No learning rate, paths or predictions."""
+"""Defines plans, which hold decisions and their inputs, but no learning rate, paths or predictions."""
 
 from typing import Any
 
@@ -39,7 +39,7 @@ Plan = TrainingPlan | GenerationPlan
 
 
 class Alternative(Record, frozen=True, kw_only=True):
-    """A training layout that the search tried and did not choose."""
+    """An alternative is a training layout that the search tried and did not choose."""
 
     summary: str  # "dp 8, ZeRO-3, batch 2"
     flags: str  # holds `plan` to this layout
@@ -56,7 +56,7 @@ class Alternative(Record, frozen=True, kw_only=True):
 
 
 class PlanResult(Document, frozen=True, kw_only=True, tag="plan-result"):
-    """The answer of `plan`. When nothing fits, `plan` is the set-up that comes closest."""
+    """This document is the answer of `plan`. When nothing fits, its `plan` is the set-up that comes closest."""
 
     fits: bool
     stack: str = ""  # the prediction's
@@ -70,7 +70,7 @@ class PlanResult(Document, frozen=True, kw_only=True, tag="plan-result"):
 
 
 class Job(Record, frozen=True, kw_only=True):
-    """What a running command starts from: a plan that has been checked against the model and this machine."""
+    """A job is what a running command starts from: a plan that was checked against the model and this machine."""
 
     model: Model
     plan: Plan
@@ -78,7 +78,7 @@ class Job(Record, frozen=True, kw_only=True):
 
 
 def plan_of(prediction: Prediction) -> Plan:
-    """The decisions behind a prediction."""
+    """Return the plan that holds the decisions behind a prediction."""
     inputs: dict[str, Any] = {name: getattr(prediction, name) for name in ("model", "workload", "cluster")}
     if prediction.layout:
         return TrainingPlan(**structs.asdict(prediction.layout), **inputs)

@@ -1,4 +1,4 @@
-"""What we expect of a run: memory by device and part, time by cause, and what that rests on."""
+"""Defines the records of what we expect of a run: memory by device and part, time by cause, and the assumptions."""
 
 from typing import Literal, Self, get_args
 
@@ -25,7 +25,7 @@ class ModelId(Record, frozen=True, kw_only=True):
 
 
 class Moment(Record, frozen=True, kw_only=True):
-    """One point of memory through a step."""
+    """A moment is one point on the timeline of memory through a step."""
 
     phase: str  # "forward", "backward", "optimizer", "prefill" or "decode"
     parts: dict[str, int]
@@ -61,7 +61,7 @@ class DeviceMemory(Record, frozen=True, kw_only=True):
 
 
 class Timing(Record, frozen=True, kw_only=True):
-    """One optimizer step, one forward pass, or one whole generation."""
+    """A timing breaks down the time of one optimizer step, one forward pass, or one whole generation."""
 
     parts: dict[str, float]  # seconds by cause; they sum to the total
     basis: Literal["datasheet", "calibration"] = "datasheet"
@@ -78,7 +78,7 @@ class Timing(Record, frozen=True, kw_only=True):
 
 
 class Bill(Record, frozen=True, kw_only=True):
-    """What it takes to get through a number of tokens."""
+    """A bill gives the days, GPU-hours and cost of getting through a number of tokens."""
 
     tokens: int
     days: float
@@ -87,7 +87,7 @@ class Bill(Record, frozen=True, kw_only=True):
 
 
 class Fix(Record, frozen=True, kw_only=True):
-    """A change to the request, estimated anew."""
+    """A fix is a suggested change to the request, with figures that are estimated anew for it."""
 
     summary: str  # "recompute every block"
     flags: str  # "--recompute full"
@@ -98,7 +98,7 @@ class Fix(Record, frozen=True, kw_only=True):
 
 
 class HardwareOption(Record, frozen=True, kw_only=True):
-    """The fewest cards of one kind that do the job: a row of the answer to `--on any`."""
+    """This row of the answer to `--on any` gives the fewest cards of one kind that do the job."""
 
     on: str  # as `--on` takes it
     count: int
@@ -155,17 +155,17 @@ class Prediction(Document, frozen=True, kw_only=True, tag="prediction"):
 
     @property
     def computing(self) -> tuple[DeviceMemory, ...]:
-        """The devices that run the model: in training, one for each pipeline rank."""
+        """Return the devices that run the model. In training there is one for each pipeline rank."""
         return tuple(device for device in self.devices if device.place == "device")
 
     @property
     def tightest(self) -> DeviceMemory:
-        """The device that decides the verdict."""
+        """Return the device with the least memory to spare, which decides whether the run fits."""
         return min(self.devices, key=lambda device: device.spare_bytes)
 
 
 class Overview(Record, frozen=True, kw_only=True):
-    """The answer of `estimate` when no task is named."""
+    """An overview is the answer of `estimate` when no task is named."""
 
     generate: Prediction
     train: Prediction

@@ -1,4 +1,4 @@
-"""The base of every record."""
+"""Defines the base class of every record."""
 
 from typing import Any, Self
 
@@ -8,14 +8,14 @@ from shardwise.spec import notebook
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):
-    """Immutable, compared by value, and convertible to JSON. Subclasses repeat `frozen` and `kw_only`."""
+    """A record is immutable, compared by value, and convertible to JSON. Subclasses repeat `frozen` and `kw_only`."""
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
+        """Return a copy with some fields changed."""
         return type(self)(**{**msgspec.structs.asdict(self), **changes})
 
     def to_dict(self) -> dict[str, Any]:
-        """The record as plain dicts, lists and numbers: what `--json` prints."""
+        """Return the record as plain dicts, lists and numbers, which is what `--json` prints."""
         plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
         return plain
 

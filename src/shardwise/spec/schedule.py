@@ -1,4 +1,4 @@
-"""Pipeline schedules as data: what each rank does, in which order, and when.
+"""Gives the pipeline schedules (GPipe, 1F1B, interleaved 1F1B) as data: what each rank does, in order, and when.
 
 Stage `s` of `pp * virtual_stages` runs on rank `s % pp`. Every schedule takes any number of micro-batches.
 """
@@ -31,7 +31,7 @@ class Action(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """An action in time, if all stages cost the same and messages took no time."""
+    """A slot places an action in time, as if all stages cost the same and messages took no time."""
 
     start: int
     end: int
@@ -39,7 +39,10 @@ class Slot(NamedTuple):
 
 
 def actions(pipeline: Pipeline, rank: int) -> list[Action]:
-    """One rank's work: some forward passes to fill the pipe, then one forward and one backward in turn."""
+    """List one rank's passes in order: warm-up forwards, then backward and forward in turn (1F1B).
+
+    Under GPipe, every forward pass is part of the warm-up.
+    """
     stages = range(rank, pipeline.stages, pipeline.pp)
     rounds = _rounds(pipeline)
     forwards = [Action("forward", stage, i) for group in rounds for stage in stages for i in group]
@@ -52,7 +55,7 @@ def actions(pipeline: Pipeline, rank: int) -> list[Action]:
 
 
 def in_flight(pipeline: Pipeline, rank: int) -> int:
-    """The most forward passes (of one stage each) that wait on this rank for their backward pass."""
+    """Return the most forward passes (of one stage each) that wait on this rank for their backward pass."""
     total = pipeline.micro_batches * pipeline.virtual_stages
     later_ranks = pipeline.pp - 1 - rank
     if pipeline.schedule == "gpipe":
@@ -64,7 +67,7 @@ def in_flight(pipeline: Pipeline, rank: int) -> int:
 
 
 def _rounds(pipeline: Pipeline) -> list[range]:
-    """Micro-batches in the groups that visit a rank's stages together: at least `pp` each, the longest first."""
+    """Group the micro-batches that visit a rank's stages together: at least `pp` in each, the longest first."""
     total = pipeline.micro_batches
     count = max(1, total // pipeline.pp)
     sizes = (total // count + (i < total % count) for i in range(count))
@@ -72,13 +75,13 @@ def _rounds(pipeline: Pipeline) -> list[range]:
 
 
 def consumer(pipeline: Pipeline, action: Action) -> Action | None:
-    """The action of a neighbouring stage that needs this one's result."""
+    """Return the action of a neighbouring stage that needs this one's result, if there is one."""
     stage = action.stage + (1 if action.kind == "forward" else -1)
     return action._replace(stage=stage) if 0 <= stage < pipeline.stages else None
 
 
 def timeline(pipeline: Pipeline, *, training: bool = True) -> list[Slot]:
-    """All ranks' actions, each as early as its input and its rank allow, in the order in which they end."""
+    """Schedule all ranks' actions, each as early as its input and its rank allow, and sort them by their ends."""
     return sorted(_slots(pipeline, training), key=lambda slot: (slot.end, slot.action))
 
 

@@ -1,4 +1,4 @@
-"""What a user asks for. Fields mirror the command's flags, and None leaves a choice to us."""
+"""Defines the records of what a user asks for. Fields mirror the command's flags, and None leaves a choice to us."""
 
 import os
 from collections.abc import Sequence

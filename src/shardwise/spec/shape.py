@@ -1,4 +1,4 @@
-"""The structure of a decoder: enough to count its weights and to replay its operations."""
+"""Describes the structure of a decoder, in enough detail to count its weights and to replay its operations."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -25,7 +25,7 @@ class Linear(Record, frozen=True, kw_only=True):
 
     @property
     def parameters(self) -> int:
-        return self.copies * self.outputs * (self.inputs + self.bias)
+        return self.copies * self.outputs * (self.inputs + 1 if self.bias else self.inputs)
 
 
 class Norm(Record, frozen=True, kw_only=True):
@@ -38,11 +38,13 @@ class Norm(Record, frozen=True, kw_only=True):
 
     @property
     def parameters(self) -> int:
-        return self.width * (1 + self.bias) * self.learned
+        if not self.learned:
+            return 0
+        return 2 * self.width if self.bias else self.width
 
 
 class Latent(Record, frozen=True, kw_only=True):
-    """Multi-head latent attention: queries, keys and values pass through low-rank bottlenecks."""
+    """These are the ranks of the bottlenecks that queries, keys and values pass in multi-head latent attention."""
 
     query_rank: int | None
     kv_rank: int
@@ -61,7 +63,7 @@ class Mixer(Record, frozen=True, kw_only=True):
 
     @property
     def vector_parameters(self) -> int:
-        """Its parameters outside its linear layers."""
+        """Count its parameters outside its linear layers."""
         return 0
 
     def tp_sizes(self) -> tuple[tuple[str, int], ...]:
@@ -69,7 +71,7 @@ class Mixer(Record, frozen=True, kw_only=True):
         raise NotImplementedError
 
     def tp_conflict(self, degree: int) -> tuple[str, int] | None:
-        """Return a size that no trainer could share among so many ranks, if there is one."""
+        """Return a size that no trainer could shard over so many ranks, if there is one."""
         return next(((name, size) for name, size in self.tp_sizes() if size % degree), None)
 
 
@@ -100,7 +102,7 @@ class Attention(Mixer, frozen=True, kw_only=True):
         return ("attention heads", self.heads), ("key/value heads", self.kv_heads)
 
     def tp_conflict(self, degree: int) -> tuple[str, int] | None:
-        """With more ranks than key/value heads, each of those is copied to several ranks."""
+        """Return a head count that cannot be sharded, if any. With more ranks than KV heads, those are replicated."""
         is_copied = self.heads % degree == 0 and degree % self.kv_heads == 0
         return None if is_copied else super().tp_conflict(degree)
 
@@ -148,7 +150,7 @@ class Block(Record, frozen=True, kw_only=True, cache_hash=True):
 
     @property
     def idle_parameters(self) -> int:
-        """Those of the experts that a token does not visit."""
+        """Count the parameters of the experts that a token is not routed to."""
         if not isinstance(self.mlp, Experts):
             return 0
         stacked = sum(linear.parameters for linear in (*self.mlp.mlp.inputs, self.mlp.mlp.output))
@@ -156,7 +158,7 @@ class Block(Record, frozen=True, kw_only=True, cache_hash=True):
 
 
 class Modules(Record, frozen=True, kw_only=True):
-    """Names in the transformers model. With the blocks, they cover every parameter and buffer."""
+    """This record names the transformers model's modules. With the blocks, they cover every parameter and buffer."""
 
     before: tuple[str, ...] = ("model.embed_tokens", "model.rotary_emb")  # the token embedding first
     blocks: str = "model.layers"
@@ -164,7 +166,7 @@ class Modules(Record, frozen=True, kw_only=True):
 
 
 class Quantization(Record, frozen=True, kw_only=True):
-    """How a block's matrices are stored, when not as plain floats."""
+    """A quantization says how a block's matrices are stored, when not as plain floats."""
 
     method: str
     bits: int
@@ -205,16 +207,18 @@ class Shape(Record, frozen=True, kw_only=True, cache_hash=True):
 
     @property
     def parameters(self) -> int:
-        """Distinct parameters: a tied matrix counts once."""
+        """Count the distinct parameters, so a tied matrix counts once."""
         width = self.embedding_dim or self.hidden
-        tables = self.vocab * (width * (1 if self.tied else 2) + self.head_bias) + self.position_rows * self.hidden
+        tables = self.vocab * width * (1 if self.tied else 2) + self.position_rows * self.hidden
+        if self.head_bias:
+            tables += self.vocab
         projections = 2 * self.embedding_dim * self.hidden
         norms = sum(norm.parameters for norm in (self.embedding_norm, self.final_norm) if norm)
         return tables + projections + norms + self.other_parameters + self._over_blocks("parameters")
 
     @property
     def attentions(self) -> list[Attention]:
-        """The distinct attention layers, in the order in which they first occur."""
+        """Return the distinct attention layers, in the order in which they first occur."""
         mixers = dict.fromkeys(block.mixer for block in dict.fromkeys(self.blocks))
         return [mixer for mixer in mixers if isinstance(mixer, Attention)]
 

@@ -16,7 +16,7 @@ class Sharding(NamedTuple):
 
     @property
     def fsdp(self) -> bool:
-        """Whether FSDP holds the weights. It then also does the casting that autocast or a master copy would."""
+        """Say whether FSDP holds the weights. It then also does the casting that autocast or a master copy would."""
         return self.weights > 1
 
 

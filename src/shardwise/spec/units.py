@@ -1,4 +1,4 @@
-"""Sizes, counts and rates as people type them, and as we print them. Inside, all is bytes and seconds."""
+"""Parses sizes, counts and rates as people type them, and formats them. Inside, all is bytes and seconds."""
 
 import re
 from decimal import Decimal
@@ -49,27 +49,27 @@ def _whole(amount: Decimal, value: object, what: str) -> int:
 
 
 def parse_bytes(value: object, what: str = "a size", *, least: int = 1) -> int:
-    """`24GB` is 24 × 10^9 bytes; `24GiB` and `24g` are 24 × 2^30."""
+    """Parse a size into bytes. `24GB` is 24 × 10^9 bytes; `24GiB` and `24g` are 24 × 2^30."""
     return int(_scaled(value, what, _BYTE_UNITS, "24GiB, 24GB or 512MiB", least, MAX_BYTES))
 
 
 def parse_count(value: object, what: str, *, least: int = 1, most: int = MAX_DIMENSION) -> int:
-    """A length, batch or degree. `8k` is 8,192."""
+    """Parse a length, a batch size or a parallel degree. `8k` is 8,192."""
     return _whole(_scaled(value, what, _LENGTH_UNITS, "4, 2048 or 8k", least, most), value, what)
 
 
 def parse_tokens(value: object, what: str = "--tokens") -> int:
-    """An amount of training data. `1T` and `1e12` are 10^12."""
+    """Parse an amount of training data, in tokens. `1T` and `1e12` are 10^12."""
     return _whole(_scaled(value, what, _TOKEN_UNITS, "1T, 300B or 1e12", 1, MAX_TOKENS), value, what)
 
 
 def parse_number(value: object, what: str, *, example: str = "2.50") -> float:
-    """A plain number that is not negative."""
+    """Parse a plain number that is not negative."""
     return float(_scaled(value, what, {"": 1}, example, 0, MAX_TOKENS))
 
 
 def parse_rate(value: object, what: str = "--network") -> float:
-    """Bytes a second. `Gbit/s`, `Gbps` and `Gb/s` are bits; `GB/s` is bytes."""
+    """Parse a bandwidth into bytes a second. `Gbit/s`, `Gbps` and `Gb/s` are bits; `GB/s` is bytes."""
     example = "3200Gbit/s or 400GB/s"
     number, unit = _split(value, what, example)
     match = re.fullmatch(r"([kmgtKMGT])(i?)((?i:bits?|bytes?|b))(?i:/s|ps)?", unit)
@@ -84,7 +84,7 @@ def parse_rate(value: object, what: str = "--network") -> float:
 
 
 def byte_unit(count: float) -> tuple[str, int]:
-    """The binary unit in which `count` bytes read best, and its size."""
+    """Return the name and the size of the binary unit in which `count` bytes read best."""
     for name, size, start in (("TiB", TiB, 10 * TiB), ("GiB", GiB, GiB), ("MiB", MiB, MiB), ("KiB", KiB, KiB)):
         if abs(count) >= start:
             return name, size
@@ -97,7 +97,7 @@ def format_bytes(count: float) -> str:
 
 
 def format_count(count: float) -> str:
-    """`8.03B`, `135M`, `1T`: parameters and tokens, to three figures."""
+    """Format a count of parameters or tokens to three figures, as in `8.03B`, `135M` or `1T`."""
     count = float(f"{count:.3g}")
     for suffix, size in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
         if count >= size:
@@ -113,6 +113,6 @@ def format_seconds(seconds: float) -> str:
 
 
 def format_figure(value: float) -> str:
-    """Three significant figures, never with an exponent."""
+    """Format a number to about three significant figures, never with an exponent."""
     size = abs(value)
     return f"{value:,.{0 if size >= 100 or size == 0 else 1 if size >= 10 else 2 if size >= 0.1 else 4}f}"

@@ -1,4 +1,4 @@
-"""What is computed, whatever the split."""
+"""Defines the workload, which says what is computed, however it is split over devices."""
 
 from typing import Any, Literal, Self
 
@@ -57,19 +57,19 @@ class Workload(Record, frozen=True, kw_only=True, cache_hash=True):
 
     @property
     def facts(self) -> Stack:
-        """The facts of the stack that runs this workload."""
+        """Return the facts of the stack that runs this workload."""
         return STACKS[self.stack]
 
     @property
     def compute_dtype(self) -> DType:
-        """The type that matrix products run in."""
+        """Return the dtype that matrix products run in."""
         if self.precision == "fp32":
             return "float32"
         return "bfloat16" if self.precision.startswith("bf16") else "float16"
 
     @property
     def weight_dtype(self) -> DType:
-        """The type of the model's own parameters."""
+        """Return the dtype of the model's own parameters."""
         return "float32" if self.autocast else self.compute_dtype
 
     @property
@@ -78,5 +78,5 @@ class Workload(Record, frozen=True, kw_only=True, cache_hash=True):
 
     @property
     def master_weights(self) -> bool:
-        """Whether the optimizer works on an fp32 copy of 16-bit weights."""
+        """Say whether the optimizer works on an fp32 copy of 16-bit weights."""
         return self.precision.endswith("-master")

@@ -1,4 +1,4 @@
-"""What a built model is made of."""
+"""Counts the parameters and blocks of a built model."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _ROUTED_KEYS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe
 
 
 def count_parameters(tracer: Tracer, module: Any, workload: Workload) -> TraceRun:
-    """Books that start with the counts of a skeleton, and with what is worth saying of it."""
+    """Start a trace's record with a skeleton's parameter and block counts, and the assumptions made of it."""
     text = module.config.get_text_config()
     parameters = sum(weight.numel() for weight in module.parameters())
     blocks = 0
@@ -31,10 +31,12 @@ def count_parameters(tracer: Tracer, module: Any, workload: Workload) -> TraceRu
 
 
 def _idle(module: Any, text: Any) -> int:
-    """Parameters of the experts that a token does not visit."""
+    """Count the parameters of the experts that a token does not visit."""
     routed = next((count for key in _ROUTED_KEYS if isinstance(count := getattr(text, key, None), int)), 0)
+    if not routed:
+        return 0
     idle = 0
-    for name, part in module.named_modules() if routed else ():
+    for name, part in module.named_modules():
         if name.rpartition(".")[2] == "experts":
             stacked = [len(weight) for weight in part.parameters(recurse=False)]
             if count := stacked[0] if stacked else len(list(part.children())):

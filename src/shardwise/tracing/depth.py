@@ -11,6 +11,7 @@ import torch
 from shardwise.modeling.blocks import find_blocks
 from shardwise.spec.errors import InputError
 from shardwise.spec.model import Model
+from shardwise.spec.notes import assumption
 from shardwise.tracing.dispatch.tracer import Tracer
 from shardwise.tracing.summary import TraceRun, TraceSummary, summary_of
 
@@ -28,7 +29,10 @@ class _TooLongError(Exception):
 def trace_at_depth(
     model: Model, run: Callable[[Model, Observer], TraceRun], *, may_shorten: bool = True
 ) -> TraceSummary:
-    """`run` traces a model, and calls its second argument once that is built."""
+    """Trace a model whole, or at two small depths and extrapolate if that would take too long.
+
+    `run` traces a model, and calls its second argument once that is built.
+    """
     try:
         return summary_of((1, run(model, _stop_if_long if may_shorten and _DEPTH_KEY in model.config else _ignore)))
     except _TooLongError:
@@ -37,7 +41,7 @@ def trace_at_depth(
     summary = summary_of(
         (long - depth, run(_shortened(model, short), _ignore)), (depth - short, run(_shortened(model, long), _ignore))
     )
-    note = f"Traced with {short} and {long} blocks, and extrapolated to {depth}"
+    note = assumption("extrapolated", f"Traced with {short} and {long} blocks, and extrapolated to {depth}")
     return summary.replace(notes=(*summary.notes, note))
 
 

@@ -66,9 +66,9 @@ def _trace(model: Model, request: InferenceCase, watch: Observer) -> TraceRun:
 
 
 def _generate(tracer: Tracer, module: Any, request: InferenceCase) -> int:
-    """Traces the prompt, the first steps and the last, and returns how many steps of decoding were counted.
+    """Trace the prefill, the first decode steps and the last, and return how many decode steps were counted.
 
-    Memory only grows between them. One more step, uncounted, leaves the cache at its full length.
+    Memory only grows between them. One more step, uncounted, leaves the KV cache at its full length.
     """
     workload = request.workload
     crossed = module.config.is_encoder_decoder
@@ -104,7 +104,7 @@ def _generate(tracer: Tracer, module: Any, request: InferenceCase) -> int:
 
 @contextlib.contextmanager
 def _cache_labelled(allocations: AllocationLog, module: torch.nn.Module) -> Iterator[list[Allocation]]:
-    """Labels the cache after each pass. Yields a list that holds the blocks of the latest."""
+    """Label the KV cache after each pass, and yield a list that holds the allocations of the latest."""
     latest: list[Allocation] = []
 
     def label(_: object, inputs: object, output: Any) -> None:
@@ -137,7 +137,7 @@ def _watch_turns(allocations: AllocationLog, module: torch.nn.Module, pieces: tu
 def _filled(
     pieces: tuple[Piece, ...], allocations: AllocationLog, turns: Turns, cache: list[Allocation]
 ) -> tuple[Piece, ...]:
-    """The pieces with their caches, and the most that is alive while each runs."""
+    """Fill in each piece's KV cache, and the most memory that is alive while it runs."""
     if not pieces:
         return ()
     times = [time for time, _ in turns]
@@ -165,7 +165,7 @@ def _filled(
 
 
 def _lengthened(pieces: tuple[Piece, ...], missing: int) -> tuple[Piece, ...]:
-    """The pieces of a shortened model, with its last block repeated."""
+    """Extend the pieces of a shortened model to its full depth by repeating its last block."""
     end = max(index for index, piece in enumerate(pieces) if piece.role == "block")
     stack, _, number = pieces[end].modules[0].rpartition(".")
     more = (pieces[end].replace(modules=(f"{stack}.{int(number) + step}",)) for step in range(1, missing + 1))

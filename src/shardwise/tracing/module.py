@@ -98,7 +98,7 @@ def _loss(output: Any, given: OutputLoss | None) -> torch.Tensor:
 
 
 def _stand_ins(example: Example, tracer: Tracer, dtype: torch.dtype | None) -> tuple[nn.Module, Any, Any]:
-    """Copies of the module and its inputs in which large tensors are hollow, wherever the originals lie."""
+    """Copy the module and its inputs with floating and large tensors made hollow, wherever the originals lie."""
     attributes = (value for part in example.module.modules() for value in vars(part).values())
     loose = [value for value in attributes if torch.is_tensor(value)]
     stand_ins: dict[int, Any] = {}

@@ -88,7 +88,7 @@ def predict_inference(model: Model, workload: Workload, placement: Placement, cl
 
 
 def pieces(model: Model, workload: Workload, kind: DeviceKind, *, batch: int, prefill_chunk: int) -> tuple[Piece, ...]:
-    """What a placement moves, with the memory that the trace saw each piece use."""
+    """Return the pieces that a placement assigns to devices, with the memory that the trace saw each use."""
     summary = _traced(model, InferenceCase(workload, kind, batch, prefill_chunk), trace_request)
     if summary.pieces:
         return summary.pieces
@@ -99,13 +99,13 @@ def pieces(model: Model, workload: Workload, kind: DeviceKind, *, batch: int, pr
 
 
 def generates(model: Model) -> bool:
-    """False for an encoder such as BERT."""
+    """Say whether the model generates text, as an encoder such as BERT does not."""
     auto = model_class(transformers_config(model), trust_remote_code=model.trust_remote_code)
     return "MaskedLM" not in auto.__name__
 
 
 def predict_module(example: Example, workload: Workload, batch: int, cluster: Cluster) -> Prediction:
-    """For any module, on the first device of `cluster`."""
+    """Predict a training step or forward pass of any module, on the first device of `cluster`."""
     name = type(example.module).__name__
     with _explained(name):
         summary = trace_example(example, workload, cluster.compute_kind)
@@ -202,7 +202,7 @@ def _prediction(
 
 
 def _inference_flops(summary: TraceSummary, request: InferenceCase) -> float:
-    """Per token read, or in generation per token written."""
+    """Return the FLOPs per token read, or in generation per token written."""
     if decodes := summary.counts["decodes"]:
         return summary.flops["decode"] / decodes / request.batch
     return sum(summary.flops.get(phase, 0) for phase in _READING) / (request.batch * request.workload.seq)
@@ -233,7 +233,7 @@ def _inference_time(summary: TraceSummary, request: InferenceCase, cluster: Clus
 
 
 def _profile(summary: TraceSummary, workload: Workload, micro_batches: int) -> Profile:
-    """The whole model as one block, which is all that a time without a pipeline needs."""
+    """Describe the whole model as one block, which is all that timing it without a pipeline needs."""
     size = DTYPE_BYTES[workload.weight_dtype]
     total, trained = summary.counts["parameters"], summary.counts["trained"]
     counts = ((trained, True), (max(total - trained, 0), False))

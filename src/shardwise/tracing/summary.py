@@ -1,4 +1,4 @@
-"""From the books of one trace, or of two at different depths, to the figures of an answer."""
+"""Turns the records of one trace, or of two at different depths, into the figures of an answer."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ LEAD_IN = "lead-in"  # the early chunks of a prompt, traced as one: their work c
 
 @dataclass
 class TraceRun:
-    """What one traced run left."""
+    """A trace run holds what one traced run recorded."""
 
     tracer: Tracer
     logit_widths: tuple[int, ...] = ()
@@ -44,7 +44,7 @@ class TraceSummary(Record, frozen=True, kw_only=True):
 
 
 def summary_of(*terms: tuple[int, TraceRun]) -> TraceSummary:
-    """A weighted sum of runs: one with weight 1, or two that extrapolate to another depth.
+    """Summarize a weighted sum of runs: one with weight 1, or two that extrapolate linearly to another depth.
 
     The peak is the highest of many lines in the depth, and which line that is changes with it. So each place that
     allocates is extrapolated by itself, and the highest is taken afterwards.

@@ -38,7 +38,7 @@ class TrainingCase(NamedTuple):
 
 
 def traced_micro_batches(layout: Layout) -> int:
-    """Enough to reach the schedule's steady state, past which more add time and no memory."""
+    """Return how many micro-batches reach the schedule's steady state, past which more add time and no memory."""
     if layout.pp == 1:
         return min(layout.grad_accum, 2)
     if layout.schedule == "gpipe":
@@ -90,7 +90,7 @@ def _trace(model: Model, step: TrainingCase, watch: Observer) -> TraceRun:
 
 @contextlib.contextmanager
 def _as_rank(layout: Layout, stage: int) -> Iterator[None]:
-    """As the first rank of a stage, which holds the largest share of whatever does not divide evenly."""
+    """Act as the first rank of a stage, which holds the largest shard of whatever does not divide evenly."""
     if layout.ranks == 1:
         yield
         return

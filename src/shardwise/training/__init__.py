@@ -1,1 +1,1 @@
-"""Data, the training loop, logging and resuming."""
+"""Implements training: data, the loop, logging and resuming."""

@@ -1,4 +1,4 @@
-"""A tiny Llama, a byte-level tokenizer and a short text: enough to run every command with no download."""
+"""Writes a tiny Llama, a byte-level tokenizer and a short text: enough to run every command with no download."""
 
 import json
 from pathlib import Path
@@ -37,7 +37,7 @@ def write_text(path: Path) -> None:
 
 
 def write_model(folder: Path) -> None:
-    """A config and a tokenizer, without weights."""
+    """Write a config and a tokenizer, without weights."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(CONFIG, indent=2) + "\n")
     write_byte_tokenizer(folder)

@@ -1,4 +1,4 @@
-"""What rank 0 tells the launching process while it trains."""
+"""Defines the events that rank 0 sends to the launching process while it trains."""
 
 from shardwise.spec.commands.training import Validation
 from shardwise.spec.record import Record

@@ -1,4 +1,4 @@
-"""Everything that a run reads, found and checked before any rank starts."""
+"""Finds and checks everything that a run reads, before any rank starts."""
 
 import hashlib
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ _FROM_SCRATCH = "to start from random weights, say --from-scratch"
 
 
 class Inputs:
-    """A model's files. `tokenizer` names a folder or Hub id to take the tokenizer from, in place of its own."""
+    """The inputs give a run its model's files. `tokenizer` names a folder or Hub id to take the tokenizer from."""
 
     def __init__(self, model: Model, tokenizer: PathLike | None) -> None:
         self.model = model
@@ -42,18 +42,19 @@ class Inputs:
 
     @property
     def lasting_name(self) -> str | None:
-        """A name that finds the model again from any working folder."""
+        """Return a name that finds the model again from any working folder."""
         location = self.model.location
         return str(Path(location).resolve()) if location and Path(location).is_dir() else location
 
     def weights(self) -> Path:
-        """The checked weights to start from. Missing ones never turn into random ones."""
+        """Fetch and check the weights to start from. Missing ones never turn into random ones."""
         try:
             weights = open_weights(fetch(self.model, weights=True))
         except InputError as error:
             raise type(error)(error.message, "; or, ".join(filter(None, (error.hint, _FROM_SCRATCH)))) from error
-        for warning in weights.warnings if is_main() else ():
-            warn(warning)
+        if is_main():
+            for warning in weights.warnings:
+                warn(warning)
         return weights.path
 
     def corpus(self, sources: Sequence[DataSource], label: str) -> Corpus:
@@ -62,18 +63,19 @@ class Inputs:
             return prepare_corpus(sources, self._required_tokenizer, vocab, bar.advance)
 
     def assets(self) -> dict[str, bytes]:
-        """The files that make saved weights a model that can be loaded and used."""
+        """Return the files that make saved weights a model that can be loaded and used."""
         model = build_skeleton(self.config, trust_remote_code=self.model.trust_remote_code)
         model.config.architectures = [type(model).__name__]
         assets = model_assets(model.config, self.tokenizer)
         # Copied, not parsed: transformers refuses to save some that it has published.
         extras = [self.folder / "generation_config.json"] if self.folder else []
-        extras += self.folder.glob("*.py") if self.folder and self.model.trust_remote_code else ()
+        if self.folder and self.model.trust_remote_code:
+            extras += self.folder.glob("*.py")
         return assets | {file.name: file.read_bytes() for file in extras if file.is_file()}
 
     @cached_property
     def tokenizer(self) -> Any:
-        """None if the model has none."""
+        """Load the tokenizer that was named, or else the model's own. Return None if the model has none."""
         trusted = self.model.trust_remote_code
         if self._tokenizer_name is None:
             return self.folder and load_tokenizer(self.folder, trust_remote_code=trusted)
@@ -93,7 +95,7 @@ class Inputs:
 
 
 def weights_digest(path: Path) -> str:
-    """Tells one model's weights from another's by the first row of every tensor, without reading the rest."""
+    """Hash the first row of every tensor, which tells one model's weights from another's without reading the rest."""
     digest = hashlib.sha256()
     for _, tensor in sorted(open_weights(path, verify=False).tensors.items()):
         digest.update(tensor.read([slice(0, 1)] if tensor.shape else [], torch.float32).numpy().tobytes())

@@ -1,4 +1,4 @@
-"""What each rank does: step, validate, save, and stop when asked to or when the loss is no longer finite."""
+"""Runs each rank's loop: steps, validates, saves, and stops when asked to or when the loss is no longer finite."""
 
 import dataclasses
 import math
@@ -29,7 +29,7 @@ from shardwise.training.events import Saving, Stepped, Stopping
 
 
 class RankTask(Record, frozen=True, kw_only=True):
-    """All that a rank needs to know."""
+    """A rank task holds all that a rank needs to know to train."""
 
     setup: EngineConfig
     recipe: TrainConfig
@@ -43,7 +43,7 @@ class RankTask(Record, frozen=True, kw_only=True):
 
 
 class Outcome(Record, frozen=True, kw_only=True):
-    """What one rank measured."""
+    """An outcome holds what one rank measured."""
 
     peak_bytes: int
     phases: dict[str, int]
@@ -58,7 +58,7 @@ def run_rank(rank: Rank, task: RankTask) -> Outcome:
 
 
 def _require_same_data(rank: Rank, task: RankTask) -> None:
-    """Each machine reads its own copy."""
+    """Raise unless all ranks hold the same tokens, since each machine reads its own copy of the data."""
     own = [corpus and corpus.digest for corpus in (task.corpus, task.eval_corpus)]
     digests = [own] * rank.count
     if rank.count > 1:
@@ -87,7 +87,7 @@ class _Loop:
         else:
             self.engine.state()  # allocates the optimizer's state, so that the first step peaks as later ones do
         # The first step is too slow to time anyway, so it is the one to meter; but compiling takes memory of its own.
-        self.metered_step = self.first_step + self.recipe.compile
+        self.metered_step = self.first_step + 1 if self.recipe.compile else self.first_step
         # Causal attention needs no mask for padding on the right, and is faster without. A router's statistics do.
         config: Any = self.engine.model.config
         self.needs_mask = bool(getattr(config.get_text_config(), "output_router_logits", False))

@@ -27,7 +27,10 @@ RECENT_STEPS = 50  # the time left rests on the speed of so many
 
 
 class Logs:
-    """Both log files. Writes are unbuffered, so a kill loses nothing; a failed one never costs the run."""
+    """The logs write a run's metrics to JSON Lines and TensorBoard.
+
+    Writes are unbuffered, so a kill loses nothing; a failed one never costs the run.
+    """
 
     def __init__(self, out: Path, first_step: int, files: ExitStack) -> None:
         self.out, self.failed = out, False
@@ -96,7 +99,7 @@ class MetricsWriter:
             self.line.note(f"Asked to stop: step {event.step} is the last")
 
     def _log_steps(self) -> None:
-        """One entry for the steps since the last: their mean loss and speed, and the newest of the other figures."""
+        """Log one entry for the steps since the last: their mean loss and speed, and the newest other figures."""
         steps, self.unlogged = self.unlogged, []
         if not steps:
             return

@@ -1,4 +1,4 @@
-"""What a resumed run keeps, what it may change with a warning, and what would make it another run."""
+"""Decides what a resumed run keeps, what it may change with a warning, and what would make it another run."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +22,7 @@ _INERT_CONFIG_KEYS = {"transformers_version", "_name_or_path", "architectures", 
 
 
 class Resumed(Record, frozen=True, kw_only=True):
-    """The newest whole checkpoint of a run."""
+    """This record describes the newest whole checkpoint of a run, from which it resumes."""
 
     path: str
     step: int
@@ -85,7 +85,7 @@ def require_same_run(resumed: Resumed, plan: TrainingPlan, state: RunState) -> N
 
 
 def changes(resumed: Resumed, plan: TrainingPlan, state: RunState) -> list[str]:
-    """What makes the rest of the run learn otherwise than it would have."""
+    """List the changes that make the rest of the run learn otherwise than it would have."""
     before, now = resumed.state, state
     options = _governed(TrainOptions, "warn") + (() if now.recipe.decay == "constant" else ("steps",))
     found = [

@@ -1,4 +1,4 @@
-"""A run as the launching process sees it: check the inputs, start the ranks, keep the journal, export the model."""
+"""Drives a run from the launching process: checks the inputs, starts the ranks, logs metrics, exports the model."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -49,7 +49,7 @@ class TrainingJob(Record, frozen=True, kw_only=True):
 
 
 def run_training(request: TrainingJob) -> TrainResult:
-    """The caller holds the lock on the run's folder."""
+    """Train, and export the model if the run finishes. The caller holds the lock on the run's folder."""
     task, notes = _prepare(request)
     outcomes = _train(request, task) if request.first_step <= task.recipe.steps else []
     result = _result(request, task, outcomes, notes)
@@ -60,7 +60,7 @@ def run_training(request: TrainingJob) -> TrainResult:
 
 
 def _prepare(request: TrainingJob) -> tuple[RankTask, list[str]]:
-    """The ranks' task, and what the user should know of it."""
+    """Build the ranks' task, and return it with the warnings that the user should see."""
     options, resumed, plan, model = request.options, request.resumed, request.plan, request.job.model
     before = resumed.state if resumed else None
     eval_names = as_names(options.eval_data) if options.eval_data else before.eval_data if before else ()
@@ -132,7 +132,7 @@ def _tuning(recipe: TrainConfig) -> Tuning:
 
 
 def _has_room_for_copy(request: TrainingJob) -> bool:
-    """Saving in the background holds a copy of the state in RAM, which must not cost a run that barely fits."""
+    """Say whether RAM has room for the state that a background save copies, lest it cost a run that barely fits."""
     device, plan = request.job.prediction.tightest, request.plan
     copy_bytes = device.state["optimizer"] + device.state["gradients" if plan.workload.lora else "weights"]
     if plan.cluster.compute_kind == "cpu":

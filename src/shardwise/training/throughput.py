@@ -1,4 +1,4 @@
-"""Speed over some steps. Tokens are those of the global batch, whatever the number of micro-batches and ranks."""
+"""Computes speed over some steps. Tokens are those of the global batch, however many micro-batches and ranks."""
 
 from collections.abc import Sequence
 
@@ -30,5 +30,5 @@ def throughput(steps: Sequence[Stepped], prediction: Prediction) -> Throughput:
 
 
 def timed_steps(steps: Sequence[Stepped]) -> Sequence[Stepped]:
-    """The typical steps; in a run too short to have any, the quickest."""
+    """Return the typical steps, or the quickest in a run too short to have any."""
     return [step for step in steps if step.typical] or [min(steps, key=lambda step: step.seconds)]

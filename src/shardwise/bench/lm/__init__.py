@@ -1,1 +1,1 @@
-"""A pipelined language model on WikiText-2."""
+"""Benchmarks a pipelined language model on WikiText-2."""

@@ -1,4 +1,4 @@
-"""WikiText-2, or any three texts like it: from a folder or from the Hub."""
+"""Loads WikiText-2, or any three texts like it, from a folder or from the Hub."""
 
 import hashlib
 import io
@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from shardwise.bench.lm.words import END, numbered, text_words, vocabulary_of
 from shardwise.spec.errors import InputError, MissingExtraError, install_line
-from shardwise.spec.files import PathLike
-from shardwise.spec.files import refuse_lfs_pointer
+from shardwise.spec.files import PathLike, refuse_lfs_pointer
 
 HUB_DATASET = "Salesforce/wikitext"
 _HUB_FILE = "wikitext-2-v1/{split}-00000-of-00001.parquet"
@@ -29,7 +28,7 @@ class WordCorpus(NamedTuple):
 
     @property
     def fingerprint(self) -> str:
-        """Of the training words, whatever file they came from."""
+        """Return a hash of the training words, whatever file they came from."""
         return hashlib.sha256(self.train).hexdigest()[:12]
 
 

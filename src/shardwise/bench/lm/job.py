@@ -1,4 +1,4 @@
-"""A run of the language model with everything decided."""
+"""Defines the record of a language-model run with everything decided."""
 
 from itertools import accumulate, pairwise
 
@@ -19,7 +19,7 @@ class LmJob(Record, frozen=True, kw_only=True):
 
     @property
     def rows(self) -> int:
-        """Sequences in the largest micro-batch."""
+        """Return the number of sequences in the largest micro-batch."""
         return -(-self.benchmark.batch // self.micro_batches)
 
     @property

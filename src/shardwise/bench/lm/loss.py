@@ -1,4 +1,4 @@
-"""The decoder and its cross-entropy as one step, a chunk of positions at a time.
+"""Fuses the decoder with its cross-entropy, a chunk of positions at a time.
 
 This decoder is so narrow that on a CPU the passes over the logits cost as much as the products that make and use them.
 So fp32 on a CPU has a path of its own, with fewer such passes. All else uses `engine.losses`.
@@ -23,7 +23,10 @@ _LOG2_E = math.log2(math.e)
 
 
 def decoder_loss(decoder: nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:
-    """The mean of `cross_entropy(decoder(hidden), targets)`, for (batch, length, width) and (batch, length)."""
+    """Return the mean of `cross_entropy(decoder(hidden), targets)`, computed in chunks.
+
+    `hidden` is (batch, length, width), and `targets` is (batch, length).
+    """
     operands = hidden.flatten(0, 1), decoder.weight, decoder.bias, targets.flatten()
     if hidden.is_cpu and hidden.dtype == torch.float32:
         return cast(Tensor, _Narrow.apply(*operands, torch.is_grad_enabled()))  # type: ignore[no-untyped-call]
@@ -33,20 +36,23 @@ def decoder_loss(decoder: nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:
 
 @functools.cache
 def _prefers_onednn() -> bool:
-    """torch gives fp32 products to MKL, which wins on Intel processors and has half of oneDNN's speed on AMD's."""
+    """Say whether fp32 matmuls should go through oneDNN.
+
+    torch gives them to MKL, which wins on Intel processors and has half of oneDNN's speed on AMD's.
+    """
     available = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     return available and "intel" not in processor_name().lower()
 
 
 def _times_transposed(left: Tensor, right: Tensor, spare: Tensor | None = None) -> Tensor:
-    """`left @ right.T`, which may take over the memory of an earlier result."""
+    """Return `left @ right.T`, which may reuse the memory of `spare`, an earlier result."""
     if _prefers_onednn():
         return cast(Tensor, torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], ""))
     return torch.mm(left, right.T, out=None if spare is None else spare[: len(left)])
 
 
 class _Narrow(torch.autograd.Function):
-    """Makes the gradients with the loss, so that no logits are kept or worked out twice."""
+    """This function makes the gradients with the loss, so that no logits are kept or computed twice."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, training: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""The language model of fairscale's benchmark, and its batches."""
+"""Builds the language model of fairscale's benchmark, and its batches."""
 
 import math
 from array import array
@@ -19,7 +19,7 @@ class ScaledEmbedding(nn.Embedding):
 
 
 class SinusoidalPositions(nn.Module):
-    """Adds sines on even features and cosines on odd ones."""
+    """This layer adds sinusoidal position encodings: sines on even features and cosines on odd ones."""
 
     table: Tensor
 
@@ -34,7 +34,10 @@ class SinusoidalPositions(nn.Module):
 
 
 class CausalLayer(nn.Module):
-    """`nn.TransformerEncoderLayer` (norm after, ReLU) with a causal mask and no dropout, without its copies."""
+    """A causal layer is `nn.TransformerEncoderLayer` (post-norm, ReLU) with a causal mask and no dropout.
+
+    It avoids the copies that the stock layer makes.
+    """
 
     def __init__(self, width: int, heads: int, ffn: int) -> None:
         super().__init__()
@@ -53,7 +56,7 @@ class CausalLayer(nn.Module):
 
 
 def build_model(benchmark: LmBenchmark, vocabulary: int) -> nn.Sequential:
-    """Takes word numbers of shape (batch, length). The same seed gives the same weights on every rank."""
+    """Build the model, which takes token ids of shape (batch, length). One seed gives all ranks the same weights."""
     torch.manual_seed(benchmark.seed)
     embedding, decoder = ScaledEmbedding(vocabulary, benchmark.width), nn.Linear(benchmark.width, vocabulary)
     nn.init.uniform_(embedding.weight, -INIT_RANGE, INIT_RANGE)
@@ -64,7 +67,7 @@ def build_model(benchmark: LmBenchmark, vocabulary: int) -> nn.Sequential:
 
 
 def windows(words: "array[int]", batch: int, length: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Cuts the text into `batch` strands and walks along them together: inputs, and the words that follow them."""
+    """Cut the text into `batch` strands, and yield windows along them: inputs, and the words that follow them."""
     strands = torch.frombuffer(words, dtype=torch.int32)[: len(words) // batch * batch].view(batch, -1)
     for start in range(0, strands.shape[1] - 1, length):
         window = strands[:, start : start + length + 1]

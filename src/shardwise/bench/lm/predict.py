@@ -24,7 +24,10 @@ _NARROW_PASSES, _GENERAL_PASSES = 6, 12
 
 
 class _Layer(NamedTuple):
-    """For one micro-batch. `forward` includes the output, and `backward` the input's gradient, but no weight's."""
+    """A layer describes its memory and kernels for one micro-batch.
+
+    `forward` includes the output, and `backward` the input's gradient, but no weight's.
+    """
 
     parameters: int
     forward: Span
@@ -86,7 +89,10 @@ def _transformer(job: LmJob) -> _Layer:
 
 
 def _decoder(job: LmJob, kind: DeviceKind) -> _Layer:
-    """Its gradients are made with the loss. The last stage's backward pass follows at once, so all is counted there."""
+    """Describe the decoder, whose gradients are made with the loss.
+
+    The last stage's backward pass follows at once, so all its memory is counted there.
+    """
     width, tokens, size = job.benchmark.width, job.rows * job.length, _itemsize(job)
     parameters, hidden = job.vocabulary * (width + 1), _hidden_bytes(job)
     narrow = kind == "cpu" and size == _FP32_BYTES
@@ -113,7 +119,7 @@ def _linear(rows: int, outputs: int, inputs: int, size: int, launches: int = 1) 
 
 
 def layer_costs(job: LmJob, cluster: Cluster) -> list[float]:
-    """Forward and backward of each layer: in seconds, or in FLOPs where the device's speed is unknown."""
+    """Return each layer's forward and backward cost: in seconds, or in FLOPs if the device's speed is unknown."""
     dtype = _workload(job).compute_dtype
     return [
         kernels_seconds(layer.kernels, cluster, dtype) or sum(kernel.flops for kernel in layer.kernels)

@@ -1,4 +1,4 @@
-"""What each stage does in one run: warm up and meter on a model that is thrown away, then train and evaluate."""
+"""Runs one stage: warms up and measures memory on a model that is thrown away, then trains and evaluates."""
 
 import math
 from array import array
@@ -73,7 +73,7 @@ def _training_batches(job: LmJob, corpus: WordCorpus) -> Iterator[tuple[Tensor, 
 
 
 def _rehearse(rank: Rank, job: LmJob, corpus: WordCorpus) -> int:
-    """The peak of a step, once the optimizer has its state."""
+    """Measure the peak memory of a step on a throwaway model, once the optimizer has its state."""
     engine, batch = _engine(rank, job), next(_training_batches(job, corpus))
     engine.step(batch)
     with MemoryMeter(rank.device, holding=(engine, batch)) as meter:

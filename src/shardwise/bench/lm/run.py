@@ -71,7 +71,7 @@ def _stage_count(benchmark: LmBenchmark, devices: int) -> int:
         return min(devices, MAX_STAGES)
     if (stages := len(benchmark.balance)) > devices:
         raise InputError(
-            f"--balance names {stages} stages, for {devices} device{'s' * (devices != 1)}",
+            f"--balance names {stages} stages, for {devices} device{'' if devices == 1 else 's'}",
             f"name {devices}, or use --on {stages}xcpu",
         )
     return stages
@@ -112,13 +112,13 @@ def decide(benchmark: LmBenchmark, corpus: WordCorpus, cluster: Cluster) -> LmJo
 
 
 def _threads(share: float, cores: float) -> int:
-    """Stages share a CPU's cores by their work: equal shares would leave most of them idle beside the decoder."""
+    """Give a stage threads in proportion to its work: an equal split would leave most idle beside the decoder."""
     limit = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, round(min(share * cores, int(limit) if limit.isdecimal() else cores)))
 
 
 class _Log:
-    """Prints a line now and then, with the means of the steps since the last."""
+    """This log prints a line now and then, with the means of the steps since the last line."""
 
     def __init__(self, bar: Bar, steps: int) -> None:
         self._bar, self._total = bar, steps
@@ -153,7 +153,7 @@ def _run(ranks: list[LmFindings]) -> Run:
 
 
 def _full_steps(steps: list[LmStep]) -> list[float]:
-    """The seconds of all but an epoch's short last window."""
+    """Return the seconds of every step but an epoch's short last window."""
     return [step.seconds for step in steps if step.words == steps[0].words]
 
 
@@ -174,6 +174,6 @@ def _notes(job: LmJob, findings: LmFindings, cluster: Cluster, devices: int) -> 
     if cluster.compute_kind == "cpu" and stages > 1:
         yield f"The stages shared the cores by their work, with {', '.join(map(str, job.threads))} threads."
     if limit := job.benchmark.eval_steps:
-        yield f"Validation and test loss are of at most {limit:,} batch{'es' * (limit != 1)} each."
+        yield f"Validation and test loss are of at most {limit:,} batch{'' if limit == 1 else 'es'} each."
     if note := noise_note(_full_steps(findings.steps)):
         yield note

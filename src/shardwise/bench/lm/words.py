@@ -1,4 +1,4 @@
-"""Words by the rules of torchtext's `basic_english`, and their numbers."""
+"""Splits text into words by the rules of torchtext's `basic_english`, and numbers them."""
 
 from array import array
 from collections import Counter
@@ -25,12 +25,12 @@ def split_words(line: str) -> list[str]:
 
 
 def text_words(lines: Sequence[str]) -> list[str]:
-    """Every line's words, each line closed by an end mark."""
+    """Return the words of every line, with an end mark after each line."""
     return [word for line in lines for word in (*split_words(line), END)]
 
 
 def vocabulary_of(words: Sequence[str]) -> dict[str, int]:
-    """Reserved entries, then the most frequent first, and equals in alphabetical order."""
+    """Number the words: reserved entries first, then by falling frequency, with ties in alphabetical order."""
     counts = Counter(words)
     ordered = dict.fromkeys((*RESERVED, *sorted(counts, key=lambda word: (-counts[word], word))))
     return {word: number for number, word in enumerate(ordered)}

@@ -1,1 +1,1 @@
-"""Tensor parallelism in 1D, 2D, 2.5D and 3D, compared on one MLP."""
+"""Compares 1D, 2D, 2.5D and 3D tensor parallelism on one MLP."""

@@ -79,7 +79,7 @@ def _mode_result(
 
 
 def _slowest(ranks: Sequence[TpFindings]) -> list[tuple[float, float]]:
-    """Forward and backward of each step: a pass is over when its last rank is done."""
+    """Return each step's forward and backward seconds on the slowest rank, since a pass ends with its last rank."""
     steps = zip(*(findings.seconds for findings in ranks), strict=True)
     return [(max(forward for forward, _ in step), max(backward for _, backward in step)) for step in steps]
 
@@ -115,8 +115,9 @@ def _fairness_notes(modes: dict[str, ModeResult], by_speed: list[str], cluster: 
         if "3d" in modes:
             yield "gloo's reduce-scatter sends twice the bytes shown, as an all-reduce does, which penalises 3D."
     if (share := cluster.main.cores) and share < 1:
+        cores = round(share * ranks)
         yield (
-            f"{ranks} ranks took turns on {round(share * ranks)} core{'s' * (round(share * ranks) != 1)}: times show "
+            f"{ranks} ranks took turns on {cores} core{'' if cores == 1 else 's'}: times show "
             "each mode's total work and waiting, not its scaling. Memory and bytes are not affected."
         )
     samples = {mode: [step for run in modes[mode].runs for step in run.samples_seconds] for mode in by_speed}

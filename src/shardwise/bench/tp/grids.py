@@ -1,4 +1,4 @@
-"""Which modes a number of devices can run, on what grids, and which sizes those grids divide."""
+"""Decides which modes a number of devices can run, on what grids, and which sizes those grids divide."""
 
 from math import gcd, isqrt, lcm, prod
 from typing import NamedTuple
@@ -37,7 +37,7 @@ class Grid(NamedTuple):
 
 
 def choose_grids(devices: int, modes: tuple[str, ...]) -> list[Grid]:
-    """A grid for each mode, all on the same number of ranks, so that they can be compared."""
+    """Choose a grid for each mode, all on the same number of ranks, so that they can be compared."""
     if not modes:
         devices, modes = next(choice for choice in _DEFAULTS if choice[0] <= devices)
     for ranks in range(devices, 0, -1):
@@ -66,7 +66,7 @@ def _grid(mode: str, ranks: int) -> Grid | None:
 
 
 def undivided(grid: Grid, benchmark: TpBenchmark) -> str | None:
-    """Why this grid cannot divide the benchmark's sizes, if it cannot."""
+    """Say why this grid cannot divide the benchmark's sizes, or return None if it can."""
     needs = [
         f"{flag} to be a multiple of {multiple}, not {size}"
         for flag, size, multiple in _multiples([grid], benchmark)
@@ -76,7 +76,7 @@ def undivided(grid: Grid, benchmark: TpBenchmark) -> str | None:
 
 
 def dividing_flags(grids: list[Grid], benchmark: TpBenchmark) -> str:
-    """The nearest sizes that all of these grids divide."""
+    """Return the flags that round the sizes up to ones that all of these grids divide."""
     return " ".join(
         f"{flag} {size + -size % multiple}" for flag, size, multiple in _multiples(grids, benchmark) if size % multiple
     )

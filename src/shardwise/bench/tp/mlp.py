@@ -1,4 +1,4 @@
-"""The benchmark's MLP: whole, and split by each mode."""
+"""Builds the benchmark's MLP, whole and split by each mode."""
 
 from copy import deepcopy
 from dataclasses import dataclass
@@ -17,7 +17,10 @@ from shardwise.spec.commands.bench import TpBenchmark
 
 @dataclass(frozen=True)
 class _Megatron(Product):
-    """A local product. A divided input leaves partial outputs to sum; a divided output, partial input gradients."""
+    """A Megatron product multiplies locally, as in column- and row-parallel linear layers.
+
+    Sharded inputs leave partial outputs to all-reduce, and sharded outputs leave partial input gradients.
+    """
 
     axis: GridAxis
     divides: int
@@ -35,7 +38,7 @@ class _Megatron(Product):
 
 
 class _Linear1D(GridLinear):
-    """Megatron-LM's split in the frame of the grid layers, so that all modes pay the same overhead."""
+    """This layer runs Megatron-LM's split as a grid layer, so that all modes pay the same overhead."""
 
     def __init__(self, linear: nn.Linear, mesh: DeviceMesh, divides: int) -> None:
         inputs, outputs = (FEATURES, None) if divides == IN else (None, FEATURES)
@@ -45,7 +48,7 @@ class _Linear1D(GridLinear):
 
 @dataclass
 class Case:
-    """A model with one step's tensors. `upstream` is the gradient that arrives at its output."""
+    """A case holds a model with one step's tensors. `upstream` is the gradient that arrives at its output."""
 
     model: nn.Sequential
     inputs: Tensor
@@ -67,7 +70,7 @@ class Case:
         self.inputs.grad = None
 
     def results(self) -> list[Tensor]:
-        """The output, the input's gradient, then each parameter's gradient."""
+        """Run one step, and return the output, the input's gradient, then each parameter's gradient."""
         output = self.forward()
         self.backward(output)
         found: list[Any] = [output.detach(), self.inputs.grad, *(each.grad for each in self.model.parameters())]
@@ -79,12 +82,12 @@ class Case:
         return [*inner, self.replicas] if self.replicas else inner
 
     def own_rows(self, whole: Tensor) -> Tensor:
-        """This replica's part of a batch."""
+        """Return this replica's part of a batch."""
         return whole.chunk(self.replicas.size)[self.replicas.index] if self.replicas else whole
 
 
 def whole_case(benchmark: TpBenchmark) -> Case:
-    """On the CPU, and the same on every rank."""
+    """Build the unsplit MLP and its tensors on the CPU, the same on every rank."""
     hidden, shape = benchmark.hidden, (benchmark.batch, benchmark.seq, benchmark.hidden)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(hidden, EXPANSION * hidden), nn.GELU(), nn.Linear(EXPANSION * hidden, hidden))
@@ -123,7 +126,7 @@ def _layers(model: Any, mode: str, mesh: DeviceMesh) -> tuple[GridLinear, GridLi
 
 
 def part_of(whole: Tensor, mesh: DeviceMesh, placements: Any) -> DTensor:
-    """This rank's part of a tensor that every rank has, in memory of its own."""
+    """Copy this rank's shard of a tensor that every rank has into memory of its own."""
     part = distribute_tensor(whole.detach(), mesh, placements, src_data_rank=None).to_local()
     return DTensor.from_local(part.clone(memory_format=torch.contiguous_format), mesh, placements)
 

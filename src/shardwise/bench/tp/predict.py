@@ -1,4 +1,4 @@
-"""Memory and time of one step of the MLP, from its sizes alone."""
+"""Predicts the memory and time of one step of the MLP from its sizes alone."""
 
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ ELEMENT_BYTES = 4
 
 
 class _LinearShard(NamedTuple):
-    """One linear layer on one rank: its share of rows and features at rest, and of the weight."""
+    """A linear shard describes one layer on one rank: its rows and features at rest, and its shard of the weight."""
 
     rows: int
     inputs: int
@@ -39,10 +39,16 @@ class _LinearShard(NamedTuple):
         return self.outputs * ELEMENT_BYTES
 
 
+class _Exchange(NamedTuple):
+    kind: str
+    size_bytes: int  # of the whole tensor
+    ranks: int
+
+
 class _LinearCost(NamedTuple):
     memory: Span
     kernels: list[Kernel]
-    collectives: list[tuple[str, int, int]]  # kind, bytes of the whole tensor, ranks
+    collectives: list[_Exchange]
 
 
 def predict_mode(benchmark: TpBenchmark, grid: Grid, cluster: Cluster) -> Prediction:
@@ -94,7 +100,7 @@ def predict_mode(benchmark: TpBenchmark, grid: Grid, cluster: Cluster) -> Predic
 
 
 def predict_check(benchmark: TpBenchmark, cluster: Cluster) -> Prediction:
-    """The unsplit MLP that each rank checks its part against."""
+    """Predict the unsplit MLP that each rank checks its shard against."""
     return predict_mode(benchmark, Grid("1d", (1,)), cluster)
 
 
@@ -106,7 +112,7 @@ def _seconds(passes: list[_LinearCost], others: list[Kernel], cluster: Cluster) 
 
 
 def _products(rows: int, layer: _LinearShard, rounds: int = 1) -> tuple[list[Kernel], list[Kernel]]:
-    """The forward product, and the two of backward."""
+    """Return the matmul kernel of the forward pass, and the two of the backward pass."""
     inputs, outputs = layer.inputs, layer.outputs
     shapes = (rows, outputs, inputs), (rows, inputs, outputs), (outputs, inputs, rows)
     forward, *backward = (matmul(*shape, launches=rounds) for shape in shapes)
@@ -115,8 +121,8 @@ def _products(rows: int, layer: _LinearShard, rounds: int = 1) -> tuple[list[Ker
 
 def _megatron(layer: _LinearShard, grid: Grid, *, sums: str) -> tuple[_LinearCost, _LinearCost]:
     forward, backward = _products(layer.rows, layer)
-    on_output = [("all_reduce", layer.output_bytes, grid.ranks)] if sums == "output" else []
-    on_input = [("all_reduce", layer.input_bytes, grid.ranks)] if sums == "input" else []
+    on_output = [_Exchange("all_reduce", layer.output_bytes, grid.ranks)] if sums == "output" else []
+    on_input = [_Exchange("all_reduce", layer.input_bytes, grid.ranks)] if sums == "input" else []
     gradients = change("temporaries", layer.input_bytes).then(change("gradients", layer.weight_bytes))
     return _LinearCost(change("activations", layer.output_bytes), forward, on_output), _LinearCost(
         gradients, backward, on_input
@@ -127,10 +133,11 @@ def _summa(layer: _LinearShard, grid: Grid) -> tuple[_LinearCost, _LinearCost]:
     forward, backward = _products(layer.rows, layer, grid.side)
     buffers = spike("temporaries", layer.input_bytes + layer.weight_bytes)
     # Each block is broadcast or reduced once. Either moves what an all-gather of that block would.
-    rounds = [("all_gather", size, grid.side) for size in (layer.input_bytes, layer.weight_bytes)] * grid.side
+    one_round = [_Exchange("all_gather", size, grid.side) for size in (layer.input_bytes, layer.weight_bytes)]
+    rounds = one_round * grid.side
     copies = grid.ranks // grid.side**2
-    sums = [("all_reduce", layer.bias_bytes, ranks) for ranks in (grid.side, copies)]
-    sums.append(("all_reduce", layer.weight_bytes, copies))
+    sums = [_Exchange("all_reduce", layer.bias_bytes, ranks) for ranks in (grid.side, copies)]
+    sums.append(_Exchange("all_reduce", layer.weight_bytes, copies))
     gradients = change("temporaries", layer.input_bytes).then(change("gradients", layer.weight_bytes), buffers)
     return (
         _LinearCost(change("activations", layer.output_bytes).then(buffers), forward, rounds),
@@ -147,7 +154,7 @@ def _cube(layer: _LinearShard, grid: Grid, cluster: Cluster) -> tuple[_LinearCos
         return change("temporaries", operand_bytes + result_bytes).then(
             change("temporaries", -operand_bytes),
             kept,
-            spike("temporaries", result_bytes * copies),
+            spike("temporaries", result_bytes if copies else 0),
             change("temporaries", -result_bytes),
         )
 
@@ -157,10 +164,11 @@ def _cube(layer: _LinearShard, grid: Grid, cluster: Cluster) -> tuple[_LinearCos
         product(inputs, weight, change("gradients", layer.weight_bytes)),
         change("temporaries", -outputs),
     )
-    gathers = [("all_gather", size, side) for size in (inputs, weight, outputs)]
-    scatters = [("reduce_scatter", size, side) for size in (inputs, weight, outputs)]
+    gathers = [_Exchange("all_gather", size, side) for size in (inputs, weight, outputs)]
+    scatters = [_Exchange("reduce_scatter", size, side) for size in (inputs, weight, outputs)]
+    bias_sums = [_Exchange("all_reduce", layer.bias_bytes, side)] * 2
     output = product(inputs + weight, outputs, change("activations", layer.output_bytes))
     return (
         _LinearCost(output, forward, gathers[:2] + scatters[2:]),
-        _LinearCost(gradients, backward, gathers + scatters[:2] + [("all_reduce", layer.bias_bytes, side)] * 2),
+        _LinearCost(gradients, backward, gathers + scatters[:2] + bias_sums),
     )

@@ -1,4 +1,4 @@
-"""What each rank does in one run: check every mode against the unsplit MLP, meter it, then time it."""
+"""Runs one rank: checks every mode against the unsplit MLP, measures its memory, then times it."""
 
 import gc
 from collections import Counter
@@ -27,7 +27,7 @@ WARMUP_STEPS = {"cpu": 1, "cuda": 10}  # after the two steps that check and mete
 
 
 class TpFindings(NamedTuple):
-    """Of one mode on one rank."""
+    """The findings hold what one rank measured of one mode."""
 
     error: float
     peak_bytes: int
@@ -65,7 +65,7 @@ def _run_mode(rank: Rank, benchmark: TpBenchmark, grid: Grid, case: Case, expect
 
 
 def error_of(case: Case, expected: list[Tensor]) -> float:
-    """The largest difference in this rank's output and gradients, each relative to the whole one's largest value."""
+    """Return the largest error in this rank's output and gradients, each relative to its reference's top value."""
     errors = []
     for index, (found, whole) in enumerate(zip(case.results(), expected, strict=True)):
         wanted = case.own_rows(whole) if index < 2 else whole  # the output and the input's gradient have rows
@@ -110,8 +110,8 @@ def _metered_step(case: Case, device: torch.device) -> tuple[MemoryMeter, int, t
 
 
 def _traffic(log: list[Collective]) -> Traffic:
-    # All but a rank's own share must cross a link once, and twice in an all-reduce.
-    sent = sum((1 + (kind == "all_reduce")) * size * (ranks - 1) // ranks for kind, size, ranks in log)
+    # All but a rank's own shard must cross a link once, and twice in an all-reduce.
+    sent = sum((2 if kind == "all_reduce" else 1) * size * (ranks - 1) // ranks for kind, size, ranks in log)
     return Traffic(collectives=dict(Counter(collective.kind for collective in log)), sent_bytes=sent)
 
 
@@ -127,7 +127,7 @@ def _timed_step(case: Case, rank: Rank) -> tuple[float, float]:
 
 
 def _together(rank: Rank) -> float:
-    """The time once all ranks are here, so that waiting for a slow rank's last pass is not charged to the next."""
+    """Wait for all ranks and return the time, so that a slow rank's last pass is not charged to the next."""
     if rank.count > 1:
         dist.all_reduce(torch.zeros(1, device=rank.device))
     return now(rank.device)

@@ -1,4 +1,4 @@
-"""Reading a folder of torch's distributed checkpoints, without its reader.
+"""Reads a folder of torch's distributed checkpoints (DCP), without torch's reader.
 
 torch unpickles `.metadata` and plain values with no restriction. Here `.metadata` may name only the few classes that
 belong in it, and gets inert stand-ins for them, so nothing of the file's choosing runs. Tried on torch 2.13.
@@ -24,7 +24,7 @@ _INERT_MODULES = ("torch.distributed.checkpoint.metadata", "torch.distributed.ch
 
 
 class _Inert:
-    """Keeps what a pickle hands it, and does nothing with it."""
+    """An inert stand-in keeps what a pickle hands it, and does nothing with it."""
 
     state: Any = None
 
@@ -50,7 +50,7 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 @dataclass
 class DcpFolder:
-    """Entries under their dotted keys."""
+    """A DCP folder lists a distributed checkpoint's tensors and plain values under their dotted keys."""
 
     tensors: dict[str, StoredTensor] = field(default_factory=dict)
     values: dict[str, tuple[Path, tuple[int, int]]] = field(default_factory=dict)  # each one's file and span

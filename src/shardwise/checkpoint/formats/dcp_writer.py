@@ -1,4 +1,4 @@
-"""One rank's part in writing a distributed checkpoint, with torch's own planner and writer.
+"""Does one rank's part in writing a distributed checkpoint (DCP), with torch's own planner and writer.
 
 The steps of `dcp.save` are taken one by one, so that a rank copies only what it will write, and hashes it on the way
 to the disk. Tried on torch 2.13.
@@ -32,7 +32,7 @@ Offer = list[tuple[MetadataIndex, int]]  # the pieces that a rank holds, with th
 
 @dataclass
 class Written:
-    """What a rank tells the first one."""
+    """This record tells rank 0 what a rank wrote, for the metadata and the manifest."""
 
     items: list[WriteItem]
     results: list[Any]
@@ -40,7 +40,7 @@ class Written:
 
 
 class RankWriter(DefaultSavePlanner):
-    """The pieces of a flat state that this rank writes."""
+    """A rank writer chooses, captures and writes this rank's pieces of a flat state dict."""
 
     def __init__(self, state: dict[str, Any]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
@@ -57,7 +57,10 @@ class RankWriter(DefaultSavePlanner):
         return [(item.index, _bytes_of(item)) for item in self._items]
 
     def choose(self, offers: Sequence[Offer], rank: int) -> None:
-        """A piece that several ranks hold goes to the one with least to write. Plain values are the first rank's."""
+        """Choose this rank's pieces by greedy load balancing.
+
+        A piece that several ranks hold goes to the one with least to write. Plain values are the first rank's.
+        """
         holders: dict[MetadataIndex, tuple[int, list[int]]] = {}
         for holder, offer in enumerate(offers):
             for index, size in offer:
@@ -106,7 +109,7 @@ class RankWriter(DefaultSavePlanner):
 
 
 def write_metadata(draft: Path, parts: Sequence[Written]) -> None:
-    """Raises ValueError unless the ranks' pieces tile every tensor."""
+    """Write `.metadata`, or raise ValueError unless the ranks' pieces tile every tensor."""
     planner = DefaultSavePlanner(flatten_state_dict=False)
     _, metadata = planner.create_global_plan([SavePlan(part.items) for part in parts])
     writer, _ = _writer(draft)
@@ -139,7 +142,7 @@ class _HashedFiles(FileSystem):
 
 
 class _HashedStream(io.FileIO):
-    """Unbuffered, so that all of it has reached the system when torch calls fsync."""
+    """A hashed stream hashes what it writes. It is unbuffered, so that the system has it all when torch calls fsync."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path, "wb")
@@ -168,7 +171,7 @@ def _bytes_of(item: WriteItem) -> int:
 
 
 def _is_empty_piece(item: WriteItem) -> bool:
-    """A rank's share of a tensor with fewer rows than there are ranks."""
+    """Say whether this is an empty shard, of a tensor with fewer rows than there are ranks."""
     return item.tensor_data is not None and not _bytes_of(item) and math.prod(item.tensor_data.size) > 0
 
 

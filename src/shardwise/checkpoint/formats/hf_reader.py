@@ -1,4 +1,4 @@
-"""Finding the weights in a Hugging Face folder, and reading a bare state dict."""
+"""Finds the weights in a Hugging Face folder, and reads bare state dicts."""
 
 import re
 from collections import defaultdict
@@ -30,7 +30,7 @@ _STEP_KEYS = ("step", "global_step", "iter_num")
 
 
 def read_configs(folder: Path) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
-    """transformers' config and peft's, where the folder has them."""
+    """Return transformers' config and peft's, or None for one that the folder lacks."""
     return _read_config(folder / CONFIG), _read_config(folder / ADAPTER_CONFIG)
 
 
@@ -42,7 +42,7 @@ def _read_config(path: Path) -> dict[str, Any] | None:
 
 
 def weight_sets(folder: Path) -> dict[str, list[Path]]:
-    """Shards and their index, under the name that one file would have: `model.fp16.safetensors`."""
+    """Group shards and their index under the name that a single file would have, as `model.fp16.safetensors`."""
     sets = defaultdict(list)
     for path in sorted(folder.iterdir()):
         if name := _set_name(path):
@@ -89,7 +89,7 @@ def read_folder(folder: Path) -> Weights:
 
 
 def read_file(path: Path) -> Weights:
-    """A state dict in one file. An index or a shard stands for its whole set."""
+    """Read the state dict in one file. An index or a shard stands for its whole set."""
     name = _set_name(path)
     if name is None or name == path.name:
         found = _read_set(path, [path])
@@ -134,7 +134,7 @@ def _read_index(index: Path) -> dict[str, Path]:
 
 
 def _all_shards(files: list[Path]) -> list[Path]:
-    """With no index, the shards' names tell which others there must be."""
+    """Return every shard that a set without an index must have, going by the numbers in the files' names."""
     shards = set(files)
     for file in files[:1] + files[-1:]:
         if number := _SHARD.search(file.name):
@@ -171,7 +171,7 @@ def _state_dict(file: Path, found: Weights) -> dict[str, StoredTensor]:
 
 
 def flat_tensors(saved: Any, file: Path) -> dict[str, StoredTensor]:
-    """The tensors of a state dict. Nested ones get dotted names, so that none is dropped."""
+    """Return the tensors of a state dict. Nested ones get dotted names, so that none is dropped."""
 
     def walk(value: Any, name: str) -> dict[str, StoredTensor]:
         if isinstance(value, StoredTensor):

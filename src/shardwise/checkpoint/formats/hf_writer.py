@@ -1,4 +1,4 @@
-"""Writing a Hugging Face or peft folder, a few megabytes at a time."""
+"""Writes a Hugging Face or peft folder, a few megabytes at a time."""
 
 import json
 import shutil
@@ -33,7 +33,7 @@ _ASSETS = (
 
 @dataclass(kw_only=True)
 class HfFolder:
-    """What a folder will hold."""
+    """An HF folder describes what a Hugging Face or peft folder will hold, and writes it."""
 
     tensors: dict[str, StoredTensor]
     aliases: dict[str, str] = field(default_factory=dict)
@@ -48,7 +48,7 @@ class HfFolder:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
     def write(self, draft: Path, advance: Callable[[int], None] | None = None, *, will_flush: bool = True) -> list[str]:
-        """Returns the names of the files that hold or list weights."""
+        """Write everything into `draft`, and return the names of the files that hold or list weights."""
         shards = {ADAPTER: self.tensors} if self.adapter is not None else _named(split(self.tensors, self.shard_bytes))
         for file, tensors in shards.items():
             aliases = {alias: name for alias, name in self.aliases.items() if name in tensors}
@@ -65,7 +65,7 @@ class HfFolder:
 
 
 def hf_folder(weights: Weights) -> HfFolder:
-    """How to write `weights`, once they have been checked against the model that their config describes."""
+    """Check `weights` against the model that their config describes, and return the folder to write."""
     if weights.adapter is not None:
         return HfFolder(tensors=merge.as_peft_saves(weights), adapter=weights.adapter, assets=weights.assets)
     tensors, aliases = split_aliases(weights.tensors)
@@ -85,7 +85,7 @@ def hf_folder(weights: Weights) -> HfFolder:
 
 
 def with_dtype(config: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> dict[str, Any]:
-    """transformers casts to the config's dtype as it loads, so that has to be the weights' own."""
+    """Return the config with the dtype that most weights have, since transformers casts to the config's as it loads."""
     counts: Counter[str] = Counter()
     for tensor in tensors.values():
         if tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1:
@@ -104,7 +104,7 @@ def with_dtype(config: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -
 
 
 def split(tensors: Mapping[str, StoredTensor], most_bytes: int) -> list[dict[str, StoredTensor]]:
-    """Files of at most `most_bytes`, headers included, in layer order. A larger tensor gets one to itself."""
+    """Split tensors, in layer order, into files of at most `most_bytes` with headers. A larger tensor gets its own."""
     shards: list[dict[str, StoredTensor]] = [{}]
     used = 0
     for name in sorted(tensors, key=natural):
@@ -124,7 +124,7 @@ def _named(shards: list[dict[str, StoredTensor]]) -> dict[str, dict[str, StoredT
 
 
 def copy_assets(source: Path | None, draft: Path, *, code: bool = False) -> None:
-    """The tokenizer and the like. Python files come only with a model that has code of its own."""
+    """Copy the tokenizer and the like. Other Python files come only with a model that has code of its own."""
     if source is None:
         return
     for pattern in (*_ASSETS, "*.py" if code else "tokenization*.py"):

@@ -1,5 +1,7 @@
-"""One safetensors file. The library gives no offsets, and writes only tensors that are all in memory, so both ways
-are done here: eight bytes of length, a JSON header, then the tensors' bytes end to end."""
+"""Reads and writes one safetensors file: eight bytes of length, a JSON header, then the tensors' bytes end to end.
+
+The safetensors library is not used: it gives no offsets, and writes only tensors that are all in memory.
+"""
 
 import json
 import math
@@ -48,7 +50,7 @@ class _HeaderEntry(msgspec.Struct):
 
 
 def read_safetensors(path: Path) -> dict[str, StoredTensor]:
-    """The tensors of a file, from its header, which must account for every byte.
+    """Return a file's tensors from its header, which must account for every byte.
 
     A tied tensor's other names, recorded as `safetensors.torch.save_model` does, give the same object.
     """

@@ -1,4 +1,4 @@
-"""Files of `torch.save`, read with `weights_only=True` and nothing else.
+"""Reads and writes files of `torch.save`. They are read with `weights_only=True` and nothing else.
 
 Such a file is a zip archive of a pickle and uncompressed storages. Loading it to the meta device gives each storage's
 offset (`_checkpoint_offset`, which is private; tried on torch 2.13), so tensors can stay on disk.
@@ -33,7 +33,7 @@ _STORAGE = re.compile(r"[^/]+/data/(\d+)")
 
 
 class _Window(io.RawIOBase):
-    """A range of a file, as a file."""
+    """A window presents a byte range of a file as a file of its own."""
 
     def __init__(self, stream: io.FileIO, start: int, length: int) -> None:
         self._stream, self._start, self._length, self._at = stream, start, length, 0
@@ -56,7 +56,7 @@ class _Window(io.RawIOBase):
 
 
 def read_torch_file(path: Path, span: tuple[int, int] | None = None) -> Any:
-    """What was saved, with a `StoredTensor` for each tensor. `span` is its offset and length inside a larger file."""
+    """Return what was saved, with a `StoredTensor` for each tensor. `span` is its (offset, length) in a larger file."""
     span = span or (0, file_size(path))
     records = _records(path, span)
     if records is not None:
@@ -85,7 +85,7 @@ def load_values(path: Path, span: tuple[int, int], device: str = "cpu") -> Any:
 
 
 def _records(path: Path, span: tuple[int, int]) -> dict[int, int] | None:
-    """The size of the record at each offset. None if tensors cannot be read in place."""
+    """Return the size of the zip record at each offset, or None if tensors cannot be read in place."""
     with io.FileIO(path) as stream:
         window = io.BufferedReader(_Window(stream, *span))
         if window.read(len(_ZIP_START)) != _ZIP_START:
@@ -116,7 +116,7 @@ def _in_file(path: Path, start: int, seen: dict[object, StoredTensor], tensor: t
 
 
 def _in_memory(path: Path, span: tuple[int, int]) -> Any:
-    """For files that can only be loaded whole. One of them is held at a time."""
+    """Read a file that can only be loaded whole. One such file is held in memory at a time."""
     key = (path, span, path.stat().st_mtime_ns)
     saved = _latest(*key)[0]
     numbers = iter(range(len(_latest(*key)[1])))
@@ -138,7 +138,7 @@ def _latest(path: Path, span: tuple[int, int], modified_ns: int) -> tuple[Any, l
 
 
 def check_crcs(path: Path) -> bool:
-    """Check the CRC-32 that the archive has for each record, which torch does not. False if it has none."""
+    """Check the CRC-32 of each record in the archive, which torch does not. Return False if it has none."""
     if not zipfile.is_zipfile(path):
         return False
     try:
@@ -169,15 +169,16 @@ def _first_damaged(path: Path, records: list[zipfile.ZipInfo]) -> str | None:
 
 
 def write_torch_file(path: Path, value: Any, *, advance: Callable[[int], None] | None = None) -> None:
-    """As `torch.save`, for a value with `StoredTensor`s in it, which are streamed and never all in memory."""
+    """Write `value` as `torch.save` would. Its `StoredTensor`s are streamed, and never all in memory."""
     tensors = list(leaves(value, StoredTensor))  # torch numbers storages in this order
     outline = _outline(value, path.with_name(f"{path.name}.outline"))
     with path.open("wb") as stream, zipfile.ZipFile(stream, "w") as archive:
         for name, content in outline.items():
             with archive.open(_aligned(name, stream), "w", force_zip64=True) as out:
                 out.write(content)
-                storage = _STORAGE.fullmatch(name)
-                for part in tensors[int(storage[1])].parts() if storage else ():
+                if not (storage := _STORAGE.fullmatch(name)):
+                    continue
+                for part in tensors[int(storage[1])].parts():
                     out.write(raw_bytes(part))
                     write_behind(stream, part.nbytes)
                     if advance:
@@ -185,7 +186,7 @@ def write_torch_file(path: Path, value: Any, *, advance: Callable[[int], None] |
 
 
 def _outline(value: Any, scratch: Path) -> dict[str, bytes]:
-    """The records that `torch.save` would write, with storages left empty."""
+    """Return the zip records that `torch.save` would write, with storages left empty."""
     blank = mapped(value, StoredTensor, lambda one: torch.empty(one.shape, dtype=one.dtype, device="cpu"))
     try:
         with torch.serialization.skip_data():  # the blank tensors are never touched, so they take no memory
@@ -209,7 +210,7 @@ def _aligned(name: str, stream: IO[bytes]) -> zipfile.ZipInfo:
 
 
 def leaves(value: Any, kind: type) -> Iterator[Any]:
-    """The objects of `kind` inside nested dicts, lists and tuples."""
+    """Yield the objects of `kind` inside nested dicts, lists and tuples."""
     if isinstance(value, kind):
         yield value
     elif isinstance(value, Mapping | list | tuple):
@@ -218,7 +219,7 @@ def leaves(value: Any, kind: type) -> Iterator[Any]:
 
 
 def mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """A copy in which `change` has replaced each of `leaves(value, kind)`."""
+    """Return a copy in which `change` has replaced each of `leaves(value, kind)`."""
     if isinstance(value, kind):
         return change(value)
     if isinstance(value, Mapping):

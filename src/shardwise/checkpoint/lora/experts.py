@@ -1,4 +1,4 @@
-"""LoRA on bare parameters (peft's `target_parameters`): fused experts, and their routers."""
+"""Merges LoRA adapters on bare parameters (peft's `target_parameters`): fused experts, and their routers."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from shardwise.modeling.names import without_base_layers
 
 
 def adapted_parameter(module: str, targets: Sequence[str], names: Iterable[str]) -> str | None:
-    """The parameter that the adapter at `module` is for. `names` are the model's, in its own order.
+    """Return the parameter that the adapter at `module` is for. `names` are the model's, in its own order.
 
     peft wraps a module once for each of its targeted parameters, so the first of them lies deepest.
     """
@@ -22,7 +22,7 @@ def adapted_parameter(module: str, targets: Sequence[str], names: Iterable[str])
 
 
 def stored_as_in_by_out(model: torch.nn.Module) -> Mapping[str, bool]:
-    """For each stack of experts, whether its matrices are (in, out). A square one does not tell by its shape."""
+    """Say for each stack of experts whether its matrices are (in, out), which a square one's shape does not tell."""
     return {
         f"{path}.{name}": bool(getattr(module, "is_transposed", False))
         for path, module in model.named_modules()
@@ -33,7 +33,7 @@ def stored_as_in_by_out(model: torch.nn.Module) -> Mapping[str, bool]:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MergedExperts(StoredTensor):
-    """Each expert's matrix + scale × its own factors, summed in fp32 and rounded once."""
+    """A merged stack reads as each expert's matrix + scale × its own LoRA factors, summed in fp32 and rounded once."""
 
     base: StoredTensor
     left: StoredTensor  # (out, rank × experts)

@@ -1,4 +1,4 @@
-"""LoRA adapters under peft's names, and merged into their base one tensor at a time."""
+"""Translates peft's names for LoRA adapters, and merges adapters into their base one tensor at a time."""
 
 import math
 import re
@@ -46,7 +46,7 @@ def plain_names(tensors: Mapping[str, T]) -> dict[str, T]:
 
 
 def as_peft_saves(adapter: Weights) -> dict[str, StoredTensor]:
-    """What was trained, under the names in peft's own files."""
+    """Return the trained tensors, under the names in peft's own files."""
     with_base = adapter.format != "peft" and holds_its_base(adapter)
     biases = (adapter.adapter or {}).get("bias", "none") != "none"
     return {
@@ -57,7 +57,7 @@ def as_peft_saves(adapter: Weights) -> dict[str, StoredTensor]:
 
 
 def holds_its_base(adapter: Weights) -> bool:
-    """Whether frozen weights were saved with the adapters."""
+    """Say whether the frozen weights were saved with the adapters."""
     tensors = plain_names(adapter.tensors)
     frozen = {name.rpartition(".")[0] for name in tensors if not (is_adapter(name) or name.endswith("bias"))}
     return all(without_base_layers(match["module"]) in frozen for match in map(_PART.fullmatch, tensors) if match)
@@ -65,7 +65,7 @@ def holds_its_base(adapter: Weights) -> bool:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Merged(StoredTensor):
-    """base + scale × left × right, summed in fp32 and rounded once."""
+    """A merged weight reads as base + scale × left × right, summed in fp32 and rounded once."""
 
     base: StoredTensor
     left: StoredTensor
@@ -96,7 +96,7 @@ class _Merged(StoredTensor):
 
 
 def merge(adapter: Weights, base: Weights, stored_names: Mapping[str, str], in_by_out: Mapping[str, bool]) -> Weights:
-    """`base` with the adapter merged in.
+    """Return `base` with the adapter merged in.
 
     `stored_names` gives the base's key for a name of the model's, and `in_by_out` how each stack of experts lies.
     """
@@ -147,7 +147,7 @@ def _merge_weight(
 ) -> float:
     config, base = adapter.adapter or {}, tensors[key]
     embedding = "embedding_A" in part
-    left, right = _factors(part, "embedding_" * embedding, module, adapter)
+    left, right = _factors(part, "embedding_" if embedding else "", module, adapter)
     rank, shape = right.shape[0], (left.shape[0], right.shape[-1])
     square = shape[0] == shape[1]
     transposed = embedding or (bool(config.get("fan_in_fan_out")) if square else base.shape != shape)

@@ -1,4 +1,4 @@
-"""Folders that are whole or absent: written aside, flushed to disk, then renamed."""
+"""Writes folders atomically, so that each is whole or absent: written aside, flushed to disk, then renamed."""
 
 import errno
 import os
@@ -17,19 +17,19 @@ _LEFTOVER = re.compile(r"\.(?P<name>.+)\.[0-9a-f]{8}\.partial")
 
 
 def draft_path(destination: Path) -> Path:
-    """A hidden name beside `destination`, which no reader looks at."""
+    """Return a hidden name beside `destination`, which no reader looks at."""
     return destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
 def leftovers(folder: Path, name: str | None = None) -> list[Path]:
-    """What unfinished saves and removals left in `folder`: all of it, or what was meant for `name`."""
+    """List what unfinished saves and removals left in `folder`: all of it, or what was meant for `name`."""
     matches = ((path, _LEFTOVER.fullmatch(path.name)) for path in sorted(folder.iterdir()))
     return [path for path, match in matches if match and name in (None, match["name"])]
 
 
 @contextmanager
 def staged(destination: Path) -> Iterator[Path]:
-    """Yields a draft folder, which becomes `destination` on success. That must be absent or an empty folder."""
+    """Yield a draft folder, which becomes `destination` on success. That must be absent or an empty folder."""
     with _drafted(destination, destination) as draft:
         yield draft
         publish(draft, destination)
@@ -37,7 +37,7 @@ def staged(destination: Path) -> Iterator[Path]:
 
 @contextmanager
 def _drafted(destination: Path, shown_as: Path) -> Iterator[Path]:
-    """Yields a draft folder beside `destination`, and removes what is left of it afterwards."""
+    """Yield a draft folder beside `destination`, and remove what is left of it afterwards."""
     draft = draft_path(destination)
     try:
         draft.mkdir(parents=True)
@@ -95,7 +95,7 @@ def write_error(destination: Path, error: OSError) -> RunError:
 
 @contextmanager
 def filling(folder: Path, needed_bytes: int) -> Iterator[Path]:
-    """Yields a draft on the disk of `folder`, which may exist, for `move_in`."""
+    """Yield a draft folder for `move_in`, on the same disk as `folder`, which may exist."""
     destination = folder / "output" if folder.is_dir() else folder
     nearest = next(parent for parent in destination.absolute().parents if parent.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
@@ -117,8 +117,9 @@ def move_in(draft: Path, folder: Path, *, last: Sequence[str] = (), durable: boo
     if draft.parent != folder:
         (publish if durable else os.rename)(draft, folder)
         return
-    for path in draft.rglob("*") if durable else ():
-        flush(path)
+    if durable:
+        for path in draft.rglob("*"):
+            flush(path)
     order = {name: place for place, name in enumerate(last, 1)}
     for path in sorted(draft.iterdir(), key=lambda path: order.get(path.name, 0)):
         if path.is_dir() and (folder / path.name).exists():

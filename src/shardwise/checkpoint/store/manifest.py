@@ -1,4 +1,4 @@
-"""The list of a checkpoint's files, with their sizes and checksums. It carries its own checksum too."""
+"""Keeps the manifest, which lists a checkpoint's files with sizes and checksums, and carries its own checksum too."""
 
 import hashlib
 import json
@@ -79,7 +79,7 @@ def entry_of(path: Path) -> FileEntry:
 
 
 def check_files(path: Path, manifest: Manifest, *, checksums: bool) -> list[Fault]:
-    """What is wrong with the files of the manifest at `path`. Without `checksums`, only sizes are compared."""
+    """List what is wrong with the files of the manifest at `path`. Without `checksums`, only sizes are compared."""
 
     def faults_of(name: str) -> list[Fault]:
         faults: list[Fault] = []

@@ -148,7 +148,7 @@ def _name(parameter: torch.Tensor, names: Mapping[torch.Tensor, str]) -> str:
 
 
 def _like(parameter: torch.Tensor, stored: StoredTensor, key: str) -> torch.Tensor:
-    """State of a parameter's shape is laid out as the parameter is. The rest is whole on every rank."""
+    """Read a state tensor, sharded as its parameter if it has that shape. The rest is whole on every rank."""
     if stored.shape != tuple(parameter.shape) or key.endswith(".step"):
         return stored.read()
     state = torch.empty_like(parameter, dtype=stored.dtype, requires_grad=False)

@@ -1,4 +1,4 @@
-"""The folder of a run: its steps, its lock, and which steps to keep."""
+"""Manages the folder of a run: its steps, its lock, and which steps to keep."""
 
 import shutil
 from collections.abc import Iterator, Mapping
@@ -34,7 +34,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
 
     def steps(self) -> list[SavedStep]:
-        """Oldest first, by recorded step. Damaged ones too."""
+        """List the steps, damaged ones too, oldest first by their recorded number."""
         folders = [path for path in self.path.glob("step-*") if STEP_NAME.fullmatch(path.name) and path.is_dir()]
         folders += [path for path, name in self._replaced() if not name.exists()]
         ours = [SavedStep(path) for path in folders if is_step(path) or not weight_sets(path)]
@@ -45,7 +45,7 @@ class RunFolder:
 
     @contextmanager
     def claim(self, *, resume: bool) -> Iterator["RunFolder"]:
-        """Be the one run that writes here. The system frees the lock when its process dies."""
+        """Lock the folder, so that only this run writes here. The system frees the lock when its process dies."""
         lock = FileLock(self.path / LOCK, timeout=0, thread_local=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -85,7 +85,7 @@ class RunFolder:
             shutil.rmtree(path, ignore_errors=True)
 
     def newest_whole(self, identity: Mapping[str, Any] | None = None, *, checksums: bool = True) -> Found:
-        """The step to resume from, with a warning for each later one that is damaged."""
+        """Find the step to resume from, with a warning for each later one that is damaged."""
         damage = []
         for step in reversed(self.steps()):
             if faults := step.faults(checksums=checksums):
@@ -121,7 +121,8 @@ class RunFolder:
         older = [step for step in self.steps() if step.number < newest.number]
         kept = 1
         while older and kept < keep and len(older) > keep - kept:
-            kept += _is_whole(older.pop())
+            if _is_whole(older.pop()):
+                kept += 1
         if kept < keep:
             return
         scored = [

@@ -1,4 +1,4 @@
-"""One saved step: a distributed checkpoint, the model's small files, and a manifest."""
+"""Reads one saved step: a distributed checkpoint, the model's small files, and a manifest."""
 
 import re
 from collections.abc import Iterator, Mapping, MutableMapping
@@ -27,7 +27,7 @@ STEP_NAME = re.compile(r"step-([0-9]{1,18})")
 
 
 def is_step(folder: Path) -> bool:
-    """Whether this is one of ours, even if a file is gone or damaged."""
+    """Say whether a folder is a step that shardwise saved, even if a file is gone or damaged."""
     if not ((folder / METADATA).exists() or any(folder.glob("*.distcp"))):
         return bool(STEP_NAME.fullmatch(folder.name)) and (folder / MANIFEST).exists()
     if (folder / MANIFEST).exists():
@@ -39,7 +39,7 @@ def is_step(folder: Path) -> bool:
 
 
 def entries(state: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """The leaves of nested mappings: each one's dotted key, the mapping that holds it, and its key there."""
+    """Yield for each leaf of nested mappings its dotted key, the mapping that holds it, and its key there."""
     for key, value in list(state.items()):
         if isinstance(value, Mapping):
             yield from entries(value, f"{prefix}{key}.")
@@ -48,7 +48,7 @@ def entries(state: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 
 class SavedStep:
-    """Reads nothing until asked. Every rank can load from it on its own."""
+    """A saved step reads nothing from its folder until asked. Every rank can load from it on its own."""
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
@@ -69,7 +69,7 @@ class SavedStep:
 
     @property
     def number(self) -> int:
-        """The recorded step. The folder's name counts only when the manifest cannot be read."""
+        """Return the recorded step. The folder's name counts only when the manifest cannot be read."""
         try:
             return self.manifest.step
         except BadFileError:

@@ -1,4 +1,4 @@
-"""Saving steps from every rank, while training goes on."""
+"""Saves steps from every rank, while training goes on."""
 
 import math
 import shutil
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class SaveGroup:
-    """The ranks, on a gloo group of their own: a thread's collectives on training's group would cross with it."""
+    """A save group is a separate gloo group, as a thread's collectives on training's group would cross with its own."""
 
     def __init__(self) -> None:
         running = dist.is_available() and dist.is_initialized()
@@ -35,7 +35,7 @@ class SaveGroup:
         self._group = dist.new_group(backend="gloo") if self.count > 1 else None
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. If any rank fails, all raise its error, so that none is left waiting."""
+        """Run `work` on every rank, and return all results. If any rank fails, all raise, so none is left waiting."""
         if self._group is None:
             return [work()]
         outcomes: list[Any] = [None] * self.count
@@ -52,7 +52,7 @@ class SaveGroup:
         return outcomes
 
     def first(self, work: Callable[[], T]) -> T:
-        """The result of work that the first rank does for all."""
+        """Run `work` on rank 0, and return its result on every rank."""
         result: Any = self.each(work if self.rank == 0 else lambda: None)[0]
         return result  # type: ignore[no-any-return]
 
@@ -63,7 +63,10 @@ class SaveGroup:
 
 
 class Saver:
-    """Make one on every rank. Ranks may hold different keys; what several hold is written once."""
+    """A saver writes a run's steps; make one on every rank.
+
+    Ranks may hold different keys. What several hold is written once.
+    """
 
     def __init__(
         self,
@@ -112,7 +115,10 @@ class Saver:
         rank_extra: Any = None,
         validation_loss: float | None = None,
     ) -> None:
-        """Collective. In the background, it returns once the state is copied; the save before is waited for first."""
+        """Save a step, after waiting for the save before. Every rank must call it.
+
+        In the background, it returns once the state is copied.
+        """
         if type(step) is not int or step < 0:
             raise InputError(f"the step must be a whole number, not {shown(step)}", "count steps from 0 or 1")
         self.wait()
@@ -197,7 +203,7 @@ class Saver:
 
 
 def model_assets(config: Any, tokenizer: Any = None, generation_config: Any = None) -> dict[str, bytes]:
-    """The files that `save_pretrained` writes for each of these, by name."""
+    """Return the files that `save_pretrained` writes for each argument, by name."""
     with tempfile.TemporaryDirectory() as folder:
         for part in (config, tokenizer, generation_config):
             if part is not None:

@@ -1,4 +1,4 @@
-"""Saving and loading for training loops of your own, in one process or on every rank of torch.distributed."""
+"""Saves and loads checkpoints for training loops of your own, in one process or on every rank of torch.distributed."""
 
 import copy
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ from shardwise.spec.files import PathLike
 
 
 class Writer:
-    """Saves steps into a run's folder, which it locks until it is closed. Use it in a `with`, on every rank.
+    """A writer saves steps into a run's folder, which it locks until it is closed. Use it in a `with`, on every rank.
 
     `keep` leaves that many of the newest steps, and the best by validation loss. In the `background`, `save` returns
     once the state is copied to RAM; a failure is raised by the next call, or on leaving the `with`.
@@ -181,7 +181,7 @@ def _find(place: Path) -> tuple[SavedStep | None, tuple[str, ...]]:
 
 
 def _check_order(run: RunFolder, step: int) -> None:
-    """A later step would be the one to resume from, in place of this one."""
+    """Refuse to save behind a later whole step, since a run would resume from that one in place of this."""
     for later in run.steps():
         if isinstance(step, int) and later.number > step and not later.faults():
             raise InputError(
@@ -202,7 +202,7 @@ def _peft_config(model: nn.Module) -> Any:
 
 
 def _saved_state(model: nn.Module) -> dict[str, Any]:
-    """Of a model with adapters, only what is trained."""
+    """Return the state dict to save. Of a model with adapters, that is only what is trained."""
     state: dict[str, Any] = model.state_dict(keep_vars=True)
     if _peft_config(model) is None:
         return state
@@ -224,7 +224,7 @@ def _load_adapters(weights: Weights, model: nn.Module) -> None:
 
 
 def _assets(model: nn.Module, tokenizer: Any) -> dict[str, bytes]:
-    """The configs of a transformers model, under whatever wrappers leave its names as they are."""
+    """Return a transformers model's config and tokenizer files, looking through wrappers that keep its names."""
     adapter = _peft_config(model)
     outer = {"own", "base_model.model.own"} if adapter else {"own"}
     inner = [part for name, part in model.named_modules() if clean_name(f"{name}.own".lstrip(".")) in outer]

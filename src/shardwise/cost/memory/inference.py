@@ -1,4 +1,4 @@
-"""Memory of a forward pass or a whole generation."""
+"""Predicts the memory of a forward pass or a whole generation."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -24,8 +24,16 @@ _SCORE_COPIES = 2  # and the last logits in fp32, before and after its processor
 _PROCESSING_COPIES = 4  # alive while two processors run, as for a minimum length or for sampling
 
 
+class _PassLengths(NamedTuple):
+    """These lengths place one pass within a generation, under the names that `PassConfig` gives them."""
+
+    tokens: int
+    past: int
+    previous_tokens: int
+
+
 class _CriticalPass(NamedTuple):
-    """One of the passes in which the peak can lie."""
+    """A critical pass is one of the passes in which the peak can lie."""
 
     phase: str
     config: PassConfig
@@ -45,16 +53,21 @@ def _critical_passes(shape: Shape, workload: Workload, kind: DeviceKind, placeme
         ]
     chunk = min(placement.prefill_chunk or seq, seq)
     full, rest = divmod(seq, chunk)
-    # Each pass as (tokens, past, tokens of the pass before). The last new token is never fed back.
-    prefill = [(chunk, (full - 1) * chunk, chunk * (full > 1)), *[(rest, full * chunk, chunk)] * (rest > 0)]
-    decode = [(1, seq, rest or chunk), (1, seq + workload.new_tokens - 2, 1)][: max(workload.new_tokens - 1, 0)]
+    prefill = [_PassLengths(tokens=chunk, past=(full - 1) * chunk, previous_tokens=chunk if full > 1 else 0)]
+    if rest:
+        prefill.append(_PassLengths(tokens=rest, past=full * chunk, previous_tokens=chunk))
+    decode: list[_PassLengths] = []
+    if workload.new_tokens > 1:
+        decode.append(_PassLengths(tokens=1, past=seq, previous_tokens=rest or chunk))
+    if workload.new_tokens > 2:  # the last new token is never fed back
+        decode.append(_PassLengths(tokens=1, past=seq + workload.new_tokens - 2, previous_tokens=1))
     scores = batch * shape.vocab * _SCORE_BYTES
     processing = _PROCESSING_COPIES * scores + shape.vocab * (_ID_BYTES + 1)  # with a mask over the token ids
     critical_passes = []
     for phase, passes in (("prefill", prefill), ("decode", decode)):
         for tokens, past, previous in passes:
             config = whole._replace(cached=True, tokens=tokens, past=past, previous_tokens=previous)
-            held = _SCORE_COPIES * scores * (phase == "decode")
+            held = _SCORE_COPIES * scores if phase == "decode" else 0
             beside = change("activations", _ID_COPIES * batch * max(seq, past + 1) * _ID_BYTES).then(
                 change("logits", held)
             )
@@ -77,7 +90,10 @@ def _mixers(shape: Shape) -> Iterator[tuple[Mixer, int]]:
 
 
 def kv_cache_bytes(shape: Shape, workload: Workload, batch: int) -> int:
-    """Of the whole model, with the prompt and all new tokens in it. A sliding layer counts its window."""
+    """Return the size of the whole model's KV cache, with the prompt and all new tokens in it.
+
+    A sliding-window layer counts at most its window.
+    """
     config = base_pass(shape, workload, "gpu", batch, 1)._replace(cached=workload.task == "generate")
     length = workload.seq + workload.new_tokens
     return sum(n * _layer_cache(spec, config, min(length, spec.window or length)) for spec, n in _mixers(shape))
@@ -104,12 +120,12 @@ def _start(shape: Shape, critical: _CriticalPass) -> Span:
 def _spans(critical: _CriticalPass) -> list[tuple[Span, int]]:
     profile = critical.profile
     blocks = [(segment.forward, len(list(run))) for segment, run in groupby(profile.blocks)]
-    ends = (profile.embedding.forward, profile.context.forward, profile.head.forward.then(critical.after))
-    return [(ends[0], 1), (ends[1], 1), *blocks, (ends[2], 1)]
+    head = profile.head.forward.then(critical.after)
+    return [(profile.embedding.forward, 1), (profile.context.forward, 1), *blocks, (head, 1)]
 
 
 def resident_memory(shape: Shape, workload: Workload, placement: Placement, device: Device) -> DeviceMemory:
-    """With the whole model, or one tensor-parallel slice of it, on `device`."""
+    """Predict the memory of `device` when it holds the whole model, or one tensor-parallel shard of it."""
     peaks: dict[str, Bytes] = {}
     critical_passes = _critical_passes(shape, workload, device.kind, placement)
     for critical in critical_passes:
@@ -120,7 +136,7 @@ def resident_memory(shape: Shape, workload: Workload, placement: Placement, devi
 
 
 def resident_timeline(shape: Shape, workload: Workload, placement: Placement, kind: DeviceKind) -> list[Moment]:
-    """The last pass of the prefill, then the first and last of decoding, segment by segment."""
+    """Return the memory through the end of prefill and the first and last decoding pass, segment by segment."""
     moments = []
     for critical in _critical_passes(shape, workload, kind, placement):
         live = _start(shape, critical).net
@@ -135,7 +151,7 @@ def resident_timeline(shape: Shape, workload: Workload, placement: Placement, ki
 def shape_pieces(
     shape: Shape, workload: Workload, kind: DeviceKind, *, batch: int, prefill_chunk: int
 ) -> tuple[Piece, ...]:
-    """What a placement moves about. Each figure is the most over all passes."""
+    """Return the pieces that a device map places. Each figure is the maximum over all passes."""
     critical_passes = _critical_passes(
         shape, workload, kind, Placement(device_map={}, batch=batch, prefill_chunk=prefill_chunk)
     )
@@ -174,7 +190,7 @@ def shape_pieces(
 
 
 def _working_bytes(critical: _CriticalPass) -> list[int]:
-    """For the embedding, each block and the head: what is alive beside weights and the caches at their fullest."""
+    """Return the peak bytes of the embedding, each block and the head, beside weights and the fullest KV caches."""
     profile = critical.profile
     opening = critical.beside.then(profile.embedding.forward, profile.context.forward)
     live, found = sum(opening.net), [sum(opening.peak)]

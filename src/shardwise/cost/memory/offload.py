@@ -1,4 +1,4 @@
-"""What a device map asks of each device, and what it moves in every pass. The runtime follows the same rules.
+"""Counts what a device map needs of each device, and what it moves in every pass. The runtime has the same rules.
 
 - Arithmetic runs on the GPUs if there are any. A piece that lies elsewhere is *streamed*: it runs on the main device,
   which also keeps its cache.
@@ -24,20 +24,20 @@ READ_WINDOW_BYTES = 8 * MiB
 
 
 class Streamed(NamedTuple):
-    """Bytes moved by one pass over the model, in the dtype that it runs in."""
+    """These are the bytes that one pass over the model streams, in the dtype that it runs in."""
 
     from_disk: int  # disk to RAM
     to_gpu: int  # RAM to the main GPU, what came from disk included
 
 
 class Staging(NamedTuple):
-    """A buffer that streamed pieces pass through."""
+    """A staging describes the buffer that streamed pieces pass through."""
 
     buffers: int  # blocks that it holds: with two, the next one arrives while this one runs
     whole_head: bool  # otherwise a streamed head passes in slices of its rows
 
     def size_bytes(self, block_bytes: int, head_bytes: int) -> int:
-        return max(self.buffers * block_bytes, head_bytes * self.whole_head)
+        return max(self.buffers * block_bytes, head_bytes if self.whole_head else 0)
 
     def needed_bytes(self, block_bytes: int, head_bytes: int, *, from_disk: bool) -> int:
         """Return its size, with the window that weights from a disk are read through."""
@@ -57,7 +57,7 @@ def best_staging(block_bytes: int, head_bytes: int, room_bytes: float, *, from_d
 
 
 def place_of(name: str, device_map: Mapping[str, Place]) -> Place:
-    """Where a module or tensor lies: the entry of its nearest ancestor."""
+    """Return where a module or tensor lies, which is the entry of its nearest ancestor in the device map."""
     key = name
     while key and key not in device_map:
         key = key.rpartition(".")[0]
@@ -77,7 +77,7 @@ def device_at(place: Place, cluster: Cluster) -> Device | None:
 
 
 def main_place(device_map: Mapping[str, Place], cluster: Cluster) -> Place:
-    """Where streamed pieces run: the first GPU in use, as under accelerate, or else the roomiest."""
+    """Return where streamed pieces run: the first GPU in use, as under accelerate, or else the roomiest."""
     if cluster.compute_kind == "cpu":
         return "cpu"
     if used := [place for place in device_map.values() if isinstance(place, int)]:
@@ -100,12 +100,13 @@ def streamed_bytes(pieces: Sequence[Piece], device_map: Mapping[str, Place], clu
     for piece, place in zip(pieces, places_of(pieces, device_map), strict=True):
         if piece.role != "embedding" and not isinstance(place, int):
             elsewhere += piece.weight_bytes
-            from_disk += piece.weight_bytes * (place == "disk")
+            if place == "disk":
+                from_disk += piece.weight_bytes
     return Streamed(from_disk, elsewhere if cluster.compute_kind == "gpu" else 0)
 
 
 def device_places(device_map: Mapping[str, Place], cluster: Cluster) -> tuple[Place, ...]:
-    """The places that a map uses, in the order of `device_memories`."""
+    """Return the places that a map uses, in the order of `device_memories`."""
     used = set(device_map.values())
     if offloads(device_map, cluster):
         used.add(main_place(device_map, cluster))
@@ -118,7 +119,7 @@ def device_places(device_map: Mapping[str, Place], cluster: Cluster) -> tuple[Pl
 def device_memories(
     pieces: Sequence[Piece], device_map: Mapping[str, Place], cluster: Cluster
 ) -> tuple[DeviceMemory, ...]:
-    """One record for each of `device_places`. Staging counts among the temporaries."""
+    """Predict the memory of each of `device_places`. Staging counts among the temporaries."""
     placed = _PlacedPieces(pieces, device_map, cluster)
     return tuple(placed.memory(place) for place in device_places(device_map, cluster))
 
@@ -133,12 +134,12 @@ class _PlacedPieces:
         self.streamed = [piece for place in self.held if is_streamed(place, cluster) for piece in self.held[place]]
 
     def parts(self, place: Place) -> dict[str, int]:
-        """All that is alive at the peak, but staging."""
+        """Return the bytes that are alive at a place's peak, by part, without the staging buffer."""
         held = self.held.get(place, [])
         running = ([] if is_streamed(place, self.cluster) else held) + (self.streamed if place == self.main else [])
         shared = any(piece.role == "embedding" for piece in held)
         parts: dict[str, int] = dict.fromkeys(PARTS, 0)
-        parts["weights"] = sum(piece.weight_bytes - piece.tied_bytes * shared for piece in held)
+        parts["weights"] = sum(piece.weight_bytes - (piece.tied_bytes if shared else 0) for piece in held)
         parts["cache"] = sum(piece.cache_bytes for piece in running)
         if running:
             busiest = max(running, key=lambda piece: piece.working_bytes)

@@ -1,4 +1,4 @@
-"""What each optimizer keeps, and what it takes for a moment while it steps. Follows `torch.optim`."""
+"""Counts the state that each optimizer keeps, and the temporaries of its step, as `torch.optim` has them."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -14,7 +14,7 @@ _8BIT_BLOCK, _8BIT_SMALLEST = 256, 4096
 
 
 class Trained(NamedTuple):
-    """The part of one parameter that a rank's optimizer updates."""
+    """This record is the shard of one parameter that a rank's optimizer updates."""
 
     elements: int
     rows: int

@@ -1,4 +1,4 @@
-"""Memory through one micro-batch's forward and backward pass on one pipeline stage."""
+"""Predicts memory through one micro-batch's forward and backward pass on one pipeline stage."""
 
 from itertools import groupby
 from typing import NamedTuple
@@ -14,7 +14,7 @@ _GRADIENTS = INDEX["gradients"]
 
 
 class SegmentRun(NamedTuple):
-    """So many equal segments in a row."""
+    """A segment run is some equal segments in a row."""
 
     segment: Segment
     repeats: int
@@ -44,11 +44,14 @@ class StageMemory:
 
     @property
     def _unsaved_input_bytes(self) -> int:
-        """The stage holds its input for backward, even where its first block would let go of it."""
+        """Return the bytes of the input that the stage holds for backward, though its first block would let it go."""
         return 0 if self.runs and self.runs[0].segment.keeps_input else self._received_bytes
 
     def forward(self, *, gathered: bool = False) -> Repeats:
-        """`gathered`: the stage's last pass was a forward one, so FSDP2 still has the weights that it keeps."""
+        """Return the spans of one forward pass.
+
+        `gathered` says that the stage's last pass was a forward one, so FSDP2 still has the weights that it keeps.
+        """
         spans = [(change("activations", self._received_bytes + self._unsaved_input_bytes), 1)]
         spans += [(run.segment.forward, 1) for run in self.before]
         spans.append((self.profile.context.forward, 1))
@@ -60,7 +63,7 @@ class StageMemory:
         return spans + [(run.segment.released, run.repeats) for run in self.runs]
 
     def backward(self, *, fresh: bool, gathered: bool = True) -> Repeats:
-        """`fresh`: no gradients exist yet."""
+        """Return the spans of one backward pass. `fresh` says that no gradients exist yet."""
         sent = 0 if self.is_last else self.profile.embedding.output_bytes
         spans = [(change("temporaries", 2 * sent), 1)]  # the caller holds the gradient that it received to the end
         if not self.sharding.fsdp:
@@ -133,7 +136,7 @@ class StageMemory:
         ]
 
     def _gather(self, size_bytes: int) -> Span:
-        """fp32 shards are cast before they are sent, and gloo gathers into a buffer of its own first."""
+        """Return the span of an all-gather. fp32 shards are cast first, and gloo gathers into a buffer of its own."""
         casts = self.workload.autocast or self.workload.master_weights
         meanwhile = (size_bytes // self.sharding.weights if casts else 0) + (0 if self.profile.cuda else size_bytes)
         return _temporary(size_bytes).then(spike("temporaries", meanwhile))
@@ -142,14 +145,17 @@ class StageMemory:
         return self._gather(size_bytes).then(spike("temporaries", size_bytes))
 
     def _last_gradient_bytes(self, made_bytes: int) -> int:
-        """FSDP2 holds a group's last gradient until the sum is made. In a block that is a vector; here, a table."""
+        """Return the bytes of the root group's last gradient, which FSDP2 holds until the sum is made.
+
+        In a block that gradient is only a vector, but here it is a table.
+        """
         trained = self._root.trained
         return made_bytes * trained[-1].elements // sum(part.elements for part in trained) if trained else 0
 
     def _reduce(
         self, group: ModelStateBytes, made_bytes: int, older_buffer: int, fresh: bool, held_bytes: int = 0
     ) -> Span:
-        """Drop a group's gathered weights, and turn its whole gradients into this rank's share."""
+        """Drop a group's gathered weights, and reduce-scatter its whole gradients into this rank's shard."""
         dropped = _temporary(-group.gathered)
         if not group.reduced:
             return dropped

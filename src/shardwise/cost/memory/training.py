@@ -1,4 +1,4 @@
-"""Memory on one rank through a whole optimizer step, from the second step on, when the optimizer has its state."""
+"""Predicts one rank's memory through an optimizer step, from the second step on, when the optimizer has its state."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,7 +19,7 @@ _ROUNDS_TO_SETTLE = 3  # an interleaved schedule repeats itself after this many 
 
 
 class _Passes(NamedTuple):
-    """So many passes in a row through one of a rank's stages."""
+    """This record stands for some equal passes in a row through one of a rank's stages."""
 
     phase: str
     stage: StageMemory
@@ -34,7 +34,7 @@ class _Passes(NamedTuple):
 
 
 class RankMemory:
-    """One pipeline rank, with its one or more stages."""
+    """This class predicts the memory of one pipeline rank, with its one or more stages."""
 
     def __init__(self, stages: Sequence[StageMemory], rank: int, kind: DeviceKind) -> None:
         self.stages, self.rank, self.kind = stages, rank, kind
@@ -63,13 +63,14 @@ class RankMemory:
         return spike("temporaries", step_bytes(self.workload, self.kind, trained, all_bytes))
 
     def schedule_passes(self) -> list[_Passes]:
-        """Enough of the schedule to hold its peak."""
+        """Return enough of the pipeline schedule's passes to include its peak."""
         if not self.stages[0].sharding.fsdp:
             return self._schedule()
         schedule_passes, latest = [], dict.fromkeys(self.stages, "backward")
         for passes in self._schedule():
             schedule_passes.append(passes._replace(repeats=1, gathered=latest[passes.stage] == "forward"))
-            schedule_passes += [passes._replace(repeats=passes.repeats - 1, gathered=True)] * (passes.repeats > 1)
+            if passes.repeats > 1:
+                schedule_passes.append(passes._replace(repeats=passes.repeats - 1, gathered=True))
             latest[passes.stage] = passes.phase
         return schedule_passes
 
@@ -82,11 +83,14 @@ class RankMemory:
             ahead = in_flight(pipeline._replace(virtual_stages=layout.virtual_stages), self.rank)
             ahead, stage = -(-ahead // layout.virtual_stages), self.stages[0]
             schedule_passes = [_Passes("forward", stage, ahead), _Passes("backward", stage, 1, fresh)]
-            schedule_passes += [_Passes("forward", stage, 1)] * (layout.grad_accum > ahead)
-            return schedule_passes + [_Passes("backward", stage, 1)] * (layout.grad_accum > 1)
+            if layout.grad_accum > ahead:
+                schedule_passes.append(_Passes("forward", stage, 1))
+            if layout.grad_accum > 1:
+                schedule_passes.append(_Passes("backward", stage, 1))
+            return schedule_passes
         if layout.schedule != "gpipe" and layout.grad_accum > 2 * _ROUNDS_TO_SETTLE * layout.pp:
             pipeline = pipeline._replace(
-                micro_batches=_ROUNDS_TO_SETTLE * layout.pp + (layout.grad_accum % layout.pp > 0)
+                micro_batches=_ROUNDS_TO_SETTLE * layout.pp + (1 if layout.grad_accum % layout.pp else 0)
             )
         return [
             _Passes(action.kind, self.stages[action.stage // layout.pp], 1, fresh and action.micro_batch == 0)
@@ -94,7 +98,7 @@ class RankMemory:
         ]
 
     def peaks(self) -> dict[str, Bytes]:
-        """What is alive at the highest point of each phase."""
+        """Return the bytes that are alive at the peak of each phase."""
         live, peaks = self.resting(gradients=False).net, {"forward": ZERO, "backward": ZERO}
         spans: dict[tuple[str, StageMemory, bool, bool], Span] = {}
         for passes in self.schedule_passes():
@@ -112,12 +116,14 @@ class RankMemory:
         return max(self.peaks().values(), key=sum)
 
     def timeline(self) -> list[Moment]:
-        """The highest and the last point of every segment's turn."""
+        """Return the memory through a step, at the peak and at the end of every segment's turn."""
         live = self.resting(gradients=False).net
         moments = [Moment(phase="forward", parts=named(live))]
         for passes in self.schedule_passes():
             for span, count in passes.spans() * passes.repeats:
-                for _ in range(count if span != Span() else 0):
+                if span == Span():
+                    continue
+                for _ in range(count):
                     moments += [Moment(phase=passes.phase, parts=named(plus(live, point))) for point in span]
                     live = plus(live, span.net)
         last = self.resting(gradients=True)
@@ -136,5 +142,5 @@ def rank_memory(profile: Profile, workload: Workload, layout: Layout, kind: Devi
 def stage_peak(
     profile: Profile, workload: Workload, layout: Layout, kind: DeviceKind, stage: int, blocks: range
 ) -> int:
-    """The peak of a rank that held only this stage. With several stages a rank, this stage's part of it."""
+    """Return the peak of a rank that held only this stage. With virtual stages, that is this stage's part of it."""
     return sum(RankMemory([StageMemory(profile, workload, layout, stage, blocks)], stage % layout.pp, kind).peak())

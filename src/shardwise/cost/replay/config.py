@@ -1,4 +1,4 @@
-"""What one replay is of, and the weights that it meets on the way."""
+"""Defines the pass that a replay runs, and the replay that records the weights that it meets."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from shardwise.spec.workload import AttentionImpl, Lora
 
 
 class PassConfig(NamedTuple):
-    """One pass of one micro-batch through one tensor-parallel rank."""
+    """A pass config describes one pass of one micro-batch through one tensor-parallel rank."""
 
     batch: int
     tokens: int
@@ -52,17 +52,20 @@ class PassConfig(NamedTuple):
         return 2 if self.autocast else self.itemsize
 
     def visible(self, window: int | None) -> int:
-        """Keys that this pass attends to, which is also how many the cache holds after it."""
+        """Count the keys that this pass attends to, which is also how many the KV cache holds after it."""
         return self.tokens + (min(self.past, window - 1) if window else self.past)
 
     def held(self, window: int | None) -> int:
-        """Positions that the cache holds before this pass. A sliding cache is a view that keeps its whole storage."""
+        """Count the positions that the KV cache holds before this pass.
+
+        A sliding-window cache is a view that keeps its whole storage.
+        """
         older = self.past - self.previous_tokens
         return self.previous_tokens + (min(older, window - 1) if window else older)
 
 
 def share(size: int, ranks: int) -> int:
-    """The largest rank's share."""
+    """Return the size of the largest shard, when `size` is divided among `ranks`."""
     return -(-size // ranks)
 
 
@@ -93,14 +96,14 @@ class Replay(Ops):
         return made
 
     def packed(self, copies: int, outputs: int, inputs: int, quantization: Quantization) -> None:
-        """A quantized matrix, which is never trained."""
+        """Record the weight of a quantized matrix, which is never trained."""
         count = copies * outputs * inputs
         scales = copies * (outputs * quantization.row_bytes + inputs * quantization.column_bytes)
         size_bytes = int(count * (quantization.bits + quantization.overhead_bits) / 8) + scales
         self.weights.append(Weight(count, count, size_bytes, False, self.config.itemsize))
 
     def sides(self, linear: Linear) -> tuple[int, int]:
-        """This rank's inputs and outputs."""
+        """Return the input and output features of this rank's shard of a linear layer."""
         tp = self.config.tp
         return (
             share(linear.inputs, tp) if linear.split == "rows" else linear.inputs,

@@ -1,4 +1,4 @@
-"""A whole model, with each kind of block replayed once."""
+"""Replays a whole model, with each kind of block replayed once."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class BlockKind(NamedTuple):
 
 
 class _ForwardSegment(NamedTuple):
-    """A segment, after its forward pass."""
+    """This record holds what is known of a segment after its forward pass."""
 
     forward: Interval
     weights: tuple[Weight, ...]
@@ -32,7 +32,7 @@ class _ForwardSegment(NamedTuple):
 
 
 def replay(shape: Shape, kinds: Sequence[BlockKind], config: PassConfig) -> list[Segment]:
-    """The segments of the embedding, the masks and tables, each of `kinds` in turn, and the head."""
+    """Replay a pass, and return the segments of the embedding, the masks and tables, each of `kinds` and the head."""
     run = Replay(config)
     pieces, outputs = _forward(run, shape, kinds)
     run.allocator.begin_release()
@@ -64,7 +64,7 @@ def replay(shape: Shape, kinds: Sequence[BlockKind], config: PassConfig) -> list
 
 
 def _forward(run: Replay, shape: Shape, kinds: Sequence[BlockKind]) -> tuple[list[_ForwardSegment], list[Tensor]]:
-    """Returns with what is alive when the model's forward returns. The last of that is the loss."""
+    """Replay the forward pass. Return its segments, and the tensors that outlive it, of which the loss is last."""
     pieces: list[_ForwardSegment] = []
     first_node = 0
 
@@ -116,7 +116,7 @@ def _positions_of(mixer: Mixer, positions: dict[int | None, Positions]) -> Posit
 
 
 def _step(run: Replay, x: Tensor, kind: BlockKind, positions: Positions) -> tuple[Tensor, list[Tensor], bool]:
-    """The block's output, what else it returns, and whether it saved its input."""
+    """Replay one block, and return its output, what else it returns, and whether it saved its input."""
     returned: list[Tensor] = []
     if kind.recomputed:
         # Sizes only: the checkpoint's own hold on the real ones must be the only one.
@@ -135,7 +135,10 @@ def _step(run: Replay, x: Tensor, kind: BlockKind, positions: Positions) -> tupl
 
 
 def _early_bytes(config: PassConfig, spec: Block, x: Tensor) -> int:
-    """An adapter on the block's last matrix splits and scales the gradient before it needs anything saved."""
+    """Return the bytes of gradients that a checkpointed block makes before its recomputation starts.
+
+    An adapter on the block's last matrix splits and scales the gradient before it needs anything saved.
+    """
     if isinstance(spec.mlp, Experts) or spec.wiring not in ("pre", "parallel") or spec.residual_dropout:
         return 0
     if not is_adapted(spec.mlp.output, config.lora):
@@ -144,11 +147,11 @@ def _early_bytes(config: PassConfig, spec: Block, x: Tensor) -> int:
         return x.count * 2 * config.compute_itemsize
     return x.count * (
         config.adapter_itemsize
-        + spec.residual_scaled * config.itemsize
+        + (config.itemsize if spec.residual_scaled else 0)
         + (config.itemsize if config.itemsize != config.adapter_itemsize else 0)
     )
 
 
 def _idle(count: int, itemsize: int) -> Weight:
-    """Parameters that text never reaches, so that they get no gradient and no optimizer state."""
+    """Describe the parameters that text never reaches. They get no gradient and no optimizer state."""
     return Weight(count, count, count * itemsize, False, itemsize)

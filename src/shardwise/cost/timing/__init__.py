@@ -1,1 +1,1 @@
-"""Time, from the kernel lists that the replay leaves. docs/time.md gives the method and its accuracy."""
+"""This package predicts time from the replay's lists of kernels. docs/time.md gives the method and its accuracy."""

@@ -1,4 +1,4 @@
-"""The time model's constants. `constants.json` says what each means; `benchmarks/fit_time.py` fits them."""
+"""Loads the time model's constants. `constants.json` says what each means; `benchmarks/fit_time.py` fits them."""
 
 import functools
 from pathlib import Path
@@ -9,7 +9,10 @@ FILE = Path(__file__).with_name("constants.json")
 
 
 class Constants:
-    """Values by name. `name.variant` is a special case of `name`. Compared by identity, so that caches key on it."""
+    """This table holds the constants by name, where `name.variant` is a special case of `name`.
+
+    It is compared by identity, so that caches can key on it.
+    """
 
     def __init__(self, values: dict[str, float]) -> None:
         self.values = values
@@ -18,7 +21,7 @@ class Constants:
         return self.values[name]
 
     def of(self, name: str, variant: str, default: float | None = None) -> float:
-        """The variant's own value if it has one, or else the general one."""
+        """Return the variant's own value if it has one, or else `default`, or else the general value."""
         if (special := self.values.get(f"{name}.{variant}")) is not None:
             return special
         return self.values[name] if default is None else default

@@ -1,4 +1,4 @@
-"""The time of a generation or a forward pass under a placement."""
+"""Predicts the time of a generation or a forward pass under a placement."""
 
 from collections import Counter
 from itertools import islice
@@ -23,14 +23,14 @@ _Sample = tuple[int, int, float]
 
 
 def inference_time(shape: Shape, workload: Workload, placement: Placement, cluster: Cluster) -> Timing | None:
-    """The whole request by cause, or None on a GPU of unknown speed."""
+    """Return the time of the whole request by cause, or None on a GPU of unknown speed."""
     if not speeds_are_known(cluster):
         return None
     return InferenceTimer(shape, workload, placement, cluster).timing(fitted())
 
 
 class InferenceTimer:
-    """One request: the passes that stand for all of it, and the device that runs each segment."""
+    """This timer times one request, from a few passes that stand for all and the device that runs each segment."""
 
     def __init__(self, shape: Shape, workload: Workload, placement: Placement, cluster: Cluster) -> None:
         self.workload, self.cluster, self.placement = workload, cluster, placement
@@ -69,7 +69,7 @@ class InferenceTimer:
         return totals
 
     def _work(self, profile: Profile, constants: Constants) -> Work:
-        """Devices take turns, and one host feeds them all."""
+        """Time one pass, in which the devices take turns and one host feeds them all."""
         kind = KernelContext(self.workload.compute_dtype, self.workload.facts.kernels, self.placement.tp)
         first = worker_of(self.devices[0], self.cluster, kind, constants)
         work = Work(host=first.pass_host_seconds)
@@ -79,7 +79,7 @@ class InferenceTimer:
         return first.overlapped(work)
 
     def _with_offload(self, work: Work, constants: Constants) -> tuple[float, ...]:
-        """Reading, uploading and computing run side by side, so the slowest of them takes the whole pass."""
+        """Add the time of offloading. Reading, uploading and computing overlap, so the slowest takes the pass."""
         traffic = max(
             self.streamed.from_disk and self.streamed.from_disk / disk_bytes_per_s(self.cluster, constants),
             self.streamed.to_gpu and self.streamed.to_gpu / upload_bytes_per_s(self.cluster.main, constants),
@@ -88,7 +88,7 @@ class InferenceTimer:
 
 
 def _runners(shape: Shape, workload: Workload, placement: Placement, cluster: Cluster) -> tuple[list[Device], Streamed]:
-    """The device that runs the embedding, each block and the head; and what is streamed in each pass."""
+    """Return the devices that run the embedding, each block and the head, and the bytes streamed in each pass."""
     device_map = placement.device_map
     used = set(device_map.values())
     if len(used) <= 1 and not any(is_streamed(place, cluster) for place in used):
@@ -108,7 +108,7 @@ def _device(place: Place, cluster: Cluster) -> Device:
 
 
 def _samples(workload: Workload, chunk: int) -> tuple[list[_Sample], list[_Sample]]:
-    """Passes of prefill and of decoding, as (new positions, cached positions, how many it stands for)."""
+    """Sample the passes of prefill and of decoding, as (new positions, cached positions, how many it stands for)."""
     chunk = min(chunk or workload.seq, workload.seq) if workload.task == "generate" else workload.seq
     whole, rest = divmod(workload.seq, chunk)
     prefill = [(chunk, index * chunk, count) for index, count in _spread(whole)]
@@ -119,7 +119,7 @@ def _samples(workload: Workload, chunk: int) -> tuple[list[_Sample], list[_Sampl
 
 
 def _spread(count: int) -> list[tuple[int, float]]:
-    """Indices below `count` that stand for all of them, with their weights."""
+    """Pick indices below `count` that stand for all of them, with weights, by two-point Gauss-Legendre quadrature."""
     if count <= len(_GAUSS_POINTS):
         return [(index, 1) for index in range(count)]
     return [(int(point * count), count / len(_GAUSS_POINTS)) for point in _GAUSS_POINTS]

@@ -1,4 +1,4 @@
-"""Collectives and sends, within a node and between nodes.
+"""Times collectives and sends, within a node and between nodes, by a latency-bandwidth (alpha-beta) model.
 
 Ranks are numbered as `spec.layout.MESH_AXES` orders them, so a group is known by its size and its stride.
 """
@@ -15,7 +15,7 @@ _FEW_NODES = 4  # so many reach the network's full rate in the published all-red
 
 
 class CommGroup(NamedTuple):
-    """Ranks that communicate, and the slowest path among them."""
+    """A communication group is some ranks, with the latency and bandwidth of the slowest path among them."""
 
     ranks: int = 1
     bus_bytes_per_s: float = 1.0
@@ -28,7 +28,7 @@ class CommGroup(NamedTuple):
     spans_nodes: bool = False
 
     def seconds(self, kind: str, size_bytes: float, launches: int = 1) -> float:
-        """`launches` collectives on tensors that hold `size_bytes` together, when whole."""
+        """Time `launches` collectives on tensors that together hold `size_bytes` when unsharded."""
         if self.ranks == 1 or not launches:
             return 0.0
         if kind == "send":
@@ -43,7 +43,7 @@ class CommGroup(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def group_of(cluster: Cluster, ranks: int, stride: int, constants: Constants) -> CommGroup:
-    """`ranks` ranks that lie `stride` apart."""
+    """Return the communication group of `ranks` ranks whose numbers lie `stride` apart."""
     if ranks == 1:
         return CommGroup()
     if cluster.compute_kind == "cpu":
@@ -80,7 +80,7 @@ def node_doublings(cluster: Cluster) -> float:
 
 
 def network_bytes_per_s(cluster: Cluster, constants: Constants) -> float:
-    """The rate that was given, or what nodes of this kind usually have."""
+    """Return a node's network bandwidth: the one that was given, or what nodes of this kind usually have."""
     if cluster.network_bytes_per_s:
         return cluster.network_bytes_per_s
     if cluster.main.link in (None, "pcie"):
@@ -113,7 +113,7 @@ def _within_node(device: Device, ranks: int, constants: Constants) -> CommGroup:
 
 
 def _mesh_share(ranks: int) -> float:
-    """Only the links to the group's own members carry its traffic."""
+    """Return the fraction of a GPU's point-to-point links that a group can use: only those to its own members."""
     return min(1.0, (ranks - 1) / (_FULL_NODE - 1))
 
 

@@ -1,4 +1,4 @@
-"""The time of a list of kernels: the device's work, the host's, and how they overlap."""
+"""Times a list of kernels: the device's work, the host's, and how the two overlap."""
 
 import functools
 from collections import Counter
@@ -17,7 +17,7 @@ PART_NAMES = ("compute", "memory traffic", "tensor-parallel", "host")
 
 
 class Work(NamedTuple):
-    """Seconds, in the order of `PART_NAMES`."""
+    """This record holds seconds by cause, in the order of `PART_NAMES`."""
 
     compute: float = 0.0
     memory: float = 0.0
@@ -38,7 +38,7 @@ class Work(NamedTuple):
 
 
 class Worker(NamedTuple):
-    """One device running one style of kernel, with its tensor-parallel peers."""
+    """A worker is one device that runs one style of kernel, with its tensor-parallel peers."""
 
     kind: DeviceKind
     speeds: Speeds
@@ -50,7 +50,7 @@ class Worker(NamedTuple):
     sharpness: float  # 1 where the host does the arithmetic too, and the two times add
 
     def work(self, kernels: Iterable[tuple[Kernel, int]]) -> Work:
-        """`kernels` comes with the number of times that each is launched."""
+        """Sum the time of `kernels`, each of which comes with the number of times that it is launched."""
         compute = memory = collectives = host = 0.0
         for kernel, count in kernels:
             launches = count * kernel.launches
@@ -70,7 +70,7 @@ class Worker(NamedTuple):
         return Work(compute, memory, collectives * self.exposed_share, host)
 
     def overlapped(self, work: Work) -> Work:
-        """The wall time, shared out by what each cause would save at the margin.
+        """Return the wall time, shared out by what each cause would save at the margin.
 
         The host queues kernels while a GPU runs earlier ones, so the slower of the two sets the pace.
         """
@@ -84,7 +84,7 @@ class Worker(NamedTuple):
 
 
 class KernelContext(NamedTuple):
-    """What decides the speed of a kernel, beside the device."""
+    """A kernel context holds what decides the speed of a kernel, beside the device."""
 
     dtype: DType
     kernels: Kernels = "stock"
@@ -110,7 +110,7 @@ def worker_of(device: Device, cluster: Cluster, kind: KernelContext, constants: 
 
 @functools.lru_cache(maxsize=16384)
 def segment_work(segment: Segment, worker: Worker) -> tuple[Work, Work]:
-    """Forward and backward."""
+    """Time a segment's forward kernels and its backward kernels, before host and device overlap."""
     forward, backward = _counted(segment)
     return worker.work(forward), worker.work(backward)
 
@@ -121,7 +121,7 @@ def _counted(segment: Segment) -> tuple[tuple[tuple[Kernel, int], ...], ...]:
 
 
 def kernels_seconds(kernels: Iterable[Kernel], cluster: Cluster, dtype: DType, ranks: int = 1) -> float | None:
-    """The wall time of any list of kernels on `cluster.main`, with collectives among `ranks`. None if unknown."""
+    """Return the wall time of any kernels on `cluster.main`, with collectives among `ranks`, or None if unknown."""
     if not speed_is_known(cluster.main, cluster.given_peak_flops):
         return None
     worker = worker_of(cluster.main, cluster, KernelContext(dtype, tp=ranks), fitted())
@@ -129,5 +129,8 @@ def kernels_seconds(kernels: Iterable[Kernel], cluster: Cluster, dtype: DType, r
 
 
 def collective_seconds(kind: str, size_bytes: int, ranks: int, cluster: Cluster) -> float:
-    """One `all_reduce`, `all_gather`, `reduce_scatter` or `send` among neighbouring ranks, of a tensor's whole size."""
+    """Time one `all_reduce`, `all_gather`, `reduce_scatter` or `send` among neighbouring ranks.
+
+    `size_bytes` is the size of the whole tensor, not of a shard.
+    """
     return group_of(cluster, ranks, 1, fitted()).seconds(kind, size_bytes)

@@ -1,4 +1,4 @@
-"""How long one kernel takes on one device: from its datasheet, or from a calibration."""
+"""Times one kernel on one device, by a roofline model of its datasheet or from a calibration."""
 
 import functools
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _FEW_HEADS = 64  # over all sequences: the most in the published runs, which dec
 
 
 class Speeds(Protocol):
-    """Seconds for one kernel, as (arithmetic, memory traffic) that add up, and the rates that other work needs."""
+    """Speeds time one kernel, as (arithmetic, memory traffic) seconds that add up, and give other work its rates."""
 
     @property
     def stream_bytes_per_s(self) -> float: ...
@@ -36,7 +36,7 @@ class Speeds(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class DatasheetSpeeds:
-    """A roofline, with losses for small products and short sequences."""
+    """These speeds follow a roofline model, with losses for small matmuls and short sequences."""
 
     half_flops: float  # sustained, on large 16-bit products
     single_flops: float
@@ -90,7 +90,7 @@ class DatasheetSpeeds:
 
 @dataclass(frozen=True, eq=False)
 class CalibratedSpeeds:
-    """Curves from `hardware calibrate`."""
+    """These speeds follow the curves that `hardware calibrate` measured."""
 
     rates: Rates
     half: DType  # the 16-bit type in use
@@ -133,14 +133,14 @@ class CalibratedSpeeds:
 
 
 def _mapped_output(kernel: Kernel) -> int:
-    """The bytes of a product's output, if on a CPU they would be new pages."""
+    """Return the bytes of a matmul's output if on a CPU they would be newly mapped pages, or else 0."""
     products, m, n, _ = kernel.dims
     size = products * m * n * kernel.itemsize
     return size if size >= _MAPPED_BYTES and not kernel.in_place else 0
 
 
 def _decoding_seconds(kernel: Kernel, heads_bytes_per_s: float) -> float:
-    """The least time of attention for one new token, where each query head walks the cache for itself."""
+    """Return a lower bound on attention's time for one new token, where each query head reads the KV cache itself."""
     heads, queries, keys, head_dim = kernel.dims
     if queries > 1:
         return 0.0
@@ -154,7 +154,10 @@ def speed_is_known(device: Device, given_peak_flops: float | None) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def speeds_of(device: Device, dtype: DType, kernels: Kernels, peak_flops: float | None, constants: Constants) -> Speeds:
-    """`peak_flops` is that of `dtype` as the user gave it, and counts only for a GPU that has none."""
+    """Return a device's speeds, from its calibration if it has one.
+
+    `peak_flops` is that of `dtype` as the user gave it, and counts only for a GPU that has none.
+    """
     calibration = device.calibration
     if calibration:
         return _measured(calibration, device, dtype, kernels, constants)

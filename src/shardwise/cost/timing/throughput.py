@@ -1,4 +1,4 @@
-"""From a time to tokens a second, MFU and cost; and what a time rests on."""
+"""Turns a time into tokens a second, MFU and cost, and says what the time rests on."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -17,7 +17,10 @@ _SHORT_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
 def tokens_per_step(workload: Workload, split: Layout | Placement) -> int:
-    """For the whole job. Tensor and pipeline ranks share their tokens; in generation only new ones count."""
+    """Count the whole job's tokens in a step.
+
+    Tensor- and pipeline-parallel ranks work on the same tokens. In generation only new ones count.
+    """
     if isinstance(split, Layout):
         return split.global_batch * workload.seq
     return split.batch * (workload.new_tokens if workload.task == "generate" else workload.seq)
@@ -26,7 +29,7 @@ def tokens_per_step(workload: Workload, split: Layout | Placement) -> int:
 def mfu(
     tokens_per_second: float | None, flops_per_token: float, devices: int, peak_flops: float | None
 ) -> float | None:
-    """Model FLOPs utilisation as PaLM defines it: the FLOPs that the model needs, over the devices' dense peak."""
+    """Return model FLOPs utilisation as PaLM defines it: the FLOP/s that the model needs, over the dense peak."""
     if tokens_per_second is None or not peak_flops:
         return None
     return tokens_per_second * flops_per_token / (devices * peak_flops)
@@ -42,7 +45,7 @@ def mfu_warnings(fraction: float | None) -> Iterator[Note]:
 
 
 def bill(tokens: int, tokens_per_second: float, devices: int, price: float | None = None) -> Bill:
-    """`price` is for one device and one hour."""
+    """Work out the days, GPU-hours and cost of so many tokens. `price` is for one device and one hour."""
     hours = tokens / tokens_per_second / 3600
     cost = None if price is None else hours * devices * price
     return Bill(tokens=tokens, days=hours / 24, gpu_hours=hours * devices, cost=cost)

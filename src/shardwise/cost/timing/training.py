@@ -1,4 +1,4 @@
-"""The time of one optimizer step under a layout, in closed form."""
+"""Predicts the time of one optimizer step under a layout, in closed form."""
 
 import functools
 from collections import Counter
@@ -44,12 +44,12 @@ class _StepInputs(NamedTuple):
         )
 
     def overlap(self, name: str) -> float:
-        """CPU ranks move data with the cores that compute, so nothing is hidden."""
+        """Return the fraction of traffic that overlaps compute. It is 0 on CPUs, where the same cores do both."""
         return self.constants[name] if self.cluster.compute_kind == "gpu" else 0.0
 
 
 class _RankSeconds(NamedTuple):
-    """Seconds on one pipeline rank."""
+    """These are the seconds that one pipeline rank spends."""
 
     work: Work  # for each micro-batch
     sharding: float  # for each micro-batch
@@ -62,14 +62,14 @@ class _RankSeconds(NamedTuple):
 
 
 def training_time(profile: Profile, workload: Workload, layout: Layout, cluster: Cluster) -> Timing | None:
-    """One step by cause, or None on a GPU of unknown speed."""
+    """Return the time of one step by cause, or None on a GPU of unknown speed."""
     if not speeds_are_known(cluster):
         return None
     return Timing(parts=step_parts(profile, workload, layout, cluster, fitted()), basis=basis_of(cluster))
 
 
 def segment_seconds(segment: Segment, workload: Workload, layout: Layout, cluster: Cluster) -> float:
-    """One micro-batch through a segment, forward and backward: its weight in balancing stages."""
+    """Time one micro-batch through a segment, forward and backward. This is its cost when stages are balanced."""
     worker = _StepInputs(workload, layout, cluster, fitted()).worker(cluster.main)
     forward, backward = segment_work(segment, worker)
     return sum(worker.overlapped(forward.plus(backward)))
@@ -110,7 +110,7 @@ def forward_passes(profile: Profile, workload: Workload, layout: Layout) -> int:
 
 
 def bubble_seconds(pace: float, round_trip: float, micro_batches: int, chunks: int) -> float:
-    """How long the slowest rank idles in a step.
+    """Return the pipeline bubble, which is how long the slowest rank idles in a step.
 
     It takes `pace` for a micro-batch, and all ranks together take `round_trip`. It waits while the first micro-batch
     reaches it and while the last one leaves; with `chunks` stages on each rank, for a part of that. GPipe and 1F1B
@@ -156,7 +156,7 @@ def _rank(
 
 
 def _pipeline_traffic(inputs: _StepInputs, sharding: Sharding, profile: Profile) -> tuple[float, float]:
-    """Seconds on each rank for each micro-batch, and once a step to sum the gradients of a tied matrix."""
+    """Time a rank's sends for each micro-batch, and the sum of a tied matrix's gradients once a step."""
     layout = inputs.layout
     if layout.pp == 1:
         return 0.0, 0.0
@@ -167,12 +167,12 @@ def _pipeline_traffic(inputs: _StepInputs, sharding: Sharding, profile: Profile)
     one = inputs.constants["pipeline_handover_seconds"] + stages.seconds("send", size)
     tied = sum(w.count * w.itemsize for w in profile.head.weights if w.tied and w.trainable)
     tied //= sharding.gradients
-    return 2 * layout.virtual_stages * one, stages.seconds("send", tied, bool(tied))
+    return 2 * layout.virtual_stages * one, stages.seconds("send", tied) if tied else 0.0
 
 
 @functools.lru_cache(maxsize=4096)
 def _segments_by_rank(profile: Profile, pp: int, chunks: int, stages: tuple[int, ...]) -> tuple[_SegmentCounts, ...]:
-    """What each pipeline rank holds."""
+    """Return the segments that each pipeline rank holds, with their counts."""
     held: list[Counter[Segment]] = [Counter() for _ in range(pp)]
     held[0][profile.embedding] += 1
     held[-1][profile.head] += 1
@@ -184,7 +184,7 @@ def _segments_by_rank(profile: Profile, pp: int, chunks: int, stages: tuple[int,
 
 @functools.lru_cache(maxsize=1024)
 def _devices(cluster: Cluster, pp: int, width: int) -> tuple[tuple[Device, ...], ...]:
-    """The distinct devices of each pipeline rank, which takes the next `width` of those listed."""
+    """Return the distinct devices of each pipeline rank, which takes the next `width` of those listed."""
     spans, start = [], 0
     for group in cluster.groups:
         if group.device.kind == cluster.compute_kind:

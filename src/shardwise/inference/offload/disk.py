@@ -1,4 +1,4 @@
-"""From files to RAM, one unit after another, in memory of a fixed size.
+"""Streams weights from files to RAM, one unit after another, in memory of a fixed size.
 
 No one way of reading wins. Mapping costs no copy, and is best while the page cache holds the streamed bytes. When it
 cannot, direct reads that run ahead of the arithmetic are several times as fast.
@@ -37,14 +37,13 @@ def forced_reading() -> ReadMode | None:
 
 
 def buffer_bytes(sizes: dict[Unit, int], staging: Staging) -> int:
-    block, head = (
-        max((size for unit, size in sizes.items() if unit.is_head == is_head), default=0) for is_head in (0, 1)
-    )
+    block = max((size for unit, size in sizes.items() if not unit.is_head), default=0)
+    head = max((size for unit, size in sizes.items() if unit.is_head), default=0)
     return staging.size_bytes(block, head)
 
 
 class FileRange(NamedTuple):
-    """A stretch of a file."""
+    """A file range is the bytes of a file from `start` up to `stop`."""
 
     file: WeightFile
     start: int
@@ -61,7 +60,7 @@ def _is_cast(weight: SourcedWeight) -> bool:
 
 
 def _runs(unit: Unit, *, casts_too: bool = False) -> list[FileRange]:
-    """The whole sectors that hold a unit's uncast weights. Neighbours in a file share a run."""
+    """Return the runs of whole sectors that hold a unit's uncast weights. Neighbours in a file share a run."""
     runs: list[FileRange] = []
     extents = [_extent(weight) for weight in unit.weights if casts_too or not _is_cast(weight)]
     for extent in sorted(extents, key=lambda extent: (extent.file.path, extent.offset)):
@@ -78,7 +77,7 @@ def _cast_bytes(unit: Unit) -> int:
 
 
 def _parts(weight: SourcedWeight, out: torch.Tensor, size_bytes: int) -> Iterator[tuple[Extent, torch.Tensor]]:
-    """A weight as stored, in stretches of `size_bytes`, each with its place in `out`."""
+    """Yield a weight as stored, in stretches of `size_bytes`, each with its place in `out`."""
     extent, flat = _extent(weight), out.view(-1)
     step = size_bytes // extent.dtype.itemsize
     for start in range(0, extent.count_elements, step):
@@ -86,9 +85,10 @@ def _parts(weight: SourcedWeight, out: torch.Tensor, size_bytes: int) -> Iterato
 
 
 class MappedFeed:
-    """Lends views of mapped files, and maps them out after use. Weights of another dtype are cast into one buffer.
+    """A mapped feed lends views of mapped files, and maps them out after use.
 
-    Pages are left to fault in, which all compute threads do at once. That beat populating them beforehand.
+    Weights of another dtype are cast into one buffer. Pages are left to fault in, which all compute threads do at
+    once: that is faster than populating them beforehand.
     """
 
     def __init__(self, units: Sequence[Unit], staging: Staging) -> None:
@@ -135,7 +135,7 @@ def _mapped(extent: Extent) -> torch.Tensor:
 
 
 class ReadFeed:
-    """Reads ahead into a ring, on threads of its own."""
+    """A read feed prefetches units into a ring, on threads of its own."""
 
     def __init__(self, units: Sequence[Unit], staging: Staging, *, direct: bool) -> None:
         sizes = {
@@ -166,7 +166,7 @@ class ReadFeed:
         return arrive
 
     def _lay_out(self, unit: Unit, offset: int) -> tuple[Tensors, list[Callable[[], None]]]:
-        """A unit's tensors when it lies at `offset`, and the reads that fill them."""
+        """Return a unit's tensors when it lies at `offset`, and the reads that fill them."""
         jobs: list[Callable[[], None]] = []
         shifts: dict[FileRange, int] = {}
         for run in _runs(unit):
@@ -201,7 +201,7 @@ class ReadFeed:
 
 
 class DiskFeed:
-    """Starts with the way of reading that it is given, and turns to direct reads if the page cache keeps failing."""
+    """A disk feed starts in the given read mode, and turns to direct reads if the page cache keeps missing."""
 
     def __init__(self, units: Sequence[Unit], staging: Staging, reading: ReadMode) -> None:
         self._units, self._staging = units, staging
@@ -242,7 +242,7 @@ class DiskFeed:
 
 
 def _bytes_from_disk() -> int:
-    """What this process has read that the page cache did not hold. Zero where the system does not say."""
+    """Return the bytes of this process's reads that missed the page cache, or 0 if the system does not say."""
     try:
         return int(psutil.Process().io_counters().read_bytes)
     except (AttributeError, OSError, psutil.Error, ValueError):

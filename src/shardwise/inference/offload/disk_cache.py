@@ -24,13 +24,13 @@ _FILE = "weights"
 
 
 def cache_for(files: Iterable[Path], *facts: object) -> Path:
-    """The folder for what is made from these files, as they are now, under these facts."""
+    """Return the cache folder for what is made from these files, keyed by their paths, sizes, times and `facts`."""
     stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(files)]
     return cache_folder() / "converted" / _digest(_FORMAT, stamps, facts)
 
 
 def with_extents(stored: Mapping[str, StoredTensor], dtypes: Mapping[str, torch.dtype]) -> dict[str, SourcedWeight]:
-    """Each tensor as a `SourcedWeight`. Tied names share one."""
+    """Return each tensor as a `SourcedWeight`. Tied names share one."""
     open_file = cache(WeightFile)
     made: dict[tuple[int, torch.dtype], SourcedWeight] = {}
     for name, tensor in stored.items():
@@ -45,7 +45,7 @@ def with_extents(stored: Mapping[str, StoredTensor], dtypes: Mapping[str, torch.
 def converted(
     weights: Mapping[str, SourcedWeight], wanted: Callable[[str], bool], folder: Path
 ) -> dict[str, SourcedWeight]:
-    """`weights`, with every wanted one lying in a file. Each module has its own, so another budget reuses them."""
+    """Return `weights` with every wanted one in a file. Each block has its own, so another budget reuses them."""
     groups: dict[str, dict[str, SourcedWeight]] = defaultdict(dict)
     seen: set[int] = set()
     for name, weight in weights.items():
@@ -117,7 +117,7 @@ def _listing(group: Mapping[str, SourcedWeight]) -> list[object]:
 
 
 def _block_of(name: str) -> str:
-    """`model.layers.3` for any tensor in it, and the module of any other."""
+    """Return the block that holds a tensor, as `model.layers.3`, or its own name if it lies outside the blocks."""
     parts = name.split(".")
     return ".".join(parts[: next((at + 1 for at, part in enumerate(parts) if part.isdecimal()), len(parts))])
 

@@ -27,7 +27,7 @@ def round_up(count: int, unit: int) -> int:
 
 
 def private_memory(size_bytes: int) -> mmap.mmap:
-    """Page-aligned memory outside malloc, which returns to the system when dropped. It is resident from the start."""
+    """Allocate page-aligned memory outside malloc, resident from the start. It returns to the system when dropped."""
     if sys.platform != "linux":
         return mmap.mmap(-1, max(size_bytes, 1))
     memory = mmap.mmap(-1, max(size_bytes, 1), flags=mmap.MAP_PRIVATE)
@@ -42,7 +42,7 @@ def tensor_in(memory: mmap.mmap, offset: int, shape: tuple[int, ...], dtype: tor
 
 
 class WeightFile:
-    """One file, held open, so that deleting or replacing it does not disturb a loaded model."""
+    """A weight file is held open, so that deleting or replacing it does not disturb a loaded model."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -59,7 +59,7 @@ class WeightFile:
         return status.st_size, status.st_mtime_ns
 
     def check(self) -> None:
-        """A file that was rewritten would give other weights, and a cut one would end the process with SIGBUS."""
+        """Raise if the file changed: rewritten, it would give other weights, and cut, end the process with SIGBUS."""
         if self._stamp_now() != self._stamp:
             raise self._changed()
 
@@ -68,7 +68,7 @@ class WeightFile:
 
     @functools.cached_property
     def mapping(self) -> mmap.mmap | None:
-        """The whole file, or None where mapped pages could not be given back one piece at a time."""
+        """Map the whole file, or return None where mapped pages could not be given back one piece at a time."""
         if sys.platform != "linux":
             return None
         try:
@@ -109,7 +109,7 @@ class WeightFile:
         return len(folios) * FOLIO_BYTES / (time.perf_counter() - began)
 
     def _is_huge(self, folio: int) -> bool:
-        """Whether one fault maps all of it. Reads it if it is not cached."""
+        """Say whether one page fault maps the whole folio. This reads it if it is not cached."""
         import resource
 
         assert self.mapping is not None
@@ -149,7 +149,7 @@ class WeightFile:
 
     @functools.cached_property
     def _direct(self) -> int | None:
-        """The same open file once more, for direct reads. None where the system or the file system has none."""
+        """Open the same file once more for direct reads, or return None where the system or file system has none."""
         try:
             descriptor = os.open(f"/proc/self/fd/{self._descriptors[0]}", os.O_RDONLY | os.O_DIRECT)
         except (AttributeError, OSError):
@@ -159,7 +159,7 @@ class WeightFile:
 
 
 class Extent(NamedTuple):
-    """A tensor that lies in a file as plain, contiguous bytes."""
+    """An extent is a tensor that lies in a file as plain, contiguous bytes."""
 
     file: WeightFile
     offset: int
@@ -175,7 +175,7 @@ class Extent(NamedTuple):
         return self.offset + self.count_elements * self.dtype.itemsize
 
     def elements(self, start: int, stop: int) -> "Extent":
-        """A stretch of the flattened tensor."""
+        """Return a stretch of the flattened tensor."""
         count = min(stop, self.count_elements) - start
         return self._replace(offset=self.offset + start * self.dtype.itemsize, shape=(count,))
 

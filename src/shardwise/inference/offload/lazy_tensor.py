@@ -1,4 +1,4 @@
-"""A tensor whose values stay in their file until an operation needs them.
+"""Defines a tensor whose values stay in their file until an operation needs them.
 
 A streamed weight is one of these whenever its block is not running. So the model looks ordinary from outside (devices,
 dtypes, `state_dict`), and code that reaches for a weight out of turn gets the right values, never stale ones.

@@ -1,4 +1,4 @@
-"""bitsandbytes' formats, in a form that can be streamed.
+"""Packs bitsandbytes' quantized formats into a form that can be streamed.
 
 Its own layers keep their scales in attributes that no device map sees. Here a matrix and its scales are one buffer,
 which moves with its block like any other tensor; bitsandbytes still does the quantizing and the arithmetic.
@@ -28,9 +28,15 @@ class PackedLinear(nn.Module):
         self.out_features, self.in_features = shape
         self.method, self.compute_dtype, self.bias = method, dtype, bias
         count = shape[0] * shape[1]
-        scales = -(-count // NF4_BLOCK)
-        nf4 = (-(-count // 2), scales, 4 * -(-scales // NF4_SCALE_BLOCK), 4)
-        self._sizes = nf4 if method == "nf4" else (count, 4 * shape[0])
+        fp32_bytes = torch.float32.itemsize
+        self._sizes: tuple[int, ...]
+        if method == "nf4":
+            data_bytes, scale_bytes = -(-count // 2), -(-count // NF4_BLOCK)
+            second_scale_bytes, offset_bytes = fp32_bytes * -(-scale_bytes // NF4_SCALE_BLOCK), fp32_bytes
+            self._sizes = (data_bytes, scale_bytes, second_scale_bytes, offset_bytes)
+        else:
+            data_bytes, scale_bytes = count, fp32_bytes * self.out_features
+            self._sizes = (data_bytes, scale_bytes)
         *self._starts, size_bytes = accumulate((round_up(size, PHASE_BYTES) for size in self._sizes), initial=0)
         self.register_buffer("weight", torch.empty(size_bytes, dtype=torch.uint8, device="meta"))
 

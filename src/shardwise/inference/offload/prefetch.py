@@ -1,4 +1,4 @@
-"""Prefetching through one reused buffer."""
+"""Prefetches streamed weights by double buffering, in one reused buffer."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -12,7 +12,7 @@ Arrival = Callable[[], Tensors]  # waits for a unit that is on its way
 
 
 class Unit:
-    """Weights that are streamed together: a block's, or the head's."""
+    """A unit holds the weights that are streamed together: a block's, or the head's."""
 
     def __init__(self, name: str, weights: Sequence[SourcedWeight], *, is_head: bool = False) -> None:
         self.name = name
@@ -22,7 +22,7 @@ class Unit:
 
 
 class Feed(Protocol):
-    """Lends a unit's tensors, which are valid until they are given back."""
+    """A feed lends a unit's tensors, which are valid until they are given back."""
 
     def take(self, unit: Unit) -> Tensors: ...
 
@@ -30,7 +30,7 @@ class Feed(Protocol):
 
 
 class Ring:
-    """A buffer with a unit at either end: while one runs, the next arrives. A large unit has it to itself.
+    """A ring double-buffers, with a unit at either end: while one runs, the next arrives. A large unit is alone in it.
 
     What comes next is what came next the last time, so an encoder that runs once is not fetched for every token.
     """

@@ -26,7 +26,7 @@ _CPU = torch.device("cpu")
 
 
 class LoadTarget(NamedTuple):
-    """Where a model goes."""
+    """A load target says where a model's weights go, and which devices compute with them."""
 
     device_map: Mapping[str, Place]
     devices: Mapping[Place, torch.device]  # of each place that computes
@@ -37,7 +37,7 @@ class LoadTarget(NamedTuple):
         return place_of(name, self.device_map) not in self.devices
 
     def device(self, name: str) -> torch.device:
-        """The device that computes with a module or tensor."""
+        """Return the device that computes with a module or tensor."""
         try:
             return self.devices.get(place_of(name, self.device_map), self.devices[self.main])
         except InputError:  # maps may leave out modules that have no weights
@@ -45,7 +45,7 @@ class LoadTarget(NamedTuple):
 
 
 class TensorSlot(NamedTuple):
-    """The place of a parameter or buffer in its module."""
+    """A slot is the place of a parameter or buffer in its module."""
 
     name: str
     holder: dict[str, Any]
@@ -66,7 +66,7 @@ def slots(model: nn.Module) -> Iterator[TensorSlot]:
 
 
 def complete(model: nn.Module, weights: Mapping[str, SourcedWeight], target: LoadTarget) -> dict[str, SourcedWeight]:
-    """`weights`, and the large buffers that the model computed for itself and that must leave with their block."""
+    """Add to `weights` the large buffers that the model computed, which must be offloaded with their block."""
     computed = {
         slot.name: SourcedWeight(slot.like, tuple(slot.like.shape), slot.like.dtype)
         for slot in slots(model)
@@ -80,7 +80,10 @@ def _placed(name: str, target: LoadTarget) -> bool:
 
 
 class Streamer:
-    """Attaches itself to a model. A tied weight must be the same `SourcedWeight` under each of its names."""
+    """A streamer loads a model's resident weights, and brings in the offloaded ones as their modules run.
+
+    A tied weight must be the same `SourcedWeight` under each of its names.
+    """
 
     def __init__(self, model: nn.Module, weights: Mapping[str, SourcedWeight], target: LoadTarget) -> None:
         self._model, self._weights, self._target = model, dict(weights), target
@@ -114,7 +117,8 @@ class Streamer:
         stagings: dict[Place, Staging] = {}
         for place in dict.fromkeys((self._target.main, "cpu")):
             passing = [unit for unit in self._groups if place != "cpu" or self._on_disk(unit)]
-            block, head = (max((u.size_bytes for u in passing if u.is_head == kind), default=0) for kind in (0, 1))
+            block = max((unit.size_bytes for unit in passing if not unit.is_head), default=0)
+            head = max((unit.size_bytes for unit in passing if unit.is_head), default=0)
             staging = best_staging(block, head, self._target.rooms.get(place, math.inf), from_disk=place == "cpu")
             if head > staging.size_bytes(block, head):
                 self._groups = {unit: members for unit, members in self._groups.items() if not unit.is_head}
@@ -173,7 +177,8 @@ class Streamer:
         return OffloadedTensor(weight, device, like=slot.like)
 
     def _count(self, place: Place, size_bytes: int, on_loaded: Callable[[int], None]) -> None:
-        self.ram_bytes += size_bytes * (place == "cpu")
+        if place == "cpu":
+            self.ram_bytes += size_bytes
         on_loaded(size_bytes)
 
 

@@ -1,4 +1,4 @@
-"""From RAM or disk to a GPU: pinned memory, and copies on a side stream that overlap the arithmetic."""
+"""Uploads weights from RAM or disk to a GPU, by pinned memory and copies on a side stream that overlap compute."""
 
 import contextlib
 import mmap
@@ -19,7 +19,7 @@ ALIGN_BYTES = 512  # as CUDA's caching allocator aligns: cuBLAS picks its kernel
 
 
 class Link:
-    """The copy stream of one GPU, and the events that order it against the stream that computes."""
+    """A link holds one GPU's copy stream, and orders it against the compute stream by CUDA events."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -46,7 +46,7 @@ class Link:
             torch.ones(1, device=self.device)
 
     def computed(self) -> Any:
-        """An event that passes once the arithmetic queued so far is done."""
+        """Record an event that passes once the compute queued so far is done."""
         return torch.cuda.current_stream(self.device).record_event()
 
     def copy(self, sources: Tensors, targets: Tensors, *, after: Any) -> Any:
@@ -62,13 +62,13 @@ class Link:
 
 
 def _unpin(stream: torch.cuda.Stream, memory: mmap.mmap, address: int) -> None:
-    """Takes `memory` so that it stays mapped until now."""
+    """Unpin pages once their copies are done. It takes `memory` so that they stay mapped until now."""
     stream.synchronize()
     torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def _offsets(unit: Unit) -> list[int]:
-    """Where each weight starts, and then where the unit ends."""
+    """Return where each weight starts, and then where the unit ends."""
     offsets = [0]
     for weight in unit.weights:
         offsets.append(offsets[-1] + round_up(weight.size_bytes, ALIGN_BYTES))
@@ -76,7 +76,7 @@ def _offsets(unit: Unit) -> list[int]:
 
 
 class UploadFeed:
-    """A ring on the GPU. Units that `hold` was called for come from RAM, and the others through `disk`."""
+    """An upload feed prefetches units into a ring on the GPU: from RAM after `hold`, and otherwise through `disk`."""
 
     def __init__(self, units: Sequence[Unit], staging: Staging, link: Link, disk: DiskFeed | None) -> None:
         sizes = {unit: _offsets(unit)[-1] for unit in units}

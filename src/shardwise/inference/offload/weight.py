@@ -1,4 +1,4 @@
-"""Where each weight comes from, and plain reads of it."""
+"""Records where each weight comes from, and reads it on demand, without prefetching."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ WeightOrigin = (
 
 
 class SourcedWeight(NamedTuple):
-    """A source, and the form in which the model wants it."""
+    """A sourced weight pairs a source with the shape and dtype in which the model wants it."""
 
     source: WeightOrigin
     shape: tuple[int, ...]
@@ -31,7 +31,7 @@ class SourcedWeight(NamedTuple):
         return torch.Size(self.shape).numel() * self.dtype.itemsize
 
     def load(self, device: torch.device) -> torch.Tensor:
-        """A new tensor."""
+        """Read the weight into a new tensor on `device`."""
         source = self.source
         if device.type == "cpu" and isinstance(source, Extent) and source.dtype == self.dtype and self.size_bytes:
             out = _empty_in_phase(self, source.offset % PHASE_BYTES)
@@ -55,7 +55,7 @@ class SourcedWeight(NamedTuple):
         return SourcedWeight(part, tuple(part.shape), self.dtype)
 
     def gather(self, indices: torch.Tensor, device: torch.device) -> torch.Tensor:
-        """An embedding's lookup. Reads each distinct row once, and no others."""
+        """Look up rows as an embedding does, reading each distinct row once and no others."""
         if isinstance(self.source, torch.Tensor):
             return torch.embedding(self.source, indices.cpu()).to(device, self.dtype)
         assert isinstance(self.source, Extent)

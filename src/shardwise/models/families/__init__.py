@@ -1,1 +1,1 @@
-"""One module for each group of related families. See `shardwise.models.registry`."""
+"""Each module describes one group of related families. See `shardwise.models.registry`."""

@@ -1,4 +1,4 @@
-"""Mixtures of experts."""
+"""Describes the mixture-of-experts families."""
 
 from typing import Any
 
@@ -75,7 +75,7 @@ def gpt_oss(config: Config) -> Shape:
 
 
 def _dense_first(config: Config, attention: Attention, routing: str, rotary: Any, *, bias: bool = False) -> Shape:
-    """A few dense blocks, then routed experts beside shared ones."""
+    """Describe a model with a few dense blocks, and then blocks of routed experts beside shared ones."""
     width = config.size("moe_intermediate_size")
     shared_width = width * config.size("n_shared_experts", least=0)
     shared = gated_mlp(config, width=shared_width, bias=bias) if shared_width else None

@@ -1,4 +1,4 @@
-"""Gemma 1, 2 and 3."""
+"""Describes Gemma 1, 2 and 3."""
 
 from typing import Any
 
@@ -75,7 +75,7 @@ def gemma3(config: Config) -> Shape:
 
 
 def _vision_parameters(config: Config, text_hidden: int) -> int:
-    """SigLIP's tower, and the projection from it."""
+    """Count the parameters of the SigLIP vision tower, and of its projection to the text model."""
     hidden, patch = config.size("hidden_size"), config.size("patch_size")
     attention = parts.heads(hidden, 1, 1, hidden, bias=True, output_bias=True)
     mlp = parts.plain_mlp(("fc1", "fc2"), hidden, config.size("intermediate_size"), "gelu")

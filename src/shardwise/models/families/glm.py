@@ -1,4 +1,4 @@
-"""ChatGLM 1 to 3 and GLM-4. The `chatglm` type ships its own code, which is described here and never run."""
+"""Describes ChatGLM 1 to 3 and GLM-4. The `chatglm` type ships its own code, which is never run."""
 
 from shardwise.models import parts
 from shardwise.models.config import Config
@@ -69,6 +69,7 @@ def _second(config: Config) -> Shape:
         residual_dropout=config.fraction("hidden_dropout"),
     )
     normed = config.flag("post_layer_norm", True)
+    norm_modules = ("transformer.encoder.final_layernorm",) if normed else ()
     return Shape(
         model_type="",
         vocab=config.size("padded_vocab_size"),
@@ -81,6 +82,6 @@ def _second(config: Config) -> Shape:
         modules=Modules(
             before=("transformer.embedding", "transformer.rotary_pos_emb"),
             blocks="transformer.encoder.layers",
-            after=(*["transformer.encoder.final_layernorm"] * normed, "transformer.output_layer"),
+            after=(*norm_modules, "transformer.output_layer"),
         ),
     )

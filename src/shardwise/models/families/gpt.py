@@ -1,4 +1,4 @@
-"""The families with LayerNorm and an ungated MLP: GPT-2 and its descendants."""
+"""Describes the families with LayerNorm and an ungated MLP: GPT-2 and its descendants."""
 
 from typing import Any
 
@@ -38,7 +38,7 @@ def _modules(*before: str, blocks: str = "h", norm: str = "ln_f", root: str = "t
 
 
 def _attention(config: Config, keys: tuple[str, str], *, bias: bool, kv_heads: int | None = None) -> Attention:
-    """`keys` name the width and the number of heads."""
+    """Describe attention from the two config `keys` that name the hidden size and the number of heads."""
     count = config.size(keys[1])
     config.require_multiple(keys[1], count, "num_kv_heads", kv_heads or count)
     return heads(config.size(keys[0]), count, kv_heads or count, config.head_size(*keys), bias=bias, output_bias=bias)
@@ -152,8 +152,11 @@ def opt(config: Config) -> Shape:
     )
     width = config.optional("word_embed_proj_dim") or hidden
     projected, normed = width != hidden, before and not config.flag("_remove_final_layer_norm")
-    first = ["embed_tokens", "embed_positions", *["project_in"] * projected]
-    last = [*["final_layer_norm"] * normed, *["project_out"] * projected]
+    first = ["embed_tokens", "embed_positions"]
+    last = ["final_layer_norm"] if normed else []
+    if projected:
+        first.append("project_in")
+        last.append("project_out")
     return decoder(config, repeated(config, block), norm).replace(
         final_norm=norm if normed else None,
         position_rows=config.size("max_position_embeddings") + 2,
@@ -210,7 +213,7 @@ def falcon(config: Config) -> Shape:
     width, act = config.optional("ffn_hidden_size") or 4 * hidden, activation(config, "activation", "gelu")
     mlp = plain_mlp(("dense_h_to_4h", "dense_4h_to_h"), hidden, width, act, bias=bias)
     parallel = config.flag("parallel_attn", True)
-    norm_count = (config.optional("num_ln_in_parallel_attn", most=2) or 1 + grouped) if parallel else 2
+    norm_count = (config.optional("num_ln_in_parallel_attn", most=2) or (2 if grouped else 1)) if parallel else 2
     block = Block(
         mixer=attention,
         mlp=mlp,

@@ -1,4 +1,4 @@
-"""Llama, and the families that differ from it in a few details."""
+"""Describes Llama, and the families that differ from it in a few details."""
 
 from shardwise.models import parts
 from shardwise.models.config import Config, NotDescribedError

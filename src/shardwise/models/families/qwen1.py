@@ -1,4 +1,4 @@
-"""The first Qwen. It ships its own code, which is described here and never run."""
+"""Describes the first Qwen. It ships its own code, which is never run."""
 
 from shardwise.models import parts
 from shardwise.models.config import Config

@@ -1,4 +1,4 @@
-"""Linear layers split over a 2D, 2.5D or 3D grid of ranks, with weights and activations sharded at rest."""
+"""Splits linear layers over a 2D, 2.5D or 3D grid of ranks, with weights and activations sharded at rest."""
 
 from collections.abc import Sequence
 from math import prod
@@ -61,7 +61,7 @@ class _GridMatmul(torch.autograd.Function):
 
 
 class GridLinear(nn.Module):
-    """`weight` and `bias` are DTensors in `nn.Linear`'s shapes, so a checkpoint loads under any other split."""
+    """A grid layer keeps `weight` and `bias` as DTensors in `nn.Linear`'s shapes, so any split loads its checkpoint."""
 
     product: Product
 
@@ -77,14 +77,14 @@ class GridLinear(nn.Module):
         self.bias = None if linear.bias is None else self._sharded(linear.bias, bias_cuts)
 
     def input_placements(self, dimensions: int) -> tuple[Placement, ...]:
-        """How an input of so many dimensions must lie for the layer to take it without moving it."""
+        """Return the placements in which the layer takes an input of so many dimensions without redistributing it."""
         return _placements(self.split.inputs, dimensions)
 
     def output_placements(self, dimensions: int) -> tuple[Placement, ...]:
         return _placements(self.split.outputs, dimensions)
 
     def forward(self, inputs: Tensor) -> DTensor:
-        """Takes (batch, ..., in_features): a DTensor, or a plain tensor that is the same on every rank."""
+        """Apply the layer to (batch, ..., in_features): a DTensor, or a plain tensor that is the same on every rank."""
         if inputs.ndim < 2 or inputs.shape[-1] != self.in_features:
             raise InputError(
                 f"{type(self).__name__} got an input of shape {tuple(inputs.shape)}",
@@ -144,7 +144,7 @@ def _require_grid(name: str, mesh: DeviceMesh, pattern: tuple[str, ...], example
 
 
 class Linear2D(GridLinear):
-    """`linear` on a (q, q) mesh, by SUMMA. Rows of the grid divide the batch and columns the features.
+    """This layer runs `linear` on a (q, q) mesh, by SUMMA. Rows of the grid divide the batch and columns the features.
 
     The output lies as the input does, so layers chain directly.
     """
@@ -156,7 +156,10 @@ class Linear2D(GridLinear):
 
 
 class Linear2p5D(GridLinear):
-    """`linear` on a (depth, q, q) mesh: so many 2D grids that divide the batch and sum their weights' gradients."""
+    """This layer runs `linear` on a (depth, q, q) mesh, by SUMMA on each of `depth` 2D grids.
+
+    The grids divide the batch, and sum their weights' gradients.
+    """
 
     def __init__(self, linear: nn.Linear, mesh: DeviceMesh) -> None:
         _require_grid("Linear2p5D", mesh, ("depth", "q", "q"), (2, 2, 2))
@@ -167,7 +170,7 @@ class Linear2p5D(GridLinear):
 
 
 class Linear3D(GridLinear):
-    """`linear` on a (q, q, q) mesh. Each rank holds 1/q³ of the weight and of the activations.
+    """This layer runs `linear` on a (q, q, q) mesh. Each rank holds 1/q³ of the weight and of the activations.
 
     The first two axes swap roles from input to output. Give every second layer `flipped=True`, and it takes the
     previous one's output as it lies.

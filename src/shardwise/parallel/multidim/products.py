@@ -1,4 +1,4 @@
-"""Matrix products over a grid of ranks, on each rank's local blocks.
+"""Multiplies matrices over a grid of ranks, working on each rank's local blocks.
 
 Inputs are (rows, in), weights (out, in) and outputs (rows, out). Backward fetches other ranks' blocks again, so that
 nothing but a rank's own blocks is kept between the passes.
@@ -27,7 +27,7 @@ class Collective(NamedTuple):
 
 
 class GridAxis:
-    """The ranks along one dimension of a mesh. Collectives are appended to `log` when it is a list."""
+    """A grid axis runs collectives along one dimension of a mesh, and appends them to `log` when that is a list."""
 
     def __init__(self, mesh: DeviceMesh, dim: int) -> None:
         self._mesh, self._dim = mesh, dim  # not the group itself, which would stop a layer from being copied
@@ -36,7 +36,7 @@ class GridAxis:
         self.log: list[Collective] | None = None
 
     def broadcast(self, mine: Tensor, spare: Tensor, root: int) -> Tensor:
-        """The root's `mine`. Other ranks receive it in `spare`."""
+        """Return the root's `mine`. Other ranks receive it in `spare`."""
         block = mine if root == self.index else spare
         dist.broadcast(block, group=self._group("broadcast", block), group_src=root)
         return block
@@ -65,7 +65,7 @@ class GridAxis:
 
 
 def _release(*buffers: Tensor) -> None:
-    """Free them now. gloo's thread holds on to a finished collective's tensors until it is next scheduled."""
+    """Free the buffers now. gloo's thread holds on to a finished collective's tensors until it is next scheduled."""
     for buffer in buffers:
         buffer.untyped_storage().resize_(0)
 
@@ -76,7 +76,7 @@ class Product(ABC):
 
     @contextmanager
     def shared(self, gradient: Tensor) -> Iterator[Tensor]:
-        """The output's gradient as the two methods below take it."""
+        """Yield the output's gradient in the form that `input_gradient` and `weight_gradient` both take."""
         yield gradient
 
     @abstractmethod
@@ -88,7 +88,7 @@ class Product(ABC):
 
 @dataclass(frozen=True)
 class Summa(Product):
-    """van de Geijn and Watts (1997): in round t, block t of the input and of the weight is broadcast and multiplied.
+    """SUMMA (van de Geijn and Watts, 1997) broadcasts and multiplies block t of the input and the weight in round t.
 
     Rank (i, j) holds rows i and features j of the activations, and inputs i and outputs j of the weight.
     """
@@ -130,10 +130,11 @@ class Summa(Product):
 
 @dataclass(frozen=True)
 class Cube(Product):
-    """Agarwal and others (1995): gather the input along one axis and the weight along another; scatter along the third.
+    """A cube multiplies by the 3D algorithm of Agarwal and others (1995).
 
-    The gathered rows need not be neighbours in the batch: each is multiplied alone, and the scatter deals them out in
-    the order in which they came.
+    It all-gathers the input along one axis and the weight along another, and reduce-scatters along the third. The
+    gathered rows need not be neighbours in the batch: each is multiplied alone, and the scatter deals them out in the
+    order in which they came.
     """
 
     inputs: GridAxis

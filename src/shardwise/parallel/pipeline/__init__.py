@@ -1,1 +1,1 @@
-"""Pipeline parallelism. The schedules themselves are data, in `spec.schedule`."""
+"""This package runs pipeline parallelism. The schedules themselves are data, in `spec.schedule`."""

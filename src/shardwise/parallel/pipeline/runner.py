@@ -23,7 +23,7 @@ Instruction = tuple[Literal["run", "send", "receive"], Action]
 
 @lru_cache(maxsize=16)
 def program(pipeline: Pipeline, rank: int, training: bool) -> list[Instruction]:
-    """One rank's instructions. A message is named by the action that takes it.
+    """List one rank's instructions. A message is named by the action that takes it.
 
     All ranks post their messages in one common order, so none can deadlock, even where a send blocks the messages
     behind it until it is received, as under NCCL.
@@ -48,7 +48,7 @@ class PipelineRunner:
         self.announced: dict[tuple[Any, ...], TensorMeta] = {}  # by stage, mode and the shape of the micro-batch
 
     def run(self, micro_batches: list[MicroBatch], before: Callable[[Action], None]) -> Tensor:
-        """Forward passes, and backward ones if gradients are on. Returns the summed loss, or 0 off the last stage."""
+        """Run the schedule, forward only if gradients are off. Return the summed loss, or 0 off the last stage."""
         layout = self.layout
         pipeline = Pipeline(layout.schedule, layout.pp, layout.virtual_stages, len(micro_batches))
         step = _ScheduleRun(self, pipeline, micro_batches)

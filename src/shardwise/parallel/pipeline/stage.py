@@ -1,4 +1,4 @@
-"""A pipeline stage, and the micro-batch that passes through it."""
+"""Defines a pipeline stage, and the micro-batch that passes through it."""
 
 import torch
 from torch import Tensor, nn
@@ -18,11 +18,11 @@ class MicroBatch(Record, frozen=True, kw_only=True):
 
 
 class Stage(nn.Module):
-    """A run of a model's layers. Called with the previous stage's output (or None) and the micro-batch.
+    """A stage runs consecutive layers of a model, given the previous stage's output (or None) and the micro-batch.
 
     The last stage returns its mean loss times the micro-batch's weight.
     """
 
     def input_meta(self, micro_batch: MicroBatch) -> TensorMeta | None:
-        """Shape and type of what it receives. If the stages cannot tell, the sender announces them."""
+        """Return the shape and dtype of what the stage receives, or None to have the sender announce them."""
         return None

@@ -1,4 +1,4 @@
-"""One self-contained HTML page for a result."""
+"""Renders a result as one self-contained HTML page."""
 
 from shardwise.report.page.document import page, predictions_in
 

@@ -1,4 +1,4 @@
-"""What all charts share. A chart is a plotly figure, written as plain data."""
+"""Defines what all charts share. A chart is a plotly figure, written as plain data."""
 
 import html
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ class Chart(NamedTuple):
 
 
 def text(words: str) -> str:
-    """plotly reads tags in its labels, so names from users are escaped."""
+    """Escape a label, since plotly reads tags in labels and names come from users."""
     return html.escape(words, quote=False)
 
 
@@ -53,7 +53,7 @@ def titled(title: str, **more: Any) -> PlotlyFigure:
 
 
 def rows_axis() -> PlotlyFigure:
-    """Categories from the top down."""
+    """Return an axis that lists categories from the top down."""
     return {"type": "category", "autorange": "reversed", "showgrid": False, "ticksuffix": " "}
 
 
@@ -62,7 +62,7 @@ def rows_height(rows: int, each: int = 30) -> int:
 
 
 def bars(name: str, labels: list[str], values: list[float], colour: str, **more: Any) -> PlotlyFigure:
-    """One series of horizontal bars."""
+    """Return one series of horizontal bars."""
     return {
         "type": "bar",
         "orientation": "h",

@@ -48,7 +48,7 @@ def predictions_in(result: Record) -> list[Prediction]:
 
 
 def page(result: Record, chart_data: Sequence[ChartData], command: str) -> str:
-    """`chart_data` go with `predictions_in(result)`."""
+    """Render a result as an HTML page. `chart_data` has one entry for each of `predictions_in(result)`."""
     sections = [
         _predicted(prediction, drawn, result)
         for prediction, drawn in zip(predictions_in(result), chart_data, strict=True)
@@ -78,10 +78,11 @@ def _predicted(prediction: Prediction, chart_data: ChartData, result: Record) ->
         charts.append(schedule_chart(prediction.layout, chart_data.schedule))
     if prediction.timing:
         charts.append(time_chart(prediction.timing))
+    aside = " if it fitted" if prediction.timing and not prediction.fits else ""
     facts = {
         "Stack": phrases.stack_words(prediction),
         "Set-up": phrases.describe_setup(prediction),
-        "Time": phrases.speed_words(prediction) + " if it fitted" * bool(prediction.timing and not prediction.fits),
+        "Time": phrases.speed_words(prediction) + aside,
         "Cost": phrases.bill_words(prediction.bill, prediction) if prediction.bill else "",
         "Room for": phrases.limit_words(prediction),
         "Smallest set-ups": ", ".join(option.on for option in prediction.options[:8]),
@@ -98,7 +99,7 @@ def _predicted(prediction: Prediction, chart_data: ChartData, result: Record) ->
             (
                 fix.flags,
                 format_bytes(fix.peak_bytes),
-                speed_change(fix, prediction) + ", alters result" * fix.changes_result,
+                speed_change(fix, prediction) + (", alters result" if fix.changes_result else ""),
             )
             for fix in prediction.fixes
         ],

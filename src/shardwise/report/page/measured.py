@@ -1,4 +1,4 @@
-"""Charts of what real runs did."""
+"""Draws the charts of what real runs measured."""
 
 import statistics
 from collections.abc import Iterator
@@ -33,7 +33,8 @@ def measured_charts(measurement: Measurement) -> Iterator[Chart]:
     if runs:
         speed = statistics.median(run.tokens_per_second for run in runs)
         made = _beside([" "], [prediction.tokens_per_second if prediction else None], [speed], "tokens/s")
-        yield Chart("Speed, predicted beside measured", f"The median of {len(runs)} runs." * (len(runs) > 1), made)
+        caption = f"The median of {len(runs)} runs." if len(runs) > 1 else ""
+        yield Chart("Speed, predicted beside measured", caption, made)
     if isinstance(measurement, TrainResult) and measurement.losses:
         yield _losses(measurement)
 

@@ -1,4 +1,4 @@
-"""Charts of predicted memory."""
+"""Draws the charts of predicted memory."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -68,9 +68,12 @@ def _through_a_step(prediction: Prediction, moments: tuple[Moment, ...]) -> Char
     ]
     named = [(phase, run) for phase, run in runs if len(run) > len(moments) / 8 or len(runs) <= 3]
     ticks = {"tickvals": [(run[0] + run[-1]) / 2 for _, run in named], "ticktext": [phase for phase, _ in named]}
-    for _, run in runs[1:] if len(runs) <= _MOST_DIVIDED else ():
-        lines.append({"type": "line", "yref": "paper", "x0": run[0], "x1": run[0], "y0": 0, "y1": 1, "line": _DIVIDER})
-    top = max(peak, usable * is_near) * 1.15 / size
+    if len(runs) <= _MOST_DIVIDED:
+        lines += [
+            {"type": "line", "yref": "paper", "x0": run[0], "x1": run[0], "y0": 0, "y1": 1, "line": _DIVIDER}
+            for _, run in runs[1:]
+        ]
+    top = (max(peak, usable) if is_near else peak) * 1.15 / size
     caption = "Layer by layer, not to scale in time, on the fullest device."
     return Chart(
         "Memory through one step",
@@ -91,7 +94,8 @@ def _devices(prediction: Prediction) -> Chart:
     devices = prediction.devices
     is_pipeline = prediction.layout is not None and len(devices) > 1
     labels = [
-        f"rank {i}" if is_pipeline else text(f"{i}: " * (len(devices) > 1) + d.name) for i, d in enumerate(devices)
+        f"rank {i}" if is_pipeline else text(f"{i}: {device.name}" if len(devices) > 1 else device.name)
+        for i, device in enumerate(devices)
     ]
     fullest = max(device.peak_bytes for device in devices)
     unit, size = byte_unit(fullest)
@@ -165,4 +169,7 @@ def _fit_map(prediction: Prediction, found: FitMap) -> Chart:
 
 
 def _share_words(share: float) -> str:
-    return f"{share:.0%}" if share <= 1 else f"{share:.1f}×" if 1.1 <= share < 10 else f"{share:.{2 * (share < 10)}f}×"
+    if share <= 1:
+        return f"{share:.0%}"
+    digits = 2 if share < 1.1 else 1 if share < 10 else 0
+    return f"{share:.{digits}f}×"

@@ -1,4 +1,4 @@
-"""Charts of predicted time: its causes, the pipeline's schedule, and the layouts that were tried."""
+"""Charts predicted time: its causes, the pipeline's schedule, and the layouts that were tried."""
 
 from shardwise.report.page.charts import (
     BLUE,
@@ -59,7 +59,9 @@ def schedule_chart(layout: Layout, slots: tuple[Slot, ...]) -> Chart:
             )
         )
     shown = 1 + max(slot.action.micro_batch for slot in slots)
-    count = f"{shown} micro-batches" + (f" in place of the step's {layout.grad_accum}" * (shown < layout.grad_accum))
+    count = f"{shown} micro-batches"
+    if shown < layout.grad_accum:
+        count += f" in place of the step's {layout.grad_accum}"
     rows = rows_axis() | {"categoryorder": "array", "categoryarray": ranks}
     return Chart(
         "The pipeline's schedule",

@@ -1,4 +1,4 @@
-"""`--on any`: the smallest set-ups from the catalogue that do a job."""
+"""Answers `--on any` with the smallest set-ups from the catalogue that do a job."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ MOST_SPREAD = 16  # a set-up of more than this many times the fewest cards is no
 
 
 def fewest_cards(request: Request, card: Card, solver: Solver, counts: range | None = None) -> Request | None:
-    """The request on as few of `card` as do the job."""
+    """Return the request on as few of `card` as do the job, or None if no number does."""
     for count in _counts(request):
         if counts is None or count in counts:
             sized = request.changed(on=f"{count}x{card.id}" if count > 1 else card.id)
@@ -41,7 +41,10 @@ def option_of(request: Request, prediction: Prediction) -> HardwareOption:
 
 
 def _counts(request: Request) -> Iterator[int]:
-    """Any number within a node can hold a device map. Training, and whole nodes, come in powers of two."""
+    """Yield the numbers of cards to try.
+
+    Any number within a node can hold a device map. Training, and whole nodes, come in powers of two.
+    """
     count = least = least_devices(request.settings, request.task)
     while count <= max(MOST_CARDS, least):
         yield count

@@ -1,4 +1,4 @@
-"""The changes to a request that can save memory."""
+"""Lists the changes to a request that can save memory."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ class Change(NamedTuple):
 
 
 def free_changes(request: Request, current: Prediction) -> Iterator[Change]:
-    """Those that leave what is learnt or generated alone, from the least costly in speed to the most."""
+    """Yield the changes that leave what is learnt or generated alone, from the least costly in speed to the most."""
     workload, layout, placement = current.workload, current.layout, current.placement
     if workload.attention == "eager" and request.shape.quirks.has_sdpa:
         yield Change("use SDPA attention", {"attention": "sdpa"}, part="activations")
@@ -54,7 +54,7 @@ def free_changes(request: Request, current: Prediction) -> Iterator[Change]:
 
 
 def smaller_batches(request: Request, current: Prediction) -> list[Change]:
-    """Smaller micro-batches that keep the global batch, the largest first."""
+    """List the smaller micro-batches, largest first, with the gradient accumulation that keeps the global batch."""
     layout, settings = current.layout, request.settings
     if layout is None:
         return []
@@ -69,7 +69,7 @@ def smaller_batches(request: Request, current: Prediction) -> list[Change]:
 
 
 def major_changes(request: Request, current: Prediction) -> Iterator[list[Change]]:
-    """The others, but for more GPUs. Each is a ladder of steps, the mildest first."""
+    """Yield the changes that are not in `free_changes`, but for more GPUs. Each is a ladder, mildest step first."""
     workload, cluster = current.workload, current.cluster
     plain_weights = not (workload.quantize or request.shape.quantization)
     if workload.precision == "fp32" and cluster.main.has_bf16:
@@ -124,7 +124,7 @@ def _generation_ladders(request: Request, current: Prediction) -> Iterator[list[
 
 
 def larger_cap(request: Request, capacity_bytes: int) -> Change | None:
-    """A larger SIZE in `--on`, where the user chose one for a CPU or a nameless GPU."""
+    """Return the change to a larger SIZE in `--on`, where the user chose one for a CPU or a nameless GPU."""
     first, *rest = request.cluster.groups
     capped = ":" in (request.hardware.on or "").partition(",")[0]
     if not (capped and first.device.id in ("cpu", "gpu") and first.count == request.devices):
@@ -136,7 +136,7 @@ def larger_cap(request: Request, capacity_bytes: int) -> Change | None:
 
 
 def larger_clusters(request: Request, current: Prediction, *, searches: bool) -> list[Change]:
-    """More of the same GPUs, the fewest first."""
+    """List the changes to more of the same GPUs, the fewest first."""
     cluster = current.cluster
     gpus = [index for index, group in enumerate(cluster.groups) if group.device.kind == "gpu"]
     if not gpus:
@@ -156,7 +156,7 @@ def larger_clusters(request: Request, current: Prediction, *, searches: bool) ->
 
 
 def _wider_splits(request: Request, layout: Layout | None, factor: int, *, searches: bool) -> list[dict[str, Any]]:
-    """The flags that put `factor` times as many devices to use."""
+    """List the sets of flags that put `factor` times as many devices to use."""
     settings = request.settings
     if layout is None:
         return [{"tp": settings.tp * factor} if (settings.tp or 1) > 1 and settings.tp else {}]

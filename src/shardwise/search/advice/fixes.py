@@ -1,4 +1,4 @@
-"""The smallest changes to a request that make it fit, each estimated anew."""
+"""Finds the smallest changes to a request that make it fit, and estimates each anew."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
@@ -27,14 +27,14 @@ Changes = tuple[Change, ...]
 
 
 def find_fixes(request: Request, current: Prediction, solver: Solver) -> tuple[Fix, ...]:
-    """Those that leave the result alone come first."""
+    """Find the changes that make the request fit. Those that leave what is learnt or generated alone come first."""
     fixer = _Fixer(request, current, solver)
     fixes = {fix.flags: fix for changes in fixer.fitting() if (fix := fixer.estimated(changes))}
     return tuple(sorted(fixes.values(), key=lambda fix: fix.changes_result))
 
 
 def find_advice(request: Request, current: Prediction, solver: Solver) -> tuple[Fix, ...]:
-    """What would help: to fit at all, to do without offloading, or else to need less."""
+    """Find the changes that would help: to fit at all, to do without offloading, or else to need less memory."""
     if not current.fits:
         return find_fixes(request, current, solver)
     if current.placement and offloads(current.placement.device_map, current.cluster):
@@ -43,7 +43,7 @@ def find_advice(request: Request, current: Prediction, solver: Solver) -> tuple[
 
 
 def _savings(request: Request, current: Prediction, solver: Solver) -> tuple[Fix, ...]:
-    """For a run that fits: the single changes that free much memory and leave the result alone."""
+    """Find the single changes that free much memory and leave the result alone, for a run that fits already."""
     fixer, device = _Fixer(request, current, solver), current.tightest
     least = WORTHWHILE * device.peak_bytes
     changes = [change for change in fixer.free if change.part and device.parts.get(change.part, 0) > least]
@@ -80,7 +80,7 @@ class _Fixer:
                 yield found
 
     def _more_memory(self) -> Iterator[Changes]:
-        """The smallest cap that works. The allowance grows with the cap, so it takes a few rounds to find."""
+        """Yield the smallest memory cap that works. The reserve grows with the cap, so it takes a few rounds."""
         request, change = self.request, larger_cap(self.request, self.request.cluster.main.capacity_bytes)
         if change is None:
             return
@@ -94,7 +94,7 @@ class _Fixer:
         yield (change,)
 
     def _fewest_free(self) -> Iterator[Changes]:
-        """Every set of free changes that fits, and has no part that does."""
+        """Yield every minimal set of changes that fits, among those that leave the result alone."""
         found: list[Changes] = []
         for size in range(1, len(self.free) + 1):
             for changes in combinations(self.free, size):
@@ -103,7 +103,7 @@ class _Fixer:
                     yield self._largest_batch(changes)
 
     def _first_fitting(self, ladder: Iterable[Changes], helpers: Changes) -> Changes:
-        """The first step that fits, with only the helpers that it needs."""
+        """Return the first step of the ladder that fits, with only the helpers that it needs."""
         for step in ladder:
             usable = tuple(helper for helper in helpers if self._changed((*step, helper)))
             if self.fits((*step, *usable)):
@@ -114,7 +114,7 @@ class _Fixer:
         return ()
 
     def _largest_batch(self, changes: Changes) -> Changes:
-        """A change to a micro-batch of 1 is eased to the largest that fits."""
+        """Ease a change to a micro-batch of 1 into one to the largest micro-batch that fits."""
         batches = smaller_batches(self.request, self.current)
         if not batches or batches[-1] not in changes:
             return changes
@@ -145,7 +145,7 @@ class _Fixer:
         )
 
     def _changed(self, changes: Changes) -> Request | None:
-        """None if the changes pass a limit, or turn a set-up that shardwise runs into one that it does not."""
+        """Return the changed request, or None if it passes a limit or turns a runnable set-up into one that isn't."""
         try:
             request = self.request.changed(**_merged(changes))
         except InputError:

@@ -1,4 +1,4 @@
-"""The largest batch, length or count that still fits."""
+"""Finds the largest batch, length or count that still fits."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ _STRAIGHT_TRIES = 8
 
 
 def largest(spare: Callable[[int], int], start: int, most: int) -> int:
-    """The largest number from 1 to `most` that leaves `spare` at zero or more; 0 if none does.
+    """Find the largest number from 1 to `most` that leaves `spare` at zero or more, or 0, by the secant method.
 
     Memory is close to a straight line in such figures, so the line through the last two tries lands on the answer in
     about five. Bisection takes over where it does not.

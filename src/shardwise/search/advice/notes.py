@@ -1,4 +1,4 @@
-"""What an answer says about itself: the defaults that it took, its warnings, and the bill."""
+"""Adds to an answer the defaults that it took, its warnings, and the bill."""
 
 from collections.abc import Iterator
 
@@ -25,7 +25,7 @@ def annotated(request: Request, prediction: Prediction, *, searched: bool) -> Pr
 
 
 def _billed(request: Request, prediction: Prediction) -> int:
-    """Listed GPUs that a device map leaves idle are not paid for."""
+    """Count the devices that are paid for, which leaves out listed GPUs that a device map does not use."""
     if (placement := prediction.placement) is None:
         return request.devices
     return max(placement.tp, len({place for place in placement.device_map.values() if isinstance(place, int)}))

@@ -1,4 +1,4 @@
-"""Why each layout that was tried lost to the best one."""
+"""Explains why each layout that was tried lost to the best one."""
 
 from collections.abc import Sequence
 
@@ -64,7 +64,7 @@ def alternatives(
 
 
 def _cause(layout: Layout, timing: Timing, best: Layout, best_timing: Timing) -> str:
-    """The part of the time that grew most."""
+    """Name the part of the step time that grew most over the best layout's."""
     scale = layout.global_batch / best.global_batch
     part = max(timing.parts, key=lambda name: timing.parts[name] - scale * best_timing.parts.get(name, 0))
     return part.replace("_", " ")

@@ -1,4 +1,4 @@
-"""Quick, optimistic figures for a layout, which spare the search from looking closely at most of them.
+"""Gives quick lower bounds on a layout's time and memory, which let the search prune most candidates.
 
 They come from one replay for each way of dividing a layer, at the largest micro-batch, where kernels are at their
 best. Temporaries, the head's activations and data-parallel traffic count as nothing.
@@ -18,14 +18,14 @@ from shardwise.spec.sharding import sharding_of
 
 
 class _SequenceCost(NamedTuple):
-    """For one sequence through the whole model."""
+    """This is the cost of one sequence through the whole model."""
 
     seconds: float
     saved_bytes: float  # by the blocks, for backward
 
 
 class _StateBytes(NamedTuple):
-    """Over all stages."""
+    """These are the bytes of a rank's model state, summed over all pipeline stages."""
 
     lasting_bytes: int  # the blocks' weights and optimizer state
     gradient_bytes: int  # and their gradients
@@ -40,16 +40,19 @@ class LowerBounds:
         self._states: dict[tuple[object, ...], _StateBytes] = {}
 
     def state_bytes(self, candidate: Layout) -> int:
-        """Weights, gradients and optimizer state, if the stages could share them evenly."""
+        """Return a rank's weights, gradients and optimizer state in bytes, if stages could divide them evenly."""
         return self._state(candidate).whole_bytes // candidate.pp
 
     def seconds(self, candidate: Layout) -> float:
-        """For each sequence: even stages that wait for nothing but the pipeline's bubble."""
+        """Return a lower bound on the time per sequence, with even stages that wait only in the pipeline bubble."""
         slots = 1 + (candidate.pp - 1) / candidate.virtual_stages / candidate.grad_accum
-        return slots * self._rates_of(candidate, candidate.recompute).seconds / (candidate.dp * candidate.pp)
+        return slots * self._rates_of(candidate, candidate.recompute).seconds / candidate.tp_groups
 
     def recompute_seconds(self, candidate: Layout, recomputes: list[Recompute]) -> float:
-        """What recomputation adds to each sequence, at least, for the frame to fit. Infinite if it cannot."""
+        """Return a lower bound on the time per sequence that activation checkpointing adds to make a candidate fit.
+
+        It is infinite if the candidate cannot fit.
+        """
         if self.state_bytes(candidate) > self.evaluator.room_bytes:
             return math.inf
         # Recomputing attention alone counts as free.
@@ -62,22 +65,22 @@ class LowerBounds:
         room = self.evaluator.room_bytes * candidate.pp - self._held_bytes(candidate)
         over = [max(kept.saved_bytes - room / sequences, 0) for sequences in _sequences_held(candidate)]
         share = sum(min(size / (kept.saved_bytes - whole.saved_bytes), 1) for size in over) / candidate.pp
-        return share * max(whole.seconds - kept.seconds, 0) / (candidate.dp * candidate.pp)
+        return share * max(whole.seconds - kept.seconds, 0) / candidate.tp_groups
 
     def saves_memory(self, candidate: Layout, recompute: Recompute) -> bool:
-        """Whether it frees at least a hundredth. Fused attention keeps no scores, so there is nothing to free."""
+        """Say whether `recompute` frees over 1% of the activations. Fused attention keeps no scores to free."""
         return (
             self._rates_of(candidate, recompute).saved_bytes
             < 0.99 * self._rates_of(candidate, candidate.recompute).saved_bytes
         )
 
     def _may_fit(self, candidate: Layout, rates: _SequenceCost) -> bool:
-        """Whether the shares of the blocks that the ranks have room for add up to all of them."""
+        """Say whether the fractions of the blocks that the ranks have room for add up to all of them."""
         held, room = self._held_bytes(candidate), self.evaluator.room_bytes
         return sum(room / (held + sequences * rates.saved_bytes) for sequences in _sequences_held(candidate)) >= 1
 
     def _held_bytes(self, candidate: Layout) -> int:
-        """What lies beside the activations. Gradients do, once a backward pass has come before a forward one."""
+        """Return the bytes held beside the activations. Gradients count once a backward pass precedes a forward."""
         state = self._state(candidate)
         steady = candidate.grad_accum > candidate.pp and candidate.schedule == "1f1b"
         return state.lasting_bytes + (state.gradient_bytes if steady else 0)
@@ -115,7 +118,7 @@ class LowerBounds:
 
 
 def _sequences_held(candidate: Layout) -> list[float]:
-    """How many sequences' activations each rank holds at most, for each of its blocks."""
+    """Return the most sequences whose activations each rank holds, for each of its blocks."""
     enough = (
         candidate.grad_accum if candidate.schedule == "gpipe" else min(candidate.grad_accum, 4 * candidate.pp)
     )  # to fill the pipe

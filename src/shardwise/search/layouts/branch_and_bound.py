@@ -62,7 +62,7 @@ class LayoutSearch:
         self._savings: dict[tuple[bool, bool, Loss], tuple[list[Loss], list[Recompute]]] = {}
 
     def spare_bytes(self) -> int:
-        """What is left by the first layout found to fit. If none does, the figure is below zero, and rough."""
+        """Return the memory left by the first layout found to fit. If none does, it is below zero, and rough."""
         room, leanest = self.evaluator.room_bytes, self._leanest()
         spares = []
         for candidate in leanest:
@@ -133,14 +133,14 @@ class LayoutSearch:
         return unavoidable / base.global_batch + added < to_beat
 
     def _lean_tie(self, trials: list[Trial]) -> Trial:
-        """The first trial, unless one that is nearly as fast needs much less."""
+        """Pick the first trial, unless one that is nearly as fast needs much less memory."""
         first = trials[0]
         most_seconds, most_bytes = first.seconds * (1 + self._tie), first.peak_bytes * (1 - CPU_LEAST_SAVING)
         ties = (trial for trial in trials if trial.fits and trial.seconds < most_seconds)
         return min((tie for tie in ties if tie.peak_bytes <= most_bytes), key=lambda t: t.peak_bytes, default=first)
 
     def _with_faster_loss(self, base_layouts: list[Layout]) -> list[Layout]:
-        """The chunked loss works in place, so it may win even where the plain one fits."""
+        """Use the chunked loss wherever it is faster. It works in place, so it may win where the plain one fits."""
 
         @functools.cache
         def chunked_wins(tp: int, batch: int) -> bool:
@@ -226,7 +226,7 @@ class LayoutSearch:
 
 
 def _simplicity(layout: Layout) -> tuple[int, ...]:
-    """Settles ties in time: the fewer moving parts, the better."""
+    """Return the sort key that settles ties in time: the fewer moving parts, the better."""
     shard = get_args(Shard).index(layout.shard)
     savings = (layout.recompute != "none", layout.loss != "plain")
     return (

@@ -1,4 +1,4 @@
-"""The training layouts that a request leaves open, and the global batch that they share."""
+"""Lists the training layouts that a request leaves open, and chooses the global batch that they share."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -25,7 +25,10 @@ _SET_LATER = ("batch", "grad_accum", "shard", "sequence_parallel", "schedule", "
 
 
 class Candidates:
-    """Whatever the request gives is held fixed. Unless it describes another trainer, all that is offered runs."""
+    """This class lists the candidate layouts of a request, and holds fixed whatever the request gives.
+
+    Unless the request describes another trainer, shardwise can run every candidate.
+    """
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -34,14 +37,14 @@ class Candidates:
         self.global_batch = choose_global_batch(request)
 
     def base_layouts(self) -> list[Layout]:
-        """The valid layouts, before any saving of memory that only costs speed. Raises if there is none."""
+        """Return the valid layouts, before any saving of memory that only costs speed. Raise if there is none."""
         base_layouts = [candidate for mesh in self._meshes() for candidate in self._candidates_on(mesh)]
         if not base_layouts:
             raise self._refusal()
         return [candidate for candidate in base_layouts if self._puts_flags_to_use(candidate)] or base_layouts
 
     def _puts_flags_to_use(self, candidate: Layout) -> bool:
-        """Whoever asks for sharding wants replicas to shard over, and likewise for the other two degrees."""
+        """Say whether every given flag has an effect: `--shard` needs ranks to shard over, and so for tp and pp."""
         settings = self.settings
         return not (
             (candidate.dp_shard == 1 and settings.shard not in (None, "none"))
@@ -51,7 +54,7 @@ class Candidates:
         )
 
     def savings(self, candidate: Layout) -> tuple[list[Loss], list[Recompute]]:
-        """The losses and recomputations that are open to a frame, from the fastest to the leanest."""
+        """Return the losses and kinds of activation checkpointing open to a candidate, from fastest to leanest."""
         losses: list[Loss] = [] if self.settings.loss or candidate.loss == "chunked" else ["chunked"]
         recomputes: list[Recompute] = [] if self.settings.recompute else ["attention", "full"]
         return (
@@ -122,7 +125,7 @@ class Candidates:
         return plain + (woven if grad_accum % pp == 0 else [])  # whole rounds of micro-batches, as Megatron-LM needs
 
     def _refusal(self) -> InputError:
-        """Why no layout is left: what is wrong with the plainest one that the flags allow."""
+        """Make the error for when no layout is left, from what is wrong with the plainest that the flags allow."""
         request, settings = self.request, self.settings
         layout = resolve_layout(request.model, settings.replace(shard=settings.shard or "none"), request.cluster)
         problems = layout_problems(request.model, self.workload, layout, request.cluster, to_run=False)
@@ -142,7 +145,7 @@ def hybrids(layout: Layout, cluster: Cluster) -> list[Layout]:
 
 
 def choose_global_batch(request: Request) -> int | None:
-    """The sequences in a step, the same for every candidate. None where it follows from dp and the flags."""
+    """Choose the sequences in a step, the same for every candidate, or None where dp and the flags decide them."""
     settings, devices = request.settings, request.devices
     if settings.global_batch:
         return settings.global_batch

@@ -1,4 +1,4 @@
-"""Memory, time and stage cuts of training layouts, for one model, workload and cluster."""
+"""Evaluates the memory, time and stage cuts of training layouts, for one model, workload and cluster."""
 
 from collections.abc import Iterator
 
@@ -28,7 +28,7 @@ class LayoutEvaluator:
         return training_profile(self.shape, self.workload, layout, self.kind)
 
     def peak_bytes(self, layout: Layout) -> int:
-        """On the fullest rank."""
+        """Return the peak memory of the fullest rank."""
         profile = self.profile(layout)
         stages = [profile.blocks[blocks.start : blocks.stop] for blocks in layout.stage_blocks(len(profile.blocks))]
         # Of the inner ranks that hold the same blocks, the earliest has the most micro-batches in flight.
@@ -47,7 +47,7 @@ class LayoutEvaluator:
         return self._parts[layout]
 
     def balanced(self, layout: Layout) -> Layout:
-        """The layout with its fastest cut into stages, whatever memory that takes."""
+        """Return the layout with its fastest cut into stages, whatever memory that takes."""
         if layout.pp == 1:
             return layout
         key = (layout.pp, self.profile(layout))
@@ -56,7 +56,7 @@ class LayoutEvaluator:
         return layout.replace(stages=_interleaved(self._cuts[key], layout.virtual_stages))
 
     def fitted(self, layout: Layout) -> tuple[Layout, int]:
-        """The layout with its fastest cut that fits, or else its fastest cut; and the peak under that cut."""
+        """Return the layout with its fastest cut that fits, or else its fastest cut, and the peak under that cut."""
         layout = self.balanced(layout)
         peak = self.peak_bytes(layout)
         if peak <= self.room_bytes or layout.pp == 1 or layout.virtual_stages > 1:
@@ -70,7 +70,7 @@ class LayoutEvaluator:
         return layout, peak
 
     def costs(self, layout: Layout) -> list[float]:
-        """Of the embedding, each block and the head. A heavy head may get a stage to itself."""
+        """Return the seconds of the embedding, each block and the head. A heavy head may get a stage to itself."""
         segments = _segments(self.profile(layout))
         seconds = {each: segment_seconds(each, self.workload, layout, self.cluster) for each in set(segments)}
         return [seconds[segment] for segment in segments]
@@ -100,7 +100,7 @@ def _segments(profile: Profile) -> tuple[Segment, ...]:
 
 
 def _interleaved(ranks: tuple[int, ...], virtual_stages: int) -> tuple[int, ...]:
-    """Each rank's blocks, dealt out over its stages. Empty, which means even, if a rank has too few."""
+    """Deal each rank's blocks out over its virtual stages. Return (), which means even, if a rank has too few."""
 
     def dealt() -> Iterator[int]:
         for turn in range(virtual_stages):

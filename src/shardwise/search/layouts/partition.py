@@ -14,7 +14,7 @@ _SAME = 1e-9  # relative difference below which two costs differ only by roundin
 
 
 def balance(costs: Sequence[float], stages: int) -> list[range]:
-    """The items of each stage, in order and none empty, such that the dearest stage costs the least."""
+    """Cut the items into stages, in order and none empty, so that the dearest costs the least (linear partition)."""
     cut = balance_within(costs, stages, lambda stage, items: True)
     if cut is None:
         raise InputError(f"{len(costs)} blocks cannot fill {stages} stages", f"use 1 to {len(costs)} stages")
@@ -22,7 +22,7 @@ def balance(costs: Sequence[float], stages: int) -> list[range]:
 
 
 def balance_within(costs: Sequence[float], stages: int, fits: Fits) -> list[range] | None:
-    """As `balance`, among the cuts in which every stage fits. None if there is no such cut."""
+    """Balance as `balance` does, among the cuts in which every stage fits. Return None if there is no such cut."""
     if not 1 <= stages <= len(costs):
         return None
     sums = list(accumulate(costs, initial=0.0))
@@ -34,7 +34,7 @@ def balance_within(costs: Sequence[float], stages: int, fits: Fits) -> list[rang
 
 
 def _cut_under(limit: float, sums: list[float], stages: int, fits: Fits) -> list[range] | None:
-    """A cut in which no stage costs more than `limit`, as even as a greedy choice makes it."""
+    """Find a cut in which no stage costs more than `limit`, as even as a greedy choice with backtracking makes it."""
     count = len(sums) - 1
     earliest = _earliest_starts(limit, sums, stages, fits)
     if earliest[0] > 0:
@@ -64,7 +64,7 @@ def _cut_under(limit: float, sums: list[float], stages: int, fits: Fits) -> list
 
 
 def _earliest_starts(limit: float, sums: list[float], stages: int, fits: Fits) -> list[int]:
-    """Where each stage starts if it and those after it take all that they can. No cut starts one earlier."""
+    """Return where each stage starts if it and those after it take all that they can. No cut starts one earlier."""
 
     def earliest(stage: int, stop: int) -> int:
         first = min(bisect_left(sums, sums[stop] - limit), stop)

@@ -9,7 +9,7 @@ from shardwise.spec.prediction import Prediction
 
 
 def first_that_fits(request: Request, predictor: Predictor) -> tuple[Prediction, tuple[Alternative, ...]]:
-    """Try at most four layouts, from the fastest to the leanest. Returns the last, and those that were too large."""
+    """Try up to four layouts, fastest first, until one fits. Return the leanest of those tried, and the others."""
     candidates = Candidates(request)
     layouts = candidates.base_layouts()  # by sharding, and then by batch
     unsharded = [layout for layout in layouts if layout.shard == layouts[0].shard]

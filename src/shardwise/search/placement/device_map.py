@@ -1,4 +1,4 @@
-"""Device maps for generation and forward passes, for any model that can be given as a table of pieces.
+"""Finds device maps for generation and forward passes, for any model that can be given as a table of pieces.
 
 Nothing is offloaded if it need not be. Among such maps, slower cards are left out where the faster ones suffice, and
 the fullest card in use keeps the most room. Among offloading maps, the least is read from disk in a pass, and then
@@ -26,17 +26,17 @@ CHUNK_GAIN = 0.05
 
 
 def place(pieces: Sequence[Piece], cluster: Cluster, *, offload: bool = True) -> dict[str, Place]:
-    """The best device map, as transformers takes it. If none fits, the one that overflows least."""
+    """Find the best device map, as transformers takes it. If none fits, return the one that overflows least."""
     return _DeviceMapSearch(pieces, cluster, offload).device_map()
 
 
 def fits(pieces: Sequence[Piece], cluster: Cluster, *, offload: bool = True) -> bool:
-    """Whether `place` finds a map that fits. Much quicker than making it."""
+    """Say whether `place` would find a map that fits. This is much quicker than making the map."""
     return _DeviceMapSearch(pieces, cluster, offload).fits(0)
 
 
 def smallest_budget(pieces: Sequence[Piece], cluster: Cluster, *, offload: bool = True) -> int:
-    """The least capacity of the first computing device that works, its allowance included.
+    """Find the least capacity of the first computing device that works, its reserve included, by bisection.
 
     With several GPUs, the others grow or shrink by as much.
     """
@@ -44,7 +44,7 @@ def smallest_budget(pieces: Sequence[Piece], cluster: Cluster, *, offload: bool 
 
 
 def prefill_chunks(workload: Workload) -> list[int]:
-    """The chunks worth trying, the whole prompt (0) first and the smallest last."""
+    """List the prefill chunk sizes worth trying, the whole prompt (0) first and the smallest last."""
     return [0, *(chunk for chunk in PREFILL_CHUNKS if chunk < workload.seq and workload.task == "generate")]
 
 
@@ -57,31 +57,32 @@ def choose_placement(
     prefill_chunk: int | None = None,
     offload: bool = True,
 ) -> Placement:
-    """The prefill chunk and the device map together. `pieces_for` gives the pieces under a chunk."""
-    best: tuple[float, int, dict[str, Place]] | None = None
-    closest: tuple[int, int, _DeviceMapSearch] | None = None
+    """Choose the prefill chunk and the device map together. `pieces_for` gives the pieces under a chunk."""
+    best: Placement | None = None
+    best_traffic = closest_chunk = 0
+    closest: _DeviceMapSearch | None = None
     for chunk in prefill_chunks(workload) if prefill_chunk is None else [prefill_chunk]:
         pieces = pieces_for(chunk)
         planner = _DeviceMapSearch(pieces, cluster, offload)
         if not planner.fits(0):
-            if closest is None or planner.whole_bytes < closest[0]:
-                closest = (planner.whole_bytes, chunk, planner)
+            if closest is None or planner.whole_bytes < closest.whole_bytes:
+                closest, closest_chunk = planner, chunk
             continue
         device_map = planner.device_map()
         if not offloads(device_map, cluster):
             return Placement(device_map=device_map, batch=batch, prefill_chunk=chunk)
         passes = max(workload.new_tokens - 1, 0) + (-(-workload.seq // chunk) if chunk else 1)
         traffic = passes * sum(streamed_bytes(pieces, device_map, cluster))
-        if best is None or traffic < (1 - CHUNK_GAIN) * best[0]:
-            best = (traffic, chunk, device_map)
+        if best is None or traffic < (1 - CHUNK_GAIN) * best_traffic:
+            best, best_traffic = Placement(device_map=device_map, batch=batch, prefill_chunk=chunk), traffic
     if best is not None:
-        return Placement(device_map=best[2], batch=batch, prefill_chunk=best[1])
+        return best
     assert closest is not None
-    return Placement(device_map=closest[2].device_map(), batch=batch, prefill_chunk=closest[1])
+    return Placement(device_map=closest.device_map(), batch=batch, prefill_chunk=closest_chunk)
 
 
 class _DeviceMapSearch:
-    """`extra` is memory added to every computing device: below zero it asks for headroom."""
+    """This search packs pieces with `extra` bytes added to every computing device. Below zero, that is headroom."""
 
     def __init__(self, pieces: Sequence[Piece], cluster: Cluster, offload: bool) -> None:
         self.table = PieceTable(pieces)
@@ -142,7 +143,7 @@ class _DeviceMapSearch:
 
 
 def _computing(cluster: Cluster, most: int) -> list[tuple[Place, Device]]:
-    """The devices that compute. Of many equal GPUs, no more than `most` can be of use."""
+    """Return the devices that compute, with their places. Of many equal GPUs, no more than `most` can be of use."""
     devices: list[tuple[Place, Device]] = []
     first = 0
     for group in cluster.groups:
@@ -157,12 +158,12 @@ def _bins(devices: list[tuple[Place, Device]], extra: int) -> list[Bin]:
 
 
 def _speed(device: Device) -> float:
-    """Decoding goes at the pace of memory."""
+    """Return a device's memory bandwidth, which sets the pace of decoding."""
     return device.memory_bytes_per_s or 0.0
 
 
 def _least(values: range, works: Callable[[int], object]) -> int:
-    """The first value that works, or else the last."""
+    """Find the first value that works by bisection, or else return the last."""
     low, high = values.start, values.stop - 1
     while low < high:
         middle = (low + high) // 2

@@ -1,4 +1,4 @@
-"""Packs a table of pieces into devices of given sizes. Exact: what it does not find does not exist.
+"""Packs a table of pieces into devices of given sizes. The search is exact: what it does not find does not exist.
 
 Blocks fill the GPUs in order, then RAM, then disk. The embedding and the head may lie anywhere, together if they are
 tied. What each device is charged is set by `cost.memory.offload`.
@@ -19,14 +19,14 @@ BOTH = EMBEDDING | HEAD
 
 
 class Bin(NamedTuple):
-    """A device that computes."""
+    """A bin is a device that computes, with the room that it has."""
 
     place: Place
     room_bytes: int
 
 
 class BinContents(NamedTuple):
-    """What one place holds."""
+    """This record says which blocks and which ends (embedding, head) one place holds."""
 
     place: Place
     ends: int
@@ -34,14 +34,14 @@ class BinContents(NamedTuple):
 
 
 class StreamedLoad(NamedTuple):
-    """What streamed pieces ask of the device that runs them."""
+    """A streamed load is the memory that streamed pieces need on the device that runs them."""
 
     held_bytes: int = 0
     working_bytes: int = 0
 
 
 class PieceTable:
-    """Pieces, with the sums that packing asks for again and again."""
+    """A piece table holds the pieces, with the prefix sums that packing asks for again and again."""
 
     def __init__(self, pieces: Sequence[Piece]) -> None:
         self.pieces = pieces
@@ -63,14 +63,14 @@ class PieceTable:
         self._end_sets = (BOTH, 0) if self.tied else (BOTH, EMBEDDING, HEAD, 0)
 
     def subsets(self, ends: int) -> list[int]:
-        """The parts of `ends` that may lie on their own."""
+        """Return the subsets of `ends` that may be placed on their own. A tied embedding and head stay together."""
         return [subset for subset in self._end_sets if subset & ends == subset]
 
     def weight_bytes(self, ends: int, start: int, stop: int) -> int:
         return self._end_weights[ends] + self._weights[stop] - self._weights[start]
 
     def streamed(self, ends: int, start: int, stop: int) -> StreamedLoad:
-        """Caches and working memory: what running these pieces takes, wherever their weights lie."""
+        """Return the KV cache and working memory that running these pieces takes, wherever their weights lie."""
         cache = self._end_caches[ends] + self._caches[stop] - self._caches[start]
         return StreamedLoad(cache, max(self._end_working[ends], max(self._working[start:stop], default=0)))
 
@@ -80,15 +80,18 @@ class PieceTable:
         return held + max(own.working_bytes, streamed.working_bytes)
 
     def largest(self, ends: int, start: int) -> tuple[int, int]:
-        """The largest block from `start` on, and the head if it is among `ends`."""
+        """Return the bytes of the largest block from `start` on, and of the head if it is among `ends`."""
         return max(self._sizes[start:], default=0), self._head_bytes if ends & HEAD else 0
 
     def pass_bytes(self, ends: int, start: int) -> int:
-        """What streaming `ends` and the blocks from `start` on moves in one pass."""
+        """Return the bytes that one pass moves if it streams `ends` and the blocks from `start` on."""
         return self.weight_bytes(ends & HEAD, start, self.count)
 
     def reach(self, room_bytes: int, ends: int, blocks: range, streamed: StreamedLoad) -> int:
-        """Where the longest run of `blocks` stops that fits beside `ends`. Below their start if the ends do not."""
+        """Return where the longest run of `blocks` that fits beside `ends` stops.
+
+        If the ends alone do not fit, the result is below the blocks' start.
+        """
         start, stops = blocks.start, range(blocks.start, blocks.stop + 1)
         return (
             start - 1 + bisect_right(stops, room_bytes, key=lambda stop: self.need_bytes(ends, start, stop, streamed))
@@ -98,9 +101,10 @@ class PieceTable:
 def fill(
     table: PieceTable, bins: Sequence[Bin], ends: int, stop: int, streamed: StreamedLoad | None = None
 ) -> list[BinContents] | None:
-    """Place `ends` and as many of the first `stop` blocks as fit. The first bin runs the `streamed`, so it is used.
+    """Place `ends` and as many of the first `stop` blocks as fit, by dynamic programming over the bins.
 
-    For each set of ends placed so far, only the arrangement that got furthest through the blocks can matter.
+    For each set of ends placed so far, only the arrangement that got furthest through the blocks can matter. The first
+    bin runs the `streamed`, so it is always used.
     """
     furthest: dict[int, tuple[int, list[BinContents]]] = {0: (0, [])}
     for place, room_bytes in bins:
@@ -108,7 +112,7 @@ def fill(
         for placed, (start, shares) in furthest.items():
             for here in table.subsets(ends & ~placed):
                 reached = table.reach(room_bytes, here, range(start, stop), streamed or StreamedLoad())
-                if reached >= start + (not here) and reached > following.get(placed | here, (-1, []))[0]:
+                if reached >= (start if here else start + 1) and reached > following.get(placed | here, (-1, []))[0]:
                     following[placed | here] = (reached, [*shares, BinContents(place, here, range(start, reached))])
         furthest, streamed = following, None
         if ends in furthest and furthest[ends][0] == stop:
@@ -121,26 +125,27 @@ def _stop(shares: list[BinContents]) -> int:
 
 
 def resident(table: PieceTable, bins: Sequence[Bin]) -> list[BinContents] | None:
-    """An arrangement in which nothing is streamed."""
+    """Find an arrangement in which nothing is streamed, if there is one."""
     shares = fill(table, bins, BOTH, table.count)
     return shares if shares is not None and _stop(shares) == table.count else None
 
 
 def resident_in_order(table: PieceTable, bins: Sequence[Bin]) -> list[BinContents] | None:
-    """As `resident`, with the embedding on the first device in use, and an untied head on the last."""
+    """Find a resident arrangement with the embedding on the first device in use, and an untied head on the last."""
     first = BOTH if table.tied else EMBEDDING
     shares: list[BinContents] = []
     for place, room_bytes in bins:
         ends, rest = 0 if shares else first, range(_stop(shares), table.count)
         if table.need_bytes(ends | (BOTH & ~first), rest.start, rest.stop, StreamedLoad()) <= room_bytes:
             return [*shares, BinContents(place, ends | (BOTH & ~first), rest)]
-        if (reached := table.reach(room_bytes, ends, rest, StreamedLoad())) >= rest.start + (not ends):
+        reached = table.reach(room_bytes, ends, rest, StreamedLoad())
+        if reached >= (rest.start if ends else rest.start + 1):  # a device in use must hold something
             shares.append(BinContents(place, ends, range(rest.start, reached)))
     return None
 
 
 class Tiers(NamedTuple):
-    """Room at each level. None is a level that is not listed."""
+    """The tiers give the room on the GPUs, in RAM and on disk. None is a tier that is not listed."""
 
     gpus: Sequence[Bin]
     ram_bytes: int | None
@@ -153,7 +158,7 @@ class Offloaded(NamedTuple):
 
 
 def offloaded(table: PieceTable, tiers: Tiers, gpu_staging: Staging, ram_staging: Staging) -> Iterator[Offloaded]:
-    """For each choice of levels for the ends, the arrangement that streams the least."""
+    """Yield the arrangement that streams the least, for each choice of tiers for the embedding and the head."""
     for on_gpus in table.subsets(BOTH if tiers.gpus else 0):
         upper = _on_gpus(table, tiers.gpus, on_gpus, gpu_staging) if tiers.gpus else []
         if upper is None:
@@ -174,7 +179,7 @@ def offloaded(table: PieceTable, tiers: Tiers, gpu_staging: Staging, ram_staging
 
 
 def _on_gpus(table: PieceTable, gpus: Sequence[Bin], ends: int, staging: Staging) -> list[BinContents] | None:
-    """The most blocks that the GPUs hold beside `ends`, while the first one in use runs all the others."""
+    """Place the most blocks that the GPUs hold beside `ends`, while the first one in use runs all the others."""
 
     def streamed(start: int) -> StreamedLoad:
         running = table.streamed(BOTH & ~ends, start, table.count)
@@ -197,7 +202,7 @@ def _on_gpus(table: PieceTable, gpus: Sequence[Bin], ends: int, staging: Staging
 
 
 def _in_ram(table: PieceTable, tiers: Tiers, ends: tuple[int, int], start: int, staging: Staging) -> int | None:
-    """Where the blocks in RAM stop and those on disk begin. `ends` are those in RAM and those on disk."""
+    """Return where the blocks in RAM stop and those on disk begin. `ends` are those in RAM and those on disk."""
     in_ram, on_disk = ends
     if tiers.ram_bytes is None:
         return None if in_ram else start
@@ -215,7 +220,7 @@ def _in_ram(table: PieceTable, tiers: Tiers, ends: tuple[int, int], start: int, 
 
 
 def least_streamed(table: PieceTable, tiers: Tiers, stagings: Sequence[Staging]) -> list[BinContents] | None:
-    """The arrangement that streams the least, with the best staging that leaves one."""
+    """Find the arrangement that streams the least, with the best staging that leaves one."""
     for gpu_staging, ram_staging in product(stagings if tiers.gpus else stagings[:1], stagings):
         if found := list(offloaded(table, tiers, gpu_staging, ram_staging)):
             return min(found, key=lambda arrangement: arrangement.cost).shares

@@ -16,7 +16,7 @@ from shardwise.spec.workload import Lora, Workload
 def layout_problems(
     model: Model, workload: Workload, layout: Layout, cluster: Cluster, *, to_run: bool
 ) -> list[Problem]:
-    """Why this training layout cannot be described or, with `to_run`, run by shardwise. Empty if it can."""
+    """List the reasons why this training layout cannot be described or, with `to_run`, run by shardwise."""
     problems = [
         *workload_problems(workload),
         *_adapter_problems(model, workload),
@@ -47,6 +47,10 @@ def _adapter_problems(model: Model, workload: Workload) -> Iterator[Problem]:
         return
     linears = [linear for block in set(model.shape.blocks) for linear in block.linears()]
     for target in workload.lora.targets:
+        if any(
+            f".{end}".endswith(f".{target}") for end in (model.shape.modules.before[0], model.shape.modules.after[-1])
+        ):
+            continue
         if not any(is_adapted(linear, Lora(rank=1, targets=(target,))) for linear in linears):
             error = unknown("LoRA target", target, sorted({linear.name for linear in linears if linear.adaptable}))
             yield Problem(message=error.message, hint=error.hint or "")
@@ -61,7 +65,7 @@ def workload_problems(workload: Workload) -> Iterator[Problem]:
 
 
 def tensor_problems(model: Model, tp: int) -> Iterator[Problem]:
-    """Heads must divide evenly. With more ranks than key/value heads, each of those is copied to several ranks."""
+    """Refuse a tp degree that does not divide the heads. With more ranks than KV heads, those are replicated."""
     if tp == 1:
         return
     if model.shape is None:

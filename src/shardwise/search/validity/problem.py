@@ -1,4 +1,4 @@
-"""Why a set-up cannot be used, and the arithmetic behind the suggestions."""
+"""Defines a problem, which says why a set-up cannot be used, and the arithmetic behind its hint."""
 
 from collections.abc import Iterable
 from math import isqrt
@@ -26,7 +26,7 @@ def divisors(number: int) -> list[int]:
 
 
 def either(flag: str, values: Iterable[int], near: int) -> str:
-    """`--tp 2 or --tp 4`: the values closest to the one that failed."""
+    """Spell the values closest to the one that failed, as in `--tp 2 or --tp 4`."""
     closest = sorted(values, key=lambda value: max(value, near) / min(value, near))[:3]
     return one_of([f"{flag} {value}" for value in sorted(closest)])
 

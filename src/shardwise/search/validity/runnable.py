@@ -1,4 +1,4 @@
-"""What shardwise's own trainer runs, among the set-ups that can be described."""
+"""Says which of the set-ups that can be described shardwise's own trainer runs."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -50,7 +50,7 @@ def length_problems(model: Model, workload: Workload, *, exact: bool = False) ->
 
 
 def missing_packages(workload: Workload) -> Iterator[Problem]:
-    """What this Python lacks for the workload. Planning for another machine does not ask."""
+    """Yield a problem for each package that the workload needs and lacks here. Plans for other machines skip this."""
     optimizer_package = OPTIMIZERS[workload.optimizer].package
     needs = (
         (workload.quantize, f"--quantize {workload.quantize}", "bitsandbytes"),
@@ -63,7 +63,7 @@ def missing_packages(workload: Workload) -> Iterator[Problem]:
 
 
 def unsupported_layout(model: Model, workload: Workload, layout: Layout) -> Iterator[Problem]:
-    """Why the trainer would refuse this layout."""
+    """Yield the reasons why the trainer would refuse this layout."""
     shape = model.shape
     if shape and layout.tp > 1:
         yield from _tensor_problems(shape, workload, layout)
@@ -96,7 +96,7 @@ def unsupported_layout(model: Model, workload: Workload, layout: Layout) -> Iter
 
 
 def _needs_structure(layout: Layout) -> Iterator[tuple[str, str]]:
-    """The choices that reach inside the model, each with the value that does not."""
+    """Yield the layout's flags that reach inside the model, each with the value that does not."""
     if layout.pp > 1:
         yield f"--pp {layout.pp}", "--pp 1, with --shard full to divide the model"
     if layout.loss == "chunked":
@@ -127,7 +127,7 @@ def _tensor_problems(shape: Shape, workload: Workload, layout: Layout) -> Iterat
 
 @lru_cache(maxsize=16)
 def divided_sizes(shape: Shape) -> tuple[tuple[str, int], ...]:
-    """The sizes that tensor parallelism divides."""
+    """Return the sizes that tensor parallelism divides, each with its name."""
     sizes: dict[tuple[str, int], None] = {}
     for block in dict.fromkeys(shape.blocks):
         mlps = (block.mlp.mlp, block.mlp.shared) if isinstance(block.mlp, Experts) else (block.mlp,)
@@ -137,12 +137,12 @@ def divided_sizes(shape: Shape) -> tuple[tuple[str, int], ...]:
 
 
 def even_degrees(shape: Shape) -> list[int]:
-    """The tensor-parallel degrees that divide the model with nothing copied."""
+    """Return the tensor-parallel degrees that shard the model with no head replicated."""
     return divisors(gcd(*(size for _, size in divided_sizes(shape))))
 
 
 def _adapted_end(shape: Shape | None, workload: Workload) -> str | None:
-    """The LoRA target that names the embedding or the head, if one does."""
+    """Return the LoRA target that names the embedding or the head, if one does."""
     if not (shape and workload.lora):
         return None
     ends = (shape.modules.before[0], shape.modules.after[-1])

@@ -1,4 +1,4 @@
-"""The two reference benchmarks: what is asked of them, and what they find."""
+"""Defines the options and the results of the two reference benchmarks."""
 
 import re
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ def _words(value: Any) -> list[str]:
 
 
 class TpBenchmark(Record, frozen=True, kw_only=True):
-    """An MLP of hidden → 4 × hidden → hidden. The defaults are those of ColossalAI's benchmark."""
+    """These options time an MLP of hidden → 4 × hidden → hidden. The defaults are those of ColossalAI's benchmark."""
 
     batch: int = 8
     seq: int = 120
@@ -56,7 +56,7 @@ class TpBenchmark(Record, frozen=True, kw_only=True):
 
 
 class Traffic(Record, frozen=True, kw_only=True):
-    """What one rank communicates in one pass."""
+    """This record counts what one rank communicates in one pass."""
 
     collectives: dict[str, int] = {}  # how many of each kind
     sent_bytes: int = 0  # by the least that each must send, averaged over its ranks
@@ -84,7 +84,10 @@ class ModeResult(Record, frozen=True, kw_only=True):
 
 
 class TpResult(Document, frozen=True, kw_only=True, tag="tp-measurement"):
-    """On one device the only mode is `1d` with a grid of 1, which is the unsplit MLP."""
+    """This document is the answer of `bench tp`.
+
+    On one device the only mode is `1d` with a grid of 1, which is the unsplit MLP.
+    """
 
     command: str = "bench tp"
     subject: dict[str, str | int | float | bool | None]
@@ -98,7 +101,7 @@ class TpResult(Document, frozen=True, kw_only=True, tag="tp-measurement"):
 
 
 class LmBenchmark(Record, frozen=True, kw_only=True):
-    """A small language model in a pipeline. The defaults are those of fairscale's benchmark."""
+    """These options train a small language model in a pipeline. The defaults are those of fairscale's benchmark."""
 
     width: int = 50
     ffn: int = 50
@@ -149,7 +152,11 @@ def _balance(value: object, layers: int) -> str | tuple[int, ...]:
 
 
 class LmResult(Measurement, frozen=True, kw_only=True, tag="measurement"):
-    """Each run's `loss` is that of its last step. Runs share a seed, so curve and evaluation are the first run's."""
+    """This measurement is the answer of `bench lm`.
+
+    Each run's `loss` is that of its last step. Runs share a seed, so the loss curve and the evaluation are the first
+    run's.
+    """
 
     vocabulary: int
     balance: tuple[int, ...]  # layers in each stage

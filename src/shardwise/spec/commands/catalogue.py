@@ -1,4 +1,4 @@
-"""Entries of the device catalogue. Units are those of datasheets, since people write these by hand."""
+"""Defines the entries of the device catalogue. Units are those of datasheets, since people write these by hand."""
 
 from typing import Annotated, Literal
 
@@ -14,7 +14,7 @@ Architecture = Literal["volta", "turing", "ampere", "ada", "hopper", "blackwell"
 
 
 class Card(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """One model of GPU."""
+    """A card describes one model of GPU."""
 
     id: str
     name: str = ""
@@ -39,7 +39,7 @@ class Card(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class ListedDevice(Record, frozen=True, kw_only=True):
-    """A card as `hardware list` shows it, in bytes and FLOP/s."""
+    """This record is a card as `hardware list` shows it, in bytes and FLOP/s."""
 
     id: str
     name: str

@@ -1,4 +1,4 @@
-"""What a page draws beyond a prediction's own figures."""
+"""Defines the data that a report page draws beyond a prediction's own figures."""
 
 from shardwise.spec.prediction import Moment
 from shardwise.spec.record import Record
@@ -12,7 +12,7 @@ class FitMap(Record, frozen=True, kw_only=True):
 
 
 class ChartData(Record, frozen=True, kw_only=True):
-    """Each is empty where it does not apply."""
+    """This record holds the data of a page's charts. Each field is empty where its chart does not apply."""
 
     timeline: tuple[Moment, ...] = ()
     fit_map: FitMap | None = None

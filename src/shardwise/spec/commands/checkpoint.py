@@ -1,4 +1,4 @@
-"""What the `checkpoint` functions take and answer."""
+"""Defines the records that the `checkpoint` functions take and return."""
 
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ Checksum = Literal["sha256", "md5", "crc32", "structure"]
 
 
 class Fault(Record, frozen=True, kw_only=True):
-    """Something wrong with a checkpoint."""
+    """A fault is something that is wrong with a checkpoint."""
 
     file: str
     message: str  # a whole sentence, which names the file or tensor
@@ -33,7 +33,7 @@ class FileInfo(Record, frozen=True, kw_only=True):
 
 
 class StepInfo(Record, frozen=True, kw_only=True):
-    """One of the checkpoints in a folder that holds several."""
+    """This record describes one of the checkpoints in a folder that holds several."""
 
     path: str
     step: int | None
@@ -79,7 +79,7 @@ class Conversion(Document, frozen=True, kw_only=True, tag="checkpoint-conversion
 
 
 class ConvertOptions(Record, frozen=True, kw_only=True):
-    """What `convert` is seldom told."""
+    """These are the options that `convert` seldom needs."""
 
     base: PathLike | None = None  # the model to merge an adapter into, if not the one that it names
     merge: bool = True  # False writes an adapter as a peft folder
@@ -89,7 +89,7 @@ class ConvertOptions(Record, frozen=True, kw_only=True):
 
 
 class Loaded(Record, frozen=True, kw_only=True):
-    """What `load` found."""
+    """This record says what `load` found."""
 
     path: str
     step: int | None

@@ -1,4 +1,4 @@
-"""This machine, as detection finds it."""
+"""Defines the records that describe this machine, as detection finds it."""
 
 from shardwise.spec.documents import Document
 from shardwise.spec.record import Record
@@ -13,7 +13,7 @@ class FoundGpu(Record, frozen=True, kw_only=True):
 
 
 class FoundHost(Record, frozen=True, kw_only=True):
-    """Within the limits of the process's affinity and container."""
+    """This record gives the host's cores and RAM, within the limits of the process's affinity and container."""
 
     name: str
     cores: float

@@ -1,4 +1,4 @@
-"""What the regression gate is asked, and what it answers."""
+"""Defines the rules that the regression gate takes, and the records of its answer."""
 
 from collections.abc import Sequence
 from typing import Literal, get_args
@@ -18,7 +18,10 @@ SPEED_RULES = ("robust", "sigma")
 
 
 class GateRules(Record, frozen=True, kw_only=True):
-    """Tolerances are fractions of the golden figure, and may be spelt as on the command line (`"5%"`)."""
+    """These rules say what the gate accepts.
+
+    Tolerances are fractions of the golden figure, and may be spelt as on the command line (`"5%"`).
+    """
 
     tolerance: float = 0.05  # the slowdown that is accepted
     memory_tolerance: float = 0.10  # each device's peak must grow by less than this
@@ -52,7 +55,7 @@ def _fraction(value: object, flag: str) -> float:
 
 
 class Check(Record, frozen=True, kw_only=True):
-    """One figure of the run against the golden one."""
+    """A check compares one figure of the run with the golden one."""
 
     figure: Figure
     verdict: Verdict

@@ -1,4 +1,4 @@
-"""What to generate, and what came of it."""
+"""Defines the options and the results of `generate`."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -59,7 +59,7 @@ class Decoding(Record, frozen=True, kw_only=True):
 
 
 class Placing(Record, frozen=True, kw_only=True):
-    """Where a model is about to be put."""
+    """This record says where a model is about to be put."""
 
     prediction: Prediction
 
@@ -72,7 +72,7 @@ class Completion(Record, frozen=True, kw_only=True):
 
 
 class Generation(Measurement, frozen=True, kw_only=True, tag="measurement"):
-    """The answer of `generate`. Its one run covers all prompts."""
+    """A generation is the answer of `generate`. Its one run covers all prompts."""
 
     outputs: tuple[Completion, ...]  # in the order of the prompts
     load_seconds: float

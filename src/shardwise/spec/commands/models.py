@@ -1,4 +1,4 @@
-"""The presets, as `shardwise models` lists them."""
+"""Defines the records in which `shardwise models` lists the presets."""
 
 from shardwise.spec.documents import Document
 from shardwise.spec.record import Record

@@ -1,4 +1,4 @@
-"""A training run: the options that a user gives, what a checkpoint remembers of them, and the result."""
+"""Defines the options of a training run, what a checkpoint remembers of them, and the result."""
 
 import math
 import os
@@ -127,7 +127,7 @@ class TrainConfig(Record, frozen=True, kw_only=True):
     compile: bool = False
 
     def lr_at(self, step: int) -> float:
-        """The learning rate of a step, counted from 1. No step is wasted on a rate of zero."""
+        """Return the learning rate of a step, counted from 1. No step is wasted on a rate of zero."""
         if step <= self.warmup:
             return self.lr * step / self.warmup
         if self.decay == "constant":
@@ -138,7 +138,7 @@ class TrainConfig(Record, frozen=True, kw_only=True):
 
 
 class RunState(Document, frozen=True, kw_only=True, tag="training-run"):
-    """`training.json` in each checkpoint: what `--resume` carries on with, and checks against."""
+    """A run state is a checkpoint's `training.json`, which `--resume` carries on with and checks against."""
 
     recipe: TrainConfig
     data: str  # for messages; the digest is what identifies it
@@ -152,7 +152,7 @@ class RunState(Document, frozen=True, kw_only=True, tag="training-run"):
 
 
 class StepLog(Record, frozen=True, kw_only=True):
-    """One line of `log.jsonl`. Loss and speed are means over the steps since the line before."""
+    """A step log is one line of `log.jsonl`. Loss and speed are means over the steps since the line before."""
 
     step: int
     loss: float
@@ -175,7 +175,7 @@ class Validation(Record, frozen=True, kw_only=True):
 
 
 class TrainResult(Measurement, frozen=True, kw_only=True):
-    """What one call of `train` did. `runs` is empty if no step was left to take."""
+    """This result says what one call of `train` did. `runs` is empty if no step was left to take."""
 
     first_step: int
     losses: tuple[float, ...]  # one per step, from `first_step`
@@ -203,7 +203,7 @@ def perplexity(loss: float) -> float:
 
 
 def as_names(data: Data) -> tuple[str, ...]:
-    """One path or several, as several."""
+    """Turn one path or several into a tuple of strings."""
     items = [data] if isinstance(data, str | os.PathLike) else data
     if not isinstance(items, Sequence) or not all(isinstance(item, str | os.PathLike) for item in items):
         raise InputError(f"data must be a path or a list of paths, not {shown(data)}", "save it to a file first")

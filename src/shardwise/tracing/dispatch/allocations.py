@@ -1,4 +1,4 @@
-"""The life of every storage in a trace, and the peaks that follow from it."""
+"""Records the lifetime of every storage in a trace, and the peaks that follow from it."""
 
 import weakref
 from collections.abc import Hashable, Iterable
@@ -16,7 +16,7 @@ FOREVER = 2**62
 
 @dataclass(slots=True, eq=False)
 class Allocation:
-    """One allocation. Times are counted in allocations."""
+    """An allocation records one storage's size and lifetime. Times are counted in allocations."""
 
     size_bytes: int
     born: int

@@ -41,7 +41,7 @@ IN_WIDEST = frozenset({"addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot"
 
 @contextlib.contextmanager
 def cuda_rules() -> Iterator[None]:
-    """For use under a trace only: the attention kernels that it picks have no CPU code."""
+    """Apply CUDA's choice of kernels to CPU tensors. Use it only in a trace: its attention has no CPU code."""
     cpu_only = torch_private.operators_with("AutocastCPU") - torch_private.operators_with("AutocastCUDA")
     autocast: dict[str, Implementation] = dict.fromkeys(cpu_only, torch.library.fallthrough_kernel)
     for names, policy in ((IN_FP32, _in_fp32), (TO_FP32, _to_fp32), (IN_HALF, _in_half), (IN_WIDEST, _in_widest)):
@@ -84,21 +84,21 @@ def _in_widest(op: Implementation, *args: Any, **kwargs: Any) -> Any:
 
 
 def _to_fp32(op: Implementation, *args: Any, **kwargs: Any) -> Any:
-    """These take their input as it is, and give fp32 unless told otherwise."""
+    """Call an operator that takes its input as it is, and gives fp32 unless told another type."""
     told = any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values()))
     with torch_private.without_autocast():
         return op(*args, **kwargs) if told or not _eligible(args[0]) else op(*args, **kwargs | {"dtype": torch.float32})
 
 
 def _dropout(source: torch.Tensor, rate: float, train: bool) -> torch.Tensor:
-    """CUDA keeps a one-byte mask, where the CPU keeps noise of the input's type."""
+    """Apply dropout as CUDA does: it keeps a one-byte mask, where the CPU keeps noise of the input's type."""
     if not train or rate == 0 or source.numel() == 0:
         return source
     return source * 0 if rate == 1 else torch.native_dropout(source, rate, True)[0]
 
 
 def _softmax(kernel: Implementation, source: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
-    """CUDA goes from fp16 (not bf16) to fp32 without a copy of the input."""
+    """Apply softmax as CUDA does: it goes from fp16 (not bf16) to fp32 without a copy of the input."""
     widen = source.dtype == torch.float16 and dtype == torch.float32
     return kernel(source if widen or dtype is None else source.to(dtype), dim, widen)
 
@@ -114,7 +114,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """The first of flash, memory-efficient and math attention that accepts the inputs, on Ampere or later."""
+    """Run the first of flash, memory-efficient and math attention that accepts the inputs on Ampere or later."""
     fusable = query.dim() == 4 and all(tensor.stride(-1) == 1 for tensor in (query, key, value))
     head, value_head = query.shape[-1], value.shape[-1]
     square = not causal or query.shape[-2] == key.shape[-2]

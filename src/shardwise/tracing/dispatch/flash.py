@@ -11,7 +11,7 @@ _NAME = "shardwise_traced"  # transformers takes any name with "flash" in it for
 
 
 def traceable(workload: Workload) -> Workload:
-    """The workload to build a traced model for. Flash attention becomes torch's kernel of the same algorithm."""
+    """Return the workload to trace, in which flash attention becomes torch's kernel of the same algorithm."""
     if workload.attention != "flash":
         return workload
     AttentionInterface.register(_NAME, _attend)

@@ -1,8 +1,8 @@
-"""Hollow tensors: ordinary CPU tensors, with true shapes, strides and lifetimes, that take no memory.
+"""Makes hollow tensors: ordinary CPU tensors, with true shapes, strides and lifetimes, that take no memory.
 
-torch's `FakeTensor` is asked for the outputs of each distinct call (`effects`), but is not what the model runs on.
-It costs over ten times as much per operator, cannot be mixed with real values, and makes transformers take the paths
-that it keeps for compilers, which hold more memory than a real run does.
+torch's `FakeTensor` is asked for the outputs of each distinct call (`op_cost`), but is not what the model runs on. It
+costs over ten times as much per operator, cannot be mixed with real values, and makes transformers take the paths that
+it keeps for compilers, which hold more memory than a real run does.
 """
 
 import functools
@@ -23,7 +23,7 @@ _serial = itertools.count()
 
 
 class Form(NamedTuple):
-    """A tensor without its values."""
+    """A form describes a tensor without its values."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -42,7 +42,7 @@ class Form(NamedTuple):
 
 @functools.cache
 def _void() -> torch.Tensor:
-    """Address space that is never backed. All hollow tensors point into it, so a stray read finds zeros."""
+    """Map address space that is never backed. All hollow tensors point into it, so a stray read finds zeros."""
     unreserved = {"flags": mmap.MAP_PRIVATE | _MAP_NORESERVE} if sys.platform == "linux" else {}
     for power in (42, 38, 34, 30):
         try:
@@ -57,5 +57,5 @@ def hollow_storage(size_bytes: int) -> torch.UntypedStorage:
 
 
 def is_hollow(tensor: torch.Tensor) -> bool:
-    """Whether a tensor has no values."""
+    """Say whether a tensor has no values."""
     return tensor.is_meta or 0 <= tensor.untyped_storage().data_ptr() - _void().data_ptr() < _ADDRESSES * _ALIGNMENT

@@ -1,4 +1,4 @@
-"""What a call of an operator makes and costs. Worked out on fake tensors once for each distinct call."""
+"""Works out what a call of an operator makes and costs, on fake tensors, once for each distinct call."""
 
 import functools
 import math
@@ -42,7 +42,7 @@ class OpCost:
 
 
 def signature(values: Sequence[Any], tensors: list[torch.Tensor]) -> tuple[Hashable, ...]:
-    """All that decides a call's outputs, but for the values in its tensors. Appends those to `tensors`."""
+    """Return a key of all that decides a call's outputs but tensor values, and append the tensors to `tensors`."""
     parts: list[Any] = []
     for value in values:
         if isinstance(value, torch.Tensor):
@@ -108,6 +108,6 @@ def _fake_call(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _grouped_product(
     left: torch.Tensor, right: torch.Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
 ) -> torch.Tensor:
-    """torch's own fake kernel takes bf16 alone, though the real ones take every float."""
+    """Make the output of a grouped matmul: torch's fake kernel takes only bf16, though real ones take any float."""
     groups = (len(offs),) if left.dim() == right.dim() == 2 else left.shape[:1] if left.dim() == right.dim() else ()
     return left.new_empty((*groups, left.shape[-2], right.shape[-1]), dtype=out_dtype)

@@ -1,4 +1,4 @@
-"""The arithmetic and memory traffic of one operator call."""
+"""Counts the arithmetic and memory traffic of one operator call."""
 
 import math
 from typing import Any
@@ -16,7 +16,7 @@ _FUSED_BACKWARD = 2.5  # a fused kernel computes the scores again: five products
 
 
 def count_work(call: Call) -> tuple[Kernel, int]:
-    """The kernel as it runs, and its model FLOPs: attention in full, as its eager form would count."""
+    """Return the kernel as it runs, and its model FLOPs, which count attention in full, as its eager form would."""
     name = name_of(call.op)
     tensors = [leaf for leaf in tree_leaves((call.args, call.kwargs, call.result)) if isinstance(leaf, torch.Tensor)]
     if name in UNFILLED or not tensors:

@@ -1,4 +1,4 @@
-"""Memory that a kernel takes and gives back before it returns, which no trace can see.
+"""Estimates the scratch memory that a kernel takes and frees before it returns, which no trace can see.
 
 Each rule follows the kernel's source in ATen. The CPU's hold for one thread without oneDNN.
 """
@@ -30,7 +30,7 @@ class Call(NamedTuple):
     result: Any
 
     def named(self, name: str) -> Any:
-        """An argument by its name in the operator's schema, or None if the operator has none such."""
+        """Return an argument by its name in the operator's schema, or None if the operator has none such."""
         for index, argument in enumerate(schema_of(self.op).arguments):
             if argument.name == name:
                 return self.args[index] if index < len(self.args) else self.kwargs.get(name, argument.default_value)
@@ -46,14 +46,17 @@ def scratch_bytes(call: Call, kind: DeviceKind) -> int:
 
 
 def collective_scratch_bytes(op: Op, args: Sequence[Any]) -> int:
-    """gloo gathers into a buffer of its own, and reduce-scatters by all-reducing a copy of the input."""
+    """Return the scratch bytes of a gloo collective.
+
+    gloo gathers into a buffer of its own, and reduce-scatters by all-reducing a copy of the input.
+    """
     name = name_of(op)
     side = 0 if "allgather" in name else 1 if "reduce_scatter" in name else None
     return 0 if side is None else sum(tensor.nbytes for tensor in tree_leaves(args[side]))
 
 
 def _promoted(call: Call) -> int:
-    """On a CPU, an elementwise kernel first copies each input that is not of the common type."""
+    """Return the bytes of type promotion: a CPU elementwise kernel copies each tensor not of the common type."""
     inputs = [arg for arg in call.args if isinstance(arg, torch.Tensor) and arg.dim()]
     if not inputs or not isinstance(call.result, torch.Tensor):
         return 0
@@ -67,7 +70,7 @@ def _made_contiguous(*places: int) -> Callable[[Call], int]:
 
 
 def _safe_softmax(call: Call) -> int:
-    """It looks for rows that are wholly masked."""
+    """Return the bytes of the masks with which safe softmax looks for wholly masked rows."""
     count: int = call.result.numel()
     return count + count // int(call.result.shape[call.args[1]])
 
@@ -84,7 +87,7 @@ def _sum(call: Call) -> int:
 
 
 def _in_fp32(call: Call) -> int:
-    """The kernel widens a 16-bit input and its result."""
+    """Return the bytes of the fp32 copies to which a kernel widens a 16-bit input and its result."""
     return (call.args[0].numel() + call.result.numel()) * _FP32_BYTES if call.args[0].dtype in _HALF else 0
 
 
@@ -93,7 +96,7 @@ def _scatter(call: Call) -> int:
 
 
 def _cpu_tile(call: Call) -> tuple[int, int, int]:
-    """Queries and scores in one tile of the CPU's fused attention, and the bytes kept of each score."""
+    """Return the queries and scores in one tile of the CPU's fused attention, and the bytes kept of each score."""
     query, key = call.named("query"), call.named("key")
     queries = min(query.shape[2], next(tile for least, tile in _CPU_QUERY_TILES if query.shape[2] >= least))
     score_bytes = _FP32_BYTES + (query.element_size() if query.dtype in _HALF else 0)
@@ -113,7 +116,11 @@ def _cpu_attention_backward(call: Call) -> int:
 
 
 def _flash_backward(call: Call) -> int:
-    """An fp32 accumulator for the queries' gradient; and with grouped queries, key and value gradients per head."""
+    """Return the scratch bytes of flash attention's backward pass.
+
+    It holds an fp32 accumulator for the queries' gradient and, under grouped-query attention, key and value gradients
+    for each query head.
+    """
     query, key = call.named("query"), call.named("key")
     batch, heads, queries, head = query.shape
     rows = batch * heads * math.ceil(queries / _FLASH_QUERY_MULTIPLE) * _FLASH_QUERY_MULTIPLE
@@ -122,12 +129,15 @@ def _flash_backward(call: Call) -> int:
 
 
 def _efficient_backward(call: Call) -> int:
-    """An fp32 accumulator for the queries' gradient."""
+    """Return the bytes of memory-efficient attention's fp32 accumulator for the queries' gradient."""
     return int(call.named("query").numel()) * _FP32_BYTES
 
 
 def _convolution(call: Call) -> int:
-    """Groups are computed one by one and then joined. Without groups, the input is unfolded into columns."""
+    """Return the scratch bytes of a CPU convolution.
+
+    Groups are computed one by one and then joined. Without groups, the input is unfolded into columns (im2col).
+    """
     backward = name_of(call.op).endswith("backward")
     source, weight = call.named("input"), call.named("weight")
     copy = 0 if source.is_contiguous() else source.nbytes

@@ -1,4 +1,4 @@
-"""Every private API of torch that the trace needs. Tried on torch 2.13.0."""
+"""Wraps every private API of torch that the trace needs. They were tried on torch 2.13.0."""
 
 import contextlib
 import warnings
@@ -23,7 +23,7 @@ untraced = _disable_current_modes
 
 
 class Interceptor(TorchDispatchMode):
-    """Sees every operator after autocast and autograd."""
+    """An interceptor is a dispatch mode, which sees every operator after autocast and autograd."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -31,7 +31,7 @@ class Interceptor(TorchDispatchMode):
 
 
 def storage_at(address: int, size_bytes: int) -> torch.UntypedStorage:
-    """A CPU storage over memory that it does not own."""
+    """Make a CPU storage over memory that it does not own."""
     return torch._C._construct_storage_from_data_pointer(address, _CPU, size_bytes)  # type: ignore[return-value]
 
 
@@ -48,7 +48,7 @@ def in_backward() -> bool:
 
 
 def is_faking() -> bool:
-    """Whether other code has entered a `FakeTensorMode`, as DTensor does to work out whole shapes."""
+    """Say whether other code has entered a `FakeTensorMode`, as DTensor does to work out global shapes."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
@@ -57,12 +57,12 @@ def schema_of(op: Op) -> torch.FunctionSchema:
 
 
 def name_of(op: Op) -> str:
-    """`add_` for `aten.add_.Tensor`."""
+    """Return an operator's bare name, such as `add_` for `aten.add_.Tensor`."""
     return op._opname
 
 
 def composite_kernel(op: Op) -> Callable[..., Any] | None:
-    """The C++ that `op` is written in, if that only calls other operators. Autograd normally runs it for us."""
+    """Return the C++ kernel of `op` if it only calls other operators. Autograd normally runs it for us."""
     with contextlib.suppress(RuntimeError):  # an operator that the dispatcher does not hold
         if has_kernel(op.name(), "CompositeImplicitAutograd") and not has_kernel(op.name(), "CPU"):
             return lambda *args, **kwargs: op._op_dk(_KEY.CompositeImplicitAutograd, *args, **kwargs)
@@ -74,7 +74,7 @@ def has_kernel(name: str, key: str) -> bool:
 
 
 def operators_with(key: str) -> set[str]:
-    """Names such as `pow.Tensor_Scalar`, of the aten operators that have a kernel for a dispatch key."""
+    """Return the names, such as `pow.Tensor_Scalar`, of the aten operators with a kernel for a dispatch key."""
     names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
     return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
 
@@ -85,7 +85,7 @@ def without_autocast() -> contextlib.AbstractContextManager[object]:
 
 @contextlib.contextmanager
 def kernels_replaced(kernels: Mapping[tuple[str, str], Callable[..., Any]]) -> Iterator[None]:
-    """Swaps aten kernels, by operator name and dispatch key, and puts the old ones back afterwards."""
+    """Swap aten kernels, by operator name and dispatch key, and put the old ones back afterwards."""
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns of each replacement
@@ -96,7 +96,7 @@ def kernels_replaced(kernels: Mapping[tuple[str, str], Callable[..., Any]]) -> I
 
 @contextlib.contextmanager
 def fake_group(rank: int, ranks: int) -> Iterator[None]:
-    """A default process group in which this process is one rank, and collectives move nothing."""
+    """Set up a default process group in which this process is one rank, and collectives move nothing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())

@@ -1,4 +1,4 @@
-"""Runs torch code without its arithmetic, and keeps the books of its memory and work."""
+"""Runs torch code without its arithmetic, and records its memory and work."""
 
 import contextlib
 import math
@@ -36,7 +36,10 @@ _REALLY_IN_PLACE = {"add", "scatter", "scatter_add", "index_put", "index_add", "
 
 
 class Tracer(torch_private.Interceptor):
-    """While this is active, large or floating results are hollow, and small whole numbers are computed."""
+    """A tracer is a dispatch mode that records every operator's allocations and work.
+
+    While it is active, large or floating results are hollow, and small whole numbers are computed.
+    """
 
     def __init__(self, kind: DeviceKind) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -186,7 +189,7 @@ class Tracer(torch_private.Interceptor):
         return op is aten.equal.default or torch.ones((), dtype=args[0].dtype).item()
 
     def _index(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        """A mask that is known becomes the positions that it stands for, as in the real kernel."""
+        """Index a tensor, turning a known mask into the positions that it stands for, as the real kernel does."""
         indices: list[torch.Tensor | None] = []
         for index in args[1]:
             mask = index is not None and index.dtype == torch.bool and not is_hollow(index)
@@ -202,7 +205,7 @@ class Tracer(torch_private.Interceptor):
         return result
 
     def _each(self, op: Op, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
-        """One tensor at a time, so that equal layers share their effects."""
+        """Run a foreach operator one tensor at a time, so that equal layers share their cached costs."""
         calls = ([arg[i : i + 1] if isinstance(arg, list) else arg for arg in args] for i in range(len(args[0])))
         return [self._compute(op, call, kwargs)[0] for call in calls]
 
@@ -224,7 +227,10 @@ class Tracer(torch_private.Interceptor):
         return self.allocations.block_of(first.untyped_storage())
 
     def _settle(self) -> None:
-        """If the first input of such a call died straight after it, a real run would have overwritten that input."""
+        """Record the peak of a pending backward call, unless a real run would have done that call in place.
+
+        It would have if the call's first input died straight after it.
+        """
         if self._doubtful:
             first, op_cost, high = self._doubtful
             self._doubtful = None
@@ -232,7 +238,7 @@ class Tracer(torch_private.Interceptor):
                 self.allocations.reach(op_cost, high)
 
     def _resize_storage(self, real: Callable[..., Any], storage: torch.UntypedStorage, size_bytes: int) -> Any:
-        """FSDP2 frees and refills a gathered parameter by resizing its storage, which is no operator."""
+        """Record a storage's resize, by which FSDP2 frees and refills a gathered parameter without an operator."""
         if self.allocations.block_of(storage) is None:
             return real(storage, size_bytes)
         self.allocations.follow(storage, size_bytes).part = "temporaries"
@@ -240,7 +246,7 @@ class Tracer(torch_private.Interceptor):
         return storage
 
     def _random_state(self, real: Callable[[], torch.Tensor]) -> torch.Tensor:
-        """Recomputation keeps the generator's state for each block."""
+        """Count the generator's state, which activation checkpointing keeps for each block."""
         return self.adopt(real()) if self.allocations.phase else real()
 
     def _storage_size(self, storage: torch.UntypedStorage) -> int:
@@ -256,7 +262,7 @@ def _natively(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _invented(name: str, form: Form, tensors: list[torch.Tensor]) -> torch.Tensor | None:
-    """Stand-ins for the few unknown values that code goes on to branch or index on."""
+    """Invent values for the few unknown results that code goes on to branch or index on."""
     count = math.prod(form.shape)
     if name in _CHOICES and form.dtype == torch.int64 and 0 < count <= KNOWN_INTEGERS:
         # Every option is picked equally often, so experts are balanced. Special tokens lie at a vocabulary's ends.

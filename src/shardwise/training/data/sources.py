@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 from shardwise.spec.errors import InputError, MissingExtraError, nearest, shown
-from shardwise.spec.files import PathLike
+from shardwise.spec.files import PathLike, refuse_lfs_pointer
 from shardwise.spec.record import Record
 from shardwise.spec.units import MiB, format_bytes
-from shardwise.spec.files import refuse_lfs_pointer
 
 DataFormat = Literal["text", "jsonl", "npy", "parquet", "saved", "hub"]
 

@@ -1,4 +1,7 @@
-"""allamo's checkpoints (github.com/chrisociepa/allamo): `model_X.pt`, `config_X.json` and `optimizer_X.pt`."""
+"""Finds and reads allamo's checkpoints: `model_X.pt`, `config_X.json` and `optimizer_X.pt`.
+
+allamo is at github.com/chrisociepa/allamo.
+"""
 
 import re
 from dataclasses import dataclass
@@ -31,7 +34,7 @@ class AllamoFiles:
     copy: str = ""  # `.prev` or `.optim` for those copies
 
     def _part(self, part: str) -> Path:
-        """A file, or the folder that `distributed_checkpoint` writes in its place."""
+        """Return a part's file, or the folder that `distributed_checkpoint` writes in its place."""
         file = self.folder / f"{part}_{self.name}.pt{self.copy}"
         folder = self.folder / f"{part}_{self.name}{self.copy.replace('.', '-')}"
         return folder if folder.is_dir() and not file.exists() else file
@@ -63,7 +66,7 @@ class AllamoFiles:
         return config
 
     def looks_right(self) -> bool:
-        """Other programs name files `model_X.pt` too."""
+        """Say whether the files are allamo's, since other programs name files `model_X.pt` too."""
         try:
             self.read_config()
         except InputError:
@@ -75,7 +78,7 @@ class AllamoFiles:
 
 
 def allamo_file(path: Path) -> AllamoFiles | None:
-    """The checkpoint that `path` is one of the files of."""
+    """Return the allamo checkpoint that the file at `path` belongs to, or None."""
     match = _FILE.fullmatch(path.name)
     files = match and AllamoFiles(path.parent, match["name"], (match["copy"] or "").replace("-", "."))
     return files if files and files.looks_right() else None
@@ -87,7 +90,7 @@ def allamo_checkpoints(folder: Path) -> list[AllamoFiles]:
 
 
 def read_allamo(files: AllamoFiles, *, checksums: bool) -> Weights:
-    """Under allamo's own names, and with its own config."""
+    """Read a checkpoint under allamo's own names, and with its own config."""
     found = _read(files, checksums=checksums)
     return offering_prev(found, files) if found.faults else found
 

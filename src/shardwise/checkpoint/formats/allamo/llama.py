@@ -1,4 +1,7 @@
-"""Between allamo's model and transformers' Llama. Both rotate the halves of a head, so only names and config change."""
+"""Converts between allamo's model and transformers' Llama.
+
+Both apply RoPE to the halves of a head, so only names and config change.
+"""
 
 import re
 from dataclasses import replace
@@ -40,7 +43,7 @@ def _refused(target: str, option: str, value: object) -> InputError:
 
 
 def as_transformers(weights: Weights) -> Weights:
-    """An allamo checkpoint under transformers' names and config."""
+    """Return an allamo checkpoint under transformers' names and config."""
     assert weights.config is not None
     config = _llama_config(weights.config, str(weights.path))
     tensors = {}
@@ -90,7 +93,7 @@ def _llama_rope(scaling: Any, positions: int) -> dict[str, Any] | None:
 
 
 def as_allamo(tensors: dict[str, StoredTensor], config: Any) -> tuple[dict[str, StoredTensor], dict[str, Any]]:
-    """The state dict and `model_args` for a model's tensors, under its own names, and its transformers config."""
+    """Return allamo's state dict and `model_args`, given a transformers model's config and its tensors by name."""
     args = allamo_args(config)
     outer, in_block = ({new: old for old, new in table.items()} for table in (_OUTER, _IN_BLOCK))
     renamed = {

@@ -1,4 +1,4 @@
-"""Writing allamo's three files."""
+"""Writes allamo's three files: model, config and optimizer."""
 
 import json
 from collections.abc import Callable
@@ -38,7 +38,7 @@ class AllamoOutput:
 
 
 def from_allamo(weights: Weights, files: AllamoFiles) -> AllamoOutput:
-    """The same checkpoint, with clean names."""
+    """Prepare an allamo checkpoint to be written again, without wrappers in its names."""
     assert weights.config is not None
     optimizer = _clean_optimizer(read_torch_file(files.optimizer)) if files.optimizer.is_file() else None
     return AllamoOutput(tensors=weights.tensors, config=weights.config, optimizer=optimizer)
@@ -61,7 +61,7 @@ def from_transformers(weights: Weights) -> AllamoOutput:
 
 
 def _clean_optimizer(saved: Any) -> Any:
-    """The simple trainer numbers parameters, and the FSDP trainer names them."""
+    """Strip wrappers from an optimizer's names. allamo's FSDP trainer names parameters; its simple one numbers them."""
     if not isinstance(saved, dict):
         return saved
     state = saved.get("state", {})

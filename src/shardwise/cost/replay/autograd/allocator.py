@@ -22,7 +22,7 @@ class Interval(NamedTuple):
 class SimulatedAllocator:
     def __init__(self, block_bytes: int = 1) -> None:
         self.block_bytes = block_bytes  # the allocator rounds up to this
-        self.part = ACTIVATIONS  # where new tensors are booked
+        self.part = ACTIVATIONS  # the part that new tensors count under
         self.interval = 0
         self.releases: dict[int, list[int]] | None = None
         self.live = list(ZERO)
@@ -73,7 +73,7 @@ class SimulatedAllocator:
         return tuple(change)
 
     def begin_release(self) -> None:
-        """From here on, book each free to the stretch that made the tensor."""
+        """From here on, charge each free to the stretch that made the tensor."""
         self.releases = defaultdict(lambda: list(ZERO))
 
     def end_release(self) -> dict[int, Span]:
@@ -83,7 +83,7 @@ class SimulatedAllocator:
 
 
 class Storage:
-    """One allocation. Views share it."""
+    """A storage is one allocation, which views share."""
 
     __slots__ = ("allocator", "interval", "part", "saved", "size_bytes")
 
@@ -100,7 +100,7 @@ class Storage:
             allocator.releases[self.interval][self.part] -= self.size_bytes
 
     def hand_over(self) -> int:
-        """Stop counting this allocation, because something longer-lived now does. Returns its size."""
+        """Stop counting this allocation, because something longer-lived now does, and return its size."""
         self.__del__()
         size_bytes, self.size_bytes = self.size_bytes, 0
         return size_bytes

@@ -1,4 +1,4 @@
-"""torch's operations: what each allocates, saves for backward, and allocates there.
+"""Simulates torch's operations: what each allocates, saves for backward, and allocates there.
 
 Backward rules follow torch's `derivatives.yaml`, and casts follow its autocast lists, as of torch 2.13.
 """
@@ -37,7 +37,7 @@ class Ops(Tape):
         )
 
     def autocast_down(self, x: Tensor) -> Tensor:
-        """An operand of a matrix product."""
+        """Cast an operand of a matrix product to 16 bits, if autocast is on."""
         return self.cast(x, 2) if self.autocast else x
 
     def autocast_weight(self, weight: Tensor, *, cached: bool = True) -> Tensor:
@@ -51,7 +51,7 @@ class Ops(Tape):
         return copy
 
     def autocast_fp32(self, x: Tensor) -> Tensor:
-        """An operand of something that CUDA's autocast runs in fp32, and the CPU's leaves alone."""
+        """Cast an operand of an operation that CUDA's autocast runs in fp32, and the CPU's leaves alone."""
         return self.cast(x, FP32) if self.autocast and self.cuda else x
 
     def copy(self, x: Tensor, order: int = BY_TOKEN) -> Tensor:
@@ -68,7 +68,10 @@ class Ops(Tape):
         return self.record(self.map(x), (x,), lambda gradient: (self.map(gradient),))
 
     def unary(self, x: Tensor, *, saves_output: bool = False, temporaries: int = 0) -> Tensor:
-        """One kernel each way. `temporaries` more are alive beside the gradient, where its formula is long-hand."""
+        """Replay an elementwise function, with one kernel forward and one backward.
+
+        `temporaries` more tensors are alive beside the gradient, where its formula is long-hand.
+        """
 
         def backward(gradient: Tensor) -> InputGradients:
             held = [self.map(gradient) for _ in range(temporaries)]
@@ -111,7 +114,7 @@ class Ops(Tape):
         return out
 
     def reduce(self, x: Tensor, count: int, *, mean: bool = False) -> Tensor:
-        """A sum or a mean. A sum's gradient is only a view."""
+        """Replay a sum or a mean. A sum's gradient is only a view."""
         full = x.count
         self.launch(x.size_bytes)
 
@@ -124,7 +127,7 @@ class Ops(Tape):
         return self.record(x.view(STRIDED, count), (x,), lambda gradient: (gradient,))
 
     def slice(self, x: Tensor, count: int) -> Tensor:
-        """A view, whose gradient is written into zeros of the whole size."""
+        """Take a view, whose gradient is written into zeros of the whole size."""
         full = x.count
 
         def backward(gradient: Tensor) -> InputGradients:
@@ -134,7 +137,7 @@ class Ops(Tape):
         return self.record(x.view(BY_HEAD if x.order == BY_HEAD else STRIDED, count), (x,), backward)
 
     def split(self, x: Tensor, counts: Sequence[int]) -> list[Tensor]:
-        """Views, whose gradients are joined in one go."""
+        """Split `x` into views, whose gradients are joined in one go."""
         pieces = [x.view(STRIDED, count) for count in counts]
         if self.tracks(x):
             full, itemsize = x.count, x.itemsize
@@ -166,7 +169,7 @@ class Ops(Tape):
         return self.record(out, pieces, lambda gradient: [gradient.view(count=count) for count in counts])
 
     def gather(self, x: Tensor, count: int, index: Tensor | None = None) -> Tensor:
-        """Rows by index, as an embedding takes them."""
+        """Select rows by index, as an embedding does."""
         full = x.count
 
         def backward(gradient: Tensor) -> InputGradients:
@@ -190,14 +193,17 @@ class Ops(Tape):
         return self.unary(self.cast(x, FP32) if fp32 else self.autocast_fp32(x), saves_output=True)
 
     def multiply(self, dims: Dims, itemsize: int, flops: int = 0, launches: int = 1, *, in_place: bool = False) -> None:
-        """The kernel of a matrix product. `flops` is the exact total, where `dims` are rounded up."""
+        """Record the kernel of a matrix product. `flops` is the exact total, where `dims` are rounded up."""
         products, m, n, k = dims
         moved = launches * products * (m * k + k * n + m * n) * itemsize
         flops = flops or 2 * products * m * n * k
         self.allocator.kernels.append(Kernel("matmul", moved, flops, dims, itemsize, launches, in_place))
 
     def product(self, a: Tensor, b: Tensor, dims: Dims, bias: Tensor | None = None, count: int | None = None) -> Tensor:
-        """`a @ b + bias`, of operands that are ready for it. `count` is the output's, where `dims` are rounded."""
+        """Replay `a @ b + bias` on operands that need no cast or copy.
+
+        `count` is the number of elements in the output, where `dims` are rounded.
+        """
         products, m, n, k = dims
         itemsize = a.itemsize
         saved_at = self.allocator.bookmark()

@@ -1,4 +1,4 @@
-"""Stand-in tensors, and a backward pass over them that allocates and frees as torch's autograd does."""
+"""Defines stand-in tensors, and a backward pass over them that allocates and frees as torch's autograd does."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,7 +26,7 @@ class Tensor:
         return self.count * self.itemsize
 
     def view(self, order: int | None = None, count: int | None = None) -> "Tensor":
-        """Other strides over the same memory. With a `count`, the caller deals with its gradient."""
+        """Return a view with other strides over the same memory. With a `count`, the caller handles its gradient."""
         made = Tensor(self.storage, self.count if count is None else count, self.itemsize, self.order)
         if order is not None:
             made.order = order
@@ -39,7 +39,7 @@ Backward = Callable[[Tensor], InputGradients]
 
 
 class Node:
-    """One recorded operation. Without a `backward`, it is a leaf whose gradient is stored."""
+    """A node is one recorded operation. Without a `backward`, it is a leaf whose gradient is stored."""
 
     __slots__ = ("backward", "count", "gradient", "inputs", "itemsize", "saved", "uses")
 
@@ -69,11 +69,11 @@ class Tape:
         return self.new(size_bytes, 1, part=TEMPORARIES)
 
     def launch(self, moved_bytes: int, launches: int = 1, *, in_place: bool = False) -> None:
-        """A kernel that is bound by memory traffic."""
+        """Record a kernel that is bound by memory traffic."""
         self.allocator.kernels.append(Kernel("memory", moved_bytes, 0, (), 2, launches, in_place))
 
     def map(self, like: Tensor, *others: Tensor, itemsize: int = 0) -> Tensor:
-        """The output of one elementwise kernel, not recorded."""
+        """Launch one elementwise kernel and return its output, without recording it for backward."""
         out = self.new(like.count, itemsize or like.itemsize, BY_HEAD if like.order == BY_HEAD else BY_TOKEN)
         moved = like.count * (like.itemsize + out.itemsize)
         for other in others:
@@ -87,7 +87,7 @@ class Tape:
     def record(
         self, out: Tensor, inputs: Sequence[Tensor | None], backward: Backward, saved: Sequence[Tensor | None] = ()
     ) -> Tensor:
-        """`backward` must not close over tensors: only `saved` may keep them alive."""
+        """Record an operation. `backward` must not close over tensors: only `saved` may keep them alive."""
         if not self.recording:
             return out
         nodes = [tensor.node if tensor else None for tensor in inputs]
@@ -157,7 +157,7 @@ class Tape:
     def checkpoint(
         self, function: Callable[..., Tensor], inputs: Sequence[Tensor], held: Sequence[Tensor], early_bytes: int = 0
     ) -> Tensor:
-        """Keep only `inputs` and `held`, and run `function(*inputs)` again in backward.
+        """Replay activation checkpointing: keep only `inputs` and `held`, and run `function` again in backward.
 
         `early_bytes` of gradients are made by steps that need nothing saved, so before the recomputation starts.
         """

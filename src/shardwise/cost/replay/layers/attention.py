@@ -1,4 +1,4 @@
-"""The attention half of a block: projections, positions, the cache and the output."""
+"""Replays the attention half of a block: projections, rotary positions, the KV cache and the output."""
 
 from shardwise.cost.replay.autograd.allocator import CACHE
 from shardwise.cost.replay.autograd.tape import BY_HEAD, BY_TOKEN, Tensor
@@ -11,7 +11,7 @@ from shardwise.spec.shape import Attention
 
 
 def cached_bytes(spec: Attention, config: PassConfig) -> tuple[int, int]:
-    """What one position of one sequence adds to this layer's two cached tensors, on one rank."""
+    """Return the bytes that one position of one sequence adds to this layer's two cached tensors, on one rank."""
     # Under autocast, fp32 rotary tables and norms promote what they touch.
     rotated = (
         config.itemsize
@@ -53,7 +53,7 @@ def attention(run: Replay, x: Tensor, spec: Attention, positions: Positions) -> 
 
 
 def _grouped(run: Replay, x: Tensor, heads: Heads, positions: Positions) -> tuple[tuple[Tensor, ...], list[Tensor]]:
-    """Queries, keys and values, and what else the family's code has a name for until attention returns."""
+    """Return queries, keys and values, and what else the family's code keeps in variables until attention returns."""
     spec, named = heads.spec, []
     widths = [heads.q_count * spec.head_dim, heads.kv_count * spec.head_dim, heads.kv_count * spec.value_dim]
     if len(spec.projections) == 1 or run.config.layers.packed_projections:
@@ -74,9 +74,9 @@ def _grouped(run: Replay, x: Tensor, heads: Heads, positions: Positions) -> tupl
     else:
         qkv = []
         for index, matrix in enumerate(spec.projections):
-            qkv.append(
-                linear(run, x, matrix, widths[0] if index == 0 and run.config.tp > 1 else widths[index] * (index > 0))
-            )
+            # An unsharded query projection keeps its own width, which may include a gate.
+            outputs = None if index == 0 and run.config.tp == 1 else widths[index]
+            qkv.append(linear(run, x, matrix, outputs))
             qkv[index] = (
                 qkv[index] if qkv[index].count == run.config.rows * widths[index] else _gated(run, qkv[index], named)
             )
@@ -85,7 +85,8 @@ def _grouped(run: Replay, x: Tensor, heads: Heads, positions: Positions) -> tupl
             if index == 0 and run.quirks.scaled_query:
                 qkv[0] = run.scale(qkv[0])
     if positions.table:
-        named += qkv[:2] if run.quirks.rotary == "pairs" else []
+        if run.quirks.rotary == "pairs":
+            named += qkv[:2]
         qkv[:2] = [rotate(run, tensor, positions.table, spec, spec.head_dim) for tensor in qkv[:2]]
     if run.config.cached:
         qkv[1:] = _through_cache(run, qkv[1:], spec)
@@ -93,14 +94,14 @@ def _grouped(run: Replay, x: Tensor, heads: Heads, positions: Positions) -> tupl
 
 
 def _gated(run: Replay, both: Tensor, named: list[Tensor]) -> Tensor:
-    """A query projection that also yields a gate for the output."""
+    """Split the output of a query projection that also yields a gate for attention's output, and return the query."""
     query, gate = run.split(both, (both.count // 2,) * 2)
     named.append(gate)
     return query
 
 
 def _through_cache(run: Replay, fresh: list[Tensor], spec: Attention) -> list[Tensor]:
-    """The cache grows by concatenation, so for a moment it exists twice. It outlives the pass."""
+    """Append to the KV cache, which outlives the pass. It grows by concatenation, so for a moment it exists twice."""
     config, grown = run.config, []
     visible, held = config.batch * config.visible(spec.window), config.batch * config.held(spec.window)
     for tensor, size_bytes in zip(fresh, cached_bytes(spec, config), strict=True):

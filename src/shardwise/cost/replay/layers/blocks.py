@@ -1,4 +1,4 @@
-"""One block: its two halves, and how norms and the residual stream join them."""
+"""Replays one block: its two halves, and the norms and the residual stream that join them."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ from shardwise.spec.shape import Block, Experts
 
 
 def block(run: Replay, x: Tensor, spec: Block, positions: Positions, returned: list[Tensor]) -> Tensor:
-    """`returned` takes what the family's code hands back beside the output."""
+    """Replay one block. `returned` takes what the family's code hands back beside the output."""
     first = len(run.weights)
     out = _wired(run, x, spec, positions, returned)
     if spec.norms[0].kind != "layer" and spec.wiring != "post":

@@ -12,7 +12,7 @@ def token_table(run: Replay, shape: Shape) -> Tensor:
 
 
 def embed(run: Replay, shape: Shape, table: Tensor, *, recomputing: bool) -> tuple[Tensor, list[Tensor]]:
-    """The first block's input, and what the model's code keeps a name for until its blocks are done."""
+    """Return the first block's input, and what the model's code keeps in variables until its blocks are done."""
     config = run.config
     x = reduce_from_tp_region(run, run.gather(table, config.rows * (shape.embedding_dim or shape.hidden)))
     x = run.scale(x) if shape.embedding_scaled else x

@@ -1,4 +1,4 @@
-"""Routed experts, as transformers runs them with grouped matrix products. Shapes do not depend on the routing."""
+"""Replays routed experts as transformers runs them, with grouped matmuls. Shapes do not depend on the routing."""
 
 from shardwise.cost.replay.autograd.allocator import TEMPORARIES
 from shardwise.cost.replay.autograd.tape import FP32, InputGradients, Tensor
@@ -22,7 +22,7 @@ def experts(run: Replay, x: Tensor, spec: Experts) -> Tensor:
 
 
 def _route(run: Replay, x: Tensor, spec: Experts) -> tuple[Tensor, list[Tensor]]:
-    """Each token's share in each of its experts, and what else the router returns."""
+    """Replay the router. Return each token's routing weight for each of its experts, and what else it returns."""
     fp32, hidden = spec.routing.endswith("-fp32"), spec.router.inputs
     picks = x.count // hidden * spec.active
     weight = run.parameter(spec.count, hidden, itemsize=FP32 if fp32 else 0)
@@ -36,7 +36,7 @@ def _route(run: Replay, x: Tensor, spec: Experts) -> tuple[Tensor, list[Tensor]]
 
 
 def _adapted(run: Replay, weight: Tensor, spec: Linear) -> Tensor:
-    """peft adapts a bare parameter by making a whole new one, with the update added."""
+    """Apply LoRA to a bare parameter as peft does, by making a whole new one with the update added."""
     lora = run.config.lora
     if lora is None or not is_adapted(spec, lora):
         return weight

@@ -18,7 +18,7 @@ def finish(run: Replay, shape: Shape, x: Tensor) -> Tensor:
 
 
 def head(run: Replay, shape: Shape, x: Tensor, table: Tensor) -> list[Tensor]:
-    """The logits, then the loss in training."""
+    """Replay the head, and return the logits and then, in training, the loss. The chunked loss has no logits."""
     config, hidden = run.config, shape.embedding_dim or shape.hidden
     bias = run.parameter(share(shape.vocab, config.tp)) if shape.head_bias else None
     x = (
@@ -47,7 +47,7 @@ def head(run: Replay, shape: Shape, x: Tensor, table: Tensor) -> list[Tensor]:
 
 
 def _plain_loss(run: Replay, logits: Tensor) -> Tensor:
-    """transformers' own: three fp32 copies of the logits are alive at once in backward."""
+    """Replay transformers' own cross-entropy, whose backward pass holds three fp32 copies of the logits at once."""
     count, itemsize, rows = logits.count, logits.itemsize, run.config.rows
     wide = run.map(logits, itemsize=FP32) if itemsize < FP32 else logits
     labels = run.indices(rows)
@@ -72,7 +72,10 @@ def _plain_loss(run: Replay, logits: Tensor) -> Tensor:
 
 
 def _in_place_loss(run: Replay, logits: Tensor) -> Tensor:
-    """Vocabulary-parallel: one fp32 copy of this rank's logits becomes the softmax, and then the gradient."""
+    """Replay vocabulary-parallel cross-entropy, in which one fp32 copy of a rank's logits is reused in place.
+
+    The copy becomes the softmax, and then the gradient.
+    """
     wide, itemsize = run.map(logits, itemsize=FP32), logits.itemsize
     run.launch(6 * wide.size_bytes, 5, in_place=True)
     if run.config.tp > 1:
@@ -92,14 +95,14 @@ def _in_place_loss(run: Replay, logits: Tensor) -> Tensor:
 
 
 def _chunked_loss(run: Replay, shape: Shape, x: Tensor, weights: tuple[Tensor, Tensor | None]) -> Tensor:
-    """Makes the gradients chunk by chunk as it goes, so that only one chunk's logits ever exist."""
+    """Replay the chunked loss, which makes its gradients chunk by chunk, so only one chunk's logits ever exist."""
     config, (table, _) = run.config, weights
     hidden, itemsize = shape.embedding_dim or shape.hidden, config.compute_itemsize
     vocab, rows = table.count // hidden, x.count // hidden
     chunk = min(rows, LOSS_CHUNK_ROWS["gpu" if config.cuda else "cpu"])
     chunks = share(rows, chunk)
     sizes = [tensor and tensor.node and tensor.count for tensor in (x, *weights)]
-    per_logit = FP32 * (1 + (shape.logits == "capped")) + (itemsize if itemsize < FP32 else 0)
+    per_logit = (2 * FP32 if shape.logits == "capped" else FP32) + (itemsize if itemsize < FP32 else 0)
 
     def sweep(*, gradients: bool) -> list[Tensor | None]:
         made = [run.new(size, itemsize, part=TEMPORARIES) if size and gradients else None for size in sizes]

@@ -1,4 +1,4 @@
-"""Linear layers: plain, quantized, with LoRA adapters, and divided among tensor-parallel ranks."""
+"""Replays linear layers: plain, quantized, with LoRA adapters, and sharded over tensor-parallel ranks."""
 
 from shardwise.cost.replay.autograd.tape import InputGradients, Tensor
 from shardwise.cost.replay.config import Replay, is_quantized
@@ -18,7 +18,7 @@ def is_adapted(linear: Linear, lora: Lora | None) -> bool:
 
 
 def linear(run: Replay, x: Tensor, spec: Linear, outputs: int | None = None) -> Tensor:
-    """`outputs` replaces this rank's even share of them."""
+    """Replay a linear layer. `outputs`, if given, replaces the output features of this rank's even shard."""
     inputs, even = run.sides(spec)
     outputs = outputs or even
     if run.config.quantization and is_quantized(spec, run.config.quantization):
@@ -61,7 +61,10 @@ def _dims(x: Tensor, inputs: int, outputs: int) -> tuple[int, int, int, int]:
 
 
 def _dequantizing(run: Replay, x: Tensor, inputs: int, outputs: int, stored_bytes: int) -> Tensor:
-    """The matrix is unpacked for each product and dropped after it. One row is multiplied from the packed form."""
+    """Replay a matmul with a quantized matrix, which is unpacked for each product and dropped after it.
+
+    A single row is multiplied from the packed form.
+    """
     rows, itemsize, source = x.count // inputs, run.config.compute_itemsize, x.itemsize
 
     def times_matrix(n: int, k: int) -> Tensor:
@@ -81,7 +84,7 @@ def _dequantizing(run: Replay, x: Tensor, inputs: int, outputs: int, stored_byte
 
 
 def copy_to_tp_region(run: Replay, x: Tensor) -> Tensor:
-    """Before matrices that are divided by outputs: every rank needs the whole input, and sums its gradient."""
+    """Replay the way into column-parallel layers: every rank needs the whole input, and its gradient is summed."""
     config = run.config
     if config.tp == 1:
         return x
@@ -100,12 +103,12 @@ def copy_to_tp_region(run: Replay, x: Tensor) -> Tensor:
     run.communicate("all_gather", whole * x.itemsize)
     if not config.layers.fused_tensor_parallel:
         return run.record(run.new(whole, x.itemsize), (x,), backward)
-    run.scratch(whole * x.itemsize)  # Megatron-LM saves its share alone, and gathers again in backward
+    run.scratch(whole * x.itemsize)  # Megatron-LM saves only its shard, and gathers again in backward
     return run.record(x.view(count=whole), (x,), backward)
 
 
 def reduce_from_tp_region(run: Replay, x: Tensor) -> Tensor:
-    """After a matrix that is divided by inputs: the ranks' partial results are summed."""
+    """Replay the way out of a row-parallel layer, where the ranks' partial results are summed."""
     config = run.config
     if config.tp == 1:
         return x

@@ -1,4 +1,4 @@
-"""The table of mixers: for each kind, how it is replayed and what state it keeps between tokens."""
+"""Holds the table of mixers, which says how each kind is replayed and what state it keeps between tokens."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Feed-forward layers and their activations."""
+"""Replays feed-forward layers and their activation functions."""
 
 from shardwise.cost.replay.autograd.tape import InputGradients, Tensor
 from shardwise.cost.replay.config import Replay
@@ -22,7 +22,7 @@ def mlp(run: Replay, x: Tensor, spec: Mlp) -> Tensor:
 
 
 def gate(run: Replay, both: Tensor, spec: Mlp) -> Tensor:
-    """From one tensor that holds the gate and the up projection."""
+    """Replay a gated activation, from one tensor that holds the outputs of both the gate and the up projection."""
     full, half = both.count, both.count // 2
     if run.config.layers.fused_elementwise:
         out = run.map(both.view(count=half), both.view(count=half))

@@ -1,4 +1,4 @@
-"""LayerNorm, and the ways in which RMSNorm is written out."""
+"""Replays LayerNorm, and the ways in which RMSNorm is written out."""
 
 from shardwise.cost.replay.autograd.tape import FP32, STRIDED, InputGradients, Tensor
 from shardwise.cost.replay.config import Replay

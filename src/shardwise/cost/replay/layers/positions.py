@@ -1,4 +1,4 @@
-"""What the model makes once for all its blocks: attention masks and rotary tables. And the rotation itself."""
+"""Replays the attention masks and rotary tables that a model makes once for all its blocks, and RoPE itself."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from shardwise.spec.shape import Attention, Shape
 
 
 class Positions(NamedTuple):
-    """For the blocks of one window size."""
+    """These are the mask, rotary table and position ids that the blocks of one window size share."""
 
     mask: Tensor | None = None
     table: Tensor | None = None  # stands for the cosines, and holds the memory of the sines too
@@ -71,7 +71,7 @@ def _mask(run: Replay, attention: Attention, itemsize: int) -> Tensor | None:
 
 
 def rotate(run: Replay, x: Tensor, table: Tensor, attention: Attention, head_dim: int) -> Tensor:
-    """`x` holds heads of `head_dim`, of which the first `rotary_dim` turn."""
+    """Replay RoPE on `x`, which holds heads of `head_dim`, of which the first `rotary_dim` elements turn."""
     style, turned = run.quirks.rotary, x.count // head_dim * attention.rotary_dim
     if run.config.layers.fused_elementwise:
         return run.scale(x)

@@ -1,4 +1,4 @@
-"""From queries, keys and values to attention's output: written out, or by whichever kernel torch would pick."""
+"""Replays scaled dot-product attention: eagerly, or by whichever kernel torch would pick."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ _CPU_QUERY_TILES = ((768, 256), (192, 64), (0, 32))  # (from this many queries, 
 
 
 class Heads(NamedTuple):
-    """The sizes on this rank."""
+    """This record holds the sizes of one attention call on this rank."""
 
     spec: Attention
     q_count: int
@@ -28,7 +28,7 @@ class Heads(NamedTuple):
 
 
 def attend(run: Replay, qkv: tuple[Tensor, ...], mask: Tensor | None, heads: Heads) -> tuple[Tensor, Tensor | None]:
-    """The output, by token, and the attention weights where the code returns them."""
+    """Return attention's output, laid out by token, and the attention weights where the code returns them."""
     query, key, value = qkv
     if run.config.attention != "eager":
         return _by_token(run, _sdpa(run, query, key, value, mask, heads), heads), None
@@ -56,7 +56,7 @@ def _by_token(run: Replay, x: Tensor, heads: Heads) -> Tensor:
 
 
 def _batched(run: Replay, x: Tensor, heads: Heads) -> Tensor:
-    """A batched product folds sequences and heads into one dimension, which only some strides allow."""
+    """Copy `x` where a batched matmul must, since only some strides let sequences and heads fold into one axis."""
     folds = x.order == BY_HEAD or heads.batch == 1 or heads.q_count == 1 or run.config.layers.own_attention
     return x if folds else run.copy(x, BY_HEAD)
 
@@ -135,7 +135,7 @@ def _sdpa(run: Replay, query: Tensor, key: Tensor, value: Tensor, mask: Tensor |
 
 
 def _tiled(run: Replay, qkv: tuple[Tensor, ...], mask: Tensor | None, heads: Heads, order: int) -> Tensor:
-    """Flash or memory-efficient attention, which never holds all scores."""
+    """Replay flash or memory-efficient attention, which never holds all scores."""
     spec, itemsize, counts = heads.spec, qkv[0].itemsize, [tensor.count for tensor in qkv]
     rows = heads.products * heads.queries
     # A causal kernel skips the scores above the diagonal, and flash those outside the window too.
@@ -153,9 +153,8 @@ def _tiled(run: Replay, qkv: tuple[Tensor, ...], mask: Tensor | None, heads: Hea
         found = [run.new(count, itemsize, order if order == BY_HEAD else BY_TOKEN) for count in counts]
         if run.cuda:  # an fp32 sum of the queries' gradient, and keys and values for every query head
             grouped = heads.kv_count < heads.q_count
-            run.scratch(
-                (counts[0] + rows) * FP32 + grouped * 2 * heads.products * heads.keys * spec.head_dim * itemsize
-            )
+            repeated_bytes = 2 * heads.products * heads.keys * spec.head_dim * itemsize if grouped else 0
+            run.scratch((counts[0] + rows) * FP32 + repeated_bytes)
         else:
             run.scratch(2 * (tile * FP32 + narrow))
         run.allocator.kernels.append(
@@ -172,7 +171,7 @@ def _tiled(run: Replay, qkv: tuple[Tensor, ...], mask: Tensor | None, heads: Hea
 
 
 def _math(run: Replay, qkv: tuple[Tensor, ...], mask: Tensor | None, heads: Heads) -> Tensor:
-    """torch's fallback: the scores written out, in fp32."""
+    """Replay torch's fallback, the math backend, which materializes the scores in fp32."""
     autocast, run.autocast = run.autocast, False
     itemsize = qkv[0].itemsize
     wide_query, wide_key, wide_value = (run.cast(tensor, FP32) for tensor in qkv)
