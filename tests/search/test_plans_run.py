@@ -68,7 +68,7 @@ def step_each(rank, plans):
         rank.should_stop()  # a barrier, so that a failure is laid to the right plan
 
 
-@pytest.mark.parametrize(("ranks", "count"), [(1, 50), (2, 50), (4, 16)])
+@pytest.mark.parametrize(("ranks", "count"), [(1, 50), (2, 50), (4, 30)])
 def test_a_plan_that_fits_takes_a_step(ranks, count):
     plans, refused = draw_plans(ranks, range(count))
     assert len(plans) >= count // 3 and refused

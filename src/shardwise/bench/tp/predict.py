@@ -39,7 +39,7 @@ class _LinearShard(NamedTuple):
         return self.outputs * ELEMENT_BYTES
 
 
-class _Exchange(NamedTuple):
+class _Transfer(NamedTuple):
     kind: str
     size_bytes: int  # of the whole tensor
     ranks: int
@@ -48,7 +48,7 @@ class _Exchange(NamedTuple):
 class _LinearCost(NamedTuple):
     memory: Span
     kernels: list[Kernel]
-    collectives: list[_Exchange]
+    collectives: list[_Transfer]
 
 
 def predict_mode(benchmark: TpBenchmark, grid: Grid, cluster: Cluster) -> Prediction:
@@ -121,8 +121,8 @@ def _products(rows: int, layer: _LinearShard, rounds: int = 1) -> tuple[list[Ker
 
 def _megatron(layer: _LinearShard, grid: Grid, *, sums: str) -> tuple[_LinearCost, _LinearCost]:
     forward, backward = _products(layer.rows, layer)
-    on_output = [_Exchange("all_reduce", layer.output_bytes, grid.ranks)] if sums == "output" else []
-    on_input = [_Exchange("all_reduce", layer.input_bytes, grid.ranks)] if sums == "input" else []
+    on_output = [_Transfer("all_reduce", layer.output_bytes, grid.ranks)] if sums == "output" else []
+    on_input = [_Transfer("all_reduce", layer.input_bytes, grid.ranks)] if sums == "input" else []
     gradients = change("temporaries", layer.input_bytes).then(change("gradients", layer.weight_bytes))
     return _LinearCost(change("activations", layer.output_bytes), forward, on_output), _LinearCost(
         gradients, backward, on_input
@@ -133,11 +133,11 @@ def _summa(layer: _LinearShard, grid: Grid) -> tuple[_LinearCost, _LinearCost]:
     forward, backward = _products(layer.rows, layer, grid.side)
     buffers = spike("temporaries", layer.input_bytes + layer.weight_bytes)
     # Each block is broadcast or reduced once. Either moves what an all-gather of that block would.
-    one_round = [_Exchange("all_gather", size, grid.side) for size in (layer.input_bytes, layer.weight_bytes)]
+    one_round = [_Transfer("all_gather", size, grid.side) for size in (layer.input_bytes, layer.weight_bytes)]
     rounds = one_round * grid.side
     copies = grid.ranks // grid.side**2
-    sums = [_Exchange("all_reduce", layer.bias_bytes, ranks) for ranks in (grid.side, copies)]
-    sums.append(_Exchange("all_reduce", layer.weight_bytes, copies))
+    sums = [_Transfer("all_reduce", layer.bias_bytes, ranks) for ranks in (grid.side, copies)]
+    sums.append(_Transfer("all_reduce", layer.weight_bytes, copies))
     gradients = change("temporaries", layer.input_bytes).then(change("gradients", layer.weight_bytes), buffers)
     return (
         _LinearCost(change("activations", layer.output_bytes).then(buffers), forward, rounds),
@@ -164,9 +164,9 @@ def _cube(layer: _LinearShard, grid: Grid, cluster: Cluster) -> tuple[_LinearCos
         product(inputs, weight, change("gradients", layer.weight_bytes)),
         change("temporaries", -outputs),
     )
-    gathers = [_Exchange("all_gather", size, side) for size in (inputs, weight, outputs)]
-    scatters = [_Exchange("reduce_scatter", size, side) for size in (inputs, weight, outputs)]
-    bias_sums = [_Exchange("all_reduce", layer.bias_bytes, side)] * 2
+    gathers = [_Transfer("all_gather", size, side) for size in (inputs, weight, outputs)]
+    scatters = [_Transfer("reduce_scatter", size, side) for size in (inputs, weight, outputs)]
+    bias_sums = [_Transfer("all_reduce", layer.bias_bytes, side)] * 2
     output = product(inputs + weight, outputs, change("activations", layer.output_bytes))
     return (
         _LinearCost(output, forward, gathers[:2] + scatters[2:]),
