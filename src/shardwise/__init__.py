@@ -24,6 +24,7 @@ _moved.install()
 # Names load on first use, so that the command starts fast and a plain install never touches torch.
 _HOMES = {
     "Completion": "spec.commands.generation",
+    "DataSummary": "spec.commands.data",
     "Decoding": "spec.commands.generation",
     "DoesNotFitError": "spec.errors",
     "GateResult": "spec.commands.gate",
@@ -62,6 +63,7 @@ _HOMES = {
     "parallelize": "api.parallel",
     "pipeline": "api.parallel",
     "plan": "api.planning",
+    "preview_data": "api.data",
     "read_plan": "api.plan_files",
     "trace": "api.tracing",
     "train": "api.training",
@@ -71,6 +73,7 @@ _HOMES = {
 
 __all__ = [
     "Completion",
+    "DataSummary",
     "Decoding",
     "DoesNotFitError",
     "GateResult",
@@ -110,6 +113,7 @@ __all__ = [
     "parallelize",
     "pipeline",
     "plan",
+    "preview_data",
     "read_plan",
     "trace",
     "train",
@@ -119,6 +123,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from shardwise import checkpoint
+    from shardwise.api.data import preview_data
     from shardwise.api.export import export_plan
     from shardwise.api.gating import assert_no_regression, gate
     from shardwise.api.generation import generate
@@ -132,6 +137,7 @@ if TYPE_CHECKING:
     from shardwise.api.planning import estimate, plan
     from shardwise.api.tracing import trace
     from shardwise.api.training import train
+    from shardwise.spec.commands.data import DataSummary
     from shardwise.spec.commands.gate import GateResult, GateRules
     from shardwise.spec.commands.generation import Completion, Decoding, Generation
     from shardwise.spec.commands.training import TrainOptions, TrainResult

@@ -2,6 +2,7 @@ import gzip
 import json
 import os
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,12 +10,13 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardwise import InputError
-from shardwise.training.data import sources, token_cache
-from shardwise.training.data.samples import NO_LOSS, Samples, prepare_corpus
+from shardwise import InputError, RunError
+from shardwise.training.data import encoder, text_files
+from shardwise.training.data.samples import NO_LOSS, Samples
 from shardwise.training.data.shuffle import sample_at
-from shardwise.training.data.sources import find_sources
+from shardwise.training.data.sources import find_data, names_hub
 from shardwise.training.demo import END, write_byte_tokenizer
+from tests.training.chats import corpus_of
 
 VOCAB = 257
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content | trim }}<|end|>\n{% endfor %}"
@@ -43,7 +45,7 @@ def load(tmp_path, tokenizer):
             np.save(path, content)
         elif content is not None:
             path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return prepare_corpus(find_sources([path]), lambda: tokenizer, vocab, lambda tokens: None)
+        return corpus_of(path, tokenizer, vocab=vocab)
 
     return load
 
@@ -74,8 +76,6 @@ SAVED = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
-    "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n \t\n")).encode(),
-    "no last newline": lambda text: text.rstrip().encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "joined files": lambda text: b"".join(line.encode("utf-8-sig") for line in text.splitlines(keepends=True)),
 }
@@ -87,6 +87,36 @@ def test_the_way_a_file_was_saved_changes_nothing(load, name, text, way):
     clean, other = load(f"clean.{name}", text), load(f"other.{name}", SAVED[way](text))
     assert learnt(other, 16) == learnt(clean, 16)
     assert other.digest == clean.digest
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.md"])
+def test_text_is_learnt_as_written_and_blank_lines_mean_nothing_between_rows(load, tokenizer, name):
+    for text in ("One.\n\n\nTwo.\n", "\n \t\nNo last newline"):
+        assert tokenizer.decode(learnt(load(name, text), 64)[0]) == text + END
+    assert load("a.jsonl", "\n" + ROWS.replace("\n", "\n\n \t\n").rstrip()).digest == load("b.jsonl", ROWS).digest
+
+
+def test_ids_that_are_rewritten_during_a_run_stop_it_and_ids_that_are_replaced_do_not(load, tmp_path):
+    rewritten, replaced = (Samples(load(name, np.arange(32)), 16) for name in ("a.npy", "b.npy"))
+    np.save(tmp_path / "new.npy", np.zeros(32, int))
+    (tmp_path / "new.npy").replace(tmp_path / "b.npy")
+    assert replaced.rows([1]).input_ids[0].tolist() == list(range(16, 32))
+    np.save(tmp_path / "a.npy", np.zeros(32, int))
+    os.utime(tmp_path / "a.npy", (0, 0))  # the clock may not have ticked yet
+    with pytest.raises(RunError, match=r"a\.npy has been rewritten"):
+        rewritten.rows([1])
+
+
+def test_an_entry_that_a_kill_left_is_cleared_and_one_that_is_being_written_is_not(load):
+    from filelock import FileLock
+
+    cache = Path(load("a.txt", TEXT).entry.folder).parent
+    for name in ("killed", "live"):
+        (cache / name).mkdir()
+        (cache / name / "text").write_bytes(b"half")
+    with FileLock(cache / "live.lock"):
+        load("a.txt")
+    assert [(cache / name).exists() for name in ("killed", "live")] == [False, True]
 
 
 def test_other_containers_give_the_tokens_of_json_lines(load, tmp_path):
@@ -113,10 +143,10 @@ def test_other_containers_give_the_tokens_of_json_lines(load, tmp_path):
 def test_only_what_cannot_be_a_path_goes_to_the_hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()
-    assert [s.kind for s in find_sources(["owner/name", "owner/name:config:test", "hf:name"])] == ["hub"] * 3
+    assert all(map(names_hub, ["owner/name", "owner/name:config:test", "hf:name"]))
     for typo in ("data/train", "dta/train.jsonl", "train"):
         with pytest.raises(InputError, match="does not exist"):
-            find_sources([typo])
+            find_data([typo])
 
 
 def test_a_long_file_is_tokenized_in_pieces_as_if_whole(tmp_path, monkeypatch):
@@ -126,9 +156,9 @@ def test_a_long_file_is_tokenized_in_pieces_as_if_whole(tmp_path, monkeypatch):
     merging = ByteLevelBPETokenizer()
     merging.train_from_iterator([text], vocab_size=300, show_progress=False)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=merging._tokenizer)
-    monkeypatch.setattr(sources, "PASSAGE_CHARS", 50)
+    monkeypatch.setattr(text_files, "PASSAGE_CHARS", 50)
     (tmp_path / "a.txt").write_text(text)
-    corpus = prepare_corpus(find_sources([tmp_path / "a.txt"]), lambda: tokenizer, 300, lambda tokens: None)
+    corpus = corpus_of(tmp_path / "a.txt", tokenizer)
     assert learnt(corpus, 4096) == [tokenizer.encode(text)]
 
 
@@ -139,15 +169,12 @@ BAD = [
     ("ids", np.arange(9, dtype="<u2").tobytes(), "line 1: this is not UTF-8"),
     ("a.txt", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ("a.txt.gz", gzip.compress(b"words " * 99)[:-9], "cannot read the data"),
-    ("a.csv", b"text\nhello\n", ".csv files are not read"),
+    ("a.xlsx", b"PK", ".xlsx files are not read"),
     ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', "a.jsonl, line 3: not valid JSON"),
-    ("a.jsonl", '{"text": "a"}\n{"txt": "b"}\n', "line 2: there is no `text` or `messages`, only ['txt']"),
+    ("a.jsonl", '{"text": "a"}\n{"txt": "b"}\n', "or `text`, only ['txt']"),
     ("a.jsonl", '{"text": null}\n', "line 1: `text` is None"),
     ("a.jsonl", '{"text": "\\ud83d"}\n', "line 1: the text holds half"),
-    ("a.jsonl", "[1]\n", "line 1: [1] is not an object"),
-    ("a.jsonl", chat("q", "a") + chat("only a question"), "line 2: no message has the role `assistant`"),
-    ("a.jsonl", chat("q", 4), "line 1, message 2: `content` is 4"),
-    ("a.jsonl", '{"messages": [{"from": "gpt"}]}', "line 1, message 1: {'from': 'gpt'} has no `role`"),
+    ("a.jsonl", "[1]\n", "line 1, item 1: 1 is not an object"),
     ("a.parquet", b"PAR1 cut", "as Parquet"),
     ("a.npy", np.array([1, 2, 257, 3]), "a.npy, index 2: the token id 257 is outside the model's vocabulary of 257"),
     ("a.npy", np.asfortranarray([[1, 2, 3], [4, -100, 5]]), "index 1, 1: the token id -100"),
@@ -210,16 +237,10 @@ def test_long_conversations_are_cut_or_left_out_and_counted(load, tokenizer):
         Samples(corpus, 8)
 
 
-def test_messages_need_a_chat_template(load, tokenizer):
-    tokenizer.chat_template = None
-    with pytest.raises(InputError, match="line 1: `messages` need a chat template"):
-        load("a.jsonl", chat("q", "a"))
-
-
 def test_data_is_tokenized_once_until_it_or_the_tokenizer_changes(load, tokenizer, tmp_path):
     def tokens_made():
         counts = []
-        corpus = prepare_corpus(find_sources([tmp_path / "a.jsonl"]), lambda: tokenizer, VOCAB, counts.append)
+        corpus = corpus_of(tmp_path / "a.jsonl", tokenizer, vocab=VOCAB, advance=counts.append)
         return sum(counts), corpus
 
     first = load("a.jsonl", chat("q", "a"))
@@ -232,8 +253,8 @@ def test_data_is_tokenized_once_until_it_or_the_tokenizer_changes(load, tokenize
 
 
 def test_memory_does_not_grow_with_the_corpus(load, monkeypatch, tmp_path):
-    monkeypatch.setattr(sources, "PASSAGE_CHARS", 2**11)
-    monkeypatch.setattr(token_cache, "BATCH_CHARS", 2**13)
+    monkeypatch.setattr(text_files, "PASSAGE_CHARS", 2**11)
+    monkeypatch.setattr(encoder, "BATCH_CHARS", 2**13)
 
     def peak(copies):
         (tmp_path / f"{copies}.txt").write_text(TEXT * copies, encoding="utf-8")

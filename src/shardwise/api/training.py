@@ -34,7 +34,7 @@ def train(
 ) -> TrainResult:
     """Train `model` on `data`, and leave the result in the folder `out` with its checkpoints and logs.
 
-    `data` is one or more text, JSON Lines, .npy or Parquet files, folders of them, or Hub data sets. Without a `plan`,
+    `data` is one or more files of text, chats or token ids, folders of them, or Hub data sets. Without a `plan`,
     one is made around `settings` for the devices in `on`. Ranks are started here, unless torchrun has started them.
     SIGTERM or Ctrl-C saves and returns a result that is not `finished`.
 
@@ -44,14 +44,16 @@ def train(
     require_extra("run", "training")
     from shardwise.checkpoint.store.run_folder import RunFolder
     from shardwise.launcher.rank_zero import on_rank_zero
-    from shardwise.training.data.sources import find_sources
+    from shardwise.training.data.sources import find_data
     from shardwise.training.resume import find_resumed
     from shardwise.training.run import TrainingJob, run_training
 
     options, folder = options or TrainOptions(), Path(out).expanduser()
     if not str(out).strip():
         raise InputError("--out is empty", "name a folder for the run")
-    sources = find_sources(as_names(data))
+    names = as_names(data)
+    if not options.resume:  # a mistyped name is refused before the folder is made
+        find_data(names, out=folder)
     held = ExitStack()
 
     def begin() -> tuple[Job, "Resumed | None"]:
@@ -71,7 +73,7 @@ def train(
 
     with held:
         job, resumed = on_rank_zero(begin)
-        return run_training(TrainingJob(job=job, sources=sources, out=folder, options=options, resumed=resumed))
+        return run_training(TrainingJob(job=job, data=names, out=folder, options=options, resumed=resumed))
 
 
 def _resumed_model(model: PathLike | ModelRef, resumed: "Resumed") -> Model:

@@ -15,6 +15,7 @@ COMMANDS = {
     "estimate": "Will it fit, and how fast will it run?",
     "plan": "Find the fastest set-up that fits",
     "measure": "Run a few real steps; measured beside predicted",
+    "data": "Show what training would learn from some data",
     "train": "Train or fine-tune under any plan",
     "generate": "Generate across GPUs, RAM and disk",
     "checkpoint": "Inspect, verify and convert checkpoints",

@@ -4,6 +4,7 @@ import functools
 
 import click
 
+from shardwise.cli.data import data_flag
 from shardwise.cli.flags import (
     Command,
     flag,
@@ -27,20 +28,13 @@ Examples:
 
 SIGTERM or Ctrl-C saves a checkpoint and exits with status 130."""
 
-_data = functools.partial(flag, group="Data")
 _saving = functools.partial(flag, group="Checkpoints and logs")
 
 
 @click.command("train", cls=Command, epilog=EPILOG)
 @model_flags
 @plan_flag
-@_data(
-    "--data",
-    metavar="PATH",
-    multiple=True,
-    required=True,
-    help="Text, JSON Lines (text or messages), .npy token ids, Parquet, a folder of them, or a Hub data set.",
-)
+@data_flag
 @_saving("--out", metavar="DIR", required=True, help="For the model, its checkpoints and its logs.")
 @option_flags("options", TrainOptions)
 @hardware_flags

@@ -11,6 +11,7 @@ from shardwise.console import WIDTH, rich_console
 # Record class -> "module:function" under `shardwise.report`. A view takes the record and returns a rich renderable.
 # Names, not imports, so that a command loads only the view that it uses.
 VIEWS = {
+    "DataSummary": "data:data_view",
     "Listing": "listing:listing_view",
     "Conversion": "checkpoint:conversion_view",
     "Inspection": "checkpoint:inspection_view",

@@ -30,9 +30,7 @@ def with_model_defaults(model: Model, settings: Settings) -> Settings:
 def resolve_workload(model: Model, settings: Settings, cluster: Cluster, task: Task) -> Workload:
     """Return the workload that the settings describe, with every default filled in."""
     settings = with_model_defaults(model, settings)
-    fields: dict[str, Any] = {"seq": min(DEFAULT_SEQ, length_limit(model) or DEFAULT_SEQ)} | given_fields(
-        settings, "workload", task
-    )
+    fields: dict[str, Any] = {"seq": default_seq(model)} | given_fields(settings, "workload", task)
     if task == "generate":
         fields.setdefault("new_tokens", DEFAULT_NEW_TOKENS)
     fields |= {"task": task, "stack": _stack(settings, task), "precision": _precision(settings, cluster, task)}
@@ -55,6 +53,10 @@ def _stack(settings: Settings, task: Task) -> str:
 def with_default_stack(settings: Settings, stack: Stack) -> Settings:
     """Return `settings`, with `stack` unless they name another."""
     return settings if settings.stack or settings.kernels else settings.replace(stack=stack.name)
+
+
+def default_seq(model: Model) -> int:
+    return min(DEFAULT_SEQ, length_limit(model) or DEFAULT_SEQ)
 
 
 def length_limit(model: Model) -> int | None:

@@ -1,6 +1,7 @@
 """Finds and checks everything that a run reads, before any rank starts."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -16,12 +17,19 @@ from shardwise.inference.prompts import load_tokenizer
 from shardwise.launcher.launch import is_main
 from shardwise.modeling.skeleton import build_skeleton, transformers_config
 from shardwise.models.hub import fetch
+from shardwise.spec.commands.training import DataRules
 from shardwise.spec.errors import InputError
-from shardwise.spec.files import PathLike
+from shardwise.spec.files import PathLike, read_json
 from shardwise.spec.model import Model
+from shardwise.spec.units import MiB
+from shardwise.training.data.encoder import Encoder
+from shardwise.training.data.first_rules import FirstEncoder
 from shardwise.training.data.samples import Corpus, prepare_corpus
 from shardwise.training.data.sources import DataSource
 
+GENERATION_FILE = "generation_config.json"
+
+_TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _FROM_SCRATCH = "to start from random weights, say --from-scratch"
 
 
@@ -57,21 +65,43 @@ class Inputs:
                 warn(warning)
         return weights.path
 
-    def corpus(self, sources: Sequence[DataSource], label: str) -> Corpus:
-        vocab = self.config.get_text_config().vocab_size
-        with progress(label, unit="tokens", enabled=is_main()) as bar:
-            return prepare_corpus(sources, self._required_tokenizer, vocab, bar.advance)
+    def corpus(self, sources: Sequence[DataSource], rules: DataRules, label: str) -> Corpus:
+        def encoder() -> Encoder:
+            tokenizer = self._required_tokenizer()
+            end_ids = [*self._end_ids, *_as_list(tokenizer.eos_token_id)]
+            return (FirstEncoder if rules.version == 1 else Encoder)(tokenizer, end_ids, rules)
 
-    def assets(self) -> dict[str, bytes]:
-        """Return the files that make saved weights a model that can be loaded and used."""
+        with progress(label, unit="tokens", enabled=is_main()) as bar:
+            return prepare_corpus(sources, encoder, self.config.get_text_config().vocab_size, bar.advance)
+
+    def assets(self, stop_ids: Sequence[int]) -> dict[str, bytes]:
+        """Return the files that make saved weights a model that can be used, and that stops at `stop_ids` too."""
         model = build_skeleton(self.config, trust_remote_code=self.model.trust_remote_code)
         model.config.architectures = [type(model).__name__]
         assets = model_assets(model.config, self.tokenizer)
         # Copied, not parsed: transformers refuses to save some that it has published.
-        extras = [self.folder / "generation_config.json"] if self.folder else []
+        extras = [self.folder / GENERATION_FILE] if self.folder else []
         if self.folder and self.model.trust_remote_code:
             extras += self.folder.glob("*.py")
-        return assets | {file.name: file.read_bytes() for file in extras if file.is_file()}
+        assets |= {file.name: file.read_bytes() for file in extras if file.is_file()}
+        if added := [number for number in stop_ids if number not in self._end_ids]:
+            settings = self._generation_settings | {"eos_token_id": [*self._end_ids, *added]}
+            settings.pop("_from_model_config", None)  # or transformers may take the model's own again
+            assets[GENERATION_FILE] = json.dumps(settings, indent=2).encode()
+        return assets
+
+    @cached_property
+    def _generation_settings(self) -> dict[str, Any]:
+        """Return what `generate` would go by: the model's file of settings, or else its config's token ids."""
+        if self.folder and (file := self.folder / GENERATION_FILE).is_file():
+            return read_json(file, "generation config", limit_bytes=MiB)
+        configs = (self.config.get_text_config(), self.config)
+        found = ((name, getattr(config, name, None)) for config in configs for name in _TOKEN_SETTINGS)
+        return {name: value for name, value in found if value is not None}
+
+    @property
+    def _end_ids(self) -> list[int]:
+        return _as_list(self._generation_settings.get("eos_token_id"))
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -92,6 +122,10 @@ class Inputs:
                 "name one with --tokenizer, or give a .npy of token ids",
             )
         return self.tokenizer
+
+
+def _as_list(ids: int | Sequence[int] | None) -> list[int]:
+    return [ids] if isinstance(ids, int) else list(ids or ())
 
 
 def weights_digest(path: Path) -> str:

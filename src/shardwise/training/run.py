@@ -12,17 +12,17 @@ from shardwise.engine.build import EngineConfig
 from shardwise.hardware.host import find_host
 from shardwise.launcher.launch import LaunchConfig, is_main, launch
 from shardwise.regression.subject import subject_of
+from shardwise.report.data import short_form
 from shardwise.report.phrases import describe_setup
-from shardwise.spec.commands.training import RunState, TrainConfig, TrainOptions, TrainResult, Validation, as_names
+from shardwise.spec.commands.data import DataSummary
+from shardwise.spec.commands.training import RunState, TrainConfig, TrainOptions, TrainResult, Validation
 from shardwise.spec.documents import to_json
 from shardwise.spec.engine import Tuning
-from shardwise.spec.errors import InputError
 from shardwise.spec.measurement import Run
 from shardwise.spec.plan import Job, TrainingPlan
 from shardwise.spec.record import Record
 from shardwise.training.config import resolve_train_config
-from shardwise.training.data.samples import Samples
-from shardwise.training.data.sources import DataSource, find_sources
+from shardwise.training.datasets import DataRequest, read_data
 from shardwise.training.events import Saving, Stepped
 from shardwise.training.inputs import Inputs, weights_digest
 from shardwise.training.loop import Outcome, RankTask, run_rank
@@ -33,7 +33,7 @@ from shardwise.training.throughput import throughput, timed_steps
 
 class TrainingJob(Record, frozen=True, kw_only=True):
     job: Job
-    sources: Sequence[DataSource]
+    data: Sequence[str]
     out: Path
     options: TrainOptions
     resumed: Resumed | None
@@ -63,30 +63,25 @@ def _prepare(request: TrainingJob) -> tuple[RankTask, list[str]]:
     """Build the ranks' task, and return it with the warnings that the user should see."""
     options, resumed, plan, model = request.options, request.resumed, request.plan, request.job.model
     before = resumed.state if resumed else None
-    eval_names = as_names(options.eval_data) if options.eval_data else before.eval_data if before else ()
-    eval_sources = find_sources(eval_names, split="validation")
-    if not eval_sources and (options.eval_every or options.eval_batches):
-        raise InputError("there is nothing to validate on", "add --eval-data")
-
     tokenizer = options.tokenizer or (resumed.path if resumed and resumed.state.other_tokenizer else None)
     inputs = Inputs(model, tokenizer)
     weights = _starting_weights(request, inputs)
-    corpus = inputs.corpus(request.sources, "Reading the data")
-    eval_corpus = inputs.corpus(eval_sources, "Reading the validation data") if eval_sources else None
-    samples = [Samples(each, plan.workload.seq) for each in (corpus, eval_corpus) if each]
-    recipe = resolve_train_config(options, plan, len(samples[0]), before.recipe if before else None)
+    data = read_data(DataRequest(request.data, options, request.out, before), inputs, plan.workload.seq, examples=1)
+    corpus, eval_corpus = data.corpus, data.eval_corpus
+    recipe = resolve_train_config(options, plan, data.summary.samples, before.recipe if before else None)
     state = RunState(
         recipe=recipe,
         data=corpus.names,
         data_digest=corpus.digest,
-        eval_data=tuple(source.lasting_name for source in eval_sources),
+        data_rules=data.rules,
+        eval_data=data.eval_names,
         eval_digest=eval_corpus.digest if eval_corpus else None,
         base_digest=weights_digest(weights) if plan.workload.lora and weights != "random" else None,
         other_tokenizer=tokenizer is not None,
         config=model.config,
         overrides=model.overrides,
     )
-    notes = [each.warning for each in samples if each.warning]
+    notes = data.warnings
     if plan.workload.lora and recipe.from_scratch:
         notes.append("the adapters sit on random weights that are not saved, so nothing can load them but --resume")
     if resumed:
@@ -95,7 +90,7 @@ def _prepare(request: TrainingJob) -> tuple[RankTask, list[str]]:
     if is_main():
         for note in notes:
             warn(note)
-        _announce(request, recipe, len(samples[0]))
+        _announce(request, recipe, data.summary)
 
     task = RankTask(
         setup=EngineConfig(
@@ -110,7 +105,7 @@ def _prepare(request: TrainingJob) -> tuple[RankTask, list[str]]:
         corpus=corpus,
         eval_corpus=eval_corpus,
         out=request.out.resolve(),
-        assets=inputs.assets() | {PLAN_FILE: to_json(plan).encode(), STATE_FILE: to_json(state).encode()},
+        assets=inputs.assets(data.stop_ids) | {PLAN_FILE: to_json(plan).encode(), STATE_FILE: to_json(state).encode()},
         base_model=inputs.lasting_name,
         resume_from=Path(resumed.path).resolve() if resumed else None,
         background_save=_has_room_for_copy(request) if recipe.background_save is None else recipe.background_save,
@@ -140,11 +135,13 @@ def _has_room_for_copy(request: TrainingJob) -> bool:
     return copy_bytes * min(plan.ranks, plan.cluster.gpus_per_node) <= find_host().free_bytes
 
 
-def _announce(request: TrainingJob, recipe: TrainConfig, samples: int) -> None:
-    plan = request.plan
+def _announce(request: TrainingJob, recipe: TrainConfig, data: DataSummary) -> None:
+    plan, samples = request.plan, data.samples
     if request.resumed:
         say(f"Resuming from {request.resumed.path}")
     say(f"Set-up: {describe_setup(request.job.prediction)}")
+    for line in short_form(data):
+        say(line)
     epochs = recipe.steps * plan.global_batch / samples
     say(f"Samples: {samples:,} of {plan.workload.seq:,} tokens, {plan.global_batch:,} a step")
     say(f"Steps: {recipe.steps:,} ({epochs:,.2f} epochs) at a learning rate of {recipe.lr:g}")

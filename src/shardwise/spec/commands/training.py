@@ -2,14 +2,14 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, get_args
 
 from shardwise.spec import parsers
 from shardwise.spec.documents import Document
 from shardwise.spec.engine import INITIAL_LOSS_SCALE
-from shardwise.spec.errors import InputError, shown
+from shardwise.spec.errors import InputError, shown, unknown
 from shardwise.spec.files import PathLike
 from shardwise.spec.measurement import Measurement
 from shardwise.spec.options import Option, parse_options
@@ -18,11 +18,31 @@ from shardwise.spec.record import Record
 Decay = Literal["constant", "linear", "cosine"]
 Data = PathLike | Sequence[PathLike]
 
+DATA_RULES_VERSION = 2
+COLUMN_KEYS = (
+    *("messages", "conversations", "prompt", "completion", "instruction", "input", "output", "text"),
+    *("system", "history", "tools"),
+)
 MAX_SEED = 2**32 - 1  # the range that every generator takes
 
 
 def _sources(value: Any, flag: str) -> tuple[str, ...] | None:
     return as_names(value) or None
+
+
+def _columns(value: Any, flag: str) -> dict[str, str]:
+    pairs = (
+        value.items() if isinstance(value, Mapping) else (item.partition("=")[::2] for item in str(value).split(","))
+    )
+    columns = {str(key).strip().lower(): str(name).strip() for key, name in pairs}
+    for key, name in columns.items():
+        if not name:
+            raise InputError(
+                f"{flag} takes KEY=COLUMN, not {shown(key)}", "write it like prompt=question,completion=answer"
+            )
+        if key not in COLUMN_KEYS:
+            raise unknown(f"{flag} key", key, COLUMN_KEYS, f"Write KEY=COLUMN, with a KEY of: {', '.join(COLUMN_KEYS)}")
+    return columns
 
 
 _data = partial(Option, "Data", on_resume="keep")
@@ -34,13 +54,21 @@ class TrainOptions(Record, frozen=True, kw_only=True):
     """These options say how to train. None is the default, or when resuming the run's own value."""
 
     eval_data: Annotated[
-        Data | None, _data("PATH", "Validate on this with each checkpoint.", _sources, multiple=True)
+        Data | None,
+        _data("PATH", "Validate on this with each checkpoint. Default: the validation split.", _sources, multiple=True),
     ] = None
     eval_every: Annotated[int | None, _data("N", "Also validate every N steps.", parsers.steps(0))] = None
     eval_batches: Annotated[int | None, _data("N", "Validate on N global batches. Default: all.", parsers.steps(1))] = (
         None
     )
     tokenizer: Annotated[PathLike | None, _data("NAME", "A folder or Hub id. Default: the model's own.")] = None
+    columns: Annotated[
+        Mapping[str, str] | str | None,
+        _data("KEY=COLUMN,...", "Map other column names, as in prompt=question,completion=answer.", _columns),
+    ] = None
+    split_turns: Annotated[
+        bool | None, _data("", "Make a sample of each answer, for templates that drop earlier reasoning.")
+    ] = None
     steps: Annotated[
         int | None,
         _learning(
@@ -137,13 +165,22 @@ class TrainConfig(Record, frozen=True, kw_only=True):
         return self.min_lr + (self.lr - self.min_lr) * left
 
 
+class DataRules(Record, frozen=True, kw_only=True):
+    """Data rules decide which tokens some data gives. A run keeps the version that it began with."""
+
+    version: int = 1
+    columns: dict[str, str] = {}
+    split_turns: bool = False
+
+
 class RunState(Document, frozen=True, kw_only=True, tag="training-run"):
     """A run state is a checkpoint's `training.json`, which `--resume` carries on with and checks against."""
 
     recipe: TrainConfig
     data: str  # for messages; the digest is what identifies it
     data_digest: str
-    eval_data: tuple[str, ...] = ()
+    data_rules: DataRules = DataRules()
+    eval_data: tuple[str, ...] = ()  # as it was given: a validation split is found again
     eval_digest: str | None = None
     base_digest: str | None = None  # of the frozen weights under LoRA adapters
     other_tokenizer: bool = False  # the one in the checkpoint came from `--tokenizer`, not from the model

@@ -1,4 +1,4 @@
-"""Tokenized data as numbered samples of one length, and batches of them."""
+"""Cuts tokenized data into numbered samples of one length, and makes batches of them."""
 
 import hashlib
 from bisect import bisect_right
@@ -10,9 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwise.spec.errors import InputError
+from shardwise.spec.notes import Note
 from shardwise.spec.record import Record
+from shardwise.training.data.encoder import Encoder
+from shardwise.training.data.id_files import Advance, IdFile, MappedIds, id_file
 from shardwise.training.data.sources import DataSource
-from shardwise.training.data.token_cache import Advance, CacheEntry, checked_ids, open_ids, tokenized
+from shardwise.training.data.token_cache import CacheEntry, checked_ids, tokenized
 
 NO_LOSS = -100  # the label that transformers and torch pass over
 MIN_TOKENS = 2  # one to read and one to predict
@@ -21,30 +24,37 @@ Ids = NDArray[np.int64]
 
 
 class Corpus(Record, frozen=True, kw_only=True):
-    """Where checked tokens lie. Small enough to hand to every rank."""
+    """A corpus says where checked tokens lie. It is small enough to hand to every rank."""
 
     names: str
     digest: str
-    id_files: tuple[str, ...] = ()
+    id_files: tuple[IdFile, ...] = ()
     entry: CacheEntry | None = None
 
+    @property
+    def notes(self) -> tuple[Note, ...]:
+        return self.entry.notes if self.entry else ()
 
-def prepare_corpus(sources: Sequence[DataSource], tokenizer: Callable[[], Any], vocab: int, advance: Advance) -> Corpus:
-    """Reads and checks all of the data. `tokenizer` is called only if some of it is not token ids already."""
-    id_files = [source for source in sources if source.kind == "npy"]
+
+def prepare_corpus(
+    sources: Sequence[DataSource], encoder: Callable[[], Encoder], vocab: int, advance: Advance
+) -> Corpus:
+    """Read and check all of the data. `encoder` is called only if some of it is not token ids already."""
+    arrays = [source for source in sources if source.kind == "npy"]
     others = [source for source in sources if source.kind != "npy"]
-    digests = [checked_ids(source, vocab, advance).digest for source in id_files]
-    entry = tokenized(others, tokenizer(), vocab, advance) if others else None
+    id_files = tuple(id_file(source.name) for source in arrays)  # first, so that a change during the check shows too
+    digests = [checked_ids(source, vocab, advance).digest for source in arrays]
+    entry = tokenized(others, encoder(), vocab, advance) if others else None
     return Corpus(
         names=sources[0].name + (f" and {len(sources) - 1} more" if len(sources) > 1 else ""),
         digest=hashlib.sha256(" ".join([*digests, entry.digest if entry else ""]).encode()).hexdigest(),
-        id_files=tuple(source.name for source in id_files),
+        id_files=id_files,
         entry=entry,
     )
 
 
 class Rows(Record, frozen=True, kw_only=True):
-    """Samples padded on the right, where causal attention never looks."""
+    """Rows are samples padded on the right, where causal attention never looks."""
 
     input_ids: Ids
     labels: Ids  # in line with the inputs, as transformers takes them
@@ -56,7 +66,7 @@ class Rows(Record, frozen=True, kw_only=True):
 
 
 class _Windows:
-    """Each row of ids, cut every `seq` tokens."""
+    """Windows are each row of ids, cut every `seq` tokens."""
 
     def __init__(self, ids: NDArray[Any], seq: int) -> None:
         self.ids, self.seq = ids[None] if ids.ndim == 1 else ids, seq
@@ -73,7 +83,7 @@ class _Windows:
 
 
 class _Conversations:
-    """One to a sample, so that none attends to another. Those with no answer within `seq` are left out."""
+    """Each conversation is a sample, so that none attends to another. One with no answer within `seq` is left out."""
 
     def __init__(self, entry: CacheEntry, seq: int) -> None:
         self.ids, self.answers, self.seq = entry.array("chat"), entry.array("answers"), seq
@@ -105,12 +115,15 @@ class _Conversations:
 
 
 class Samples:
+    """Samples are all that an epoch sees, in the order of the data."""
+
     def __init__(self, corpus: Corpus, seq: int) -> None:
         if seq < MIN_TOKENS:
             raise InputError(f"--seq {seq} leaves no next token to predict", f"use at least --seq {MIN_TOKENS}")
         self.seq = seq
         self.warning: str | None = None
-        self._parts: list[_Windows | _Conversations] = [_Windows(open_ids(name), seq) for name in corpus.id_files]
+        self._mapped = [MappedIds(file) for file in corpus.id_files]
+        self._parts: list[_Windows | _Conversations] = [_Windows(file.ids, seq) for file in self._mapped]
         if corpus.entry:
             conversations = _Conversations(corpus.entry, seq)
             self._parts += [_Windows(corpus.entry.array("text"), seq), conversations]
@@ -119,7 +132,8 @@ class Samples:
         if self.warning and not len(self):
             raise InputError(self.warning, "raise --seq: no conversation is left to train on")
         if not len(self):
-            raise InputError(f"{corpus.names} has no sequence of {MIN_TOKENS} tokens or more", "give more data")
+            why = "".join(f"; {note.text}" for note in corpus.notes)
+            raise InputError(f"{corpus.names} has no sequence of {MIN_TOKENS} tokens or more{why}", "give more data")
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -130,6 +144,14 @@ class Samples:
         present = np.zeros_like(input_ids)
         for row, index in enumerate(indices):
             part = bisect_right(self._starts, index) - 1
-            ids, targets = self._parts[part].sample(index - self._starts[part])
+            ids, targets = self._sample(part, index - self._starts[part])
             input_ids[row, : len(ids)], labels[row, : len(ids)], present[row, : len(ids)] = ids, targets, 1
         return Rows(input_ids=input_ids, labels=labels, present=present)
+
+    def _sample(self, part: int, index: int) -> tuple[Ids, Ids]:
+        if part >= len(self._mapped):
+            return self._parts[part].sample(index)
+        self._mapped[part].require_unchanged()  # reading past the end of a file that has shrunk kills the process
+        sample = self._parts[part].sample(index)
+        self._mapped[part].require_unchanged()
+        return sample

@@ -1,307 +1,227 @@
-"""Finds the data that a user names, and reads it as passages and conversations that know their place."""
+"""Finds the files and data sets that a user names, and sorts those of a folder into splits."""
 
-import bz2
 import glob
-import gzip
-import json
-import lzma
 import re
-import zlib
-from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import Literal, NamedTuple
 
-from shardwise.spec.errors import InputError, MissingExtraError, nearest, shown
-from shardwise.spec.files import PathLike, refuse_lfs_pointer
+from shardwise.spec.errors import InputError, nearest
+from shardwise.spec.files import PathLike
+from shardwise.spec.notes import Note, warning
 from shardwise.spec.record import Record
-from shardwise.spec.units import MiB, format_bytes
 
-DataFormat = Literal["text", "jsonl", "npy", "parquet", "saved", "hub"]
+Container = Literal["text", "json", "csv", "npy", "parquet", "saved", "hub"]
+Split = Literal["train", "validation", "test"]
 
-PASSAGE_CHARS = 2**16  # a text file reaches the tokenizer in pieces of about this size
-MAX_ROW_CHARS = 256 * MiB  # one JSON line, or a whole JSON array: these have to be parsed in one piece
-PARQUET_ROWS = 256
-
-FORMATS = "give text, JSON Lines with `text` or `messages`, a .npy of token ids, Parquet, or a Hub data set"
-_KINDS: dict[str, DataFormat] = {
-    ".txt": "text",
-    ".text": "text",
-    ".md": "text",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "jsonl",
+CONTAINERS = "give text, JSON Lines, JSON, CSV, TSV, Parquet, a .npy of token ids, a folder of them, or a Hub data set"
+SUFFIXES: dict[str, Container] = {
+    **dict.fromkeys((".txt", ".text", ".md"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
     ".npy": "npy",
     ".parquet": "parquet",
 }
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+COMPRESSED = (".gz", ".bz2", ".xz")
+# The words by which `datasets` knows a split, between any of the separators below.
+SPLIT_WORDS: dict[Split, tuple[str, ...]] = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "dev", "val"),
+    "test": ("test", "testing", "eval", "evaluation"),
+}
+_SEPARATORS = re.compile(r"[-._ 0-9]+")
 # These would often decode as text, and train the model on nonsense.
-_REFUSED = {".csv", ".tsv", ".xlsx", ".bin", ".npz", ".pt", ".arrow", ".pdf", ".docx", ".zip", ".tar", ".zst"}
+_REFUSED = {".xlsx", ".xls", ".bin", ".npz", ".pt", ".arrow", ".pdf", ".docx", ".zip", ".tar", ".zst"}
+_ABOUT_THE_DATA = ("readme", "license", "dataset_info", "dataset_infos")
 _HUB = re.compile(r"(?P<id>\w[\w.-]*(?:/[\w.-]+)?)(?::(?P<config>[^:]*))?(?::(?P<split>[^:]+))?")
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # undecodable bytes arrive as surrogates
+_NAMED_IN_A_NOTE = 5
 
 
 class DataSource(Record, frozen=True, kw_only=True):
-    kind: DataFormat
+    """A source is one file, or one split of a data set."""
+
+    kind: Container
     name: str  # a path, or `id[:config[:split]]` on the Hub
-    split: str = "train"  # taken from a data set that has several, unless the name says which
-
-    @property
-    def lasting_name(self) -> str:
-        """A name that finds it again from any working folder."""
-        return f"hf:{self.name}" if self.kind == "hub" else str(Path(self.name).absolute())
+    split: Split = "train"  # taken from a data set that has several, unless the name says which
+    is_named: bool = True  # otherwise a folder or a pattern led to it, and it is passed over if it holds no data
 
 
-class Passage(Record, frozen=True, kw_only=True):
-    """A document, or a piece of a long one."""
+class FoundData(NamedTuple):
+    """Found data is what some names stand for."""
 
-    text: str
-    place: str
-    opens: bool = True
-    closes: bool = True
-
-
-class Conversation(Record, frozen=True, kw_only=True):
-    messages: Any  # as the user wrote them; `chat` checks them
-    place: str
-    tools: Any = None
+    sources: tuple[DataSource, ...]
+    validation: tuple[DataSource, ...] = ()  # the validation splits beside them
+    notes: tuple[Note, ...] = ()
 
 
-def find_sources(names: Sequence[PathLike], *, split: str = "train") -> list[DataSource]:
-    """Files, folders, patterns and Hub data sets, in the order given and then by name."""
-    return [source for name in names for source in _expand(str(name), split)]
+def find_data(names: Sequence[PathLike], *, split: Split = "train", out: Path | None = None) -> FoundData:
+    """Find files, folders, patterns and Hub data sets, in the order given and then by name. `out` is never data."""
+    found = [_expand(str(name), split, out.resolve() if out else None) for name in names]
+    return _joined(found)
 
 
-def _expand(name: str, split: str) -> list[DataSource]:
+def _joined(found: Sequence[FoundData]) -> FoundData:
+    return FoundData(
+        sources=tuple(source for each in found for source in each.sources),
+        validation=tuple(source for each in found for source in each.validation),
+        notes=tuple(note for each in found for note in each.notes),
+    )
+
+
+def _expand(name: str, split: Split, out: Path | None) -> FoundData:
     if not name.strip():
-        raise InputError("the path of the data is empty", FORMATS)
+        raise InputError("the path of the data is empty", CONTAINERS)
     path = Path(name).expanduser()
     if path.is_dir():
-        if (path / "dataset_dict.json").is_file() or any(path.glob("data-*.arrow")):
-            return [DataSource(kind="saved", name=str(path), split=split)]
-        files = [file for file in sorted(path.rglob("*")) if _is_data(file.relative_to(path)) and file.is_file()]
-        if not files:
-            raise InputError(f"the folder {name} holds no data files", f"they end in {', '.join(_KINDS)}")
-        return [_file(file) for file in files]
+        return _folder(path, split, out)
     if path.exists():
-        return [_file(path)]
+        return FoundData((file_source(path),))
     if matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207 (the pattern may be absolute)
-        return [_file(Path(match)) for match in matches if not Path(match).is_dir()]
-    if _names_hub(name):
-        return [DataSource(kind="hub", name=name.removeprefix("hf:"), split=split)]
+        return _matched(name, [Path(match) for match in matches], split, out)
+    if names_hub(name):
+        return _data_set(DataSource(kind="hub", name=name.removeprefix("hf:"), split=split))
     close = nearest(path.name, (file.name for file in path.parent.iterdir())) if path.parent.is_dir() else []
-    raise InputError(f"the data {name} does not exist", f"did you mean {path.parent / close[0]}?" if close else FORMATS)
+    hint = f"did you mean {path.parent / close[0]}?" if close else CONTAINERS
+    raise InputError(f"the data {name} does not exist", hint)
 
 
-def _names_hub(name: str) -> bool:
-    """A mistyped path must not become a download."""
+def names_hub(name: str) -> bool:
+    """Say whether a name that is no path is a Hub id. A mistyped path must not become a download."""
     match = _HUB.fullmatch(name.removeprefix("hf:"))
     if match is None or name.startswith("hf:"):
         return match is not None
     path = Path(match["id"])
-    return "/" in match["id"] and not path.parent.exists() and _suffix(path) not in {*_KINDS, *_REFUSED}
+    return "/" in match["id"] and not path.parent.exists() and suffix_of(path) not in {*SUFFIXES, *_REFUSED}
 
 
-def _suffix(path: Path) -> str:
-    return (path.with_suffix("") if path.suffix.lower() in _OPENERS else path).suffix.lower()
+def lasting_name(name: str) -> str:
+    """Return a name that finds the same data from any working folder."""
+    path = Path(name).expanduser()
+    return f"hf:{name.removeprefix('hf:')}" if not path.exists() and names_hub(name) else str(path.absolute())
 
 
-def _is_data(path: Path) -> bool:
-    hidden = any(part.startswith((".", "__MACOSX")) for part in path.parts)
-    return _suffix(path) in _KINDS and not hidden and path.stem.lower() not in ("readme", "license")
+def suffix_of(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
 
 
-def _file(path: Path) -> DataSource:
+def is_saved_data_set(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").is_file() or any(folder.glob("data-*.arrow"))
+
+
+def file_source(path: Path, *, is_named: bool = True) -> DataSource:
     if not path.is_file():
         raise InputError(f"the data {path} is not a regular file", "it is read more than once: save it to a file")
-    if _suffix(path) in _REFUSED:
-        raise InputError(f"cannot train on {path}: {_suffix(path)} files are not read", FORMATS)
-    if path.stat().st_size == 0:
+    if suffix_of(path) in _REFUSED:
+        raise InputError(f"cannot train on {path}: {suffix_of(path)} files are not read", CONTAINERS)
+    if is_named and path.stat().st_size == 0:
         raise InputError(f"the data file {path} is empty", "fill it, or leave it out")
-    kind = _KINDS.get(_suffix(path), "text")
-    return DataSource(kind="jsonl" if kind == "text" and _starts_with_row(path) else kind, name=str(path))
+    return DataSource(kind=SUFFIXES.get(suffix_of(path), "text"), name=str(path), is_named=is_named)
 
 
-def _starts_with_row(path: Path) -> bool:
-    """Whether this is JSON Lines under another name."""
-    _, line = next(_lines(path, MiB), (0, ""))
-    try:
-        row = json.loads(line)
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(row, dict) and ("text" in row or "messages" in row)
+def _data_set(source: DataSource) -> FoundData:
+    from shardwise.training.data.tables import has_validation_split
+
+    if source.split == "train" and has_validation_split(source):
+        return FoundData((source,), (source.replace(split="validation"),))
+    return FoundData((source,))
 
 
-def stamp(source: DataSource) -> list[Any]:
-    """What changes whenever the source's content may have, found without reading it."""
-    if source.kind in ("hub", "saved"):
-        return [source.kind, _dataset(source)._fingerprint]  # `datasets` has no public name for it
-    path = Path(source.name).resolve()
-    status = path.stat()
-    return [source.kind, str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
-
-
-def read(source: DataSource) -> Iterator[Passage | Conversation]:
-    """Everything in a source that is not token ids already."""
-    if source.kind == "text":
-        items: Iterator[Passage | Conversation] = _passages(Path(source.name))
-    else:
-        rows = _json_rows(Path(source.name)) if source.kind == "jsonl" else _table_rows(source)
-        items = (item for place, row in rows if (item := _item(row, place)))
-    first = next(items, None)
-    if first is None:
-        raise InputError(f"the data {source.name} is empty: it holds no text", "fill it, or leave it out")
-    yield first
-    yield from items
-
-
-def _lines(path: Path, limit: int) -> Iterator[tuple[int, str]]:
-    """Numbered lines that are not blank, without BOM or CR. One longer than `limit` comes in several pieces."""
-    opener = _OPENERS.get(path.suffix.lower(), open)
-    number, fresh = 1, True
-    try:
-        with opener(path, "rb") as raw:
-            head = raw.read(64)
-        refuse_lfs_pointer(path, head, "data")
-        encoding = json.detect_encoding(head)
-        file: IO[str]
-        # Without a BOM, what looks like UTF-16 is as likely to be raw token ids.
-        with opener(
-            path, "rt", encoding="utf-8" if encoding.endswith("e") else encoding, errors="surrogateescape"
-        ) as file:
-            while line := file.readline(limit):
-                if _NOT_TEXT.search(line):
-                    raise UnicodeError
-                line = line.lstrip("\ufeff")  # joined files have one at each seam
-                if line.strip() or not fresh:
-                    yield number, line
-                fresh = line.endswith("\n")
-                number += fresh
-    except UnicodeError as error:
-        raise InputError(
-            f"{path}, line {number}: this is not UTF-8 text", "save the file as UTF-8, with no NUL bytes"
-        ) from error
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise InputError(f"cannot read the data {path}: {reason}", "check that it is whole and readable") from error
-
-
-def _passages(path: Path) -> Iterator[Passage]:
-    """A text file is one document."""
-    text, start, opens = "", 1, True
-    for number, line in _lines(path, PASSAGE_CHARS):
-        if not text:
-            start = number
-        elif len(text) >= PASSAGE_CHARS:
-            cut = _between_words(text)
-            yield Passage(text=text[:cut], place=f"{path}, lines {start} to {number}", opens=opens, closes=False)
-            text, start, opens = text[cut:], number, False
-        text += line
-    if text:
-        ended = text if text.endswith("\n") else text + "\n"
-        yield Passage(text=ended, place=f"{path}, from line {start}", opens=opens)
-
-
-def _between_words(text: str) -> int:
-    """Where a cut leaves the tokens as they would be without it: before the last space that stands alone."""
-    match = re.search(r".*\S(?= \S)", text, re.DOTALL) if re.search(r"\S \S", text) else None
-    return match.end() if match else len(text)
-
-
-def _json_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    lines = _lines(path, MAX_ROW_CHARS)
-    for index, (number, line) in enumerate(lines):
-        if index == 0 and re.match(r"\s*\[\s*(\{|$)", line):  # one array, not a row to a line
-            rows = _parse(_rest(path, line, lines), str(path))
-            yield from ((f"{path}, item {item}", row) for item, row in enumerate(rows, 1))
-        else:
-            yield f"{path}, line {number}", _parse(line, f"{path}, line {number}")
-
-
-def _rest(path: Path, first: str, lines: Iterator[tuple[int, str]]) -> str:
-    pieces, size = [first], len(first)
-    for _, line in lines:
-        pieces.append(line)
-        if (size := size + len(line)) > MAX_ROW_CHARS:
-            raise InputError(
-                f"{path} is one JSON array of more than {format_bytes(MAX_ROW_CHARS)}",
-                "save it as JSON Lines, which can be of any size",
-            )
-    return "".join(pieces)
-
-
-def _parse(text: str, place: str) -> Any:
-    try:
-        return json.loads(text.rstrip())
-    except (ValueError, RecursionError) as error:
-        fault = error
-        if isinstance(error, json.JSONDecodeError):
-            line = f"line {error.lineno}, " if error.lineno > 1 else ""
-            fault = ValueError(f"{error.msg.lower().removesuffix(' at')} at {line}column {error.colno}")
-        hint = 'each line must be one whole object, such as {"text": "..."}'
-        raise InputError(f"{place}: not valid JSON: {fault}", hint) from error
-
-
-def _table_rows(source: DataSource) -> Iterator[tuple[str, Any]]:
-    rows = _parquet(source.name) if source.kind == "parquet" else _dataset(source)
-    return ((f"{source.name}, row {number}", row) for number, row in enumerate(rows, 1))
-
-
-def _require(module: str, name: str) -> None:
-    if find_spec(module) is None:
-        raise MissingExtraError(f"reading {name} needs the `datasets` package", "pip install datasets")
-
-
-def _parquet(name: str) -> Iterator[Any]:
-    _require("pyarrow", name)  # the reader of `datasets`, used directly so that no second copy is cached
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(name) as file:
-            for rows in file.iter_batches(PARQUET_ROWS):
-                yield from rows.to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"cannot read {name} as Parquet: {error}", "fetch or save it again") from error
-
-
-def _dataset(source: DataSource) -> Any:
-    _require("datasets", source.name)
-    import datasets
-
-    try:
-        if source.kind == "saved":
-            loaded = datasets.load_from_disk(source.name)
-            return loaded[source.split] if isinstance(loaded, datasets.DatasetDict) else loaded
-        name, config, split = (*source.name.split(":"), "", "")[:3]
-        return datasets.load_dataset(name, config or None, split=split or source.split)
-    except Exception as error:  # `datasets` raises many unrelated types
-        raise InputError(
-            f"cannot load the data set {shown(source.name)} ({type(error).__name__}: {error})",
-            "give the path of a file, or a Hub data set as OWNER/NAME[:CONFIG[:SPLIT]]",
-        ) from error
-
-
-def _item(row: Any, place: str) -> Passage | Conversation | None:
-    if not isinstance(row, dict):
-        raise InputError(f"{place}: {shown(row)} is not an object", 'write it like {"text": "..."}')
-    fields = {str(key).strip().lower(): value for key, value in row.items()}
-    if fields.get("messages") is not None:
-        return Conversation(messages=fields["messages"], tools=fields.get("tools"), place=place)
-    if "text" not in fields:
-        raise InputError(
-            f"{place}: there is no `text` or `messages`, only {shown(list(row))}",
-            'write it like {"text": "..."} or {"messages": [{"role": "user", "content": "..."}, ...]}',
+def _matched(pattern: str, matches: list[Path], split: Split, out: Path | None) -> FoundData:
+    """Take the files that a pattern matches, whatever their names, and the data in the folders that it matches."""
+    root = Path(*_literal_parts(pattern))
+    matches = [match for match in matches if not _is_in_run(match, root, out)]
+    files = [match for match in matches if not match.is_dir()]
+    entered = {parent for file in files for parent in file.parents}  # as by `**`, which matches a folder and its files
+    folders = [match for match in matches if match.is_dir() and match not in entered]
+    folders = [folder for folder in folders if not set(folder.parents).intersection(folders)]
+    found = [FoundData(tuple(file_source(file, is_named=False) for file in files))]
+    found += [_folder(folder, split, out, may_be_bare=True) for folder in folders]
+    if not (joined := _joined(found)).sources:
+        raise InputError(f"the pattern {pattern} matches no data files", f"they end in {', '.join(SUFFIXES)}")
+    splits = {split_of(Path(source.name).relative_to(root)) for source in joined.sources}
+    if split == "train" and "train" in splits and (others := sorted(filter(None, splits - {"train"}))):
+        text = (
+            f"{pattern} also matches the {' and '.join(others)} split, which is trained on; a folder is split by name"
         )
-    if not isinstance(text := fields["text"], str):
-        raise InputError(f"{place}: `text` is {shown(text)}", "it must be a string")
-    check_characters(text, place)
-    return Passage(text=text, place=place) if text.strip() else None
+        return joined._replace(notes=(*joined.notes, warning("splits-mixed", text)))
+    return joined
 
 
-def check_characters(text: str, place: str) -> None:
-    """JSON can spell half of a character, which no tokenizer takes."""
-    try:
-        text.encode()
-    except UnicodeError as error:
-        raise InputError(f"{place}: the text holds half of a surrogate pair", "mend or remove it") from error
+def _literal_parts(pattern: str) -> list[str]:
+    parts = Path(pattern).expanduser().parts
+    return list(parts[: next((index for index, part in enumerate(parts) if re.search(r"[*?[]", part)), len(parts))])
+
+
+def _folder(folder: Path, split: Split, out: Path | None, *, may_be_bare: bool = False) -> FoundData:
+    if is_saved_data_set(folder):
+        return _data_set(DataSource(kind="saved", name=str(folder), split=split))
+    if out == folder.resolve():
+        raise InputError(f"{folder} is both the data and --out", f"use --out {folder / 'run'}")
+    files = [file for file in sorted(folder.rglob("*")) if _is_visible(file.relative_to(folder)) and file.is_file()]
+    runs = {parent for parent in {parent for file in files for parent in file.parents} if _is_run(parent, folder, out)}
+    files = [file for file in files if runs.isdisjoint(file.parents)]
+    by_split: dict[Split | None, list[Path]] = {}
+    for file in files:
+        if suffix_of(file) in SUFFIXES:
+            by_split.setdefault(split_of(file.relative_to(folder)), []).append(file)
+    chosen = _chosen_split(by_split, split)
+    if not (chosen or may_be_bare):
+        raise InputError(
+            f"the folder {folder} holds no data files",
+            f"they end in {', '.join(SUFFIXES)}; a pattern takes other text, as in '{folder}/**/*.py'",
+        )
+    validation = by_split.get("validation", []) if split == "train" else []
+    validation = [] if validation is chosen else validation
+    notes = []
+    if unread := [file for file in files if suffix_of(file) not in SUFFIXES]:
+        why = f"by the suffix; a pattern such as '{folder}/**/*{unread[0].suffix}' reads any file as text"
+        notes.append(_left_out("files-left-out", unread, why))
+    others = [file for group in by_split.values() if group is not chosen and group is not validation for file in group]
+    if others and split == "train":
+        notes.append(_left_out("splits-left-out", others, "as not of the train split; name a file to train on it"))
+    return FoundData(
+        sources=tuple(file_source(file, is_named=False) for file in chosen),
+        validation=tuple(file_source(file, is_named=False) for file in validation),
+        notes=tuple(notes),
+    )
+
+
+def _chosen_split(by_split: dict[Split | None, list[Path]], split: Split) -> list[Path]:
+    """Return the files of a split. Files that name no split stand in for one that is missing."""
+    for name in (split, None):
+        if name in by_split:
+            return by_split[name]
+    if split == "validation" and "test" in by_split:
+        return by_split["test"]
+    if len(by_split) > 1:
+        raise InputError(f"the data has no {split} split, only {' and '.join(map(str, by_split))}", "name its files")
+    return next(iter(by_split.values()), [])
+
+
+def split_of(path: Path) -> Split | None:
+    """Return the split that a path names. As in `datasets`, a folder's name outranks the file's."""
+    for part in path.parts:
+        words = _SEPARATORS.split(part.lower())
+        if split := next((name for name, known in SPLIT_WORDS.items() if not set(known).isdisjoint(words)), None):
+            return split
+    return None
+
+
+def _is_visible(path: Path) -> bool:
+    is_hidden = any(part.startswith((".", "__")) for part in path.parts)
+    return not is_hidden and path.stem.lower() not in _ABOUT_THE_DATA
+
+
+def _is_run(folder: Path, root: Path, out: Path | None) -> bool:
+    """Say whether a folder below `root` holds the output of this run or of an earlier one."""
+    return root in folder.parents and (folder.resolve() == out or any(folder.glob("step-*/manifest.json")))
+
+
+def _is_in_run(path: Path, root: Path, out: Path | None) -> bool:
+    return any(_is_run(folder, root, out) for folder in (path, *path.parents))
+
+
+def _left_out(code: str, files: Sequence[Path], why: str) -> Note:
+    more = len(files) - _NAMED_IN_A_NOTE
+    names = ", ".join(map(str, files[:_NAMED_IN_A_NOTE])) + (f" and {more:,} more" if more > 0 else "")
+    return warning(code, f"{names}: left out, {why}")

@@ -1,0 +1,120 @@
+"""Finds where a chat template prints each text of a conversation.
+
+Searching the output would mistake a user's words for the template's own. So the conversation is rendered a second time
+with an invisible mark at both ends of each text, and the marks are then taken out again.
+"""
+
+# ruff: noqa: RUF071 (`commonprefix` is used on text, not on paths)
+
+import re
+from collections.abc import Callable
+from os.path import commonprefix
+from typing import Literal, NamedTuple
+
+from shardwise.training.data.items import Message
+
+Field = Literal["content", "reasoning_content", "tool_calls"]
+
+# Unicode reserves these two for a program's own use. JSON and Python's `repr` may escape them.
+_MARK = re.compile(r"(?:\ufdd0|\\ufdd0)(\d+)(?:\ufdd1|\\ufdd1)")
+# Marks go inside white space and tags, which templates trim and test for.
+_LEADING = re.compile(r"(?:\s|</?\w+>)*")
+_TRAILING_REVERSED = re.compile(r"(?:\s|>\w+/?<)*")
+
+
+class Slot(NamedTuple):
+    """A slot is one text of a message: its content, its reasoning, or the name of a function that it calls."""
+
+    turn: int
+    field: Field
+    before: str  # the tags that precede its first mark
+    core: str
+    after: str
+
+
+class Printed(NamedTuple):
+    """This record says where a slot's text lies in the output."""
+
+    start: int
+    end: int
+    slot: Slot
+    is_whole: bool  # otherwise the template cut off one of its ends
+
+
+class Located(NamedTuple):
+    """This record holds a template's output, what it printed in the order of the text, and what it left out."""
+
+    text: str
+    printed: list[Printed]
+    dropped: list[Slot]
+
+
+class DisturbedError(Exception):
+    """The template reacts to the marks, so its output cannot be followed."""
+
+
+def locate(messages: list[Message], render: Callable[[list[Message]], str]) -> Located:
+    slots: list[Slot] = []
+    text = render(messages)
+    pieces = _MARK.split(render([_marked(message, turn, slots) for turn, message in enumerate(messages)]))
+    position, marks = 0, []
+    for piece, number in zip(pieces[::2], pieces[1::2], strict=False):
+        position += len(piece)
+        marks.append((position, int(number)))
+    if any(number >= 2 * len(slots) for _, number in marks):
+        raise DisturbedError
+    seen = {number // 2 for _, number in marks}
+    if (unmarked := "".join(pieces[::2])) != text:
+        marks = _realigned(marks, unmarked, text, lambda number: messages[slots[number // 2].turn]["role"] == "system")
+    dropped = [slot for index, slot in enumerate(slots) if index not in seen]
+    return Located(text, _paired(marks, slots, text), dropped)
+
+
+def _marked(message: Message, turn: int, slots: list[Slot]) -> Message:
+    def mark(text: str, field: Field) -> str:
+        if not text.strip():  # a mark would make it true in a template's `if`
+            return text
+        start = _LEADING.match(text).end()  # type: ignore[union-attr]
+        end = len(text) - _TRAILING_REVERSED.match(text[::-1]).end()  # type: ignore[union-attr]
+        if start >= end:
+            start, end = len(text) - len(text.lstrip()), len(text.rstrip())
+        number = 2 * len(slots)
+        slots.append(Slot(turn, field, text[:start].lstrip(), text[start:end], text[end:].rstrip()))
+        return f"{text[:start]}\ufdd0{number}\ufdd1{text[start:end]}\ufdd0{number + 1}\ufdd1{text[end:]}"
+
+    marked = {**message, "content": mark(message["content"], "content")}
+    if "reasoning_content" in message:
+        marked["reasoning_content"] = mark(message["reasoning_content"], "reasoning_content")
+    if "tool_calls" in message:
+        marked["tool_calls"] = [
+            {**call, "function": {**call["function"], "name": mark(call["function"]["name"], "tool_calls")}}
+            for call in message["tool_calls"]
+        ]
+    return marked
+
+
+def _realigned(
+    marks: list[tuple[int, int]], unmarked: str, text: str, is_spare: Callable[[int], bool]
+) -> list[tuple[int, int]]:
+    """Carry marks past the one stretch that came out otherwise, as when a template edits the system prompt."""
+    head = len(commonprefix([unmarked, text]))
+    tail = len(unmarked) - len(commonprefix([unmarked[head:][::-1], text[head:][::-1]]))
+    if any(head < position < tail and not is_spare(number) for position, number in marks):
+        raise DisturbedError
+    shift = len(text) - len(unmarked)
+    return [(min(position, head) if position < tail else position + shift, number) for position, number in marks]
+
+
+def _paired(marks: list[tuple[int, int]], slots: list[Slot], text: str) -> list[Printed]:
+    printed, index = [], 0
+    while index < len(marks):
+        start, number = marks[index]
+        is_whole = number % 2 == 0 and index + 1 < len(marks) and marks[index + 1][1] == number + 1
+        index += 2 if is_whole else 1
+        end, slot = marks[index - 1][0], slots[number // 2]
+        if text.endswith(slot.before, 0, start):
+            start -= len(slot.before)
+        if text.startswith(slot.after, end):
+            end += len(slot.after)
+        printed.append(Printed(start, end, slot, is_whole))
+    return printed
