@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from shardwise.spec.streams import GuardedStream
 from shardwise.spec.units import format_bytes
 
 if TYPE_CHECKING:
@@ -27,8 +28,9 @@ def rich_console(*, stderr: bool = False) -> "Console":
 
 def say(text: str) -> None:
     """Print a lasting line to stderr. It appears above a live bar, which stands in for `sys.stderr` while shown."""
-    encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), file=sys.stderr, flush=True)
+    if sys.stderr is not None:
+        encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
+        print(text.encode(encoding, "replace").decode(encoding), file=GuardedStream(sys.stderr), flush=True)
 
 
 def warn(text: str) -> None:
@@ -99,7 +101,7 @@ class _Live(Bar):
 @contextmanager
 def progress(label: str, total: float | None = None, *, unit: str = "", enabled: bool = True) -> Iterator[Bar]:
     """Show long work. With no `total` only the time runs; the unit `bytes` prints sizes."""
-    if not enabled:
+    if not enabled or sys.stderr is None:
         yield Bar(label, total, unit)
     elif not sys.stderr.isatty():
         yield _Lines(label, total, unit)

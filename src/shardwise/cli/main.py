@@ -9,6 +9,7 @@ import click
 
 from shardwise import __version__
 from shardwise.spec.errors import DoesNotFitError, ShardwiseError, unknown
+from shardwise.spec.streams import guarded_streams, ignoring_hangup
 
 # Each command is `command` in the module of its name, imported only when it is called.
 COMMANDS = {
@@ -62,7 +63,11 @@ def cli() -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
-    args = list(sys.argv[1:] if argv is None else argv)
+    with ignoring_hangup(), guarded_streams():
+        return _run(list(sys.argv[1:] if argv is None else argv))
+
+
+def _run(args: list[str]) -> int:
     try:
         return int(cli.main(args, prog_name="shardwise", obj=tuple(args), standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
@@ -73,9 +78,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(2, error.format_message(), f"see `{context.command_path if context else 'shardwise'} --help`")
     except click.Abort:
         return _fail(130, "interrupted")
-    except BrokenPipeError:  # the reader left, as `head` does
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except Exception as error:
         if "--debug" in args:
             import traceback
