@@ -3,7 +3,6 @@
 import mmap
 import os
 import statistics
-import tempfile
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -19,6 +18,7 @@ from shardwise.launcher.launch import LaunchConfig, Rank, launch
 from shardwise.meter.clock import NOISY_SPREAD, sample
 from shardwise.spec.calibration import Calibration, Collectives, Rates
 from shardwise.spec.commands.detection import FoundGpu, FoundHost
+from shardwise.spec.drafts import scratch_folder
 from shardwise.spec.units import MiB
 
 _SMALL_BYTES = 4096
@@ -81,7 +81,7 @@ def read_rate(folder: Path) -> float:
     if not hasattr(os, "posix_fadvise"):
         raise OSError("this system cannot drop a file from its cache")
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=folder, prefix=".calibration-") as file:
+    with scratch_folder(".calibration-", folder) as scratch, (scratch / "blocks").open("wb") as file:
         block, deadline = os.urandom(_DISK_BLOCK_BYTES), time.monotonic() + _DISK_WRITE_SECONDS
         while file.tell() < _DISK_BYTES and time.monotonic() < deadline:
             file.write(block)

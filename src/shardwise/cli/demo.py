@@ -4,7 +4,6 @@ import contextlib
 import io
 import json
 import shlex
-import tempfile
 import textwrap
 
 import click
@@ -12,6 +11,7 @@ import click
 from shardwise.cli.flags import Command, flag
 from shardwise.cli.output import Output, output_flags
 from shardwise.console import WIDTH
+from shardwise.spec.drafts import scratch_folder
 
 EPILOG = """\b
 Examples:
@@ -41,7 +41,7 @@ def command(out: str | None, output: Output) -> int:
 
     documents = {}
     with contextlib.ExitStack() as stack:
-        folder = out or stack.enter_context(tempfile.TemporaryDirectory(prefix="shardwise-demo-"))
+        folder = out or stack.enter_context(scratch_folder("shardwise-demo-"))
         stack.enter_context(contextlib.chdir(write_demo(folder, model=MODEL, text=TEXT)))
         for question, line in STEPS:
             args = shlex.split(line)

@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from shardwise.cost.memory.offload import offloads
 from shardwise.inference.loading import load_model
 from shardwise.measuring import random_model
 from shardwise.meter.tensors import held_bytes
+from shardwise.spec.drafts import scratch_folder
 from shardwise.spec.errors import InputError
 from shardwise.spec.paths import cache_folder
 from shardwise.spec.plan import GenerationPlan, Job
@@ -37,9 +37,9 @@ def placed_model(job: Job, devices: list[torch.device]) -> Iterator[tuple[Any, i
     if plan.workload.lora:
         raise InputError("adapters are measured on one device only, with nothing offloaded", "leave out --lora")
     cache_folder().mkdir(parents=True, exist_ok=True)  # on a disk, where the system's temporary folder may be RAM
-    with tempfile.TemporaryDirectory(prefix="measure-", dir=cache_folder(), ignore_cleanup_errors=True) as folder:
-        _write_random_weights(module, Path(folder))
-        loaded = load_model(job, Path(folder), {}, quiet=True)
+    with scratch_folder("measure-", cache_folder()) as folder:
+        _write_random_weights(module, folder)
+        loaded = load_model(job, folder, {}, quiet=True)
         loaded.model.config.get_text_config().use_cache = plan.workload.task == "generate"
         yield loaded.model, held_bytes(loaded.model, device="cpu") - loaded.ram_bytes()
 

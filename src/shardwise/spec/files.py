@@ -2,10 +2,13 @@
 
 import json
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from shardwise.spec.errors import InputError
+from shardwise.spec.streams import READER_GONE
 from shardwise.spec.units import format_bytes
 
 PathLike = str | os.PathLike[str]
@@ -52,8 +55,17 @@ def _fault(error: json.JSONDecodeError) -> str:
     return f"is not valid JSON: {error.msg.lower()} at {place}"
 
 
+def descriptor_of(path: PathLike) -> int | None:
+    """Return the descriptor that a name such as `/dev/stdout` stands for."""
+    if numbered := re.fullmatch(r"/(?:dev|proc/self)/fd/([0-9]{1,9})", os.fspath(path)):
+        return int(numbered[1])
+    return {"/dev/stdout": 1, "/dev/stderr": 2}.get(os.fspath(path))
+
+
 def check_writable(path: PathLike) -> None:
     """Fail now, before long work, if `write_whole` would fail on this path later."""
+    if descriptor_of(path) in (1, 2):
+        return
     target = Path(path).expanduser().absolute()
     parent = next(folder for folder in target.parents if folder.exists())
     if target.is_dir() or not parent.is_dir() or not os.access(target if target.exists() else parent, os.W_OK):
@@ -64,11 +76,15 @@ def write_whole(path: PathLike, data: bytes) -> None:
     """Write beside `path` and rename, so that a failure leaves the old file as it was."""
     target = Path(path).expanduser()
     try:
+        if (descriptor := descriptor_of(path)) is not None:  # the shell may have opened a file there, to append to
+            _write_descriptor(descriptor, data)
+            return
         if target.exists() and not target.is_file():  # a device or a pipe must not be replaced
             target.write_bytes(data)
             return
         target = target.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
+        _clear_drafts(target)
         draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
         try:
             draft.write_bytes(data)
@@ -77,3 +93,23 @@ def write_whole(path: PathLike, data: bytes) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}", "give another path") from error
+
+
+def _write_descriptor(descriptor: int, data: bytes) -> None:
+    try:
+        with os.fdopen(descriptor, "wb", closefd=False) as stream:
+            stream.write(data)
+    except OSError as error:
+        if descriptor not in (1, 2) or error.errno not in READER_GONE:
+            raise
+
+
+def _clear_drafts(target: Path) -> None:
+    """Remove the drafts of `target` whose processes were killed."""
+    for draft in target.parent.glob(".*.tmp"):
+        if named := re.fullmatch(rf"\.{re.escape(target.name)}\.([0-9]{{1,9}})\.tmp", draft.name):
+            import psutil
+
+            if not psutil.pid_exists(int(named[1])):
+                with suppress(OSError):  # it may be another user's
+                    draft.unlink()

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from shardwise.spec.drafts import in_use, is_abandoned
 from shardwise.spec.errors import InputError, RunError
 from shardwise.spec.units import format_bytes
 
@@ -22,14 +23,23 @@ def draft_path(destination: Path) -> Path:
 
 
 def leftovers(folder: Path, name: str | None = None) -> list[Path]:
-    """List what unfinished saves and removals left in `folder`: all of it, or what was meant for `name`."""
+    """List what killed saves and removals left in `folder`: all of it, or what was meant for `name`.
+
+    A step's draft has many writers, so only the lock on its run says whether it is live.
+    """
     matches = ((path, _LEFTOVER.fullmatch(path.name)) for path in sorted(folder.iterdir()))
-    return [path for path, match in matches if match and name in (None, match["name"])]
+    return [path for path, match in matches if match and name in (None, match["name"]) and is_abandoned(path)]
+
+
+def clear_leftovers(folder: Path, name: str | None = None) -> None:
+    for path in leftovers(folder, name) if os.access(folder, os.R_OK | os.W_OK) else ():
+        shutil.rmtree(path, ignore_errors=True)
 
 
 @contextmanager
 def staged(destination: Path) -> Iterator[Path]:
     """Yield a draft folder, which becomes `destination` on success. That must be absent or an empty folder."""
+    clear_leftovers(destination.parent, destination.name)
     with _drafted(destination, destination) as draft:
         yield draft
         publish(draft, destination)
@@ -41,7 +51,8 @@ def _drafted(destination: Path, shown_as: Path) -> Iterator[Path]:
     draft = draft_path(destination)
     try:
         draft.mkdir(parents=True)
-        yield draft
+        with in_use(draft):
+            yield draft
     except OSError as error:
         raise write_error(shown_as, error) from error
     finally:
@@ -100,8 +111,8 @@ def filling(folder: Path, needed_bytes: int) -> Iterator[Path]:
     nearest = next(parent for parent in destination.absolute().parents if parent.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"cannot write {folder}", "give a place that you can write to")
-    for path in leftovers(nearest, destination.name):  # of an earlier attempt that was killed
-        discard(path)
+    for attempt in {folder, destination}:  # one that was killed may have begun before the folder was made
+        clear_leftovers(attempt.parent, attempt.name)
     if (free := shutil.disk_usage(nearest).free) < needed_bytes:
         raise RunError(
             f"cannot write {folder}: the disk is too full, "
@@ -121,9 +132,9 @@ def move_in(draft: Path, folder: Path, *, last: Sequence[str] = (), durable: boo
         for path in draft.rglob("*"):
             flush(path)
     order = {name: place for place, name in enumerate(last, 1)}
-    for path in sorted(draft.iterdir(), key=lambda path: order.get(path.name, 0)):
-        if path.is_dir() and (folder / path.name).exists():
-            discard(folder / path.name)
-        path.replace(folder / path.name)
+    for path in sorted(filter(Path.is_file, draft.rglob("*")), key=lambda path: order.get(path.name, 0)):
+        target = folder / path.relative_to(draft)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.replace(target)
     if durable:
         flush(folder)

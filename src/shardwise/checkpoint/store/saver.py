@@ -2,7 +2,6 @@
 
 import math
 import shutil
-import tempfile
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -20,6 +19,7 @@ from shardwise.checkpoint.store.manifest import MANIFEST, Manifest, check_files,
 from shardwise.checkpoint.store.run_folder import RunFolder
 from shardwise.checkpoint.store.saved_step import EXTRA, MODEL, RANK_EXTRA, entries
 from shardwise.modeling.names import cleaned
+from shardwise.spec.drafts import scratch_folder
 from shardwise.spec.errors import InputError, RunError, ShardwiseError, shown
 from shardwise.spec.files import PathLike
 
@@ -204,9 +204,9 @@ class Saver:
 
 def model_assets(config: Any, tokenizer: Any = None, generation_config: Any = None) -> dict[str, bytes]:
     """Return the files that `save_pretrained` writes for each argument, by name."""
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder("shardwise-") as folder:
         for part in (config, tokenizer, generation_config):
             if part is not None:
-                part.save_pretrained(folder)
-        files = (path for path in sorted(Path(folder).rglob("*")) if path.is_file())
+                part.save_pretrained(str(folder))
+        files = (path for path in sorted(folder.rglob("*")) if path.is_file())
         return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
