@@ -2,14 +2,15 @@
 
 import atexit
 import os
+import signal
 import sys
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from shardwise.launcher.failure import describe_failure, lost_peer
 from shardwise.launcher.rank import (
+    STOP_SIGNALS,
     LaunchConfig,
     Rank,
     StopRequest,
@@ -22,8 +23,10 @@ from shardwise.launcher.rank import (
     torchrun_world,
 )
 from shardwise.launcher.supervisor import Supervisor
-from shardwise.launcher.worker import Assignment, describe_failure, dumps
+from shardwise.launcher.worker import Assignment, dumps
+from shardwise.spec.drafts import scratch_folder
 from shardwise.spec.errors import InputError, ShardwiseError
+from shardwise.spec.streams import guarded_streams
 
 if TYPE_CHECKING:
     import torch
@@ -44,9 +47,10 @@ def launch(
     """
     emit = on_event or (lambda event: None)
     if torchrun_world() is not None or (ranks.count == 1 and not ranks.isolate):
-        return _run_here(function, args, ranks, emit)
-    with tempfile.TemporaryDirectory(prefix="shardwise-", ignore_cleanup_errors=True) as folder:
-        job = Assignment(ranks.replace(timeout_seconds=ranks.timeout), Path(folder), dict(os.environ))
+        with guarded_streams():
+            return _run_here(function, args, ranks, emit)
+    with guarded_streams(), scratch_folder("shardwise-") as folder:
+        job = Assignment(ranks.replace(timeout_seconds=ranks.timeout), folder, dict(os.environ))
         job.call_file.write_bytes(dumps((function, args)))
         home = getattr(function, "__module__", None) or ""
         return Supervisor(job, emit).run(preload=[home] if home.startswith("shardwise.") else [])
@@ -113,7 +117,9 @@ def _run_here(
     index = _join_torchrun(ranks) if torchrun_world() else 0
     with ExitStack() as stack:
         if ranks.graceful:
-            stack.enter_context(on_stop_signal(interrupt))
+            # torchrun passes a hang-up on, and kills its ranks soon after: all that they can do is save.
+            signals = (*STOP_SIGNALS, signal.SIGHUP) if torchrun_world() else STOP_SIGNALS
+            stack.enter_context(on_stop_signal(interrupt, signals))
         if not ranks.keep_stdout:
             stack.enter_context(redirect_stdout(sys.stderr))
         if ranks.threads:
@@ -130,5 +136,7 @@ def _run_here(
             atexit.unregister(_leave_group)  # it could wait for ever on peers that are stuck
             if isinstance(error, ShardwiseError):
                 raise
+            if ranks.count > 1 and (lost := lost_peer(error, ranks.timeout)):
+                raise lost from error
             raise describe_failure(index, error).error from error
     return results

@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -148,9 +148,9 @@ def group_timeout() -> timedelta | None:
 
 
 @contextmanager
-def on_stop_signal(handle: Callable[[int], None]) -> Iterator[None]:
+def on_stop_signal(handle: Callable[[int], None], signals: Sequence[int] = STOP_SIGNALS) -> Iterator[None]:
     """Call `handle` on Ctrl-C or SIGTERM. Only the main thread can: elsewhere this does nothing."""
-    signals = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    signals = signals if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, lambda number, frame: handle(number)) for number in signals}
     try:
         yield

@@ -13,8 +13,9 @@ from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import Any
 
+from shardwise.launcher.failure import Failure
 from shardwise.launcher.rank import on_stop_signal
-from shardwise.launcher.worker import Assignment, Failure, serve
+from shardwise.launcher.worker import Assignment, serve
 from shardwise.spec.errors import RunError, ShardwiseError
 
 POLL_SECONDS = 0.5

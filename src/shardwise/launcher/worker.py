@@ -8,8 +8,6 @@ import shutil
 import signal
 import sys
 import threading
-import time
-import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -20,8 +18,9 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
+from shardwise.launcher.failure import describe_failure
 from shardwise.launcher.rank import STOP_SIGNALS, LaunchConfig, Rank, StopRequest, join_group, running, take_device
-from shardwise.spec.errors import RunError, ShardwiseError
+from shardwise.spec.streams import guarded_streams
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
@@ -38,14 +37,6 @@ class Assignment:
         return self.folder / "call"
 
 
-@dataclass(frozen=True)
-class Failure:
-    rank: int
-    at: float  # peers fail a moment after the rank that caused it
-    error: ShardwiseError
-    waiting: bool = False  # it only gave up on another rank
-
-
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle drops the file's name, and a traceback would show no lines
@@ -60,15 +51,7 @@ def dumps(value: Any) -> bytes:
     return buffer.getvalue()
 
 
-def describe_failure(index: int, error: BaseException) -> Failure:
-    if isinstance(error, ShardwiseError):
-        return Failure(index, time.monotonic(), error)
-    summary = f"{type(error).__name__}: {error}".strip().splitlines()[0]
-    trace = "".join(traceback.format_exception(error)).rstrip()
-    waiting = isinstance(error, RuntimeError) and any(text in summary.lower() for text in ("timed out", "timeout"))
-    return Failure(index, time.monotonic(), RunError(f"rank {index} failed: {summary}\n\n{trace}"), waiting)
-
-
+@guarded_streams()
 def serve(job: Assignment, index: int, launcher: Connection) -> NoReturn:
     stop, sending = StopRequest(), threading.Lock()
     for number in STOP_SIGNALS:
