@@ -6,8 +6,9 @@ from typing import Any
 from shardwise.regression.reading import Recording, read_recording
 from shardwise.regression.verdict import judge
 from shardwise.spec.commands.gate import GateResult, GateRules
-from shardwise.spec.files import PathLike, read_json, write_whole
+from shardwise.spec.files import PathLike, read_json
 from shardwise.spec.limits import MAX_DOCUMENT_BYTES
+from shardwise.spec.outputs import GATE_SUMMARY, write_output
 from shardwise.spec.record import Record
 
 Measured = PathLike | Record | Mapping[str, Any]
@@ -24,7 +25,7 @@ def gate(
     if markdown is not None:
         from shardwise.report.gate import gate_markdown
 
-        write_whole(markdown, gate_markdown(result).encode())
+        write_output(markdown, GATE_SUMMARY, gate_markdown(result))
     return result
 
 

@@ -8,8 +8,9 @@ from shardwise.models.presets import find_preset
 from shardwise.spec import schedule
 from shardwise.spec.commands.charts import ChartData, FitMap
 from shardwise.spec.errors import InputError, require_extra
-from shardwise.spec.files import PathLike, write_whole
+from shardwise.spec.files import PathLike
 from shardwise.spec.model import Model
+from shardwise.spec.outputs import PAGE, write_output
 from shardwise.spec.prediction import Moment, Prediction
 from shardwise.spec.record import Record
 from shardwise.spec.shape import Shape
@@ -31,7 +32,7 @@ def write_html(path: PathLike, result: Record, *, model: ModelLike | None = None
     if not isinstance(result, Record):
         raise InputError(f"a page shows one of shardwise's results, not a {type(result).__name__}")
     chart_data = [_chart_data(prediction, model) for prediction in predictions_in(result)]
-    write_whole(path, page(result, chart_data, command).encode(errors="replace"))
+    write_output(path, PAGE, page(result, chart_data, command))
 
 
 def _chart_data(prediction: Prediction, given: ModelLike | None) -> ChartData:

@@ -9,13 +9,14 @@ from msgspec import structs
 from shardwise.hardware.cluster import describe, resolve_cluster
 from shardwise.hardware.device_list import parse_listing
 from shardwise.search.defaults import resolve_workload
-from shardwise.spec.documents import decode_document, write_document
+from shardwise.spec.documents import decode_document, to_json
 from shardwise.spec.errors import InputError, shown
 from shardwise.spec.files import PathLike, read_json
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.limits import MAX_DEVICES, MAX_DOCUMENT_BYTES
 from shardwise.spec.model import Model
 from shardwise.spec.options import as_flags, flag_of
+from shardwise.spec.outputs import PLAN, write_output
 from shardwise.spec.plan import GenerationPlan, Plan, PlanResult, TrainingPlan
 from shardwise.spec.plan_options import OPTIONS, has_effect, setup_values, stored_values
 from shardwise.spec.settings import Hardware, Settings
@@ -43,8 +44,8 @@ def read_plan(path: PathLike) -> Plan:
 
 
 def write_plan(plan: Plan | PlanResult, path: PathLike) -> None:
-    """Save a plan for `read_plan` and for `--plan`."""
-    write_document(path, plan_from(plan))
+    """Save a plan for `read_plan` and for `--plan`. A file that holds anything but a plan is not replaced."""
+    write_output(path, PLAN, to_json(plan_from(plan)) + "\n")
 
 
 def plan_from(plan: PlanLike) -> Plan:

@@ -6,10 +6,9 @@ from typing import Any
 import click
 
 from shardwise.cli.flags import Command, Decorator, flag, gathered, hardware_flags
-from shardwise.cli.output import Output, output_flags
+from shardwise.cli.output import Output, check_output_flag, output_flags, save_measurement
 from shardwise.spec.commands.bench import LmBenchmark, TpBenchmark
-from shardwise.spec.documents import write_document
-from shardwise.spec.files import check_writable
+from shardwise.spec.outputs import MEASUREMENT
 from shardwise.spec.settings import Hardware
 
 # field: (flags, value, help). Defaults come from the record.
@@ -60,14 +59,12 @@ _file_flag = flag("-o", "--output", "file", group="Output", metavar="FILE", help
 
 
 def _deliver(run: Callable[[], Any], file: str | None, output: Output) -> int:
-    if file is not None:
-        check_writable(file)
+    check_output_flag("file", MEASUREMENT)
     result = run()
     from shardwise.launcher.rank import is_main
 
     if is_main():
-        if file is not None:
-            write_document(file, result)
+        save_measurement(file, result)
         output.emit(result)
     return 0
 

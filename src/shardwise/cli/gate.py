@@ -6,8 +6,9 @@ from typing import Any
 import click
 
 from shardwise.cli.flags import Command, flag, gathered
-from shardwise.cli.output import Output, output_flags
+from shardwise.cli.output import Output, check_output_flag, output_flags
 from shardwise.spec.commands.gate import GateRules
+from shardwise.spec.outputs import GATE_SUMMARY
 
 EXIT_STATUS = {"pass": 0, "regression": 1, "inconclusive": 3, "not-comparable": 3}
 
@@ -56,6 +57,7 @@ def command(golden: str, run: str, rules: GateRules, markdown: str | None, outpu
     """
     from shardwise.api.gating import gate
 
+    check_output_flag("markdown", GATE_SUMMARY)
     result = gate(golden, run, rules, markdown=markdown)
     output.emit(result)
     return EXIT_STATUS[result.verdict]

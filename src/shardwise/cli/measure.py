@@ -3,7 +3,8 @@
 import click
 
 from shardwise.cli.flags import Command, flag, hardware_flags, model_flags, plan_flag, settings_flags
-from shardwise.cli.output import Output, output_flags
+from shardwise.cli.output import Output, check_output_flag, output_flags, save_measurement
+from shardwise.spec.outputs import MEASUREMENT
 from shardwise.spec.settings import Hardware, ModelRef, Settings
 
 EPILOG = """\b
@@ -40,17 +41,13 @@ def command(
     The task is training, unless --task or the plan says otherwise.
     """
     from shardwise.api.measuring import measure
-    from shardwise.spec.documents import write_document
-    from shardwise.spec.files import check_writable
 
-    if file is not None:
-        check_writable(file)
+    check_output_flag("file", MEASUREMENT)
     measurement = measure(model, settings, hardware, plan=plan_file, runs=runs, steps=steps, force=force)
 
     from shardwise.launcher.rank import is_main
 
     if is_main():
-        if file is not None:
-            write_document(file, measurement)
+        save_measurement(file, measurement)
         output.emit(measurement)
     return 0

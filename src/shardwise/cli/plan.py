@@ -1,13 +1,12 @@
 """Defines `shardwise plan`."""
 
 import shlex
-from pathlib import Path
 
 import click
 
 from shardwise.cli.flags import Command, flag, hardware_flags, model_flags, settings_flags
-from shardwise.cli.output import Output, output_flags
-from shardwise.spec.files import check_writable
+from shardwise.cli.output import Output, check_output_flag, output_flags
+from shardwise.spec.outputs import PLAN
 from shardwise.spec.settings import Hardware, ModelRef, Settings
 
 EPILOG = """\b
@@ -24,7 +23,7 @@ Exit status: 0 if a set-up fits, and 1 if none does."""
 @hardware_flags
 @flag("--no-offload", group="Hardware", is_flag=True, help="Refuse, in place of keeping weights in RAM or on disk.")
 @settings_flags()
-@flag("-o", "--output", "path", group="Output", metavar="FILE", help="Save the plan, for --plan.")
+@flag("-o", "--output", "file", group="Output", metavar="FILE", help="Save the plan, for --plan.")
 @flag(
     "--export",
     "folder",
@@ -38,7 +37,7 @@ def command(
     hardware: Hardware,
     no_offload: bool,
     settings: Settings,
-    path: str | None,
+    file: str | None,
     folder: str | None,
     output: Output,
 ) -> int:
@@ -47,26 +46,27 @@ def command(
     MODEL is a preset, a Hub id, a folder or a config file. Without --task, this plans generation, unless a flag
     speaks of training. --on any lists the smallest set-ups that would do.
     """
-    from shardwise.api.export import export_plan
+    from shardwise.api.export import check_export_folder, export_plan
     from shardwise.api.plan_files import write_plan
     from shardwise.api.planning import plan
     from shardwise.console import say, warn
 
-    for target in (path, folder and Path(folder, "from_pretrained.json")):
-        if target is not None:
-            check_writable(target)
+    check_output_flag("file", PLAN)
+    if folder is not None:
+        check_export_folder(folder)
     result = plan(model, settings, hardware, offload=not no_offload, exportable=folder is not None)
+    exported = export_plan(result, folder) if folder and result.fits else []  # first, as it may still refuse
     output.emit(result)
     for warning in result.prediction.warnings:
         warn(warning)
     if not result.fits:
-        if path or folder:
+        if file or folder:
             warn("nothing fits, so no plan was written")
         return 1
-    if path:
-        write_plan(result, path)
+    if file:
+        write_plan(result, file)
         runner = {"train": "train", "generate": "generate", "forward": "measure"}[result.plan.workload.task]
-        say(f"Saved the plan. `shardwise {runner}` runs it with --plan {shlex.quote(path)}")
-    if folder:
-        say(f"Wrote {', '.join(map(str, export_plan(result, folder)))}")
+        say(f"Saved the plan. `shardwise {runner}` runs it with --plan {shlex.quote(file)}")
+    if exported:
+        say(f"Wrote {', '.join(map(str, exported))}")
     return 0
