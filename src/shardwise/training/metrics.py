@@ -1,6 +1,7 @@
 """Turns a run's events into the live line, a JSON Lines log and TensorBoard curves."""
 
 import json
+import re
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -24,6 +25,8 @@ from shardwise.training.throughput import throughput, timed_steps
 LOG_FILE = "log.jsonl"
 BOARD_FOLDER = "tensorboard"
 RECENT_STEPS = 50  # the time left rests on the speed of so many
+_OWN_KEYS = ({"step", "loss", "real_tokens_per_second", "seconds_left"}, {"step", "eval_loss", "eval_perplexity"})
+_LINE_START = re.compile(rb'\{"step": ?[0-9]')
 
 
 class Logs:
@@ -65,6 +68,20 @@ class Logs:
         except OSError as error:
             self.failed = True
             warn(f"cannot write the logs in {self.out}: {error.strerror}. Training goes on without them")
+
+
+def is_run_log(log: Path) -> bool:
+    """Say whether a run wrote every line of a file. A kill may have left the last one unfinished."""
+    with log.open("rb") as file:
+        for line in file:
+            try:
+                entry = json.loads(line)
+            except (ValueError, RecursionError):
+                start = line.rstrip(b"\0")  # a power cut leaves zeros
+                return not line.endswith(b"\n") and bool(_LINE_START.match(start) or b'{"step":'.startswith(start))
+            if not (isinstance(entry, dict) and any(keys <= entry.keys() for keys in _OWN_KEYS)):
+                return False
+    return True
 
 
 def _drop_from(log: Path, first_step: int) -> None:

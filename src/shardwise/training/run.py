@@ -11,6 +11,7 @@ from shardwise.cost.timing.throughput import mfu_warnings
 from shardwise.engine.build import EngineConfig
 from shardwise.hardware.host import find_host
 from shardwise.launcher.launch import LaunchConfig, is_main, launch
+from shardwise.launcher.rank_zero import on_rank_zero
 from shardwise.regression.subject import subject_of
 from shardwise.report.data import short_form
 from shardwise.report.phrases import describe_setup
@@ -21,12 +22,14 @@ from shardwise.spec.engine import Tuning
 from shardwise.spec.measurement import Run
 from shardwise.spec.plan import Job, TrainingPlan
 from shardwise.spec.record import Record
+from shardwise.spec.streams import guarded_streams
 from shardwise.training.config import resolve_train_config
 from shardwise.training.datasets import DataRequest, read_data
 from shardwise.training.events import Saving, Stepped
 from shardwise.training.inputs import Inputs, weights_digest
 from shardwise.training.loop import Outcome, RankTask, run_rank
 from shardwise.training.metrics import open_metrics
+from shardwise.training.out_folder import check_fixed_names, check_run_names, earlier_model
 from shardwise.training.resume import STATE_FILE, Resumed, changes, require_same_run
 from shardwise.training.throughput import throughput, timed_steps
 
@@ -48,14 +51,25 @@ class TrainingJob(Record, frozen=True, kw_only=True):
         return self.resumed.step + 1 if self.resumed else 1
 
 
+@guarded_streams()
 def run_training(request: TrainingJob) -> TrainResult:
     """Train, and export the model if the run finishes. The caller holds the lock on the run's folder."""
+    out, adapters = request.out, request.plan.workload.lora is not None
+    on_rank_zero(lambda: check_fixed_names(out, adapters=adapters, resumed=request.resumed is not None))
     task, notes = _prepare(request)
-    outcomes = _train(request, task) if request.first_step <= task.recipe.steps else []
-    result = _result(request, task, outcomes, notes)
+    steps = range(request.first_step, task.recipe.steps + 1)
+    on_rank_zero(lambda: check_run_names(out, task.assets, steps))
+    earlier = earlier_model(out) if steps and is_main() else None
+    if earlier:  # said now, as a kill or a failure leaves no chance to
+        say(f"Until this run finishes, {earlier}")
+    result = _result(request, task, _train(request, task) if steps else [], notes)
     if result.finished and result.checkpoint and is_main():
-        with progress(f"Writing the model to {request.out}"):
-            RunFolder(request.out).export(SavedStep(Path(result.checkpoint)))
+        with progress(f"Writing the model to {out}"):
+            RunFolder(out).export(SavedStep(Path(result.checkpoint)))
+    elif earlier:
+        note = f"{earlier}. `--resume --steps {result.last_step}` replaces it with that of step {result.last_step}"
+        warn(note)
+        return result.replace(notes=(*result.notes, note))
     return result
 
 

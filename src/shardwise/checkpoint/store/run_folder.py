@@ -2,18 +2,18 @@
 
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 from filelock import FileLock, Timeout
 
-from shardwise.checkpoint.errors import DamagedError
+from shardwise.checkpoint.errors import BadFileError, DamagedError
 from shardwise.checkpoint.formats.hf_reader import weight_sets
-from shardwise.checkpoint.store.atomic import discard, leftovers, publish
-from shardwise.checkpoint.store.manifest import Manifest
-from shardwise.checkpoint.store.saved_step import STEP_NAME, SavedStep, is_step
+from shardwise.checkpoint.store.atomic import clear_leftovers, discard, publish
+from shardwise.checkpoint.store.manifest import MANIFEST, Manifest
+from shardwise.checkpoint.store.saved_step import PLAN_FILE, STEP_NAME, SavedStep, is_step
 from shardwise.spec.errors import InputError, shown
 from shardwise.spec.files import PathLike
 
@@ -37,7 +37,7 @@ class RunFolder:
         """List the steps, damaged ones too, oldest first by their recorded number."""
         folders = [path for path in self.path.glob("step-*") if STEP_NAME.fullmatch(path.name) and path.is_dir()]
         folders += [path for path, name in self._replaced() if not name.exists()]
-        ours = [SavedStep(path) for path in folders if is_step(path) or not weight_sets(path)]
+        ours = [SavedStep(path) for path in folders if _is_ours(path)]
         return sorted(ours, key=lambda step: (step.number, step.path.name))
 
     def _replaced(self) -> list[tuple[Path, Path]]:
@@ -81,8 +81,17 @@ class RunFolder:
                 discard(path)
             else:
                 path.rename(name)
-        for path in leftovers(self.path):
-            shutil.rmtree(path, ignore_errors=True)
+        clear_leftovers(self.path)
+
+    def require_free(self, numbers: range) -> None:
+        """Raise if anything but a step has the name that one of these steps would take."""
+        for path in sorted(self.path.glob("step-*")):
+            named = STEP_NAME.fullmatch(path.name)
+            if named and int(named[1]) in numbers and not (path.is_dir() and _is_ours(path)):
+                raise InputError(
+                    f"{path} would be replaced by a checkpoint, and shardwise did not save it",
+                    "rename it, or give another folder",
+                )
 
     def newest_whole(self, identity: Mapping[str, Any] | None = None, *, checksums: bool = True) -> Found:
         """Find the step to resume from, with a warning for each later one that is damaged."""
@@ -106,7 +115,12 @@ class RunFolder:
         """Publish a verified draft. At no moment is a step that it replaces out of reach."""
         step = SavedStep(self.path / f"step-{number}")
         replaced = self.path / _REPLACED.format(step.path.name)
+        self.require_free(range(number, number + 1))
         if step.path.exists():
+            for path in _added_files(step, like=SavedStep(draft)):
+                copy = draft / path.relative_to(step.path)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(path, copy, follow_symlinks=False)
             if replaced.exists():
                 discard(replaced)
             step.path.rename(replaced)
@@ -132,17 +146,43 @@ class RunFolder:
         best = next((step.path for step in ranked if _is_whole(step)), None)
         for step in older:
             if step.path != best:
-                discard(step.path)
+                _remove(step, like=newest)
                 _verified.pop(step.path.absolute(), None)
 
     def export(self, step: SavedStep) -> Path:
         """Write the step's model into this folder, for `from_pretrained` or peft."""
-        from shardwise.checkpoint.formats.hf_writer import (
-            export_step,  # brings in transformers, which saving does not need
-        )
+        from shardwise.checkpoint.store.run_export import RunExport  # brings in transformers, unlike saving
 
-        export_step(step, self.path)
+        RunExport(self.path).write(step)
         return self.path
+
+
+def _is_ours(folder: Path) -> bool:
+    """Say whether a folder with a step's name is one, however damaged, or else is empty."""
+    return is_step(folder) or not any(folder.iterdir()) or ((folder / PLAN_FILE).exists() and not weight_sets(folder))
+
+
+def _files_in(step: SavedStep) -> list[Path]:
+    return [path for path in step.path.rglob("*") if path.is_symlink() or not path.is_dir()]
+
+
+def _added_files(step: SavedStep, *, like: SavedStep) -> list[Path]:
+    """List the files that others put into a step. `like` is a whole step of the run, for a manifest that is lost."""
+    saved = {MANIFEST, *like.manifest.files}
+    with suppress(BadFileError):
+        saved |= step.manifest.files.keys()
+    files = (path for path in _files_in(step) if path.suffix != ".distcp")
+    return [path for path in files if path.relative_to(step.path).as_posix() not in saved]
+
+
+def _remove(step: SavedStep, *, like: SavedStep) -> None:
+    """Remove a step, but for the files that others put into it."""
+    if step.path.is_symlink() or not (added := _added_files(step, like=like)):
+        discard(step.path)
+        return
+    # The manifest goes last, so that the next rotation finishes what a kill cuts short.
+    for path in sorted(set(_files_in(step)) - set(added), key=lambda path: path.name == MANIFEST):
+        path.unlink()
 
 
 def _is_whole(step: SavedStep) -> bool:

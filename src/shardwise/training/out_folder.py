@@ -1,0 +1,34 @@
+"""Checks that a run will replace none of the user's files in `--out`, and says when the model there is out of date."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from shardwise.checkpoint.formats.hf_reader import CONFIG
+from shardwise.checkpoint.store.run_export import MOVE_AWAY, RunExport
+from shardwise.checkpoint.store.run_folder import RunFolder
+from shardwise.spec.errors import InputError
+from shardwise.training.metrics import LOG_FILE, is_run_log
+
+
+def check_fixed_names(out: Path, *, adapters: bool, resumed: bool) -> None:
+    """Check the names that are known before the tokenizer is loaded and the data is read."""
+    if (log := out / LOG_FILE).is_file() and not is_run_log(log):
+        raise InputError(f"{log} would be replaced, and it is not the log of a run of shardwise", MOVE_AWAY)
+    if adapters and not resumed and os.path.lexists(out / CONFIG):
+        raise InputError(f"{out / CONFIG} would be taken for the config of the adapters' base", MOVE_AWAY)
+    RunExport(out).check_model_files(adapters=adapters)
+
+
+def check_run_names(out: Path, assets: Mapping[str, bytes], steps: range) -> None:
+    """Check the tokenizer's files, and every step that the run may save: a signal can end it at any."""
+    RunFolder(out).require_free(steps)
+    RunExport(out).check_assets(assets)
+
+
+def earlier_model(out: Path) -> str | None:
+    """Describe the model that an earlier end of the run left in `out`, if there is one."""
+    manifest = RunExport(out).manifest()
+    if manifest is None:
+        return None
+    return f"the exported model, {out / max(manifest.files)}, is still that of step {manifest.step}"
