@@ -13,6 +13,7 @@ from tests.training.runs import log_of
 
 STORED = Path(__file__).parents[1] / "release" / "fixtures" / "d2253c4"
 NEW = "--on cpu --seq 16 --steps 1"
+MODEL_FILES = ("config.json", "adapter_config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja")
 TRAINERS_LOG = '{"step": 1, "loss": 2.5}\n'
 
 
@@ -33,27 +34,21 @@ def exported_step(folder):
     return json.loads(Path(folder, "export.json").read_text())["step"]
 
 
-@pytest.mark.parametrize(
-    ("name", "text", "flags"),
-    [
-        ("config.json", '{"mine": 1}', ""),
-        ("config.json", '{"mine": 1}', "--lora 2"),
-        ("adapter_config.json", '{"mine": 1}', "--lora 2"),
-        ("export.json", "{}", ""),
-        ("tokenizer.json", "{}", ""),
-        ("chat_template.jinja", "mine", ""),
-        ("generation_config.json", "{}", ""),
-        ("log.jsonl", TRAINERS_LOG, ""),
-        ("log.jsonl", "mine", ""),
-        ("step-1/notes.txt", "mine", ""),
-    ],
-)
-def test_a_file_in_the_way_is_named_before_the_first_step(run, name, text, flags):
-    put({name: text})
+@pytest.mark.parametrize("flags", ["", "--lora 2"])
+@pytest.mark.parametrize("name", [*MODEL_FILES, "export.json", "log.jsonl"])
+def test_a_file_in_the_way_is_named_before_the_data_is_read(run, name, flags):
+    put({name: TRAINERS_LOG})
     result = run(f"{NEW} --out out {flags}")
-    assert (result.status, "step 1/1" in result.err) == (2, False)
-    assert f"error: out/{Path(name).parts[0]} would be" in result.err
-    assert Path("out", name).read_text() == text
+    assert (result.status, "Reading the data" in result.err) == (2, False)
+    assert f"error: out/{name} would be replaced" in result.err
+    assert Path("out", name).read_text() == TRAINERS_LOG
+
+
+def test_a_folder_with_the_name_of_a_step_to_come_is_named_before_the_first_step(run):
+    put({"step-2/notes.txt": "mine"})
+    result = run(f"{NEW} --steps 3 --out out")
+    assert (result.status, "step 1/3" in result.err) == (2, False)
+    assert "out/step-2 would be replaced by a checkpoint" in result.err
 
 
 def test_data_under_the_logs_name_is_refused_before_it_is_read(run):

@@ -27,14 +27,17 @@ class Ledger:
         else:
             self._sha256 = recognise(self.folder)
 
-    def require_free(self, names: Iterable[str], hint: str, *, coming: Mapping[str, str] = {}) -> None:
-        """Raise if writing these files would replace one of the user's. `coming` has checksums of what is written."""
-        taken = [
+    def users_files(self, names: Iterable[str], coming: Mapping[str, str] = {}) -> list[str]:
+        """Return the paths of those files that exist, and neither are ours nor have the checksum that is `coming`."""
+        return [
             str(self.folder / name)
             for name in sorted(set(names))
             if os.path.lexists(self.folder / name) and not self._holds(name, coming.get(name))
         ]
-        if taken:
+
+    def require_free(self, names: Iterable[str], hint: str, *, coming: Mapping[str, str] = {}) -> None:
+        """Raise if writing these files would replace one of the user's."""
+        if taken := self.users_files(names, coming):
             what = "it, or it was" if len(taken) == 1 else "them, or they were"
             raise InputError(f"{', '.join(taken)} would be replaced, and shardwise did not write {what} changed", hint)
 

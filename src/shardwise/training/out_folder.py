@@ -1,27 +1,33 @@
 """Checks that a run will replace none of the user's files in `--out`, and says when the model there is out of date."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from shardwise.checkpoint.formats.hf_reader import CONFIG
+from shardwise.checkpoint.formats.hf_reader import ADAPTER_CONFIG, CONFIG
 from shardwise.checkpoint.store.run_export import MOVE_AWAY, RunExport
 from shardwise.checkpoint.store.run_folder import RunFolder
 from shardwise.spec.errors import InputError
 from shardwise.training.metrics import LOG_FILE, is_run_log
+
+# Even where a run does not write one of these, `from_pretrained` would read it as part of the run's model.
+_READ_BY_LOADERS = (
+    *(CONFIG, ADAPTER_CONFIG, "generation_config.json", "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+)
 
 
 def check_fixed_names(out: Path, *, adapters: bool, resumed: bool) -> None:
     """Check the names that are known before the tokenizer is loaded and the data is read."""
     if (log := out / LOG_FILE).is_file() and not is_run_log(log):
         raise InputError(f"{log} would be replaced, and it is not the log of a run of shardwise", MOVE_AWAY)
-    if adapters and not resumed and os.path.lexists(out / CONFIG):
-        raise InputError(f"{out / CONFIG} would be taken for the config of the adapters' base", MOVE_AWAY)
-    RunExport(out).check_model_files(adapters=adapters)
+    export = RunExport(out)
+    if not resumed and (taken := export.users_files(_READ_BY_LOADERS)):
+        raise InputError(f"{', '.join(taken)} would be replaced by the model's files, or mixed with them", MOVE_AWAY)
+    export.check_model_files(adapters=adapters)
 
 
 def check_run_names(out: Path, assets: Mapping[str, bytes], steps: range) -> None:
-    """Check the tokenizer's files, and every step that the run may save: a signal can end it at any."""
+    """Check the files that this tokenizer saves, and every step that the run may save: a signal can end it at any."""
     RunFolder(out).require_free(steps)
     RunExport(out).check_assets(assets)
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,9 @@ class RunExport:
     def manifest(self) -> Manifest | None:
         """Return the step and the weight files of the model that is there, if one is."""
         return _manifest(self.folder)
+
+    def users_files(self, names: Iterable[str]) -> list[str]:
+        return self._ledger.users_files(names)
 
     def check_model_files(self, *, adapters: bool) -> None:
         """Raise if a file of the user's has the place of the config or the weights."""
