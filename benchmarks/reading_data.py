@@ -72,7 +72,8 @@ def main():
     parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
-        return measure(options.measure[0], options.model, *options.measure[1:])
+        measure(options.measure[0], options.model, *options.measure[1:])
+        return
     for tool, count in [("datasets", min(options.counts)), *(("shardwise", count) for count in options.counts)]:
         with tempfile.TemporaryDirectory() as folder:
             path, warm_up = Path(folder, "chats.jsonl"), Path(folder, "few.jsonl")
