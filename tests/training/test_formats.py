@@ -125,6 +125,12 @@ def test_the_rest_of_each_format(tmp_path, name):
     assert spelt_out(corpus_of(write_rows(tmp_path / "a.jsonl", row), TOKENIZER), TOKENIZER) == [expected]
 
 
+def test_a_space_after_the_separator_is_text_unless_the_header_has_it_too(tmp_path):
+    for header, said in (("prompt, completion", "A"), ("prompt,completion", " A")):
+        (tmp_path / "a.csv").write_text(f"{header}\nQ, A\n")
+        assert spelt_out(corpus_of(tmp_path / "a.csv", TOKENIZER), TOKENIZER) == [f"{ASKED}⟦{said}<|close|>⟧"]
+
+
 def test_other_column_names_are_mapped_and_the_error_says_how(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", {"id": "1", "Question": "Q", "text": "unused", "answer": "A"})
     columns = {"prompt": "question", "completion": "answer"}

@@ -82,6 +82,8 @@ class ChatRenderer:
                 content = content.removesuffix(max(filter(content.endswith, self._stop_tokens), key=len))
             content = content if messages else content.removeprefix(self._bos)
             messages.append({**message, "role": role, "content": content})
+        if any(message["role"] == "user" and not message["content"].strip() for message in messages):
+            self._findings.add("empty-prompt", "a user's message is empty", place)
         learnt = frozenset(turn for turn in conversation.learnt if _says_something(messages[turn]))
         if learnt != conversation.learnt:
             self._findings.add("empty-answer", "an answer is empty, and is not learnt", place)

@@ -100,7 +100,7 @@ class RowReader:
             example = f"prompt={texts[0]},completion={texts[-1]}" if len(texts) > 1 else f"text={(*texts, 'NAME')[0]}"
             raise UnknownFormatError(
                 f"{place}: there is no {_KNOWN}, only {shown(list(row), 200)}",
-                f"map the columns, as in --columns {shown(example, 200)}",
+                f"map the columns, as in --columns {shown(example, 200)}; a table's first row must name them",
             )
         return name, fields
 

@@ -92,7 +92,9 @@ def _csv_rows(path: Path) -> Rows:
         return
     usual = "\t" if suffix_of(path) == ".tsv" else ","
     csv.field_size_limit(MAX_CELL_CHARS)
-    reader = csv.reader(chain([header], lines), delimiter=max(usual + ",;\t|", key=header.count), strict=True)
+    delimiter = max(usual + ",;\t|", key=header.count)
+    is_spaced = f"{delimiter} " in header  # otherwise a cell's first space is part of its text
+    reader = csv.reader(chain([header], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     start = skipped + 1
     try:
         names = [name.strip() for name in next(reader)]
