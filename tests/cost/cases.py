@@ -133,7 +133,8 @@ def real_model(config, workload, layout, **options):
     if workload.lora:
         import peft
 
-        model = peft.get_peft_model(model, peft.LoraConfig(r=workload.lora.rank, target_modules="all-linear"))
+        targets = list(workload.lora.targets) or "all-linear"
+        model = peft.get_peft_model(model, peft.LoraConfig(r=workload.lora.rank, target_modules=targets))
     return model.train(workload.task == "train")
 
 

@@ -40,10 +40,24 @@ NARROW = {
 }
 LORA = {"lora": Lora(rank=3)}
 FAST = TUNING.replace(lr=0.02, clip=0.1)
+
+
+def on(*targets):
+    return {"lora": Lora(rank=3, targets=targets)}
+
+
 ADAPTED = {name: Case(layout, workload=LORA, tuning=FAST) for name, layout in LAYOUTS.items()} | {
     "tp": Case({"tp": 2, "recompute": "full"}, workload=LORA, tuning=FAST),
     "frozen first stage": Case({"pp": 2, "dp": 2, "shard": "full", "stages": (0, 4)}, workload=LORA, tuning=FAST),
     "two targets": Case({"tp": 2}, workload={"lora": Lora(rank=3, targets=("q_proj", "down_proj"))}, tuning=FAST),
+    "alpha": Case({"tp": 2}, workload={"lora": Lora(rank=3, alpha=2.5)}, tuning=FAST),
+    "last block": Case({"pp": 2}, workload=on("layers.3.mlp.up_proj"), tuning=FAST),
+    "first block": Case({"pp": 2, "recompute": "full"}, workload=on("layers.0.self_attn.v_proj"), tuning=FAST),
+    "one block under fsdp": Case(LAYOUTS["zero-3"], workload=on("layers.2.self_attn.o_proj"), tuning=FAST),
+    "one block under sp": Case(LAYOUTS["sp"], workload=on("layers.2.self_attn.o_proj"), tuning=FAST),
+    "head": Case({"dp": 2, "shard": "full"}, workload=on("lm_head"), tuning=FAST),
+    "both ends": Case({"dp": 2, "shard": "full"}, workload=on("embed_tokens", "lm_head"), tuning=FAST),
+    "gpt2's tables": Case({"dp": 2}, CONFIGS["gpt2"], on("wte", "wpe", "lm_head", "attn.c_proj"), FAST),
     "gpt2": Case({"pp": 2}, CONFIGS["gpt2"], LORA, FAST),
     "mixtral": Case({"dp": 2, "shard": "full"}, CONFIGS["mixtral"], LORA, FAST),
 }
@@ -83,10 +97,10 @@ def peft_loop(case, start):
     import peft
 
     lora = case.workload["lora"]
-    config = peft.LoraConfig(r=lora.rank, target_modules=list(lora.targets) or "all-linear")
+    config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.targets) or "all-linear")
     model = peft.get_peft_model(plain_model(case), config)
     adapters = {f"base_model.model.{name}": value for name, value in start.items() if ".lora_" in name}
-    assert set(adapters) == set(peft.get_peft_model_state_dict(model))
+    assert set(adapters) == set(peft.get_peft_model_state_dict(model, save_embedding_layers=False))
     peft.set_peft_model_state_dict(model, adapters)
     trace = plain_loop(model, case)
     trace.gradients = {
@@ -95,7 +109,7 @@ def peft_loop(case, start):
     return trace
 
 
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:Model has `tie_word")
 @pytest.mark.parametrize("name", ADAPTED)
 def test_lora_matches_peft(name, traces):
     first = traces[name][0]

@@ -12,7 +12,7 @@ from shardwise.cost.predictor import predict
 from shardwise.hardware.cluster import check_runnable, describe
 from shardwise.hardware.rates import with_known_rates
 from shardwise.search.advice.fixes import find_fixes
-from shardwise.search.advice.notes import annotated
+from shardwise.search.advice.notes import LORA_SCALE, annotated
 from shardwise.search.estimator import Estimator
 from shardwise.search.request import Request
 from shardwise.search.validity.layout import placement_problems, require_valid
@@ -44,7 +44,7 @@ def prepare(
     With no `task`, it is the plan's, or the settings', or training. `actual` holds facts of this run, such as the
     real prompt's length: they replace the values of the plan and the settings, and never contradict them.
     """
-    from shardwise.console import warn
+    from shardwise.console import say, warn
     from shardwise.launcher.rank import is_main, torchrun_world
 
     settings, hardware, read = settings_of(settings), hardware_of(on), model_of(model)
@@ -71,6 +71,9 @@ def prepare(
             request = request.replace(cluster=check_runnable(request.cluster))
         result = _checked(request, chosen)
     if is_main():
+        for note in result.prediction.notes:
+            if note.code == LORA_SCALE and task == "train":
+                say(note.text)
         for text in result.prediction.warnings:
             warn(text)
     if not (result.fits or force):

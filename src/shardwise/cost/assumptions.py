@@ -8,6 +8,7 @@ from shardwise.cost.segments import Profile
 from shardwise.cost.timing.training import forward_passes
 from shardwise.spec.hardware import DeviceKind
 from shardwise.spec.layout import Layout
+from shardwise.spec.lora_targets import narrowed
 from shardwise.spec.notes import Note, assumption, warning
 from shardwise.spec.optimizers import implementation
 from shardwise.spec.shape import Experts, Shape
@@ -25,7 +26,8 @@ def workload_notes(shape: Shape, workload: Workload, kind: DeviceKind) -> Iterat
         yield assumption("eager-attention", f"transformers has no SDPA for {shape.model_type}, so attention is eager")
     has_experts = any(isinstance(block.mlp, Experts) for block in set(shape.blocks))
     yield from _quantization_notes(shape, workload, has_experts)
-    if has_experts and workload.lora and not workload.lora.targets:
+    blocks = set(narrowed(shape, workload.lora.targets).blocks) if workload.lora else ()
+    if any(layer.adaptable and layer.copies > 1 for block in blocks for layer in block.linears()):
         text = "peft adapts fused experts by making a whole copy of their weights in each pass"
         yield assumption("lora-on-experts", text)
     if shape.other_parameters:

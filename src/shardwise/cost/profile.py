@@ -8,6 +8,7 @@ from shardwise.cost.segments import Profile, Segment
 from shardwise.models.quantization import INT8, NF4_NESTED
 from shardwise.spec.hardware import DeviceKind
 from shardwise.spec.layout import Layout
+from shardwise.spec.lora_targets import narrowed
 from shardwise.spec.shape import Quantization, Shape
 from shardwise.spec.sharding import sharding_of
 from shardwise.spec.workload import DTYPE_BYTES, AttentionImpl, Workload
@@ -78,7 +79,7 @@ def inference_profile(
 
 @lru_cache(_CACHED_REPLAYS)
 def profile_of(shape: Shape, config: PassConfig, recomputed: int = 0) -> Profile:
-    kinds, places = _kinds(shape, recomputed)
+    kinds, places = _kinds(shape, recomputed, config.lora.targets if config.lora else ())
     embedding, context, *blocks, head = _segments(shape, kinds, config)
     each = tuple([blocks[place] for place in places])
     return Profile(
@@ -99,11 +100,14 @@ def _segments(shape: Shape, kinds: tuple[BlockKind, ...], config: PassConfig) ->
 
 
 @lru_cache(_CACHED_REPLAYS)
-def _kinds(shape: Shape, recomputed: int) -> tuple[tuple[BlockKind, ...], tuple[int, ...]]:
+def _kinds(shape: Shape, recomputed: int, targets: tuple[str, ...]) -> tuple[tuple[BlockKind, ...], tuple[int, ...]]:
     """Return the distinct blocks to replay, and each block's index among them.
 
     The first block is a kind of its own, since its input is held elsewhere.
     """
-    first, *later = (BlockKind(block, index < recomputed) for index, block in enumerate(shape.blocks))
+    blocks = narrowed(shape, targets).blocks
+    adapted = (index for index, block in enumerate(blocks) if any(layer.adaptable for layer in block.linears()))
+    start = next(adapted, len(blocks))
+    first, *later = (BlockKind(block, index < recomputed, index > start) for index, block in enumerate(blocks))
     places: dict[BlockKind, int] = {}
     return (first, *dict.fromkeys(later)), (0, *(places.setdefault(kind, len(places) + 1) for kind in later))

@@ -132,7 +132,12 @@ def lora_config(plan: TrainingPlan) -> dict[str, Any] | None:
     """Return the keywords for `peft.LoraConfig`, or None if the plan has no adapters."""
     if (lora := plan.workload.lora) is None:
         return None
-    return {"r": lora.rank, "target_modules": list(lora.targets) or "all-linear", "lora_dropout": lora.dropout}
+    return {
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "target_modules": list(lora.targets) or "all-linear",
+        "lora_dropout": lora.dropout,
+    }
 
 
 def differences(plan: TrainingPlan) -> Iterator[str]:

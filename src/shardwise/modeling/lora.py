@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from shardwise.modeling.names import without_base_layers
-from shardwise.spec.errors import InputError
+from shardwise.spec.errors import InputError, unknown
+from shardwise.spec.lora_targets import matches
 from shardwise.spec.workload import Lora
 
 
@@ -17,15 +18,23 @@ def add_lora(model: Any, lora: Lora) -> Any:
 
     targets = list(lora.targets) or "all-linear"
     transposed = any(isinstance(module, Conv1D) for module in model.modules())
-    config = peft.LoraConfig(r=lora.rank, target_modules=targets, lora_dropout=lora.dropout, fan_in_fan_out=transposed)
+    config = peft.LoraConfig(
+        r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, lora_dropout=lora.dropout, fan_in_fan_out=transposed
+    )
+    kinds = nn.Linear | Conv1D | nn.Embedding
+    choices = sorted({name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, kinds)})
     try:
         adapted = peft.get_peft_model(model, config, low_cpu_mem_usage=True)
     except ValueError as error:
-        linears = {name.rpartition(".")[2] for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)}
         raise InputError(
             f"LoRA cannot adapt {', '.join(lora.targets) or 'this model'}: {str(error).splitlines()[0]}",
-            f"choose --lora-targets from: {', '.join(sorted(linears))}",
+            f"choose --lora-targets from: {', '.join(choices)}",
         ) from error
+    # peft passes over a target that matches nothing, as long as another matches.
+    for target in lora.targets:
+        found = any(matches(name, [target]) for name in adapted.base_model.targeted_module_names)
+        if target in config.target_modules and not found:  # it has moved those for experts to `target_parameters`
+            raise unknown("LoRA target", target, choices)
     return adapted.peft_config["default"]
 
 

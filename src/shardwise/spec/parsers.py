@@ -40,6 +40,11 @@ def lora_targets(value: Any, flag: str) -> tuple[str, ...]:
     return () if names == ("all-linear",) else names
 
 
+def lora_alpha(value: object, flag: str) -> float:
+    alpha = number("32", positive=True)(value, flag)
+    return int(alpha) if alpha.is_integer() else float(alpha)
+
+
 def dropout(value: object, flag: str) -> float:
     if (rate := parse_number(value, flag, example="0.05")) >= 1:
         raise InputError(f"{flag} must be below 1, not {shown(value)}", "write it like 0.05")

@@ -264,6 +264,12 @@ class Settings(Record, frozen=True, kw_only=True):
             field="workload.lora.targets",
         ),
     ] = None
+    lora_alpha: Annotated[
+        float | None,
+        _adapters(
+            "X", "Adapters are scaled by X / RANK. Default: peft's 8.", parsers.lora_alpha, field="workload.lora.alpha"
+        ),
+    ] = None
     lora_dropout: Annotated[
         float | None, _adapters("P", "Default: 0.", parsers.dropout, field="workload.lora.dropout", on_resume="warn")
     ] = None

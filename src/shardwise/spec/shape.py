@@ -14,7 +14,7 @@ Activation = Literal["silu", "gelu", "relu", "gelu_new", "gelu_fast", "gelu-bloo
 
 
 class Linear(Record, frozen=True, kw_only=True):
-    name: str  # the module's own name, which LoRA targets match
+    name: str  # the module's own name
     inputs: int
     outputs: int
     bias: bool = False
@@ -163,6 +163,11 @@ class Modules(Record, frozen=True, kw_only=True):
     before: tuple[str, ...] = ("model.embed_tokens", "model.rotary_emb")  # the token embedding first
     blocks: str = "model.layers"
     after: tuple[str, ...] = ("model.norm", "lm_head")  # the head last
+    # LoRA targets also go by these.
+    mixer: str = "self_attn"  # within a block
+    mlp: str = "mlp"  # empty if its layers lie in the block itself
+    experts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # peft's names for them, from before fusing
+    positions: str | None = None  # a learned table, if it is a plain embedding
 
 
 class Quantization(Record, frozen=True, kw_only=True):

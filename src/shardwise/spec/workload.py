@@ -21,6 +21,12 @@ class Lora(Record, frozen=True, kw_only=True):
     rank: int
     targets: tuple[str, ...] = ()  # module name endings, as peft takes them; none means every linear but the head
     dropout: float = 0.0
+    alpha: int | float = 8  # peft's default
+
+    @property
+    def scale(self) -> float:
+        """Return the factor by which an adapter's output is multiplied."""
+        return self.alpha / self.rank
 
 
 class Workload(Record, frozen=True, kw_only=True, cache_hash=True):

@@ -15,6 +15,7 @@ from shardwise.spec.engine import LOSS_CHUNK_ROWS
 from shardwise.spec.errors import InputError
 from shardwise.spec.hardware import DeviceKind
 from shardwise.spec.layout import Layout
+from shardwise.spec.lora_targets import names_a_block
 from shardwise.spec.model import Model
 from shardwise.spec.optimizers import implementation
 from shardwise.spec.prediction import Part
@@ -50,6 +51,8 @@ def traced_micro_batches(layout: Layout) -> int:
 
 def trace_step(model: Model, step: TrainingCase) -> TraceSummary:
     uniform = step.layout.pp == step.layout.tp == 1 and not isinstance(step.layout.recompute, int)
+    if step.workload.lora and names_a_block(step.workload.lora.targets):
+        uniform = False
     return trace_at_depth(model, lambda model, watch: _trace(model, step, watch), may_shorten=uniform)
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from shardwise.cost.replay.autograd.ops import Ops
 from shardwise.cost.replay.autograd.tape import FP32, Node, Tensor
 from shardwise.cost.segments import Weight
+from shardwise.spec.lora_targets import matches
 from shardwise.spec.quirks import Quirks
 from shardwise.spec.shape import Linear, Quantization
 from shardwise.spec.stack import LayerFacts
@@ -83,6 +84,10 @@ class Replay(Ops):
         self.config, self.quirks = config, config.quirks
         self.fp32_gradients = config.fp32_gradients
         self.weights: list[Weight] = []
+
+    def targets(self, module: str | None) -> bool:
+        """Say whether a LoRA target names this embedding or head."""
+        return bool(module and self.config.lora and matches(module, self.config.lora.targets))
 
     def rate(self, dropout: float) -> float:
         return dropout if self.config.training else 0.0

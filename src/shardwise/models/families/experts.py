@@ -7,7 +7,7 @@ from shardwise.models.config import Config
 from shardwise.models.parts import column, decoder, gated_mlp, pre_norm, repeated, rms, rotary_attention, row, sizes
 from shardwise.models.registry import family
 from shardwise.spec.quirks import Quirks
-from shardwise.spec.shape import Attention, Block, Experts, Latent, Linear, Mlp, Shape
+from shardwise.spec.shape import Attention, Block, Experts, Latent, Linear, Mlp, Modules, Shape
 
 
 def _experts(config: Config, count_key: str, mlp: Mlp, **changes: Any) -> Experts:
@@ -34,7 +34,8 @@ def _experts(config: Config, count_key: str, mlp: Mlp, **changes: Any) -> Expert
 def mixtral(config: Config) -> Shape:
     attention = rotary_attention(config, window=config.optional("sliding_window"))
     block = pre_norm(attention, _experts(config, "num_local_experts", gated_mlp(config)), rms(config))
-    return decoder(config, repeated(config, block), rms(config), router_loss=config.flag("output_router_logits"))
+    shape = decoder(config, repeated(config, block), rms(config), router_loss=config.flag("output_router_logits"))
+    return shape.replace(modules=Modules(experts=("w1", "w3", "w2")))
 
 
 @family(

@@ -49,6 +49,7 @@ def _first(config: Config) -> Shape:
             before=("transformer.word_embeddings",),
             blocks="transformer.layers",
             after=("transformer.final_layernorm", "lm_head"),
+            mixer="attention",
         ),
     )
 
@@ -83,5 +84,6 @@ def _second(config: Config) -> Shape:
             before=("transformer.embedding", "transformer.rotary_pos_emb"),
             blocks="transformer.encoder.layers",
             after=(*norm_modules, "transformer.output_layer"),
+            mixer="self_attention",
         ),
     )

@@ -29,11 +29,15 @@ _GPT2_ALIASES = {
 }
 
 
-def _modules(*before: str, blocks: str = "h", norm: str = "ln_f", root: str = "transformer") -> Modules:
+def _modules(
+    *before: str, blocks: str = "h", norm: str = "ln_f", root: str = "transformer", mixer: str = "attn"
+) -> Modules:
     return Modules(
         before=tuple(f"{root}.{name}" for name in before),
         blocks=f"{root}.{blocks}",
         after=(f"{root}.{norm}", "lm_head"),
+        mixer=mixer,
+        positions=f"{root}.wpe" if "wpe" in before else None,
     )
 
 
@@ -123,7 +127,13 @@ def gpt_neox(config: Config) -> Shape:
         residual_dropout=dropout,
     )
     modules = _modules(
-        "embed_in", "emb_dropout", "rotary_emb", blocks="layers", norm="final_layer_norm", root="gpt_neox"
+        "embed_in",
+        "emb_dropout",
+        "rotary_emb",
+        blocks="layers",
+        norm="final_layer_norm",
+        root="gpt_neox",
+        mixer="attention",
     )
     shape = decoder(config, repeated(config, block), layer_norm(hidden), embedding_dropout=dropout, modules=modules)
     return with_quirks(shape, rotary="joined", packing="by-head")
@@ -167,6 +177,7 @@ def opt(config: Config) -> Shape:
             before=tuple(f"model.decoder.{name}" for name in first),
             blocks="model.decoder.layers",
             after=(*(f"model.decoder.{name}" for name in last), "lm_head"),
+            mlp="",
         ),
     )
 
@@ -187,7 +198,7 @@ def bloom(config: Config) -> Shape:
     mlp = plain_mlp(("dense_h_to_4h", "dense_4h_to_h"), hidden, 4 * hidden, "gelu-bloom")
     norm = layer_norm(hidden)
     block = pre_norm(attention, mlp, norm, residual_dropout=config.fraction("hidden_dropout"))
-    modules = _modules("word_embeddings", "word_embeddings_layernorm")
+    modules = _modules("word_embeddings", "word_embeddings_layernorm", mixer="self_attention")
     quirks = Quirks(packing="by-head", scores="biased", keeps="weights", has_sdpa=False, attention_interface=False)
     return decoder(
         config, repeated(config, block, "n_layer"), norm, embedding_norm=norm, quirks=quirks, modules=modules
@@ -228,7 +239,7 @@ def falcon(config: Config) -> Shape:
         bare_products=True,
         attention_interface=False,
     )
-    modules = _modules("word_embeddings", "rotary_emb")
+    modules = _modules("word_embeddings", "rotary_emb", mixer="self_attention")
     return decoder(config, repeated(config, block), layer_norm(hidden), quirks=quirks, modules=modules)
 
 
@@ -262,5 +273,5 @@ def mpt(config: Config) -> Shape:
         max_seq=config.size("max_seq_len"),
         hard_limit=True,
         quirks=Quirks(scores="filled", keeps="everything", has_sdpa=False, attention_interface=False),
-        modules=_modules("wte", blocks="blocks", norm="norm_f"),
+        modules=_modules("wte", blocks="blocks", norm="norm_f").replace(mlp="ffn"),
     )

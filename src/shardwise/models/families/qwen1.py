@@ -33,5 +33,6 @@ def qwen(config: Config) -> Shape:
             before=("transformer.wte", "transformer.drop", "transformer.rotary_emb"),
             blocks="transformer.h",
             after=("transformer.ln_f", "lm_head"),
+            mixer="attn",
         ),
     )

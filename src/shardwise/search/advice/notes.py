@@ -11,7 +11,9 @@ from shardwise.spec.options import as_list, flag_of
 from shardwise.spec.plan_options import OPTIONS, UNUSED, setup_values
 from shardwise.spec.prediction import Prediction
 
+LORA_SCALE = "lora-scale"  # the code of a note that runs show too
 _IN_HEADING = ("task", "stack", "kernels")  # an answer's first lines give these
+_TINY_LORA_SCALE = 0.25  # recipes commonly use 0.5 to 2
 _NO_EFFECT = (None, False, 1, "none", "plain")  # a flag with such a value asks for nothing
 
 
@@ -45,6 +47,8 @@ def _assumptions(request: Request, prediction: Prediction, searched: bool) -> It
         yield assumption("defaults", f"Defaults: {as_list(defaults)}")
     if implied := {name: value for name, value in values.items() if name in given and name not in asked}:
         yield assumption("from-config", f"From the model's config: {as_list(implied)}")
+    if lora := prediction.workload.lora:
+        yield assumption(LORA_SCALE, f"LoRA scale {lora.scale:.3g} (alpha {lora.alpha} / rank {lora.rank})")
     if prediction.placement and 1 < split.tp < request.devices:
         yield assumption("one-replica", f"One replica runs, on {split.tp} of the {request.devices:,} devices")
     if layout := prediction.layout:
@@ -62,6 +66,13 @@ def _warnings(request: Request, prediction: Prediction, searched: bool) -> Itera
     asked, workload, shape = request.asked, prediction.workload, request.model.shape
     if unused := [flag_of(name) for name in UNUSED[request.task] if getattr(asked, name) not in _NO_EFFECT]:
         yield warning("no-effect", f"{', '.join(unused)}: no effect on --task {request.task}")
+    lora = workload.lora
+    if lora and workload.task == "train" and asked.lora_alpha is None and lora.scale <= _TINY_LORA_SCALE:
+        text = (
+            f"peft's default alpha of {lora.alpha} scales adapters of rank {lora.rank} by only {lora.scale:.3g}, "
+            f"so they learn slowly; --lora-alpha {lora.rank} makes the scale 1"
+        )
+        yield warning("small-lora-scale", text)
     limit = length_limit(request.model)
     # The default prompt is the model's limit at most, and that is no fault of the user's.
     length = workload.seq + (workload.new_tokens if asked.seq or asked.new_tokens else 0)

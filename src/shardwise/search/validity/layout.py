@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from math import gcd
 
-from shardwise.cost.replay.layers.linear import is_adapted
+from shardwise.search.validity.adapters import target_problems
 from shardwise.search.validity.problem import Problem, divisors, either, one_of, raise_first
 from shardwise.search.validity.runnable import unsupported_layout, unsupported_workload
-from shardwise.spec.errors import unknown
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout
 from shardwise.spec.model import Model
-from shardwise.spec.workload import Lora, Workload
+from shardwise.spec.workload import Workload
 
 
 def layout_problems(
@@ -19,7 +18,7 @@ def layout_problems(
     """List the reasons why this training layout cannot be described or, with `to_run`, run by shardwise."""
     problems = [
         *workload_problems(workload),
-        *_adapter_problems(model, workload),
+        *target_problems(model, workload),
         *tensor_problems(model, layout.tp),
         *_stage_problems(model, layout),
         *_device_problems(model, layout, cluster),
@@ -35,25 +34,10 @@ def require_valid(model: Model, workload: Workload, layout: Layout, cluster: Clu
 
 def placement_problems(model: Model, workload: Workload, tp: int, cluster: Cluster) -> Iterator[Problem]:
     """Yield the reasons why a generation or a forward pass cannot be described."""
-    yield from (*workload_problems(workload), *_adapter_problems(model, workload), *tensor_problems(model, tp))
+    yield from (*workload_problems(workload), *target_problems(model, workload), *tensor_problems(model, tp))
     if tp > (devices := cluster.count(cluster.compute_kind)):
         message = f"--tp {tp} takes {tp} devices, and the list has {devices}"
         yield Problem(message=message, hint=f"use --on {tp}x{cluster.main.id}")
-
-
-def _adapter_problems(model: Model, workload: Workload) -> Iterator[Problem]:
-    """Refuse a LoRA target that matches nothing, which would silently train less."""
-    if not (model.shape and workload.lora and workload.lora.targets):
-        return
-    linears = [linear for block in set(model.shape.blocks) for linear in block.linears()]
-    for target in workload.lora.targets:
-        if any(
-            f".{end}".endswith(f".{target}") for end in (model.shape.modules.before[0], model.shape.modules.after[-1])
-        ):
-            continue
-        if not any(is_adapted(linear, Lora(rank=1, targets=(target,))) for linear in linears):
-            error = unknown("LoRA target", target, sorted({linear.name for linear in linears if linear.adaptable}))
-            yield Problem(message=error.message, hint=error.hint or "")
 
 
 def workload_problems(workload: Workload) -> Iterator[Problem]:

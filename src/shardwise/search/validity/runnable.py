@@ -8,6 +8,7 @@ from math import gcd
 from shardwise.search.validity.problem import Problem, divisors, either
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout
+from shardwise.spec.lora_targets import matches, tables
 from shardwise.spec.model import Model
 from shardwise.spec.optimizers import OPTIMIZERS
 from shardwise.spec.shape import Experts, Shape
@@ -142,8 +143,7 @@ def even_degrees(shape: Shape) -> list[int]:
 
 
 def _adapted_end(shape: Shape | None, workload: Workload) -> str | None:
-    """Return the LoRA target that names the embedding or the head, if one does."""
+    """Return the LoRA target that names an embedding or the head, if one does."""
     if not (shape and workload.lora):
         return None
-    ends = (shape.modules.before[0], shape.modules.after[-1])
-    return next((name for name in workload.lora.targets for end in ends if f".{end}".endswith(f".{name}")), None)
+    return next((name for name in workload.lora.targets for end in tables(shape) if matches(end, [name])), None)

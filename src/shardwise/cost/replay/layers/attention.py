@@ -3,7 +3,7 @@
 from shardwise.cost.replay.autograd.allocator import CACHE
 from shardwise.cost.replay.autograd.tape import BY_HEAD, BY_TOKEN, Tensor
 from shardwise.cost.replay.config import PassConfig, Replay, share
-from shardwise.cost.replay.layers.linear import copy_to_tp_region, linear, reduce_from_tp_region
+from shardwise.cost.replay.layers.linear import copy_to_tp_region, joined, linear, reduce_from_tp_region
 from shardwise.cost.replay.layers.norms import norm
 from shardwise.cost.replay.layers.positions import Positions, rotate
 from shardwise.cost.replay.layers.sdpa import Heads, attend
@@ -57,7 +57,7 @@ def _grouped(run: Replay, x: Tensor, heads: Heads, positions: Positions) -> tupl
     spec, named = heads.spec, []
     widths = [heads.q_count * spec.head_dim, heads.kv_count * spec.head_dim, heads.kv_count * spec.value_dim]
     if len(spec.projections) == 1 or run.config.layers.packed_projections:
-        packed = linear(run, x, spec.projections[0], sum(widths))
+        packed = linear(run, x, joined(spec.projections), sum(widths))
         qkv = run.split(packed, [run.config.rows * itemsize for itemsize in widths])
         if run.quirks.packing == "by-group" and 1 < heads.kv_count < heads.q_count:
             qkv[0] = run.copy(qkv[0])
@@ -133,7 +133,7 @@ def _latent(run: Replay, x: Tensor, heads: Heads, positions: Positions) -> tuple
     key_turned = rotate(run, key_turned, positions.table, spec, spec.rotary_dim)
     if run.config.cached:
         latent, key_turned = _through_cache(run, [latent, key_turned], spec)
-    joined = run.cat((query_plain, query_turned))
+    whole_query = run.cat((query_plain, query_turned))
     positions_in_all = heads.products * heads.keys
     expanded = linear(run, latent.view(BY_TOKEN), up)
     key_plain, value = run.split(expanded, (positions_in_all * plain, positions_in_all * spec.value_dim))
@@ -142,4 +142,4 @@ def _latent(run: Replay, x: Tensor, heads: Heads, positions: Positions) -> tuple
         (key_plain, key_turned),
         lambda gradient: (run.map(gradient).view(count=positions_in_all * plain), gradient),
     )
-    return (joined, key, value), [query, compressed, latent, query_turned, key_turned]
+    return (whole_query, key, value), [query, compressed, latent, query_turned, key_turned]

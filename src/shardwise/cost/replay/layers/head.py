@@ -3,17 +3,18 @@
 from shardwise.cost.replay.autograd.allocator import ACTIVATIONS, LOGITS, TEMPORARIES
 from shardwise.cost.replay.autograd.tape import FP32, InputGradients, Tensor
 from shardwise.cost.replay.config import Replay, share
-from shardwise.cost.replay.layers.linear import affine, copy_to_tp_region, linear
+from shardwise.cost.replay.layers.linear import adapter_output, affine, copy_to_tp_region, factors, linear
 from shardwise.cost.replay.layers.norms import norm
 from shardwise.spec.engine import LOSS_CHUNK_ROWS
-from shardwise.spec.shape import Linear, Shape
+from shardwise.spec.lora_targets import projection
+from shardwise.spec.shape import Shape
 
 
 def finish(run: Replay, shape: Shape, x: Tensor) -> Tensor:
     if shape.final_norm:
         x = norm(run, x, shape.final_norm)
     if shape.embedding_dim:
-        x = linear(run, x, Linear(name="project_out", inputs=shape.hidden, outputs=shape.embedding_dim))
+        x = linear(run, x, projection(shape, "project_out", run.config.lora))
     return x
 
 
@@ -26,7 +27,11 @@ def head(run: Replay, shape: Shape, x: Tensor, table: Tensor) -> list[Tensor]:
         if config.training or config.cached
         else x
     )
+    vocab, adapted = table.count // hidden, run.targets(shape.modules.after[-1])
     if config.chunked_loss:
+        if adapted:  # such a loss takes one matrix, so the adapter is merged into a copy of the head
+            down, up = (run.cast(factor, table.itemsize) for factor in factors(run, hidden, vocab))
+            table = run.product(up, down, (1, vocab, hidden, down.count // hidden))
         operands = run.autocast_down(x), run.autocast_weight(table, cached=False)
         return [_chunked_loss(run, shape, operands[0], (operands[1], bias and run.autocast_down(bias)))]
     table = run.autocast_weight(table)
@@ -34,6 +39,10 @@ def head(run: Replay, shape: Shape, x: Tensor, table: Tensor) -> list[Tensor]:
     run.allocator.part = LOGITS
     logits = affine(run, autocast_down, table, bias, hidden)
     del autocast_down, table
+    if adapted:
+        itemsize = logits.itemsize
+        logits = run.add(logits, adapter_output(run, run.cast(x, config.adapter_itemsize), hidden, vocab))
+        logits = run.cast(logits, itemsize)
     if shape.logits != "plain":
         logits = run.scale(logits)
     if shape.logits == "capped":

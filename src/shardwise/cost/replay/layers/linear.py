@@ -1,20 +1,23 @@
 """Replays linear layers: plain, quantized, with LoRA adapters, and sharded over tensor-parallel ranks."""
 
+from collections.abc import Sequence
+
 from shardwise.cost.replay.autograd.tape import InputGradients, Tensor
 from shardwise.cost.replay.config import Replay, is_quantized
 from shardwise.cost.segments import Kernel
 from shardwise.spec.shape import Linear
 from shardwise.spec.workload import Lora
 
-# peft takes the names that experts had before transformers fused them.
-_UNFUSED_NAMES = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
-
 
 def is_adapted(linear: Linear, lora: Lora | None) -> bool:
-    if lora is None or not linear.adaptable:
-        return False
-    names = (linear.name, *(() if linear.module else _UNFUSED_NAMES.get(linear.name, ())))
-    return not lora.targets or any(target.rpartition(".")[2] in names for target in lora.targets)
+    """Say whether a layer has an adapter. Its shape must have been narrowed to the targets."""
+    return lora is not None and linear.adaptable
+
+
+def joined(layers: Sequence[Linear]) -> Linear:
+    """Describe the one layer that a stack makes of several with the same input."""
+    outputs = sum(layer.outputs for layer in layers)
+    return layers[0].replace(outputs=outputs, adaptable=any(layer.adaptable for layer in layers))
 
 
 def linear(run: Replay, x: Tensor, spec: Linear, outputs: int | None = None) -> Tensor:
@@ -36,18 +39,27 @@ def linear(run: Replay, x: Tensor, spec: Linear, outputs: int | None = None) -> 
             result = run.add(result, bias) if bias else result
         else:
             result = affine(run, x, weight, bias, inputs)
-    if run.config.lora is None or not is_adapted(spec, run.config.lora):
+    if not is_adapted(spec, run.config.lora):
         return result
-    itemsize, rank, adapter_itemsize = result.itemsize, run.config.lora.rank, run.config.adapter_itemsize
-    down, up = (
-        run.parameter(*sides, itemsize=adapter_itemsize, adapter=True) for sides in ((rank, inputs), (outputs, rank))
-    )
-    x = run.cast(x, adapter_itemsize)
-    rate = run.rate(run.config.lora.dropout)
-    result = run.add(
-        result, run.scale(affine(run, affine(run, run.dropout(x, rate), down, None, inputs), up, None, rank))
-    )
+    itemsize, x = result.itemsize, run.cast(x, run.config.adapter_itemsize)
+    result = run.add(result, adapter_output(run, x, inputs, outputs))
     return run.cast(result, itemsize)
+
+
+def factors(run: Replay, inputs: int, outputs: int) -> tuple[Tensor, Tensor]:
+    """Record an adapter's two matrices: the one down to its rank, and the one up from it."""
+    assert run.config.lora
+    rank, itemsize = run.config.lora.rank, run.config.adapter_itemsize
+    down = run.parameter(rank, inputs, itemsize=itemsize, adapter=True)
+    return down, run.parameter(outputs, rank, itemsize=itemsize, adapter=True)
+
+
+def adapter_output(run: Replay, x: Tensor, inputs: int, outputs: int) -> Tensor:
+    """Replay what an adapter adds to its linear layer's output, from an input in the adapter's own type."""
+    assert run.config.lora
+    rank, rate = run.config.lora.rank, run.rate(run.config.lora.dropout)
+    down, up = factors(run, inputs, outputs)
+    return run.scale(affine(run, affine(run, run.dropout(x, rate), down, None, inputs), up, None, rank))
 
 
 def affine(run: Replay, x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 from shardwise.cost.replay.autograd.tape import InputGradients, Tensor
 from shardwise.cost.replay.config import Replay
-from shardwise.cost.replay.layers.linear import copy_to_tp_region, linear, reduce_from_tp_region
+from shardwise.cost.replay.layers.linear import copy_to_tp_region, joined, linear, reduce_from_tp_region
 from shardwise.spec.shape import Mlp
 
 # BLOOM writes its GELU and the derivative long-hand in one autograd function: (kernels, most tensors alive at once).
@@ -16,7 +16,7 @@ def mlp(run: Replay, x: Tensor, spec: Mlp) -> Tensor:
     elif not spec.gated:
         inner = activate(run, linear(run, x, spec.inputs[0]), spec)
     else:
-        both = linear(run, x, spec.inputs[0].replace(outputs=sum(matrix.outputs for matrix in spec.inputs)))
+        both = linear(run, x, joined(spec.inputs))
         inner = gate(run, both, spec)
     return reduce_from_tp_region(run, linear(run, inner, spec.output))
 

@@ -1,0 +1,95 @@
+"""Finds the layers of a shape that LoRA targets name. As in peft, a target is a dotted suffix of a module's name."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from typing import TypeVar
+
+import msgspec
+
+from shardwise.spec.record import Record
+from shardwise.spec.shape import Block, Experts, Linear, Modules, Shape
+from shardwise.spec.workload import Lora
+
+R = TypeVar("R", bound=Record)
+_Visit = Callable[[Linear, tuple[str, ...]], Linear]  # takes a layer, and the full names that it answers to
+
+
+def matches(name: str, targets: Iterable[str]) -> bool:
+    return any(f".{name}".endswith(f".{target}") for target in targets)
+
+
+def names_a_block(targets: Iterable[str]) -> bool:
+    """Say whether a target picks a block by its number, so that blocks that are built alike differ."""
+    return any(part.isdecimal() for target in targets for part in target.split("."))
+
+
+def tables(shape: Shape) -> list[str]:
+    """Return the embeddings and the head, which are adapted only when a target names them."""
+    positions = [shape.modules.positions] if shape.modules.positions else []
+    return [shape.modules.before[0], *positions, shape.modules.after[-1]]
+
+
+def projection(shape: Shape, name: str, lora: Lora | None) -> Linear:
+    """Describe `project_in` or `project_out`, which join a narrow embedding to the blocks."""
+    sides = (shape.embedding_dim, shape.hidden) if name == "project_in" else (shape.hidden, shape.embedding_dim)
+    full = f"{shape.modules.blocks.rpartition('.')[0]}.{name}"
+    named = lora is None or not lora.targets or matches(full, lora.targets)
+    return Linear(name=name, inputs=sides[0], outputs=sides[1], adaptable=named)
+
+
+@lru_cache(maxsize=64)
+def narrowed(shape: Shape, targets: tuple[str, ...]) -> Shape:
+    """Return the shape in which only the blocks' layers that `targets` name are adaptable. None means all."""
+    if not targets:
+        return shape
+
+    def visit(linear: Linear, names: tuple[str, ...]) -> Linear:
+        return linear.replace(adaptable=linear.adaptable and any(matches(name, targets) for name in names))
+
+    return shape.replace(blocks=tuple(_visited_blocks(shape, visit)))
+
+
+@lru_cache(maxsize=16)
+def adaptable_layers(shape: Shape) -> tuple[tuple[str, ...], ...]:
+    """Return the full names of each layer that can be targeted. Experts' fused gate and up matrix has two."""
+    found: list[tuple[str, ...]] = [(name,) for name in tables(shape)]
+    if shape.embedding_dim:
+        found += [(name,) for name in (*shape.modules.before, *shape.modules.after) if ".project_" in name]
+
+    def visit(linear: Linear, names: tuple[str, ...]) -> Linear:
+        if linear.adaptable:
+            found.append(names)
+        return linear
+
+    list(_visited_blocks(shape, visit))
+    return tuple(found)
+
+
+def _visited_blocks(shape: Shape, visit: _Visit) -> Iterator[Block]:
+    modules = shape.modules
+    for index, block in enumerate(shape.blocks):
+        path = f"{modules.blocks}.{index}"
+        mlp, inner = block.mlp, f"{path}.{modules.mlp}" if modules.mlp else path
+        if isinstance(mlp, Experts):
+            mlp = mlp.replace(
+                mlp=_visited(mlp.mlp, f"{inner}.experts", modules, visit),
+                shared=mlp.shared and _visited(mlp.shared, f"{inner}.shared_experts", modules, visit),
+            )
+        mixer = _visited(block.mixer, f"{path}.{modules.mixer}", modules, visit)
+        yield block.replace(mixer=mixer, mlp=_visited(mlp, inner, modules, visit))
+
+
+def _visited(record: R, path: str, modules: Modules, visit: _Visit) -> R:
+    """Return the record of the module at `path`, with each of its own linear layers passed through `visit`."""
+    gate, up, down = modules.experts
+    unfused = {"gate_up_proj": (gate, up), "down_proj": (down,)}
+
+    def changed(value: object) -> object:
+        if isinstance(value, tuple):
+            return tuple(map(changed, value))
+        if not isinstance(value, Linear):
+            return value
+        names = (value.name,) if value.module else unfused.get(value.name, (value.name,))
+        return visit(value, tuple(f"{path}.{name}" for name in names))
+
+    return record.replace(**{name: changed(value) for name, value in msgspec.structs.asdict(record).items()})
