@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwise.api.answers import plan_result
 from shardwise.api.jobs import prepare
-from shardwise.api.loading import load_job
+from shardwise.api.loading import as_adapted, load_job
 from shardwise.api.plan_files import PlanLike, plan_from
 from shardwise.api.requests import ModelLike, hardware_of, make_request, model_of, settings_of
 from shardwise.console import progress, warn
@@ -130,7 +130,7 @@ class _Session:
         if not isinstance(request.decoding, Decoding):
             raise InputError(f"`decoding` must be a shardwise.Decoding, not {shown(request.decoding)}")
         self._request = request
-        self.model = model_of(request.model)
+        self.model = as_adapted(model_of(request.model), {})
         self._imports_bytes = rss.resident_bytes()
         folder = fetch(self.model, weights=False)
         self._tokenizer = prompts.load_tokenizer(folder, trust_remote_code=self.model.trust_remote_code)

@@ -18,6 +18,10 @@ class Weights:
     config: dict[str, Any] | None = None  # in transformers' form
     adapter: dict[str, Any] | None = None  # peft's config, when `tensors` are adapters
     assets: Path | None = None  # the folder that may hold its tokenizer
+    # Of a merged adapter: its own folder and then its base's, which may hold other small files.
+    lineage: tuple[Path, ...] = ()
+    merged_adapter: dict[str, Any] | None = None  # peft's config, when `tensors` have an adapter merged in
+    config_changes: dict[str, Any] = field(default_factory=dict)  # what a merged adapter made of its base's config
     files: tuple[Path, ...] = ()
     step: int | None = None
     optimizer_bytes: int = 0
@@ -33,6 +37,11 @@ class Weights:
             more = f" ({rest:,} more: see `shardwise checkpoint verify`)" if rest else ""
             raise BadFileError(Path(first.file), first.message + more, first.hint)
         return self
+
+    def asset(self, name: str) -> Path | None:
+        """Return the small file of this name. An adapter's goes before its base's."""
+        folders = self.lineage or filter(None, [self.assets])
+        return next((folder / name for folder in folders if (folder / name).is_file()), None)
 
 
 def split_aliases(tensors: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:

@@ -97,6 +97,7 @@ def _checked_files(weights: Weights, algorithm: str | None) -> list[FileInfo]:
 def _check_structures(found: list[Weights], place: Path) -> list[str]:
     """Compare tensors with configs, adding to each one's faults. Returns notes."""
     notes = [note for weights in found if not weights.faults and (note := _check_structure(weights))]
+    notes += [warning for weights in found for warning in weights.warnings]
     if any(weights.lacks_index for weights in found):
         notes.append("The shards have no index, which from_pretrained needs; `convert` writes one.")
     if place.is_dir() and (drafts := leftovers(place)):

@@ -202,7 +202,7 @@ def _tie(found: dict[str, StoredTensor], wanted: Mapping[str, torch.Tensor]) -> 
         if first is None:
             continue
         for name in names:
-            if name not in found or _same_values(found[name], first):
+            if name not in found or same_values(found[name], first):
                 found[name] = first
             else:
                 apart.append(name)
@@ -226,7 +226,7 @@ def _never_saved(wanted: Mapping[str, torch.Tensor], model: nn.Module, path: Pat
     return made
 
 
-def _same_values(one: StoredTensor, other: StoredTensor) -> bool:
+def same_values(one: StoredTensor, other: StoredTensor) -> bool:
     """Say whether two tensors are equal, reading only as far as the first difference."""
     return one is other or all(
         torch.equal(one.read(region), other.read(region, one.dtype))

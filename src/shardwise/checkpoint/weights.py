@@ -7,14 +7,15 @@ from shardwise.checkpoint.contents import Weights
 from shardwise.checkpoint.errors import BadFileError, DamagedError, noting
 from shardwise.checkpoint.formats.allamo.files import allamo_checkpoints, allamo_file, offering_prev, read_allamo
 from shardwise.checkpoint.formats.allamo.llama import as_transformers
-from shardwise.checkpoint.formats.dcp_reader import METADATA, read_dcp
-from shardwise.checkpoint.formats.hf_reader import ADAPTER_CONFIG, read_configs, read_file, read_folder, weight_sets
+from shardwise.checkpoint.formats.dcp_reader import METADATA
+from shardwise.checkpoint.formats.foreign_dcp import TRAINER_MODEL, is_dcp, read_foreign_dcp, read_trainer_step
+from shardwise.checkpoint.formats.hf_reader import ADAPTER_CONFIG, read_file, read_folder, weight_sets
 from shardwise.checkpoint.formats.torch_save import check_crcs
-from shardwise.checkpoint.lora import merge
+from shardwise.checkpoint.lora import keys
+from shardwise.checkpoint.lora.faults import check_adapter
 from shardwise.checkpoint.store.manifest import EXPORT_MANIFEST, MANIFEST, check_files, read_manifest
 from shardwise.checkpoint.store.run_folder import RunFolder
-from shardwise.checkpoint.store.saved_step import MODEL, OPTIMIZER, SavedStep, is_step
-from shardwise.modeling.names import cleaned
+from shardwise.checkpoint.store.saved_step import SavedStep, is_step
 from shardwise.spec.errors import InputError, nearest
 from shardwise.spec.files import PathLike
 
@@ -73,8 +74,10 @@ def survey(path: Path, *, checksums: bool) -> list[Weights]:
         return [read_file(path)]
     if is_step(path):
         return [SavedStep(path).weights(checksums=checksums)]
-    if (path / METADATA).is_file() or any(path.glob("*.distcp")):
-        return [_foreign_dcp(path)]
+    if is_dcp(path):
+        return [read_foreign_dcp(path, path.parent if path.name == TRAINER_MODEL else path)]
+    if is_dcp(path / TRAINER_MODEL) and not weight_sets(path):
+        return [read_trainer_step(path)]
     found = [step.weights(checksums=checksums) for step in RunFolder(path).steps()]
     if (path / EXPORT_MANIFEST).exists() and (found or _is_sealed(path)):
         return sorted([*found, _exported(path, checksums=checksums)], key=lambda one: one.step or 0)
@@ -105,45 +108,32 @@ def _exported(folder: Path, *, checksums: bool) -> Weights:
     return found
 
 
-def _foreign_dcp(folder: Path) -> Weights:
-    found = Weights(path=folder, format="dcp", assets=folder)
-    with noting(found.faults, folder):
-        stored = read_dcp(folder)
-        found.files = (folder / METADATA, *stored.ends)
-        for file in stored.ends:
-            with noting(found.faults, file):
-                stored.check_file(file)
-        flat = any(key.startswith("lm_head.") for key in stored.tensors) or not stored.under(MODEL)
-        found.tensors = cleaned(stored.tensors if flat else stored.under(MODEL))
-        found.optimizer_bytes = sum(one.nbytes for top in (OPTIMIZER, "optim") for one in stored.under(top).values())
-        found.config, _ = read_configs(folder)
-    return found
-
-
 def merged(adapter: Weights, base: PathLike | None = None) -> Weights:
-    from shardwise.checkpoint.expected_model import stored_names, with_experts_fused
+    """Return the adapter merged into `base`, or else into the base that it holds or names."""
+    from shardwise.checkpoint.lora.merge import merge  # transformers and peft take seconds to import
+    from shardwise.checkpoint.lora.options import read_options
 
-    if base is None and adapter.config is not None and merge.holds_its_base(adapter):
-        frozen = {name: one for name, one in merge.plain_names(adapter.tensors).items() if not merge.is_adapter(name)}
-        under = replace(adapter, tensors=frozen, adapter=None)
+    options = read_options(adapter.adapter or {}, adapter.path)
+    check_adapter(adapter)
+    if base is None and adapter.config is not None and keys.holds_its_base(adapter):
+        frozen = {name: one for name, one in keys.plain_names(adapter.tensors).items() if not keys.is_adapter(name)}
+        under = replace(adapter, tensors=frozen, adapter=None, warnings=())
     else:
         under = _base_of(adapter, base)
-    if (adapter.adapter or {}).get("target_parameters"):
-        in_by_out, under = with_experts_fused(under)
-        whole = merge.merge(adapter, under, {}, in_by_out)
-    else:
-        names, under = stored_names(under)
-        whole = merge.merge(adapter, under, names, {})
+    whole = merge(adapter, options, under)
     has_tokenizer = adapter.assets is not None and any(adapter.assets.glob("tokenizer*"))
     return replace(
         whole,
         files=(*adapter.files, *under.files),
         assets=adapter.assets if has_tokenizer else under.assets,
-        warnings=(*adapter.warnings, *under.warnings),
+        lineage=tuple(filter(None, (adapter.assets, under.assets))),
+        merged_adapter=adapter.adapter,
+        warnings=(*adapter.warnings, *whole.warnings),
     )
 
 
 def _base_of(adapter: Weights, given: PathLike | None) -> Weights:
+    from shardwise.checkpoint.lora.merge import other_base
     from shardwise.models.hub import fetch
     from shardwise.models.read import read_model
     from shardwise.spec.settings import ModelRef
@@ -151,17 +141,17 @@ def _base_of(adapter: Weights, given: PathLike | None) -> Weights:
     config = adapter.adapter or {}
     name = given or config.get("base_model_name_or_path")
     if not name:
-        raise InputError(f"{adapter.path / ADAPTER_CONFIG} names no base model", "give one with --base")
+        raise InputError(f"{adapter.path / ADAPTER_CONFIG} names no base model", other_base(adapter, "its base"))
     if not Path(name).expanduser().exists():
         try:
             ref = ModelRef(name=name, revision=None if given else config.get("revision"))
             name = fetch(read_model(ref), weights=True)
         except InputError as error:
             message = f"cannot get {name}, the base of the adapter {adapter.path}: {error.message}"
-            raise InputError(message, "give its folder with --base") from error
+            raise InputError(message, other_base(adapter, "its base's folder")) from error
     base = newest(name, checksums=True)
     if base.adapter is not None:
-        raise InputError(f"the base {name} is an adapter itself", "merge it first, and give the result with --base")
+        raise InputError(f"the base {name} is an adapter itself", other_base(adapter, "that one, merged"))
     return as_transformers(base) if base.format == "allamo" else base
 
 

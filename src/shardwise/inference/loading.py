@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatch
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from shardwise.hardware.host import find_host
 from shardwise.inference.dispatch import home, prove, spread
 from shardwise.inference.offload import packed_linear
 from shardwise.inference.offload.disk import ReadMode, forced_reading
-from shardwise.inference.offload.disk_cache import cache_for, converted, with_extents
+from shardwise.inference.offload.disk_cache import cache_for, clear_leftovers, converted, with_extents
 from shardwise.inference.offload.files import Extent
 from shardwise.inference.offload.lazy_tensor import OffloadedTensor
 from shardwise.inference.offload.streamer import LoadTarget, Streamer, complete, slots
@@ -35,7 +36,6 @@ from shardwise.spec.errors import InputError
 from shardwise.spec.files import read_json
 from shardwise.spec.layout import Place
 from shardwise.spec.limits import MAX_CONFIG_BYTES
-from shardwise.spec.paths import cache_folder
 from shardwise.spec.plan import GenerationPlan, Job
 from shardwise.spec.prediction import DeviceMemory
 
@@ -68,7 +68,7 @@ def load_model(job: Job, path: Path, options: Mapping[str, Any], *, quiet: bool 
     files = open_weights(path)
     for warning in files.warnings:
         warn(warning)
-    folder = files.assets or (path if path.is_dir() else path.parent)
+    folder = files.lineage[-1] if files.lineage else files.assets or (path if path.is_dir() else path.parent)
     dtype, target = getattr(torch, plan.workload.weight_dtype), _target(job, plan)
     if _is_tight(job, plan):
         rss.return_freed_memory()
@@ -78,14 +78,15 @@ def load_model(job: Job, path: Path, options: Mapping[str, Any], *, quiet: bool 
         block = type(skeleton.get_submodule(find_blocks(skeleton)[0])).__name__
         say(f"Each {block} stays whole; --set block_class=NAME chooses another class.")
     options = {"attn_implementation": compat.attention_implementation(skeleton.config), **options, "dtype": dtype}
+    clear_leftovers()
+    cache = cache_for(files, job.model.config, _quantizing(plan, target))
     with torch.inference_mode(False):
         if getattr(skeleton.config, "quantization_config", None):
-            loaded = LoadedModel(_prequantized(skeleton, folder, plan, options), None, target)
+            loaded = LoadedModel(_prequantized(skeleton, folder, plan, options, cache), None, target)
         else:
             stored = match_weights(files, skeleton)
-            cache = cache_for(files.files, job.model.config, plan.workload.quantize and (plan.workload.quantize, dtype))
             loaded = _Loader(job, skeleton, options, quiet).load(stored, target, cache)
-    _set_generation_config(loaded.model, folder, plan, options)
+    _set_generation_config(loaded.model, files.asset("generation_config.json"), plan, options)
     if len(target.devices) > 1 and has_own_code(loaded.model):
         tokens = torch.zeros((1, PROBE_TOKENS), dtype=torch.long, device=home(loaded.model))
         lengths = {"min_new_tokens": PROBE_TOKENS, "max_new_tokens": PROBE_TOKENS}
@@ -210,6 +211,13 @@ def _target(job: Job, plan: GenerationPlan) -> LoadTarget:
     return LoadTarget(plan.device_map, gpus or {"cpu": _CPU}, main, rooms)
 
 
+def _quantizing(plan: GenerationPlan, target: LoadTarget) -> tuple[str, ...]:
+    """Return all that `--quantize` makes the converted weights depend on."""
+    if not plan.workload.quantize:
+        return ()
+    return plan.workload.quantize, plan.workload.weight_dtype, target.devices[target.main].type, version("bitsandbytes")
+
+
 def _is_tight(job: Job, plan: GenerationPlan) -> bool:
     if (ram := _memories(job).get("cpu")) is None:
         return False
@@ -223,11 +231,15 @@ def _check_map(skeleton: Any, device_map: Mapping[str, Place]) -> None:
         place_of(name, device_map)
 
 
-def _prequantized(skeleton: Any, folder: Path, plan: GenerationPlan, options: Mapping[str, Any]) -> Any:
+def _prequantized(skeleton: Any, folder: Path, plan: GenerationPlan, options: Mapping[str, Any], cache: Path) -> Any:
     """Load stored quantized weights by `from_pretrained`: only transformers can fill each method's own layers."""
     if offloads(plan.device_map, plan.cluster):
         warn("weights that are stored quantized are offloaded by accelerate, which may exceed the budget")
-    placed = {"device_map": plan.device_map, "offload_folder": cache_folder() / "offload", "offload_buffers": True}
+    placed = {
+        "device_map": plan.device_map,
+        "offload_folder": cache / f"offload-{plan.workload.weight_dtype}",
+        "offload_buffers": True,
+    }
     with _explained():
         model, report = type(skeleton).from_pretrained(
             folder, config=skeleton.config, output_loading_info=True, **{**placed, **options}
@@ -237,10 +249,10 @@ def _prequantized(skeleton: Any, folder: Path, plan: GenerationPlan, options: Ma
     return model
 
 
-def _set_generation_config(model: Any, folder: Path, plan: GenerationPlan, options: Mapping[str, Any]) -> None:
+def _set_generation_config(model: Any, file: Path | None, plan: GenerationPlan, options: Mapping[str, Any]) -> None:
     if not model.can_generate():
         return
-    if "generation_config" not in options and (file := folder / "generation_config.json").is_file():
+    if "generation_config" not in options and file:
         values = read_json(file, "generation config", limit_bytes=MAX_CONFIG_BYTES)
         with _explained():
             model.generation_config = transformers.GenerationConfig.from_dict(values)

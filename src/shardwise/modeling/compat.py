@@ -1,11 +1,12 @@
 """Wraps every private name of transformers that shardwise uses. Tried with transformers 5.17 and 5.27."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import core_model_loading as _loading
 from transformers.conversion_mapping import get_model_conversion_mapping as _conversion_mapping
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as _ATTENTION_FUNCTIONS
@@ -19,6 +20,11 @@ def weight_transforms(model: nn.Module) -> tuple[list[Any], list[Any]]:
     transforms = _conversion_mapping(model) if isinstance(model, PreTrainedModel) else []
     renamings = [entry for entry in transforms if isinstance(entry, _loading.WeightRenaming)]
     return renamings, [entry for entry in transforms if isinstance(entry, _loading.WeightConverter)]
+
+
+def decoded_config(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy of a saved config with its floats, where JSON had to write `{"__float__": "Infinity"}`."""
+    return dict(PreTrainedConfig._decode_special_floats(copy.deepcopy(dict(values))))
 
 
 def may_be_missing(model: nn.Module) -> Sequence[str]:

@@ -10,6 +10,7 @@ import transformers
 from accelerate import init_empty_weights
 from torch import nn
 
+from shardwise.modeling import compat
 from shardwise.modeling.names import clean_name
 from shardwise.spec.errors import InputError, shown
 from shardwise.spec.model import Model
@@ -35,7 +36,7 @@ def transformers_config(model: Model, folder: Path | None = None) -> Any:
     else:
         origin = str(folder or model.location)
         own = transformers.AutoConfig.from_pretrained(origin, trust_remote_code=True, revision=model.revision)
-        config = type(own).from_dict(copy.deepcopy(model.config))
+        config = type(own).from_dict(compat.decoded_config(model.config))
     config.name_or_path = str(folder or model.location or "")
     return config
 
@@ -51,7 +52,7 @@ def config_from_dict(config: Mapping[str, Any]) -> Any:
             "check `model_type` in the config, or upgrade transformers",
         )
     try:
-        return transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(dict(config)))
+        return transformers.CONFIG_MAPPING[kind].from_dict(compat.decoded_config(config))
     except Exception as error:  # its validators raise classes of their own
         reason = " ".join(str(error).split())
         raise InputError(f"transformers refuses this {kind} config: {reason}", "mend that value") from error

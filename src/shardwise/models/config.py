@@ -11,6 +11,20 @@ class NotDescribedError(Exception):
     """The config turns on something that its family's description leaves out, so the model has to be traced."""
 
 
+def with_values(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config with `changes` to its language model, which may be nested. None removes a key."""
+    changed = dict(config)
+    nested = isinstance(config.get("text_config"), dict)
+    if nested:
+        changed["text_config"] = with_values(config["text_config"], changes)
+    for key, value in changes.items():
+        if value is None:
+            changed.pop(key, None)
+        elif key in config or key == "tie_word_embeddings" or not nested:
+            changed[key] = value
+    return changed
+
+
 class Config:
     """A config checks values as they are read. `assumed` gathers the defaults used, and `read` the keys asked for."""
 

@@ -74,4 +74,8 @@ def _base_of(adapter_file: Path, location: str) -> ConfigSource:
     base = _read(adapter_file).get("base_model_name_or_path")
     if not isinstance(base, str) or not base:
         raise InputError(f"{adapter_file} does not name its base model", "set `base_model_name_or_path` in it")
-    return find_source(base, None, adapters=False)._replace(location=location)
+    try:
+        return find_source(base, None, adapters=False)._replace(location=location)
+    except InputError as error:
+        hint = f"check `base_model_name_or_path` in {adapter_file}; {error.hint}"
+        raise InputError(f"cannot read the adapter's base: {error.message}", hint) from error

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardwise.models import allamo
-from shardwise.models.config import Config, NotDescribedError
+from shardwise.models.config import Config, NotDescribedError, with_values
 from shardwise.models.locate import ConfigSource, find_source
 from shardwise.models.quantization import read_quantization
 from shardwise.models.registry import families
@@ -35,6 +35,12 @@ def read_model(ref: str | os.PathLike[str] | ModelRef) -> Model:
 
 def model_from_config(config: Mapping[str, Any], name: str = "model") -> Model:
     return _model(ConfigSource(dict(config), "the config", None), ModelRef(name=name))
+
+
+def with_config_changes(model: Model, changes: Mapping[str, Any]) -> Model:
+    """Return the model as an adapter changes it. It keeps its id, so that a plan for the adapter's folder holds."""
+    changed = model_from_config(with_values(model.config, changes))
+    return model.replace(config=changed.config, shape=changed.shape)
 
 
 def _model(source: ConfigSource, ref: ModelRef) -> Model:

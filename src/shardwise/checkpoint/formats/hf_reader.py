@@ -10,6 +10,7 @@ from shardwise.checkpoint.contents import Weights
 from shardwise.checkpoint.errors import BadFileError, inside, listed, noting
 from shardwise.checkpoint.formats.safetensors import read_safetensors
 from shardwise.checkpoint.formats.torch_save import leaves, read_torch_file
+from shardwise.checkpoint.lora.faults import check_adapter
 from shardwise.checkpoint.tensors import StoredTensor
 from shardwise.modeling.names import cleaned
 from shardwise.spec.errors import InputError
@@ -17,6 +18,7 @@ from shardwise.spec.files import read_json
 from shardwise.spec.limits import MAX_CONFIG_BYTES, MAX_DOCUMENT_BYTES
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+TRAINER_STATE = "trainer_state.json"
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")  # in order of preference
 _KNOWN_FILES = "give a .safetensors, .bin or .pt file, or a folder that has them, as model.safetensors"
 _STEMS = ("model", "pytorch_model", "adapter_model")  # likewise
@@ -61,7 +63,11 @@ def _set_name(path: Path) -> str | None:
 def read_folder(folder: Path) -> Weights:
     sets = weight_sets(folder)
     if not sets:
-        inner = sorted(str(path.parent) for path in folder.glob(f"*/{CONFIG}"))
+        if any(folder.glob("*/*_model_states.pt")):
+            hint = "gather them with the zero_to_fp32.py that DeepSpeed saves beside them, and give its output"
+            raise InputError(f"{folder} holds its weights as DeepSpeed's shards", hint)
+        marks = (CONFIG, ADAPTER_CONFIG, TRAINER_STATE)
+        inner = sorted({str(path.parent) for name in marks for path in folder.glob(f"*/{name}")})
         hint = f"give one of the folders in it: {listed(inner)}" if inner else _KNOWN_FILES
         raise InputError(f"{folder} holds no weights", hint)
 
@@ -121,6 +127,9 @@ def _read_set(path: Path, files: list[Path]) -> Weights:
         found.tensors = cleaned(tensors)
     if found.adapter is not None:
         found.format = "peft"
+        if not found.faults:
+            with noting(found.faults, path):
+                check_adapter(found)
     elif shards and shards[0].suffix != ".safetensors" and (shards[0].suffix != ".bin" or found.config is None):
         found.format = "torch"
     return found

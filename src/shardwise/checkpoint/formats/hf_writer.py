@@ -12,7 +12,7 @@ from shardwise.checkpoint.contents import Weights, split_aliases
 from shardwise.checkpoint.expected_model import own_model
 from shardwise.checkpoint.formats.hf_reader import ADAPTER_CONFIG, CONFIG, weight_sets
 from shardwise.checkpoint.formats.safetensors import write_safetensors
-from shardwise.checkpoint.lora import merge
+from shardwise.checkpoint.lora import keys
 from shardwise.checkpoint.matching import as_published, match_weights
 from shardwise.checkpoint.store.atomic import filling, move_in
 from shardwise.checkpoint.store.manifest import EXPORT_MANIFEST, Manifest, entry_of, write_manifest
@@ -24,10 +24,10 @@ DEFAULT_SHARD_BYTES = 2 * 10**9
 SINGLE, INDEX, ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"
 ENTRY_POINTS = (CONFIG, ADAPTER_CONFIG, SINGLE, ADAPTER, INDEX)  # loaders see a model once these are there
 _HEADER_BYTES_EACH = 160  # a tensor's share of a header, beside its name, at the most
-_ASSETS = (
-    *("generation_config.json", "*processor_config.json", "README.md", "LICENSE*", "NOTICE*"),
+_MODEL_FILES = ("generation_config.json", "*processor_config.json", "README.md", "LICENSE*", "NOTICE*")
+_TOKENIZER_FILES = (
     *("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template*", "additional_chat_templates/*"),
+    *("chat_template*", "additional_chat_templates/*", "tokenization*.py"),
 )
 
 
@@ -40,6 +40,7 @@ class HfFolder:
     config: dict[str, Any] | None = None
     adapter: dict[str, Any] | None = None
     assets: Path | None = None
+    lineage: tuple[Path, ...] = ()
     shard_bytes: int = DEFAULT_SHARD_BYTES
     indexed: bool = False  # write an index even for one file
 
@@ -60,14 +61,21 @@ class HfFolder:
         for name, value in ((INDEX, index), (CONFIG, self.config), (ADAPTER_CONFIG, self.adapter)):
             if value is not None:
                 (draft / name).write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
-        copy_assets(self.assets, draft, code=bool((self.config or {}).get("auto_map")))
+        self._copy_assets(draft)
         return [*shards, *([INDEX] if index else [])]
+
+    def _copy_assets(self, draft: Path) -> None:
+        """Copy the small files, an adapter's over its base's. The tokenizer's all come from one folder."""
+        code = ("*.py",) if (self.config or {}).get("auto_map") else ()
+        for folder in reversed(self.lineage or (self.assets,)):
+            _copy(folder, (*_MODEL_FILES, *code), draft)
+        _copy(self.assets, _TOKENIZER_FILES, draft)
 
 
 def hf_folder(weights: Weights) -> HfFolder:
     """Check `weights` against the model that their config describes, and return the folder to write."""
     if weights.adapter is not None:
-        return HfFolder(tensors=merge.as_peft_saves(weights), adapter=weights.adapter, assets=weights.assets)
+        return HfFolder(tensors=keys.as_peft_saves(weights), adapter=weights.adapter, assets=weights.assets)
     tensors, aliases = split_aliases(weights.tensors)
     config = weights.config
     if (model := own_model(weights)) is not None:
@@ -81,7 +89,14 @@ def hf_folder(weights: Weights) -> HfFolder:
             tensors = as_published(tensors, model)
     if config is not None and weights.format != "hf":
         config = with_dtype(config, tensors)
-    return HfFolder(tensors=tensors, aliases=aliases, config=config, assets=weights.assets, indexed=weights.lacks_index)
+    return HfFolder(
+        tensors=tensors,
+        aliases=aliases,
+        config=config,
+        assets=weights.assets,
+        lineage=weights.lineage,
+        indexed=weights.lacks_index,
+    )
 
 
 def with_dtype(config: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> dict[str, Any]:
@@ -123,11 +138,10 @@ def _named(shards: list[dict[str, StoredTensor]]) -> dict[str, dict[str, StoredT
     return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
 
 
-def copy_assets(source: Path | None, draft: Path, *, code: bool = False) -> None:
-    """Copy the tokenizer and the like. Other Python files come only with a model that has code of its own."""
+def _copy(source: Path | None, patterns: tuple[str, ...], draft: Path) -> None:
     if source is None:
         return
-    for pattern in (*_ASSETS, "*.py" if code else "tokenization*.py"):
+    for pattern in patterns:
         for path in filter(Path.is_file, source.glob(pattern)):
             copy = draft / path.relative_to(source)
             copy.parent.mkdir(exist_ok=True)

@@ -1,221 +1,218 @@
-"""Translates peft's names for LoRA adapters, and merges adapters into their base one tensor at a time."""
+"""Merges a LoRA adapter into its base, lazily, so that the result computes what peft's live model does."""
 
-import math
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from shardwise.checkpoint.contents import Weights
-from shardwise.checkpoint.errors import BadFileError
+from shardwise.checkpoint.errors import BadFileError, listed
+from shardwise.checkpoint.lora import nf4, tables
+from shardwise.checkpoint.lora.base import AdapterBase, describe_base
 from shardwise.checkpoint.lora.experts import MergedExperts, adapted_parameter
-from shardwise.checkpoint.tensors import Computed, Index, StoredTensor, tiles
-from shardwise.modeling.names import without_base_layers
-from shardwise.spec.errors import InputError, shown
+from shardwise.checkpoint.lora.factors import MergedMatrix, merged_bias
+from shardwise.checkpoint.lora.keys import TOKEN_ROWS, adapter_parts, is_adapter, plain_names, whole_tensors
+from shardwise.checkpoint.lora.options import USE_PEFT, AdapterOptions
+from shardwise.checkpoint.matching import same_values
+from shardwise.checkpoint.tensors import Computed, StoredTensor
+from shardwise.models.config import with_values
+from shardwise.spec.errors import InputError
+from shardwise.spec.lora_targets import matches
 
-T = TypeVar("T")
-
-_PEFT_PREFIX = "base_model.model."
-_ADAPTER_NAME = re.compile(r"(\.modules_to_save)?\.default(?=\.|$)")
-_PART = re.compile(r"(?P<module>.+)\.lora_(?P<part>A|B|embedding_A|embedding_B|magnitude_vector)(?P<own>\..+)?")
-_UNMERGEABLE = (
-    "use_qalora",
-    "alora_invocation_tokens",
-    "layer_replication",
-    "trainable_token_indices",
-)
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq")  # initialisations that leave the adapter a different base
-_TILE_ELEMENTS = 2**21
-_RIGHT_BASE = "give the model that the adapter was trained on, with --base"
+Parts = dict[str, StoredTensor]  # one module's, as `adapter_parts` names them
 
 
-def is_adapter(name: str) -> bool:
-    return _PART.fullmatch(name) is not None
+def other_base(adapter: Weights, which: str) -> str:
+    """Return the hint for giving another base. It names the command, since only that one has the flag."""
+    return f"merge it with `shardwise checkpoint convert {adapter.path} MERGED --base MODEL`, where MODEL is {which}"
 
 
-def plain_name(name: str) -> str:
-    """Return a tensor's name without peft's wrappers and the adapter's name, as for the unwrapped model."""
-    own = _ADAPTER_NAME.sub("", name).removeprefix(_PEFT_PREFIX)
-    return own if ".lora_" in own else without_base_layers(own)
+def merge(adapter: Weights, options: AdapterOptions, base: Weights) -> Weights:
+    """Return `base` with the adapter merged in."""
+    if nf4.is_bnb_4bit(base):
+        base = nf4.unpacked(base)
+    if (base.config or {}).get("quantization_config"):
+        message = f"{base.path} is quantized, so an adapter cannot be merged into it"
+        raise InputError(message, other_base(adapter, "the unquantized base"))
+    return _Merger(adapter, options, describe_base(base, fuse_experts=bool(options.target_parameters))).result()
 
 
-def plain_names(tensors: Mapping[str, T]) -> dict[str, T]:
-    return {plain_name(name): tensor for name, tensor in tensors.items() if ".original_module." not in name}
+class _Merger:
+    """A merger changes the base's tensors in peft's own order: saved ones, trained copies, and then the adapters."""
 
+    def __init__(self, adapter: Weights, options: AdapterOptions, base: AdapterBase) -> None:
+        self.adapter, self.options, self.base = adapter, options, base
+        self.before = base.weights.tensors
+        self.tensors = dict(self.before)
 
-def as_peft_saves(adapter: Weights) -> dict[str, StoredTensor]:
-    """Return the trained tensors, under the names in peft's own files."""
-    with_base = adapter.format != "peft" and holds_its_base(adapter)
-    biases = (adapter.adapter or {}).get("bias", "none") != "none"
-    return {
-        _PEFT_PREFIX + _ADAPTER_NAME.sub("", name).removeprefix(_PEFT_PREFIX): tensor
-        for name, tensor in adapter.tensors.items()
-        if not with_base or is_adapter(name) or ".modules_to_save." in name or (biases and name.endswith(".bias"))
-    }
+    def result(self) -> Weights:
+        vocab = self._take_whole_tensors()
+        if self.options.ensure_weight_tying:
+            self._drop_head_bias()
+        frozen, parts = dict(self.tensors), adapter_parts(self.adapter.tensors)
+        self._take_tokens({module: part[TOKEN_ROWS] for module, part in parts.items() if TOKEN_ROWS in part})
+        for module, part in parts.items():
+            if part.keys() != {TOKEN_ROWS}:
+                self._take_factors(module, part)
+        base = self.base.weights
+        changes: dict[str, Any] = {"vocab_size": vocab} if vocab else {}
+        if self._unties():
+            changes["tie_word_embeddings"] = False
+            if self.base.model and getattr(self.base.model.config, "scale_decoder_outputs", False):
+                changes["scale_decoder_outputs"] = True  # or T5 would take the lack of a tie to mean no scaling
+        return replace(
+            base,
+            path=self.adapter.path,
+            step=self.adapter.step,
+            tensors=self.tensors,
+            config=base.config and with_values(base.config, changes),
+            config_changes=base.config_changes | changes,
+            warnings=(*base.warnings, *self._unadapted(frozen)),
+        )
 
-
-def holds_its_base(adapter: Weights) -> bool:
-    """Say whether the frozen weights were saved with the adapters."""
-    tensors = plain_names(adapter.tensors)
-    frozen = {name.rpartition(".")[0] for name in tensors if not (is_adapter(name) or name.endswith("bias"))}
-    return all(without_base_layers(match["module"]) in frozen for match in map(_PART.fullmatch, tensors) if match)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _Merged(StoredTensor):
-    """A merged weight reads as base + scale × left × right, summed in fp32 and rounded once."""
-
-    base: StoredTensor
-    left: StoredTensor
-    right: StoredTensor
-    scale: float
-    transposed: bool  # the base is (in, out), as in embeddings and GPT-2
-    magnitude: StoredTensor | None  # DoRA's
-
-    def _read_into(self, out: torch.Tensor, start: Index) -> None:
-        left, right = self.left.read(dtype=torch.float32), self.right.read(dtype=torch.float32)
-        if self.transposed:
-            left, right = right.T, left.T
-
-        def summed(corner: Index, shape: Index) -> torch.Tensor:
-            rows, columns = (slice(at, at + size) for at, size in zip(corner, shape, strict=True))
-            return self.base.read((rows, columns), torch.float32).add_(left[rows] @ right[:, columns] * self.scale)
-
-        factors = None
-        if self.magnitude is not None:
-            norms = summed((0, 0), self.shape).norm(dim=int(not self.transposed), keepdim=True)
-            factors = (self.magnitude.read(dtype=torch.float32).view_as(norms) / norms).expand(self.shape)
-        for (row, column), (rows, columns) in tiles(tuple(out.shape), _TILE_ELEMENTS):
-            top, first = start[0] + row, start[1] + column
-            tile = summed((top, first), (rows, columns))
-            if factors is not None:
-                tile *= factors[top : top + rows, first : first + columns]
-            out[row : row + rows, column : column + columns] = tile.to(self.dtype)
-
-
-def merge(adapter: Weights, base: Weights, stored_names: Mapping[str, str], in_by_out: Mapping[str, bool]) -> Weights:
-    """Return `base` with the adapter merged in.
-
-    `stored_names` gives the base's key for a name of the model's, and `in_by_out` how each stack of experts lies.
-    """
-    config = adapter.adapter or {}
-    _check_mergeable(config, base)
-    tensors = dict(base.tensors)
-    parts: dict[str, dict[str, StoredTensor]] = {}
-    changed, targets = set(), config.get("target_parameters")
-
-    def key_of(name: str) -> str:
-        key = stored_names.get(name, name)
-        if key not in base.tensors:
-            raise BadFileError(adapter.path, f"{adapter.path} adapts {name}, which {base.path} lacks", _RIGHT_BASE)
+    def _key(self, name: str) -> str:
+        key = self.base.keys.get(name, name)
+        if key not in self.before:
+            self._wrong_base(f"{self.adapter.path} adapts {name}, which {self.base.weights.path} lacks")
         return key
 
-    for name, tensor in plain_names(adapter.tensors).items():
-        if match := _PART.fullmatch(name):
-            parts.setdefault(match["module"], {})[match["part"] + (match["own"] or "").removesuffix(".weight")] = tensor
-        elif tensor is not base.tensors.get(name):  # a module that was trained whole
-            changed.add(key_of(name))
-            tensors[key_of(name)] = tensor
-    for module, part in parts.items():
-        bare = adapted_parameter(module, targets, base.tensors) if targets else None
-        key = key_of(bare or f"{module}.weight")
-        changed.add(key)
-        if key in in_by_out:
-            tensors[key] = _merged_experts(tensors[key], part, key, adapter, in_by_out[key])
-            continue
-        scale = _merge_weight(tensors, key, part, bare or module, adapter)
+    def _wrong_base(self, message: str) -> NoReturn:
+        raise BadFileError(self.adapter.path, message, other_base(self.adapter, "the one that it was trained on"))
+
+    def _tied_to(self, key: str) -> list[str]:
+        return [other for other, tensor in self.before.items() if tensor is self.before[key] and other != key]
+
+    def _take_whole_tensors(self) -> int | None:
+        """Put in the tensors that were saved whole. Return the size of the vocabulary, if they change it."""
+        shared, copies = (
+            {self._key(name): tensor for name, tensor in group.items()}
+            for group in whole_tensors(self.adapter.tensors, self.options.modules_to_save)
+        )
+        for key, tensor in shared.items():
+            self.tensors |= dict.fromkeys(self._tied_to(key), tensor)
+        self.tensors |= shared | copies
+        cut, vocab = tables.resized(self.tensors, self.base, self.adapter)
+        self.tensors |= cut
+        for key in (*shared, *copies, *cut):
+            tensor, shape = self.tensors[key], self.before[key].shape
+            if tensor.shape != ((vocab, *shape[1:]) if vocab and key in self.base.tables else shape):
+                self._wrong_base(f"{key} is {list(tensor.shape)} in {self.adapter.path}, and {list(shape)} in its base")
+            for other in self._tied_to(key):
+                if self.tensors[other].shape == tensor.shape and same_values(self.tensors[other], tensor):
+                    self.tensors[other] = tensor  # a tied pair that was saved twice
+        return vocab
+
+    def _drop_head_bias(self) -> None:
+        """Zero the bias of a head that peft tied to the embedding's trained copy: it makes that head without one."""
+        saved = {self._key(name) for name in plain_names(self.adapter.tensors) if not is_adapter(name)}
+        for key in self.base.tables[1:]:
+            weight, bias = f"{key.removesuffix('bias')}weight", self.tensors[key]
+            if weight in saved and key not in saved:
+                zeros = partial(torch.zeros, bias.shape)
+                self.tensors[key] = Computed(shape=bias.shape, dtype=bias.dtype, file=bias.file, compute=zeros)
+
+    def _take_tokens(self, rows: Parts) -> None:
+        trained = {self._key(f"{module}.weight"): module for module in rows}
+        if self.options.trainable_token_indices and not trained:
+            message = f"{self.adapter.path} lacks the rows that its `trainable_token_indices` names"
+            raise BadFileError(self.adapter.path, message, "save it again with peft's save_pretrained")
+        for key, module in trained.items():
+            ids, table = tables.token_ids(self.options, module), self.tensors[key]
+            self.tensors[key] = tables.with_rows(table, rows[module], ids, self.adapter)
+            if key in self.base.tables[:1]:  # peft gives the embedding's rows to a tied head, and saves them once
+                followers = [other for other in self._tied_to(key) if other not in trained]
+                self.tensors |= {other: self.tensors[key] for other in followers if self.tensors[other] is table}
+
+    def _take_factors(self, module: str, part: Parts) -> None:
+        targets = self.options.target_parameters
+        bare = adapted_parameter(module, targets, self.before) if targets else None
+        key = self._key(bare or f"{module}.weight")
+        if bare and len(self.tensors[key].shape) == 3:
+            self.tensors[key] = self._merged_experts(key, part)
+            return
+        self.tensors[key] = matrix = self._merged_matrix(key, bare or module, part)
         if "B.bias" in part:
-            old, added = tensors[key_of(f"{module}.bias")], part["B.bias"]
-            tensors[key_of(f"{module}.bias")] = _bias(old, added, scale)
-    merged_config = base.config
-    if base.config and any(sum(one is base.tensors[key] for one in base.tensors.values()) > 1 for key in changed):
-        merged_config = {**base.config, "tie_word_embeddings": False}  # only one of the pair has changed
-    return replace(base, tensors=tensors, config=merged_config, adapter=None, step=adapter.step, path=adapter.path)
+            if (bias := self.base.keys.get(f"{module}.bias", f"{module}.bias")) not in self.before:
+                raise InputError(
+                    f"an adapter with `lora_bias` cannot be merged into {module}, which has no bias",
+                    "run it unmerged, with peft",
+                )
+            self.tensors[bias] = merged_bias(self.tensors[bias], part["B.bias"], matrix.scale)
 
-
-def _bias(old: StoredTensor, added: StoredTensor, scale: float) -> StoredTensor:
-    def compute() -> torch.Tensor:
-        return (old.read(dtype=torch.float32) + scale * added.read(dtype=torch.float32)).to(old.dtype)
-
-    return Computed(shape=old.shape, dtype=old.dtype, file=old.file, compute=compute)
-
-
-def _merge_weight(
-    tensors: dict[str, StoredTensor], key: str, part: dict[str, StoredTensor], module: str, adapter: Weights
-) -> float:
-    config, base = adapter.adapter or {}, tensors[key]
-    embedding = "embedding_A" in part
-    left, right = _factors(part, "embedding_" if embedding else "", module, adapter)
-    rank, shape = right.shape[0], (left.shape[0], right.shape[-1])
-    square = shape[0] == shape[1]
-    transposed = embedding or (bool(config.get("fan_in_fan_out")) if square else base.shape != shape)
-    if len(right.shape) != 2 or left.shape[1:] != (rank,) or base.shape != (shape[::-1] if transposed else shape):
-        message = f"the adapter of {module} is for a weight of shape {list(shape)}, and {key} is {list(base.shape)}"
-        raise BadFileError(adapter.path, message, _RIGHT_BASE)
-    scale = _scale(config, module, rank)
-    tensors[key] = _Merged(
-        shape=base.shape,
-        dtype=base.dtype,
-        file=base.file,
-        base=base,
-        left=left,
-        right=right,
-        scale=scale,
-        transposed=transposed,
-        magnitude=part.get("magnitude_vector"),
-    )
-    return scale
-
-
-def _merged_experts(
-    base: StoredTensor, part: dict[str, StoredTensor], name: str, adapter: Weights, in_by_out: bool
-) -> StoredTensor:
-    left, right = _factors(part, "", name, adapter)
-    (rank, rest), shape = divmod(right.shape[0], base.shape[0]), (left.shape[0], right.shape[-1])
-    transposed = in_by_out if shape[0] == shape[1] else base.shape[1:] != shape
-    if rest or left.shape[1:] != right.shape[:1] or base.shape[1:] != (shape[::-1] if transposed else shape):
-        message = f"the adapter of {name} does not go with its shape, {list(base.shape)}"
-        raise BadFileError(adapter.path, message, _RIGHT_BASE)
-    return MergedExperts(
-        shape=base.shape,
-        dtype=base.dtype,
-        file=base.file,
-        base=base,
-        left=left,
-        right=right,
-        scale=_scale(adapter.adapter or {}, name, rank),
-        transposed=transposed,
-    )
-
-
-def _factors(
-    part: dict[str, StoredTensor], prefix: str, module: str, adapter: Weights
-) -> tuple[StoredTensor, StoredTensor]:
-    if not {f"{prefix}A", f"{prefix}B"} <= part.keys():
-        raise BadFileError(adapter.path, f"{adapter.path} has only one of the two LoRA matrices of {module}")
-    return part[f"{prefix}B"], part[f"{prefix}A"]
-
-
-def _scale(config: Mapping[str, Any], module: str, rank: int) -> float:
-    patterns = config.get("alpha_pattern") or {}
-    alpha = next((value for name, value in patterns.items() if re.fullmatch(rf"(.*\.)?({name})", module)), None)
-    alpha = config.get("lora_alpha", 8) if alpha is None else alpha  # peft's default
-    return float(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
-
-
-def _check_mergeable(config: Mapping[str, Any], base: Weights) -> None:
-    options = {name: config[name] for name in _UNMERGEABLE if config.get(name)}
-    if config.get("peft_type", "LORA") != "LORA":
-        options = {"peft_type": config["peft_type"]}
-    elif str(config.get("init_lora_weights")).startswith(_CHANGES_THE_BASE):
-        options = {"init_lora_weights": config["init_lora_weights"]}
-    for name, value in options.items():
-        raise InputError(
-            f"an adapter with `{name}` = {shown(value)} cannot be merged here", "use peft's merge_and_unload"
+    def _merged_matrix(self, key: str, module: str, part: Parts) -> MergedMatrix:
+        base, embedding = self.tensors[key], "embedding_A" in part
+        left, right = (part["embedding_B"], part["embedding_A"]) if embedding else (part["B"], part["A"])
+        if len(right.shape) != 2 or (embedding and not self._looks_up_its_input(module)):
+            message = f"an adapter on {module} cannot be merged here: that is no plain linear layer or embedding"
+            raise InputError(message, USE_PEFT)
+        rank, shape = self.options.rank(module), (left.shape[0], right.shape[1])
+        # peft keeps one `fan_in_fan_out`, that of the last layer that it adapted, so the layer's own class goes first.
+        guess = self.options.fan_in_fan_out if shape[0] == shape[1] else base.shape != shape
+        transposed = embedding or self.base.in_by_out.get(key, guess)
+        if left.shape[1:] != right.shape[:1] or base.shape != (shape[::-1] if transposed else shape):
+            self._wrong_base(
+                f"the adapter of {module} is for a weight of shape {list(shape)}, and {key} is {list(base.shape)}"
+            )
+        borrowed = self.options.ensure_weight_tying and key in self.base.tables  # the embedding's factors
+        if right.shape[0] != rank and not borrowed:
+            message = f"the adapter of {module} has rank {right.shape[0]}, and its config says {rank}"
+            raise BadFileError(self.adapter.path, message, "give it the adapter_config.json that it was saved with")
+        return MergedMatrix(
+            shape=base.shape,
+            dtype=base.dtype,
+            file=base.file,
+            base=base,
+            left=left,
+            right=right,
+            scale=self.options.scale(module, rank),
+            transposed=transposed,
+            magnitude=part.get("magnitude_vector"),
         )
-    if (base.config or {}).get("quantization_config"):
-        raise InputError(
-            f"{base.path} is quantized, so an adapter cannot be merged into it", "give unquantized weights with --base"
+
+    def _looks_up_its_input(self, module: str) -> bool:
+        """Say whether an embedding is indexed by its input, as peft's adapter is. OPT's positions are not."""
+        if f"{module}.weight" not in self.base.keys:
+            return True
+        layer = self.base.model.get_submodule(module)
+        return type(layer).forward is nn.Embedding.forward or hasattr(layer, "embed_scale")
+
+    def _merged_experts(self, key: str, part: Parts) -> StoredTensor:
+        base, left, right = self.tensors[key], part["B"], part["A"]
+        (rank, rest), shape = divmod(right.shape[0], base.shape[0]), (left.shape[0], right.shape[-1])
+        transposed = self.base.in_by_out[key] if shape[0] == shape[1] else base.shape[1:] != shape
+        if rest or left.shape[1:] != right.shape[:1] or base.shape[1:] != (shape[::-1] if transposed else shape):
+            self._wrong_base(f"the adapter of {key} does not go with its shape, {list(base.shape)}")
+        return MergedExperts(
+            shape=base.shape,
+            dtype=base.dtype,
+            file=base.file,
+            base=base,
+            left=left,
+            right=right,
+            scale=self.options.scale(key, rank),
+            transposed=transposed,
         )
+
+    def _unties(self) -> bool:
+        """Say whether tensors that the base ties have come to differ."""
+        changed = [key for key, tensor in self.tensors.items() if tensor is not self.before[key]]
+        if self.base.model is None and len(self.base.tables) == 1 and self.base.tables[0] in changed:
+            message = f"{self.adapter.path} changes {self.base.tables[0]}, which the model's own code may tie"
+            raise InputError(message, "run it unmerged, with peft")
+        return any(self.tensors[other] is not self.tensors[key] for key in changed for other in self._tied_to(key))
+
+    def _unadapted(self, frozen: dict[str, StoredTensor]) -> list[str]:
+        """Return a warning of the layers that the config trains and the file has nothing for, as peft gives one."""
+        lacking = []
+        for name, layer in self.base.model.named_modules() if self.base.model else ():
+            if (key := self.base.keys.get(f"{name}.weight")) is None:
+                continue
+            targeted = isinstance(layer, nn.Linear | nn.Embedding | Conv1D) and self.options.targets(name)
+            if targeted and self.tensors[key] is frozen[key]:
+                lacking.append(name)
+            if matches(name, self.options.modules_to_save) and self.tensors[key] is self.before[key]:
+                lacking.append(name)
+        return [f"{self.adapter.path} holds nothing for {listed(lacking)}, which its config trains."] if lacking else []

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from shardwise.checkpoint.lora.merge import plain_name
+from shardwise.checkpoint.lora.keys import plain_name
 from shardwise.checkpoint.store.engines import ENGINE
 from shardwise.checkpoint.store.saved_step import OPTIMIZER, PLAN_FILE, SavedStep
 from shardwise.checkpoint.tensors import StoredTensor

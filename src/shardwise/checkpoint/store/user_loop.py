@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from shardwise.checkpoint.contents import Weights
-from shardwise.checkpoint.lora import merge
+from shardwise.checkpoint.lora import keys
 from shardwise.checkpoint.store.engines import ENGINE, ShardedState, engine_of
 from shardwise.checkpoint.store.optimizer_state import SavedOptimizer, optimizer_state
 from shardwise.checkpoint.store.run_folder import RunFolder
@@ -160,7 +160,7 @@ def _load_engine(step: SavedStep, engine: ShardedState, *, with_optimizer: bool)
 
 
 def _stored_weights(step: SavedStep) -> dict[str, StoredTensor]:
-    return merge.plain_names(step.weights(checksums=False).tensors)
+    return keys.plain_names(step.weights(checksums=False).tensors)
 
 
 def _state(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
@@ -210,13 +210,13 @@ def _saved_state(model: nn.Module) -> dict[str, Any]:
     return {
         name: value
         for name, value in state.items()
-        if name in trained or merge.is_adapter(name) or "modules_to_save" in name
+        if name in trained or keys.is_adapter(name) or "modules_to_save" in name
     }
 
 
 def _load_adapters(weights: Weights, model: nn.Module) -> None:
-    stored, targets = merge.plain_names(weights.tensors), merge.plain_names(cleaned(_saved_state(model)))
-    for name in sorted(targets.keys() | filter(merge.is_adapter, stored)):
+    stored, targets = keys.plain_names(weights.tensors), keys.plain_names(cleaned(_saved_state(model)))
+    for name in sorted(targets.keys() | filter(keys.is_adapter, stored)):
         if name not in stored or name not in targets or stored[name].shape != tuple(targets[name].shape):
             raise InputError(f"{weights.path} and the model differ in {name}", "give the model the same adapter config")
     for name, target in targets.items():

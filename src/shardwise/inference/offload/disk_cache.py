@@ -1,16 +1,21 @@
 """Gives every weight a source. What cannot be streamed as it is stored is written once into a cache folder."""
 
 import hashlib
+import json
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import torch
+import transformers
 from filelock import FileLock
 
-from shardwise.checkpoint.store.atomic import staged
+from shardwise import __version__
+from shardwise.checkpoint.contents import Weights
+from shardwise.checkpoint.store.atomic import leftovers, staged
 from shardwise.checkpoint.tensors import StoredTensor, raw_bytes
 from shardwise.console import progress, say
 from shardwise.inference.offload.files import Extent, WeightFile, round_up
@@ -20,13 +25,34 @@ from shardwise.spec.paths import cache_folder
 from shardwise.spec.units import format_bytes
 
 _FORMAT = 1  # tensors end to end, each padded to PHASE_BYTES; a folder's name stands for their list
-_FILE = "weights"
+_FILE, _LOCK = "weights", "lock"
 
 
-def cache_for(files: Iterable[Path], *facts: object) -> Path:
-    """Return the cache folder for what is made from these files, keyed by their paths, sizes, times and `facts`."""
-    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(files)]
-    return cache_folder() / "converted" / _digest(_FORMAT, stamps, facts)
+def cache_for(weights: Weights, *facts: object) -> Path:
+    """Return the cache folder for what is made from `weights`, keyed by their files and configs, and by `facts`."""
+    stamps = [_stamp(file) for file in weights.files]
+    configs = json.dumps([weights.config, weights.merged_adapter])  # in order, since the first pattern wins
+    makers = __version__, transformers.__version__  # one merges adapters, and the other fuses experts
+    return _root() / _digest(_FORMAT, stamps, configs, makers, facts)
+
+
+def clear_leftovers() -> None:
+    """Remove the drafts of conversions that were killed. A live one holds its folder's lock, and is left alone."""
+    for folder in _root().glob("*/"):
+        with suppress(OSError):  # the lock is taken, or the folder is another user's
+            if leftovers(folder):
+                with FileLock(folder / _LOCK, blocking=False):
+                    for draft in leftovers(folder):
+                        shutil.rmtree(draft)
+
+
+def _root() -> Path:
+    return cache_folder() / "converted"
+
+
+def _stamp(file: Path) -> tuple[object, ...]:
+    status = file.stat()  # a copy can keep the size and the time of modification, but not the time of change
+    return str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def with_extents(stored: Mapping[str, StoredTensor], dtypes: Mapping[str, torch.dtype]) -> dict[str, SourcedWeight]:
@@ -80,7 +106,7 @@ def _write(homes: Mapping[Path, Mapping[str, SourcedWeight]], folder: Path) -> N
             f"converting the weights takes {format_bytes(size_bytes)} in {folder}, where {format_bytes(free)} is free",
             "free some space, or set SHARDWISE_HOME to a folder on another disk",
         )
-    with progress("Converting weights, once", size_bytes, unit="bytes") as bar, FileLock(folder / "lock"):
+    with progress("Converting weights, once", size_bytes, unit="bytes") as bar, FileLock(folder / _LOCK):
         for home, group in homes.items():
             if _is_whole(home, group):  # another process was first
                 continue
