@@ -63,19 +63,20 @@ def test_a_target_counts_for_the_layers_that_it_names(targets, count):
     assert trainable(TINY_LLAMA, tuning(*targets)) == pefts_count(TINY_LLAMA, tuning(*targets)) == count
 
 
-@pytest.mark.parametrize(
-    ("family", "targets", "words"),
-    [
-        ("llama", "nonsense.q_proj", "such as model.layers.0.self_attn.q_proj"),
-        ("llama", "v_proj,layers.4.self_attn.q_proj", "unknown LoRA target 'layers.4.self_attn.q_proj'"),
-        ("llama", "mlp.q_proj", "unknown LoRA target 'mlp.q_proj'"),
-        ("llama", "attn.q_proj", "unknown LoRA target 'attn.q_proj'"),
-        ("llama", "model.lm_head", "such as lm_head"),
-        ("mixtral", "q_proj,up_proj", "unknown LoRA target 'up_proj'"),
-        ("mixtral", "w1", "name both w1 and w3"),
-    ],
-)
-def test_a_target_that_peft_would_not_train_is_refused(cli, tmp_path, family, targets, words):
+REFUSED = {
+    "nonsense.q_proj": ("llama", "such as model.layers.0.self_attn.q_proj"),
+    "v_proj,layers.4.self_attn.q_proj": ("llama", "unknown LoRA target 'layers.4.self_attn.q_proj'"),
+    "mlp.q_proj": ("llama", "unknown LoRA target 'mlp.q_proj'"),
+    "attn.q_proj": ("llama", "unknown LoRA target 'attn.q_proj'"),
+    "model.lm_head": ("llama", "such as lm_head"),
+    "q_proj,up_proj": ("mixtral", "unknown LoRA target 'up_proj'"),
+    "w1": ("mixtral", "name both w1 and w3"),
+}
+
+
+@pytest.mark.parametrize("targets", REFUSED)
+def test_a_target_that_peft_would_not_train_is_refused(cli, tmp_path, targets):
+    family, words = REFUSED[targets]
     folder = write_config(tmp_path, model_type=family)
     result = cli("estimate", folder, "--task", "train", "--on", "a100", "--lora", 4, "--lora-targets", targets)
     assert (result.status, words in " ".join(result.err.split())) == (2, True), result.err

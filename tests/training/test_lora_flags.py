@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shardwise
-from tests.inference.folders import PROMPT, SHORT
+from tests.inference.folders import PROMPT, SHORT, reference
 from tests.tiny import write_config
 
 SMALL = "--on cpu --seq 16 --global-batch 2 --lr 0.01 --lora 4"
@@ -52,6 +52,16 @@ def test_an_answer_shows_the_scale_and_warns_of_a_tiny_default(cli, flags, scale
 def test_a_bad_alpha_is_refused(cli, flags, words):
     result = cli("estimate", *ESTIMATE, *flags.split())
     assert (result.status, words in result.err) == (2, True)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_training_goes_on_from_an_adapter_with_a_grown_vocabulary(train, inputs, tmp_path):
+    base = reference(inputs / "model")
+    base.resize_token_embeddings(260)
+    live = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False))
+    live.save_pretrained(tmp_path / "adapter")
+    train(tmp_path / "run", "--on cpu --seq 16 --global-batch 2 --steps 1 --lr 1e-9", model=tmp_path / "adapter")
+    torch.testing.assert_close(reference(tmp_path / "run")(PROMPT).logits, live(PROMPT).logits, atol=1e-4, rtol=0)
 
 
 def test_the_export_has_the_alpha(cli, tmp_path):

@@ -7,8 +7,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwise.api.answers import plan_result
-from shardwise.api.jobs import prepare
-from shardwise.api.loading import as_adapted, load_job
+from shardwise.api.jobs import as_adapted, prepare
+from shardwise.api.loading import load_job
 from shardwise.api.plan_files import PlanLike, plan_from
 from shardwise.api.requests import ModelLike, hardware_of, make_request, model_of, settings_of
 from shardwise.console import progress, warn

@@ -1,7 +1,8 @@
 """Starts every running command with a plan that suits the model, the flags and this machine."""
 
 import os
-from typing import cast
+from collections.abc import Mapping
+from typing import Any, cast
 
 from shardwise.api.answers import plan_result
 from shardwise.api.plan_files import PlanLike, check_flags, check_model, plan_from, settings_in
@@ -11,6 +12,8 @@ from shardwise.cost.memory.offload import offloads
 from shardwise.cost.predictor import predict
 from shardwise.hardware.cluster import check_runnable, describe
 from shardwise.hardware.rates import with_known_rates
+from shardwise.models.hub import fetch
+from shardwise.models.read import with_config_changes
 from shardwise.search.advice.fixes import find_fixes
 from shardwise.search.advice.notes import LORA_SCALE, annotated
 from shardwise.search.estimator import Estimator
@@ -48,6 +51,8 @@ def prepare(
     from shardwise.launcher.rank import is_main, torchrun_world
 
     settings, hardware, read = settings_of(settings), hardware_of(on), model_of(model)
+    if task == "train":
+        read = as_adapted(read, {})
     facts = actual.given() if actual else {}
     if task and settings.task not in (None, task):
         raise InputError(f"--task {settings.task} does not go with a command that runs {task}", "leave out --task")
@@ -80,6 +85,18 @@ def prepare(
         way = f"try {result.fixes[0].flags}" if result.fixes else "see `shardwise plan MODEL --on any`"
         raise DoesNotFitError("this would not fit, so nothing was started", f"{way}; --force runs it anyway", result)
     return Job(model=read, plan=result.plan, prediction=result.prediction)
+
+
+def as_adapted(model: Model, hub: Mapping[str, Any]) -> Model:
+    """Return the model that will run. An adapter's tensors may resize its base's vocabulary, or untie its head."""
+    from shardwise.checkpoint.formats.hf_reader import ADAPTER_CONFIG
+    from shardwise.checkpoint.weights import open_weights
+
+    folder = fetch(model, weights=False, **hub) if model.location else None
+    if folder is None or not any(any(folder.glob(f"{step}{ADAPTER_CONFIG}")) for step in ("", "step-*/")):
+        return model
+    changes = open_weights(fetch(model, weights=True, **hub), verify=False).config_changes
+    return with_config_changes(model, changes) if changes else model
 
 
 def planned_request(plan: Plan, model: Model, settings: Settings, hardware: Hardware) -> Request:

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardwise.api.jobs import prepare
+from shardwise.api.jobs import as_adapted, prepare
 from shardwise.api.plan_files import PlanLike
 from shardwise.api.requests import ModelLike, model_of, settings_of
 from shardwise.models.hub import fetch
-from shardwise.models.read import with_config_changes
 from shardwise.spec.errors import InputError, require_extra, shown
 from shardwise.spec.model import Model
 from shardwise.spec.options import flag_of
@@ -51,18 +50,6 @@ def load(
     job = prepare(read, settings, on, plan, task="generate", force=force, offload=offload)
     tokenizer = load_tokenizer(fetch(read, weights=False, **hub), trust_remote_code=read.trust_remote_code)
     return load_job(job, options, hub, quiet=True).model, tokenizer
-
-
-def as_adapted(model: Model, hub: Mapping[str, Any]) -> Model:
-    """Return the model that will run. An adapter's tensors may resize its base's vocabulary, or untie its head."""
-    from shardwise.checkpoint.formats.hf_reader import ADAPTER_CONFIG
-    from shardwise.checkpoint.weights import open_weights
-
-    folder = fetch(model, weights=False, **hub) if model.location else None
-    if folder is None or not any(any(folder.glob(f"{step}{ADAPTER_CONFIG}")) for step in ("", "step-*/")):
-        return model
-    changes = open_weights(fetch(model, weights=True, **hub), verify=False).config_changes
-    return with_config_changes(model, changes) if changes else model
 
 
 def load_job(job: Job, options: Mapping[str, Any], hub: Mapping[str, Any], *, quiet: bool) -> "LoadedModel":

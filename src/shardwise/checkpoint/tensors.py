@@ -12,7 +12,7 @@ from functools import cached_property
 from io import FileIO
 from itertools import cycle, product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -218,6 +218,11 @@ class Cast(StoredTensor):
             rounded = torch.empty(out.shape, dtype=self.dtype, device="cpu")
             self.source.read_into(rounded, start)
             out.copy_(rounded)
+
+
+def like(tensor: StoredTensor) -> dict[str, Any]:
+    """Return the fields with which another stored tensor takes this one's place."""
+    return {"shape": tensor.shape, "dtype": tensor.dtype, "file": tensor.file}
 
 
 def _has_infinity(tensor: torch.Tensor) -> bool:

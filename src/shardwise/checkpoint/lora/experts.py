@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from shardwise.checkpoint.lora.factors import Factors
 from shardwise.checkpoint.tensors import Index, StoredTensor
 from shardwise.modeling.names import without_base_layers
 
@@ -36,19 +37,17 @@ class MergedExperts(StoredTensor):
     """A merged stack reads as each expert's matrix + scale × its own LoRA factors, summed in fp32 and rounded once."""
 
     base: StoredTensor
-    left: StoredTensor  # (out, rank × experts)
-    right: StoredTensor  # (experts × rank, in)
-    scale: float
-    transposed: bool
+    factors: Factors  # (out, rank × experts) and (experts × rank, in)
 
     def _read_into(self, out: torch.Tensor, start: Index) -> None:
-        rank = self.right.shape[0] // self.shape[0]
+        rank = self.factors.right.shape[0] // self.shape[0]
         rows, columns = (slice(at, at + size) for at, size in zip(start[1:], out.shape[1:], strict=True))
-        outputs, inputs = (columns, rows) if self.transposed else (rows, columns)
-        lefts = self.left.read((outputs,), torch.float32).unflatten(1, (rank, -1))  # the experts' columns interleave
+        outputs, inputs = (columns, rows) if self.factors.transposed else (rows, columns)
+        # The experts' columns interleave.
+        lefts = self.factors.left.read((outputs,), torch.float32).unflatten(1, (rank, -1))
         for expert, target in enumerate(out, start[0]):
             left = lefts[:, :, expert]
-            right = self.right.read((slice(expert * rank, (expert + 1) * rank), inputs), torch.float32)
-            update = right.T @ left.T if self.transposed else left @ right
+            right = self.factors.right.read((slice(expert * rank, (expert + 1) * rank), inputs), torch.float32)
+            update = right.T @ left.T if self.factors.transposed else left @ right
             matrix = self.base.read((slice(expert, expert + 1), rows, columns), torch.float32)[0]
-            target.copy_(matrix.add_(update * self.scale).to(self.dtype))
+            target.copy_(matrix.add_(update * self.factors.scale).to(self.dtype))

@@ -1,12 +1,22 @@
 """Defines a matrix with its LoRA factors merged in, which is computed tile by tile as it is read."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from shardwise.checkpoint.tensors import Computed, Index, StoredTensor, tiles
+from shardwise.checkpoint.tensors import Computed, Index, StoredTensor, like, tiles
 
 _TILE_ELEMENTS = 2**21
+
+
+class Factors(NamedTuple):
+    """These factors add scale × left × right to a matrix."""
+
+    left: StoredTensor  # (out, rank)
+    right: StoredTensor  # (rank, in)
+    scale: float
+    transposed: bool  # the matrix is (in, out), as in embeddings and GPT-2
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -14,15 +24,12 @@ class MergedMatrix(StoredTensor):
     """A merged weight reads as base + scale × left × right, summed in fp32 and rounded once."""
 
     base: StoredTensor
-    left: StoredTensor
-    right: StoredTensor
-    scale: float
-    transposed: bool  # the base is (in, out), as in embeddings and GPT-2
+    factors: Factors
     magnitude: StoredTensor | None  # DoRA's
 
     def _read_into(self, out: torch.Tensor, start: Index) -> None:
-        left, right = self.left.read(dtype=torch.float32), self.right.read(dtype=torch.float32)
-        if self.transposed:
+        left, right = self.factors.left.read(dtype=torch.float32), self.factors.right.read(dtype=torch.float32)
+        if self.factors.transposed:
             left, right = right.T, left.T
 
         base = self.base.read() if isinstance(self.base, Computed) else None  # it can only be made whole
@@ -30,11 +37,11 @@ class MergedMatrix(StoredTensor):
         def summed(corner: Index, shape: Index) -> torch.Tensor:
             rows, columns = (slice(at, at + size) for at, size in zip(corner, shape, strict=True))
             frozen = self.base.read((rows, columns)) if base is None else base[rows, columns]
-            return (left[rows] @ right[:, columns]).mul_(self.scale).add_(frozen)
+            return (left[rows] @ right[:, columns]).mul_(self.factors.scale).add_(frozen)
 
         factors = None
         if self.magnitude is not None:
-            norms = summed((0, 0), self.shape).norm(dim=int(not self.transposed), keepdim=True)
+            norms = summed((0, 0), self.shape).norm(dim=int(not self.factors.transposed), keepdim=True)
             factors = (self.magnitude.read(dtype=torch.float32).view_as(norms) / norms).expand(self.shape)
         for (row, column), (rows, columns) in tiles(tuple(out.shape), _TILE_ELEMENTS):
             top, first = start[0] + row, start[1] + column
@@ -48,4 +55,4 @@ def merged_bias(old: StoredTensor, added: StoredTensor, scale: float) -> StoredT
     def compute() -> torch.Tensor:
         return (old.read(dtype=torch.float32) + scale * added.read(dtype=torch.float32)).to(old.dtype)
 
-    return Computed(shape=old.shape, dtype=old.dtype, file=old.file, compute=compute)
+    return Computed(**like(old), compute=compute)

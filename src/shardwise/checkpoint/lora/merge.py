@@ -13,11 +13,11 @@ from shardwise.checkpoint.errors import BadFileError, listed
 from shardwise.checkpoint.lora import nf4, tables
 from shardwise.checkpoint.lora.base import AdapterBase, describe_base
 from shardwise.checkpoint.lora.experts import MergedExperts, adapted_parameter
-from shardwise.checkpoint.lora.factors import MergedMatrix, merged_bias
+from shardwise.checkpoint.lora.factors import Factors, MergedMatrix, merged_bias
 from shardwise.checkpoint.lora.keys import TOKEN_ROWS, adapter_parts, is_adapter, plain_names, whole_tensors
 from shardwise.checkpoint.lora.options import USE_PEFT, AdapterOptions
 from shardwise.checkpoint.matching import same_values
-from shardwise.checkpoint.tensors import Computed, StoredTensor
+from shardwise.checkpoint.tensors import Computed, StoredTensor, like
 from shardwise.models.config import with_values
 from shardwise.spec.errors import InputError
 from shardwise.spec.lora_targets import matches
@@ -112,7 +112,7 @@ class _Merger:
             weight, bias = f"{key.removesuffix('bias')}weight", self.tensors[key]
             if weight in saved and key not in saved:
                 zeros = partial(torch.zeros, bias.shape)
-                self.tensors[key] = Computed(shape=bias.shape, dtype=bias.dtype, file=bias.file, compute=zeros)
+                self.tensors[key] = Computed(**like(bias), compute=zeros)
 
     def _take_tokens(self, rows: Parts) -> None:
         trained = {self._key(f"{module}.weight"): module for module in rows}
@@ -140,7 +140,7 @@ class _Merger:
                     f"an adapter with `lora_bias` cannot be merged into {module}, which has no bias",
                     "run it unmerged, with peft",
                 )
-            self.tensors[bias] = merged_bias(self.tensors[bias], part["B.bias"], matrix.scale)
+            self.tensors[bias] = merged_bias(self.tensors[bias], part["B.bias"], matrix.factors.scale)
 
     def _merged_matrix(self, key: str, module: str, part: Parts) -> MergedMatrix:
         base, embedding = self.tensors[key], "embedding_A" in part
@@ -160,17 +160,8 @@ class _Merger:
         if right.shape[0] != rank and not borrowed:
             message = f"the adapter of {module} has rank {right.shape[0]}, and its config says {rank}"
             raise BadFileError(self.adapter.path, message, "give it the adapter_config.json that it was saved with")
-        return MergedMatrix(
-            shape=base.shape,
-            dtype=base.dtype,
-            file=base.file,
-            base=base,
-            left=left,
-            right=right,
-            scale=self.options.scale(module, rank),
-            transposed=transposed,
-            magnitude=part.get("magnitude_vector"),
-        )
+        factors = Factors(left, right, self.options.scale(module, rank), transposed)
+        return MergedMatrix(**like(base), base=base, factors=factors, magnitude=part.get("magnitude_vector"))
 
     def _looks_up_its_input(self, module: str) -> bool:
         """Say whether an embedding is indexed by its input, as peft's adapter is. OPT's positions are not."""
@@ -185,16 +176,8 @@ class _Merger:
         transposed = self.base.in_by_out[key] if shape[0] == shape[1] else base.shape[1:] != shape
         if rest or left.shape[1:] != right.shape[:1] or base.shape[1:] != (shape[::-1] if transposed else shape):
             self._wrong_base(f"the adapter of {key} does not go with its shape, {list(base.shape)}")
-        return MergedExperts(
-            shape=base.shape,
-            dtype=base.dtype,
-            file=base.file,
-            base=base,
-            left=left,
-            right=right,
-            scale=self.options.scale(key, rank),
-            transposed=transposed,
-        )
+        factors = Factors(left, right, self.options.scale(key, rank), transposed)
+        return MergedExperts(**like(base), base=base, factors=factors)
 
     def _unties(self) -> bool:
         """Say whether tensors that the base ties have come to differ."""

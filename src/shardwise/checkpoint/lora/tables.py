@@ -9,7 +9,7 @@ from shardwise.checkpoint.contents import Weights
 from shardwise.checkpoint.errors import BadFileError, listed
 from shardwise.checkpoint.lora.base import AdapterBase, vocabulary_of
 from shardwise.checkpoint.lora.options import AdapterOptions
-from shardwise.checkpoint.tensors import Index, Joined, StoredTensor
+from shardwise.checkpoint.tensors import Index, Joined, StoredTensor, like
 
 _SAVE_THE_TABLES = "save it with both the embedding and the head in `modules_to_save`, or resize and save the base"
 
@@ -58,7 +58,7 @@ def with_rows(table: StoredTensor, rows: StoredTensor, ids: list[int], adapter: 
     if outside := [token for token in ids if not 0 <= token < table.shape[0]]:
         message = f"{adapter.path} trains the token {outside[0]:,}, and its base has {table.shape[0]:,} tokens"
         raise BadFileError(adapter.path, message, "save it with `save_embedding_layers=True`")
-    return _PatchedTable(shape=table.shape, dtype=table.dtype, file=table.file, table=table, rows=rows, ids=ids)
+    return _PatchedTable(**like(table), table=table, rows=rows, ids=ids)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
