@@ -54,7 +54,7 @@ def save(rows, path):
 def score(model, facts):
     settings = shardwise.Settings(new_tokens=16, batch=len(facts))
     outputs = shardwise.generate(
-        model, list(facts), shardwise.Decoding(temperature=0), settings=settings, on="cpu"
+        model, list(facts), settings, "cpu", decoding=shardwise.Decoding(temperature=0)
     ).outputs
     stopped = [output.finish_reason != "length" for output in outputs]
     right = [output.text == said for output, said in zip(outputs, facts.values(), strict=True)]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from shardwise.spec.errors import InputError, shown
 from shardwise.training.data.formats import PROMPT_COMPLETION
 from shardwise.training.data.items import Conversation, Findings, Message, check_characters
-from shardwise.training.data.marks import DisturbedError, Located, Printed, Slot, locate
+from shardwise.training.data.marks import DisturbedError, Located, Printed, TextSlot, locate
 from shardwise.training.data.messages import SHAPE
 from shardwise.training.data.template import (
     ChatTemplate,
@@ -262,7 +262,7 @@ def _is_cut(printed: Printed, text: str) -> bool:
     }
 
 
-def _part_name(slot: Slot, message: Message) -> str:
+def _part_name(slot: TextSlot, message: Message) -> str:
     if slot.field == "tool_calls":
         return "tool calls (`tool_calls`)"
     if slot.field == "reasoning_content":

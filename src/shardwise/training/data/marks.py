@@ -22,7 +22,7 @@ _LEADING = re.compile(r"(?:\s|</?\w+>)*")
 _TRAILING_REVERSED = re.compile(r"(?:\s|>\w+/?<)*")
 
 
-class Slot(NamedTuple):
+class TextSlot(NamedTuple):
     """A slot is one text of a message: its content, its reasoning, or the name of a function that it calls."""
 
     turn: int
@@ -37,7 +37,7 @@ class Printed(NamedTuple):
 
     start: int
     end: int
-    slot: Slot
+    slot: TextSlot
     is_whole: bool  # otherwise the template cut off one of its ends
 
 
@@ -46,7 +46,7 @@ class Located(NamedTuple):
 
     text: str
     printed: list[Printed]
-    dropped: list[Slot]
+    dropped: list[TextSlot]
 
 
 class DisturbedError(Exception):
@@ -54,7 +54,7 @@ class DisturbedError(Exception):
 
 
 def locate(messages: list[Message], render: Callable[[list[Message]], str]) -> Located:
-    slots: list[Slot] = []
+    slots: list[TextSlot] = []
     text = render(messages)
     pieces = _MARK.split(render([_marked(message, turn, slots) for turn, message in enumerate(messages)]))
     position, marks = 0, []
@@ -70,7 +70,7 @@ def locate(messages: list[Message], render: Callable[[list[Message]], str]) -> L
     return Located(text, _paired(marks, slots, text), dropped)
 
 
-def _marked(message: Message, turn: int, slots: list[Slot]) -> Message:
+def _marked(message: Message, turn: int, slots: list[TextSlot]) -> Message:
     def mark(text: str, field: Field) -> str:
         if not text.strip():  # a mark would make it true in a template's `if`
             return text
@@ -79,7 +79,7 @@ def _marked(message: Message, turn: int, slots: list[Slot]) -> Message:
         if start >= end:
             start, end = len(text) - len(text.lstrip()), len(text.rstrip())
         number = 2 * len(slots)
-        slots.append(Slot(turn, field, text[:start].lstrip(), text[start:end], text[end:].rstrip()))
+        slots.append(TextSlot(turn, field, text[:start].lstrip(), text[start:end], text[end:].rstrip()))
         return f"{text[:start]}\ufdd0{number}\ufdd1{text[start:end]}\ufdd0{number + 1}\ufdd1{text[end:]}"
 
     marked = {**message, "content": mark(message["content"], "content")}
@@ -105,7 +105,7 @@ def _realigned(
     return [(min(position, head) if position < tail else position + shift, number) for position, number in marks]
 
 
-def _paired(marks: list[tuple[int, int]], slots: list[Slot], text: str) -> list[Printed]:
+def _paired(marks: list[tuple[int, int]], slots: list[TextSlot], text: str) -> list[Printed]:
     printed, index = [], 0
     while index < len(marks):
         start, number = marks[index]
