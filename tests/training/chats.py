@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from shardwise.spec.commands.training import DATA_RULES_VERSION, DataRules
 from shardwise.training.data.encoder import Encoder
+from shardwise.training.data.finder import find_data
 from shardwise.training.data.samples import NO_LOSS, Samples, prepare_corpus
-from shardwise.training.data.sources import find_data
 
 VOCAB = 512
 PLAIN = (
@@ -40,7 +40,7 @@ def byte_tokenizer(template=PLAIN, special=("<|open|>", "<|close|>"), *, eos="</
 def corpus_of(path, tokenizer, *, ends=(), vocab=VOCAB, advance=lambda tokens: None, **rules):
     end_ids = tokenizer.convert_tokens_to_ids([tokenizer.eos_token, *ends]) if tokenizer.eos_token else []
     encoder = Encoder(tokenizer, end_ids, DataRules(version=DATA_RULES_VERSION, **rules))
-    return prepare_corpus(find_data([path]).sources, lambda: encoder, vocab, advance)
+    return prepare_corpus(find_data([path], columns=rules.get("columns")).sources, lambda: encoder, vocab, advance)
 
 
 def spelt_out(corpus, tokenizer, seq=8192):

@@ -56,7 +56,7 @@ def test_no_text_is_mistaken_for_the_templates_own(tmp_path_factory, turns):
         expected += f"<|open|>user\n{asked}<|close|><|open|>assistant\n"
         expected += f"⟦{said}<|close|>⟧" if is_learnt else f"{said}<|close|>"
     path, tokenizer = write_rows(tmp_path_factory.mktemp("row") / "a.jsonl", {"messages": messages}), byte_tokenizer()
-    assert spelt_out(corpus_of(path, tokenizer), tokenizer) == [expected]
+    assert spelt_out(corpus_of(path, tokenizer), tokenizer) == [expected[: expected.rindex("⟧") + 1]]
 
 
 def test_a_template_that_prints_the_date_gives_the_same_tokens_every_day(learn):
@@ -155,6 +155,36 @@ def test_an_empty_answer_is_named_and_not_learnt(learn):
     assert "line 1: an answer is empty" in learn.warnings
 
 
+@pytest.mark.parametrize("inside", [answer("a<|close|>b"), answer("", tool_calls=[call("f", {"html": "<|close|>"})])])
+def test_an_answer_that_holds_a_stop_is_named_and_not_learnt(learn, inside):
+    assert learn([user("Q"), answer("A"), user("Q"), inside], WITH_TOOLS) == [f"{ASKED}⟦A<|close|>⟧"]
+    assert "an answer holds '<|close|>'" in learn.warnings
+
+
+def test_a_header_that_depends_on_the_turn_or_the_question_is_supplied(learn):
+    numbered = (
+        "{% for m in messages %}<|open|>{{ loop.index }} {{ m.role }}\n{{ m.content }}<|close|>{% endfor %}"
+        "{% if add_generation_prompt %}<|open|>{{ messages | length + 1 }} assistant\n{% endif %}"
+    )
+    [sample] = learn([user("Q"), answer("A"), user("Q"), answer("B")], numbered)
+    assert sample.endswith("<|open|>4 assistant\n⟦B<|close|>⟧") and learn.warnings == ""
+    switched = (
+        THINKING.removesuffix("{% endif %}") + "{{ '<think></think>' if '!' in messages[-1].content }}{% endif %}"
+    )
+    assert learn([user("!"), answer("A")], switched)[0].endswith("<think></think>⟦A<|close|>⟧")
+
+
+def test_a_result_is_not_wrapped_twice(learn):
+    template = WITH_TOOLS.replace("m.content", "'<r>' + m.content + '</r>' if m.role == 'tool' else m.content")
+    messages = [
+        user("Q"),
+        answer("", tool_calls=[call("f", {})]),
+        {"role": "tool", "content": "<r>\nok\n</r>"},
+        answer("A"),
+    ]
+    assert "<|open|>tool\n<r>ok</r><|close|>" in learn(messages, template)[0]
+
+
 def test_a_template_may_edit_the_system_prompt(learn):
     template = PLAIN.replace("m.content", "m.content.replace('/no_think', '').rstrip()")
     samples = learn([{"role": "system", "content": "Be brief. /no_think"}, user("Q"), answer("A")], template)
@@ -166,11 +196,12 @@ def test_no_special_token_is_doubled(tmp_path):
     chats = [
         {"messages": [user("<s>Q"), answer("A<|close|>\n")]},
         {"prompt": f"<s>{ASKED}", "completion": "A<|close|>"},
-        {"prompt": ASKED, "completion": "A"},
+        {"instruction": ASKED, "output": "A"},
+        {"prompt": "<|open|>user\nQ<|close|>", "completion": "<|open|>assistant\nA<|close|>"},
     ]
     assert (
         spelt_out(corpus_of(write_rows(tmp_path / "a.jsonl", *chats), tokenizer), tokenizer)
-        == [f"<s>{ASKED}⟦A<|close|>⟧"] * 3
+        == [f"<s>{ASKED}⟦A<|close|>⟧"] * 4
     )
     texts = write_rows(tmp_path / "b.jsonl", {"text": f"<s>{ASKED}A<|close|>\n"}, {"text": "Plain."})
     assert spelt_out(corpus_of(texts, tokenizer), tokenizer) == [f"⟦<s>{ASKED}A<|close|>\n<s>Plain.<|close|>⟧"]

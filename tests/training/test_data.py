@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 from shardwise import InputError, RunError
 from shardwise.training.data import encoder, text_files
+from shardwise.training.data.finder import find_data
 from shardwise.training.data.samples import NO_LOSS, Samples
 from shardwise.training.data.shuffle import sample_at
-from shardwise.training.data.sources import find_data, names_hub
+from shardwise.training.data.sources import names_hub
 from shardwise.training.demo import END, write_byte_tokenizer
 from tests.training.chats import corpus_of
 

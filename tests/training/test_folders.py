@@ -6,9 +6,9 @@ import pytest
 
 from shardwise import InputError
 from shardwise.spec.commands.training import DataRules
-from shardwise.training.data.first_rules import FirstEncoder, find_first_data
+from shardwise.training.data.finder import find_data, split_of
 from shardwise.training.data.samples import prepare_corpus
-from shardwise.training.data.sources import find_data, split_of
+from shardwise.training.data.version_1 import Version1Encoder, find_version_1_data
 from tests.training.chats import VOCAB, answer, byte_tokenizer, corpus_of, spelt_out, user, write_rows
 
 TOKENIZER = byte_tokenizer()
@@ -60,14 +60,26 @@ def test_files_that_name_no_split_are_the_training_data_where_none_is_named(fold
     assert (names(found.sources), names(found.validation)) == (["a.txt", "b.txt"], ["valid.txt"])
 
 
+def test_only_files_that_hold_data_decide_the_splits(folder):
+    folder("chats.jsonl", "training.md", "dev-setup.md")
+    Path("d/training_args.json").write_text('{"lr": 1}')
+    Path("d/validation.jsonl").write_text("\n")
+    found = find_data(["d"])
+    assert (names(found.sources), found.validation) == (["chats.jsonl", "dev-setup.md", "training.md"], ())
+
+
+def test_splits_within_a_folder_that_is_named_as_one_are_warned_of(folder):
+    found = find_data([folder("training_data/train.jsonl", "training_data/test.jsonl")])
+    assert [note.code for note in found.notes] == ["splits-mixed"]
+
+
 def test_what_is_left_out_of_a_folder_is_named(folder):
     folder("a.py", "b.rst", "notes.md")
     Path("d/empty.txt").touch()
     Path("d/sizes.csv").write_text("file,size\na,1\n")
     assert "a.py" in (note := find_data(["d"]).notes[0].text) and "b.rst" in note
-    corpus = corpus_of("d", TOKENIZER)
-    assert spelt_out(corpus, TOKENIZER) == ["⟦notes.md</s>⟧"]
-    assert [note.code for note in corpus.notes] == ["empty-file", "no-format"]
+    assert spelt_out(corpus_of("d", TOKENIZER), TOKENIZER) == ["⟦notes.md</s>⟧"]
+    assert [Path(note.text.partition(":")[0]).name for note in find_data(["d"]).notes[1:]] == ["empty.txt", "sizes.csv"]
     assert spelt_out(corpus_of("d/**/*.py", TOKENIZER), TOKENIZER) == ["⟦a.py</s>⟧"]
 
 
@@ -75,13 +87,13 @@ def test_a_pattern_takes_the_files_of_the_folders_that_it_matches_once(folder):
     folder("x/a.txt", "y/z/b.txt")
     assert names(find_data(["d/*"]).sources) == names(find_data(["d/**"]).sources) == ["x/a.txt", "y/z/b.txt"]
     Path("e/empty").mkdir(parents=True)
-    with pytest.raises(InputError, match="matches no data files"):
+    with pytest.raises(InputError, match="holds no data files"):
         find_data(["e/*"])
 
 
 def test_a_pattern_over_several_splits_is_taken_with_a_warning(folder):
     found = find_data([folder("train.jsonl", "test.jsonl") + "/*.jsonl"])
-    assert len(found.sources) == 2 and "also matches the test split" in found.notes[0].text
+    assert len(found.sources) == 2 and "test.jsonl: trained on" in found.notes[0].text
 
 
 @pytest.mark.parametrize("data", ["d", "d/*", "d/**"])
@@ -94,8 +106,8 @@ def test_a_run_that_began_under_the_first_rules_keeps_them(folder):
     folder("valid.txt", "a.csv")
     Path("d/train.txt").write_text("One.\n\n\nTwo.</s>")
     write_rows(Path("d/z.jsonl"), {"messages": [user("Q"), answer("A", weight=0)]})
-    encoder = FirstEncoder(TOKENIZER, [], DataRules())
-    assert spelt_out(prepare_corpus(find_first_data(["d"]).sources, lambda: encoder, VOCAB, int), TOKENIZER) == [
+    encoder = Version1Encoder(TOKENIZER, [], DataRules())
+    assert spelt_out(prepare_corpus(find_version_1_data(["d"]).sources, lambda: encoder, VOCAB, int), TOKENIZER) == [
         "⟦One.\nTwo.</s>\n</s>valid.txt\n</s>⟧",
         "<|open|>user\nQ<|close|><|open|>assistant\n⟦A<|close|>⟧",
     ]

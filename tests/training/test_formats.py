@@ -112,6 +112,15 @@ ROWS = {
         {"Instruction": "Add", "input": "2 2", "output": 4, "system": "S", "history": [["Q", "A"]], "text": "unused"},
         f"{SYSTEM}{ASKED}⟦A<|close|>⟧<|open|>user\nAdd\n\n2 2<|close|><|open|>assistant\n⟦4<|close|>⟧",
     ),
+    "cells that pandas left empty": (
+        {"instruction": "Q", "input": float("nan"), "system": float("nan"), "output": "A"},
+        f"{ASKED}⟦A<|close|>⟧",
+    ),
+    "a completion that spells JSON": (
+        {"prompt": "Q", "completion": '[{"role": "user"}]'},
+        ASKED + '⟦[{"role": "user"}]<|close|>⟧',
+    ),
+    "rows under one key": ({"version": 1, "data": [{"prompt": "Q", "completion": "A"}]}, f"{ASKED}⟦A<|close|>⟧"),
     "answers within a prompt": (
         {"prompt": [user("Q"), answer("A"), user("Q")], "completion": [answer("B")]},
         f"{ASKED}A<|close|>{ASKED}⟦B<|close|>⟧",
@@ -137,13 +146,24 @@ def test_other_column_names_are_mapped_and_the_error_says_how(tmp_path):
     assert spelt_out(corpus_of(path, TOKENIZER, columns=columns), TOKENIZER) == [f"{ASKED}⟦A<|close|>⟧"]
     with pytest.raises(InputError, match="--columns names 'reply'"):
         corpus_of(path, TOKENIZER, columns={**columns, "completion": "reply"})
-    with pytest.raises(InputError, match="--columns 'prompt=q,completion=a'"):
+    with pytest.raises(InputError, match="--columns prompt=q,completion=a;"):
         corpus_of(write_rows(tmp_path / "b.jsonl", {"id": "1", "q": "Q", "a": "A"}), TOKENIZER)
+
+
+def test_no_mapping_loses_a_column_without_a_word(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", {"instruction": "Q", "context": "C", "response": "A", "category": "qa"})
+    for columns, message in (
+        ({}, "--columns input=context,output=response;"),
+        ({"input": "contxt", "output": "response"}, "--columns names 'contxt'"),
+        ({"prompt": "instruction", "input": "context", "completion": "response"}, "--columns maps `input`"),
+    ):
+        with pytest.raises(InputError, match=message):
+            corpus_of(path, TOKENIZER, columns=columns)
 
 
 def test_a_hub_id_is_loaded_by_datasets_with_its_validation_split(tmp_path, monkeypatch):
     """`load_dataset` takes a folder that is laid out as a repository is, which spares the network."""
-    from shardwise.training.data.sources import find_data
+    from shardwise.training.data.finder import find_data
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
@@ -166,6 +186,7 @@ BAD = [
     ("a.jsonl", {"messages": [user("Q"), answer("A", weight=0.5)]}, "message 2: `weight` is 0.5"),
     ("a.jsonl", {"messages": [user("Q"), answer("", tool_calls=[call("f", "{km")])]}, "arguments of 'f' are not"),
     ("a.jsonl", {"prompt": "Q", "chosen": "A", "rejected": "B"}, "only ['prompt', 'chosen', 'rejected']"),
+    ("a.jsonl", {"instruction": "<image>", "output": "A", "images": ["a.png"]}, "line 1: it has `images`"),
     ("a.jsonl", {"instruction": "Q", "output": None}, "line 1: `output` is None"),
     ("a.json", '[\n{"text": "a"},\n{"text": 1e}\n]', "a.json, line 3: not valid JSON"),
     ("a.json", '[\n{"text": "a"},\n', "is cut short"),

@@ -47,6 +47,8 @@ CHATS = {
         *(user("Qtwo"), answer("Atwo", reasoning_content="Rtwo")),
     ],
     "inline reasoning": [user("Qone"), answer("<think>\nRone\n</think>\n\nAone")],
+    "blank tool result": [user("Qone"), CALLING, {**RESULT, "content": ""}, answer("Aone")],
+    "blank question": [user("Qone"), answer("Aone"), user(""), answer("Atwo")],
     "tool call": [user("Qone"), CALLING],
     "tool result": [user("Qone"), CALLING, RESULT, answer("Aone"), user("Qtwo"), answer("Atwo")],
 }
@@ -144,9 +146,11 @@ def check_chat(model, name, folder, *, split_turns, knows_ends):
         missing |= set(WORD.findall(json.dumps([relevant, tools]))) - set(WORD.findall(text))
     reasons = {"Qtool": "dropped-tools", "Qsys": "dropped-message", "Qresult": "dropped-message"}
     reasoning = "dropped-content" if name == "inline reasoning" else "dropped-reasoning-content"
-    assert codes - {"prompt-not-trained"} == {reasoning if word[0] == "R" else reasons[word] for word in missing}
+    assert codes - {"prompt-not-trained", "empty-prompt"} == {
+        reasoning if word[0] == "R" else reasons[word] for word in missing
+    }
     assert set(model.tokenizer.convert_ids_to_tokens(list(corpus.entry.stop_ids))) <= set(model.ends)
-    return "warned" if codes else "holds"
+    return "warned" if codes - {"empty-prompt"} else "holds"
 
 
 @pytest.fixture(scope="module")
@@ -164,6 +168,5 @@ def test_the_rule_holds_or_the_user_is_told(path, tmp_path, monkeypatch, outcome
         outcomes[name, check_chat(model, name, tmp_path, split_turns=False, knows_ends=True)] += 1
     for name in ("reasoning", "tool result"):
         check_chat(model, name, tmp_path, split_turns=True, knows_ends=True)
-    if not path.name.startswith("cohere2"):  # it closes with two tokens, and a base model learns to stop at the first
-        for name in ("several turns", "tool result"):
-            check_chat(model, name, tmp_path, split_turns=False, knows_ends=False)
+    for name in ("several turns", "tool result"):
+        check_chat(model, name, tmp_path, split_turns=False, knows_ends=False)

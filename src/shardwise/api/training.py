@@ -44,7 +44,7 @@ def train(
     require_extra("run", "training")
     from shardwise.checkpoint.store.run_folder import RunFolder
     from shardwise.launcher.rank_zero import on_rank_zero
-    from shardwise.training.data.sources import find_data
+    from shardwise.training.datasets import DataRequest
     from shardwise.training.resume import find_resumed
     from shardwise.training.run import TrainingJob, run_training
 
@@ -53,7 +53,7 @@ def train(
         raise InputError("--out is empty", "name a folder for the run")
     names = as_names(data)
     if not options.resume:  # a mistyped name is refused before the folder is made
-        find_data(names, out=folder)
+        DataRequest(names, options, folder).find(names, "train")
     held = ExitStack()
 
     def begin() -> tuple[Job, "Resumed | None"]:

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from shardwise.spec.commands.data import DataSummary
 from shardwise.spec.commands.training import DATA_RULES_VERSION, DataRules, RunState, TrainOptions, as_names
 from shardwise.spec.errors import InputError
-from shardwise.training.data.first_rules import find_first_data
+from shardwise.training.data.finder import FoundData, find_data
 from shardwise.training.data.samples import Corpus
-from shardwise.training.data.sources import FoundData, Split, find_data, lasting_name
+from shardwise.training.data.sources import Split, lasting_name
 from shardwise.training.data.summary import summarise
+from shardwise.training.data.version_1 import find_version_1_data
 from shardwise.training.inputs import Inputs
 
 
@@ -50,8 +51,8 @@ class DataRequest(NamedTuple):
 
     def find(self, names: Sequence[str], split: Split) -> FoundData:
         if self.rules.version == 1:
-            return find_first_data(names, split=split)
-        return find_data(names, split=split, out=self.out)
+            return find_version_1_data(names, split=split)
+        return find_data(names, split=split, out=self.out, columns=self.rules.columns)
 
 
 def read_data(request: DataRequest, inputs: Inputs, seq: int, *, examples: int) -> RunData:

@@ -23,9 +23,9 @@ from shardwise.spec.files import PathLike, read_json
 from shardwise.spec.model import Model
 from shardwise.spec.units import MiB
 from shardwise.training.data.encoder import Encoder
-from shardwise.training.data.first_rules import FirstEncoder
 from shardwise.training.data.samples import Corpus, prepare_corpus
 from shardwise.training.data.sources import DataSource
+from shardwise.training.data.version_1 import Version1Encoder
 
 GENERATION_FILE = "generation_config.json"
 
@@ -69,7 +69,7 @@ class Inputs:
         def encoder() -> Encoder:
             tokenizer = self._required_tokenizer()
             end_ids = [*self._end_ids, *_as_list(tokenizer.eos_token_id)]
-            return (FirstEncoder if rules.version == 1 else Encoder)(tokenizer, end_ids, rules)
+            return (Version1Encoder if rules.version == 1 else Encoder)(tokenizer, end_ids, rules)
 
         with progress(label, unit="tokens", enabled=is_main()) as bar:
             return prepare_corpus(sources, encoder, self.config.get_text_config().vocab_size, bar.advance)

@@ -23,7 +23,7 @@ class Encoded(NamedTuple):
 
     ids: list[int]
     place: str
-    answers: bytearray | None = None  # of a conversation: 1 for each token that is learnt
+    learnt: bytearray | None = None  # of a conversation: 1 for each token that is learnt
     closes: bool = True  # of a passage: its document ends with it
 
 
@@ -55,7 +55,7 @@ class Encoder:
 
     @cached_property
     def _renderer(self) -> ChatRenderer:
-        return ChatRenderer(self.tokenizer, self.end_ids, self.findings, self._stops, adds_bos=self._adds_bos)
+        return ChatRenderer(self.tokenizer, self.end_ids, self.findings, self._stops)
 
     def _texts(self, items: Iterable[Item]) -> Iterator[Passage | Rendered]:
         for item in items:
@@ -116,6 +116,9 @@ class Encoder:
                     heads = [conversation.text[:start].rstrip(" "), conversation.text[:end]]
                     first, last = map(len, self._tokenized(heads)["input_ids"])
                 answers[first:last] = b"\1" * len(answers[first:last])
+            if conversation.is_plain and self._adds_bos and ids[0] != self.tokenizer.bos_token_id:
+                ids.insert(0, self.tokenizer.bos_token_id)
+                answers.insert(0, 0)
             yield Encoded(ids, conversation.place, answers)
 
     def _overlapping(self, ids: list[int], offsets: list[tuple[int, int]], start: int, end: int) -> tuple[int, int]:

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from itertools import islice
+from math import isnan
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +11,9 @@ from shardwise.spec.errors import InputError, shown
 from shardwise.spec.units import MiB
 from shardwise.training.data import text_files
 from shardwise.training.data.items import Conversation, Findings, Message, Passage, check_characters
-from shardwise.training.data.messages import SHAPE, read_messages, read_tools
+from shardwise.training.data.messages import SHAPE, not_text, read_messages, read_tools
 from shardwise.training.data.sources import DataSource, suffix_of
-from shardwise.training.data.tables import decoded, rows_of
+from shardwise.training.data.tables import Rows, parsed_cell, rows_of
 
 PROMPT_COMPLETION = "prompt and completion"
 # The keys that make a row one of a format, the first format that matches winning.
@@ -24,11 +26,20 @@ FORMATS = {
 }
 _KNOWN = "`messages`, `conversations`, `prompt` and `completion`, `instruction` and `output`, or `text`"
 
+_OPTIONAL_KEYS = ("input", "history", "system", "tools")
+_MEDIA_KEYS = ("images", "videos", "audios")
+_PAIR = ("user", "assistant")
+_ROWS_TO_JUDGE = 100
+# What people call each column. These only make a hint, since a wrong guess would train on the wrong thing.
+_USUAL_NAMES = {
+    "messages": ("conversation", "chat", "dialog", "dialogue", "turns"),
+    "prompt": ("question", "query", "problem", "input", "q"),
+    "input": ("context",),
+    "completion": ("answer", "response", "output", "reply", "solution", "target", "chosen", "a"),
+    "text": ("content", "body", "document", "article"),
+}
+
 Item = Passage | Conversation
-
-
-class UnknownFormatError(InputError):
-    """A row has the keys of no format."""
 
 
 class RowReader:
@@ -44,71 +55,108 @@ class RowReader:
         )
 
     def read(self, source: DataSource) -> Iterator[Item]:
-        """Yield all that a source holds. One that a folder led to is passed over if it holds no data."""
+        """Yield all that a source holds."""
         items = self._items(source)
-        try:
-            first = next(items, None)
-        except UnknownFormatError as error:
-            if source.is_named or suffix_of(Path(source.name)) not in (".json", ".csv", ".tsv"):
-                raise
-            self._findings.add("no-format", f"left out, as it is of no known format; {error.hint}", source.name)
-            return
-        if first is not None:
-            yield first
-            yield from items
-        elif source.is_named:
+        if (first := next(items, None)) is None:
             raise InputError(f"the data {source.name} is empty: it holds no text", "fill it, or leave it out")
-        else:
-            self._findings.add("empty-file", "left out, as it is empty", source.name)
+        yield first
+        yield from items
+
+    def why_no_data(self, source: DataSource) -> str | None:
+        """Say why a file that a folder or a pattern led to is passed over, if it is. Errors wait for `read`."""
+        path = Path(source.name)
+        try:
+            if not path.stat().st_size:
+                return "it is empty"
+            if source.kind == "text":
+                return None if next(self._items(source), None) else "it is empty"
+            if source.kind in ("json", "csv") and not (rows := list(islice(self._rows(source), _ROWS_TO_JUDGE))):
+                return "it is empty"
+            if suffix_of(path) in (".json", ".csv", ".tsv") and not any(self._format(row) for _, row in rows):
+                return f"it has no {_KNOWN}, and no --columns maps them"
+        except InputError:
+            pass
+        return None
 
     def _items(self, source: DataSource) -> Iterator[Item]:
         path = Path(source.name)
         if source.kind == "text" and not self._starts_with_row(path):
             yield from text_files.passages(path, text_files.numbered_lines(path, text_files.PASSAGE_CHARS))
             return
-        for place, row in rows_of(source):
-            if item := self._item(row, place):
+        unseen, row = set(self._columns.values()), None
+        for place, row in self._rows(source):
+            if item := self._item(row, place, spells_lists=source.kind == "csv"):
                 yield item
+            if unseen:
+                unseen -= _lowered(row).keys()
+        if unseen and row:
+            raise _no_column(source.name, min(unseen), row)
+
+    def _rows(self, source: DataSource) -> Rows:
+        """Yield a source's rows, also those of a list under one key, as in `{"data": [...]}`."""
+        for place, row in rows_of(source):
+            is_wrapper = isinstance(row, dict) and not self._format(row)
+            lists = (
+                [each for each in row.values() if isinstance(each, list) and each and self._format(each[0])]
+                if is_wrapper
+                else []
+            )
+            if len(lists) == 1:
+                yield from ((f"{place}, row {number}", each) for number, each in enumerate(lists[0], 1))
+            else:
+                yield place, row
 
     def _starts_with_row(self, path: Path) -> bool:
         """Say whether this is JSON Lines under another name."""
         line = next((line for _, line in text_files.numbered_lines(path, 16 * MiB) if line.strip()), "")
         try:
-            self._recognised(json.loads(line), str(path))
+            return self._format(json.loads(line)) is not None
         except (ValueError, RecursionError):
             return False
-        return True
 
-    def _recognised(self, row: Any, place: str) -> tuple[str, dict[str, Any]]:
-        if not isinstance(row, dict):
-            raise UnknownFormatError(f"{place}: {shown(row)} is not an object", 'write it like {"text": "..."}')
-        given = {str(key).strip().lower(): value for key, value in row.items()}
-        fields = {key: value for key, value in given.items() if key not in self._columns.values()}
-        fields |= {key: given[name] for key, name in self._columns.items() if name in given}
+    def _fields(self, row: dict[Any, Any]) -> dict[str, Any]:
+        """Return a row's cells under the keys of the formats."""
+        given = _lowered(row)
+        if not self._columns:
+            return given
+        unmapped = {key: value for key, value in given.items() if key not in (*self._columns, *self._columns.values())}
+        return unmapped | {key: given[name] for key, name in self._columns.items() if name in given}
+
+    def _format(self, row: Any) -> str | None:
+        fields = self._fields(row) if isinstance(row, dict) else {}
         present = [name for name in self._formats if all(key in fields for key in FORMATS[name])]
         # A table that mixes formats leaves the cells of the others empty.
         filled = (name for name in present if any(fields[key] not in (None, "") for key in FORMATS[name]))
-        name = next(filled, present[0] if present else None)
-        absent = {key: column for key, column in self._columns.items() if column not in given}
-        if needed := [column for key, column in absent.items() if any(key in keys for keys in FORMATS.values())]:
-            raise UnknownFormatError(
-                f"{place}: --columns names {shown(needed[0])}, and there are only {shown(list(row), 200)}",
-                "write it as KEY=COLUMN, with the data's own name on the right",
-            )
-        if name is None:
-            texts = [key for key, value in row.items() if isinstance(value, str) and key.lower() != "id"]
-            example = f"prompt={texts[0]},completion={texts[-1]}" if len(texts) > 1 else f"text={(*texts, 'NAME')[0]}"
-            raise UnknownFormatError(
-                f"{place}: there is no {_KNOWN}, only {shown(list(row), 200)}",
-                f"map the columns, as in --columns {shown(example, 200)}; a table's first row must name them",
-            )
-        return name, fields
+        return next(filled, present[0] if present else None)
 
-    def _item(self, row: Any, place: str) -> Item | None:
-        name, fields = self._recognised(row, place)
+    def _checked_format(self, row: Any, place: str) -> str:
+        if not isinstance(row, dict):
+            raise InputError(f"{place}: {shown(row)} is not an object", 'write it like {"text": "..."}')
+        for key, column in self._columns.items():
+            if key not in _OPTIONAL_KEYS and column not in _lowered(row):
+                raise _no_column(place, column, row)
+        if (name := self._format(row)) is None:
+            raise InputError(f"{place}: there is no {_KNOWN}, only {shown(list(row), 200)}", _columns_hint(row))
+        used = {
+            *FORMATS[name],
+            *(_OPTIONAL_KEYS if name == "Alpaca" else () if name == "text" else ("system", "tools")),
+        }
+        if unused := sorted(self._columns.keys() - used):
+            raise InputError(
+                f"{place}: --columns maps `{unused[0]}`, which {name} rows do not have",
+                "map `prompt` and `completion`; or `instruction`, `input` and `output`; or `messages`; or `text`",
+            )
+        return name
+
+    def _item(self, row: Any, place: str, *, spells_lists: bool) -> Item | None:
+        name, fields = self._checked_format(row, place), self._fields(row)
         if name == "text":
             check_characters(text := _text(fields, "text", place), place)
             return Passage(text=text, place=place) if text.strip() else None
+        if media := next((key for key in _MEDIA_KEYS if parsed_cell(fields.get(key))), None):
+            raise not_text(f"`{media}`", place)
+        if spells_lists and name == PROMPT_COMPLETION:
+            fields |= {key: cell for key in FORMATS[name] if _are_messages(cell := parsed_cell(fields[key]))}
         messages, learnt = _turns(name, fields, place)
         if not any(message["role"] == "assistant" for message in messages):
             roles = sorted({message["role"] for message in messages})
@@ -116,9 +164,11 @@ class RowReader:
         if fields.get("system") and messages[0]["role"] not in ("system", "developer"):
             messages.insert(0, {"role": "system", "content": _text(fields, "system", place)})
             learnt = {index + 1 for index in learnt}
-        if not isinstance(variables := decoded(fields.get("chat_template_kwargs")) or {}, dict):
+        elif fields.get("system") and fields["system"] != messages[0]["content"]:
+            self._findings.add("two-systems", "the `system` column is left out, as the messages have their own", place)
+        if not isinstance(variables := parsed_cell(fields.get("chat_template_kwargs")) or {}, dict):
             raise InputError(f"{place}: `chat_template_kwargs` is {shown(variables)}", "it must be an object")
-        if documents := decoded(fields.get("documents")):
+        if documents := parsed_cell(fields.get("documents")):
             variables = {**variables, "documents": documents}
         return Conversation(
             messages=messages,
@@ -128,6 +178,44 @@ class RowReader:
             tools=read_tools(fields.get("tools") or fields.get("functions"), place),
             variables=variables,
         )
+
+
+def _lowered(row: dict[Any, Any]) -> dict[str, Any]:
+    """Return a row with its keys in lower case. pandas writes NaN for a missing cell."""
+    return {
+        str(key).strip().lower(): None if isinstance(cell, float) and isnan(cell) else cell for key, cell in row.items()
+    }
+
+
+def _no_column(place: str, column: str, row: dict[Any, Any]) -> InputError:
+    return InputError(
+        f"{place}: --columns names {shown(column)}, and there are only {shown(list(row), 200)}",
+        "write it as KEY=COLUMN, with the data's own name on the right",
+    )
+
+
+def _columns_hint(row: dict[Any, Any]) -> str:
+    cells = _lowered(row)
+    guesses = {key: name for key, names in _USUAL_NAMES.items() for name in reversed(names) if name in cells}
+    if isinstance(parsed_cell(cells.get(guesses.get("messages", ""))), list):
+        pairs = {"messages": guesses["messages"]}
+    elif "completion" in guesses and "instruction" in cells:
+        pairs = {"input": guesses.get("input", ""), "output": guesses["completion"]}
+    elif "completion" in guesses and ("prompt" in guesses or "prompt" in cells):
+        pairs = {key: guesses[key] for key in ("prompt", "completion") if key in guesses}
+    else:
+        pairs = {"text": guesses["text"]} if "text" in guesses else {"prompt": "NAME", "completion": "NAME"}
+    example = ",".join(f"{key}={name}" for key, name in pairs.items() if name)
+    return f"map the columns, as in --columns {example}; a table's first row must name them"
+
+
+def _are_messages(cell: Any) -> bool:
+    roles = ("system", "developer", "user", "assistant", "tool")
+    return (
+        isinstance(cell, list)
+        and bool(cell)
+        and all(isinstance(each, dict) and each.get("role") in roles for each in cell)
+    )
 
 
 def _turns(name: str, fields: dict[str, Any], place: str) -> tuple[list[Message], set[int]]:
@@ -140,7 +228,7 @@ def _turns(name: str, fields: dict[str, Any], place: str) -> tuple[list[Message]
     question = _text(fields, "instruction", place)
     if fields.get("input") not in (None, "") and (context := _text(fields, "input", place)).strip():
         question = f"{question}\n\n{context}"
-    history = decoded(fields.get("history")) or []
+    history = parsed_cell(fields.get("history")) or []
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
         raise InputError(f"{place}: `history` is {shown(history)}", 'write it like [["question", "answer"], ...]')
     pairs = [*history, [question, _text(fields, "output", place)]]
@@ -148,15 +236,10 @@ def _turns(name: str, fields: dict[str, Any], place: str) -> tuple[list[Message]
     return read_messages(turns, "history", place)
 
 
-_PAIR = ("user", "assistant")
-
-
 def _side(fields: dict[str, Any], key: str, role: str, place: str) -> tuple[list[Message], set[int]]:
     """Read a prompt or a completion, which is either text or messages."""
-    value = decoded(fields[key])
-    items = [decoded(item) for item in value] if isinstance(value, list) else []
-    if isinstance(fields[key], list) or (items and all(isinstance(item, dict) and "role" in item for item in items)):
-        return read_messages(value, key, place)
+    if isinstance(fields[key], list):
+        return read_messages(fields[key], key, place)
     return [{"role": role, "content": _text(fields, key, place)}], {0}
 
 

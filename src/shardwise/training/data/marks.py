@@ -8,6 +8,7 @@ with an invisible mark at both ends of each text, and the marks are then taken o
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from os.path import commonprefix
 from typing import Literal, NamedTuple
 
@@ -20,11 +21,13 @@ _MARK = re.compile(r"(?:\ufdd0|\\ufdd0)(\d+)(?:\ufdd1|\\ufdd1)")
 # Marks go inside white space and tags, which templates trim and test for.
 _LEADING = re.compile(r"(?:\s|</?\w+>)*")
 _TRAILING_REVERSED = re.compile(r"(?:\s|>\w+/?<)*")
+_MARKED_IF_BLANK = ("user", "tool")
 
 
 class TextSlot(NamedTuple):
     """A slot is one text of a message: its content, its reasoning, or the name of a function that it calls."""
 
+    number: int
     turn: int
     field: Field
     before: str  # the tags that precede its first mark
@@ -54,9 +57,19 @@ class DisturbedError(Exception):
 
 
 def locate(messages: list[Message], render: Callable[[list[Message]], str]) -> Located:
-    slots: list[TextSlot] = []
     text = render(messages)
-    pieces = _MARK.split(render([_marked(message, turn, slots) for turn, message in enumerate(messages)]))
+    if any(message["role"] in _MARKED_IF_BLANK and not message["content"].strip() for message in messages):
+        with suppress(DisturbedError):  # a mark makes a blank text true in a template's `if`
+            return _located(messages, render, text, _MARKED_IF_BLANK)
+    return _located(messages, render, text, ())
+
+
+def _located(
+    messages: list[Message], render: Callable[[list[Message]], str], text: str, even_blank: tuple[str, ...]
+) -> Located:
+    slots: list[TextSlot] = []
+    marked = [_marked(each, turn, slots, even_blank=each["role"] in even_blank) for turn, each in enumerate(messages)]
+    pieces = _MARK.split(render(marked))
     position, marks = 0, []
     for piece, number in zip(pieces[::2], pieces[1::2], strict=False):
         position += len(piece)
@@ -70,16 +83,17 @@ def locate(messages: list[Message], render: Callable[[list[Message]], str]) -> L
     return Located(text, _paired(marks, slots, text), dropped)
 
 
-def _marked(message: Message, turn: int, slots: list[TextSlot]) -> Message:
+def _marked(message: Message, turn: int, slots: list[TextSlot], *, even_blank: bool) -> Message:
     def mark(text: str, field: Field) -> str:
-        if not text.strip():  # a mark would make it true in a template's `if`
+        if not (text.strip() or even_blank):
             return text
         start = _LEADING.match(text).end()  # type: ignore[union-attr]
         end = len(text) - _TRAILING_REVERSED.match(text[::-1]).end()  # type: ignore[union-attr]
         if start >= end:
-            start, end = len(text) - len(text.lstrip()), len(text.rstrip())
+            start = len(text) - len(text.lstrip())
+            end = start + len(text.strip())
         number = 2 * len(slots)
-        slots.append(TextSlot(turn, field, text[:start].lstrip(), text[start:end], text[end:].rstrip()))
+        slots.append(TextSlot(len(slots), turn, field, text[:start].lstrip(), text[start:end], text[end:].rstrip()))
         return f"{text[:start]}\ufdd0{number}\ufdd1{text[start:end]}\ufdd0{number + 1}\ufdd1{text[end:]}"
 
     marked = {**message, "content": mark(message["content"], "content")}

@@ -34,7 +34,11 @@ def rows_of(source: DataSource) -> Rows:
         return _csv_rows(Path(source.name))
     if source.kind in ("json", "text"):
         return json_rows(Path(source.name))
-    return ((place, as_written(row)) for place, row in typed_rows(source))
+    rows = typed_rows(source, maps_as_pydicts="strict")
+    return (
+        (place, {key: unpadded(cell) if isinstance(cell, list | dict) else cell for key, cell in row.items()})
+        for place, row in rows
+    )
 
 
 def json_rows(path: Path) -> Rows:
@@ -117,7 +121,7 @@ def _csv_rows(path: Path) -> Rows:
         ) from error
 
 
-def decoded(value: Any) -> Any:
+def parsed_cell(value: Any) -> Any:
     """Return the list or object that a table's cell spells, as JSON or as Python prints it. Return others as given."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
@@ -126,7 +130,7 @@ def decoded(value: Any) -> Any:
     except (ValueError, RecursionError):
         pass
     try:
-        return as_written(ast.literal_eval(_NUMPY_PRINTING.sub(_as_python, value.strip())))
+        return unpadded(ast.literal_eval(_NUMPY_PRINTING.sub(_as_python, value.strip())))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return value
 
@@ -135,12 +139,12 @@ def _as_python(match: re.Match[str]) -> str:
     return "}," if match["item"] else match["string"] or ""
 
 
-def as_written(value: Any) -> Any:
+def unpadded(value: Any) -> Any:
     """Undo what a typed table does to nested values: it gives each object every key, and widens whole numbers."""
     if isinstance(value, dict):
-        return {key: as_written(item) for key, item in value.items() if item is not None}
+        return {key: unpadded(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [as_written(item) for item in value]
+        return [unpadded(item) for item in value]
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, datetime.date):
@@ -148,19 +152,20 @@ def as_written(value: Any) -> Any:
     return value
 
 
-def typed_rows(source: DataSource) -> Rows:
-    rows = _parquet(source.name) if source.kind == "parquet" else data_set(source)
+def typed_rows(source: DataSource, **conversion: str) -> Rows:
+    """Yield rows as Arrow holds them. `conversion` goes to its `to_pylist`."""
+    rows = _parquet(source.name, conversion) if source.kind == "parquet" else data_set(source)
     return ((f"{source.name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _parquet(name: str) -> Iterator[Any]:
+def _parquet(name: str, conversion: dict[str, str]) -> Iterator[Any]:
     import pyarrow  # the reader of `datasets`, used directly so that no second copy is cached
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(name) as file:
             for rows in file.iter_batches(PARQUET_ROWS):
-                yield from rows.to_pylist(maps_as_pydicts="strict")
+                yield from rows.to_pylist(**conversion)
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"cannot read {name} as Parquet: {error}", "fetch or save it again") from error
 

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from shardwise.training.data.items import Message
 from shardwise.training.data.marks import DisturbedError, Located, locate
-from shardwise.training.data.tables import decoded
+from shardwise.training.data.messages import REASONING_KEYS
+from shardwise.training.data.tables import parsed_cell
 
 # Some templates print today's date. The same file must give the same tokens on the day that a run resumes.
 TEMPLATE_DATE = datetime(2025, 1, 1)
@@ -21,7 +22,8 @@ TEMPLATE_DATE = datetime(2025, 1, 1)
 _USER: Message = {"role": "user", "content": "Question"}
 _ANSWER: Message = {"role": "assistant", "content": "Answer"}
 _THOUGHTFUL = {**_ANSWER, "reasoning_content": "Thought"}
-_FUNCTION = {"name": "probe", "arguments": {"key": "value"}}
+_ARGUMENT = "Argument1"
+_FUNCTION = {"name": "probe", "arguments": {"key": _ARGUMENT}}
 _CALL: Message = {
     "role": "assistant",
     "content": "",
@@ -76,8 +78,13 @@ class ChatTemplate:
         }
         self.prompt_after = lru_cache(maxsize=64)(self._prompt_after)
 
-    def knows_role(self, role: str) -> bool:
-        return any(f"{quote}{role}{quote}" in source for source in self._sources.values() for quote in "'\"")
+    def mentions(self, name: str, *, quoted: bool = True) -> bool:
+        spellings = (f"'{name}'", f'"{name}"') if quoted else (name,)
+        return any(spelling in source for source in self._sources.values() for spelling in spellings)
+
+    def is_applied_to(self, text: str) -> bool:
+        """Say whether a text is a prompt that has been through this template already."""
+        return bool(self.tokens.match(text.lstrip()) and self._user_header and self._user_header in text)
 
     def render(
         self,
@@ -107,7 +114,9 @@ class ChatTemplate:
     def form(self) -> MessageForm:
         """Find the plainest form in which the template prints both texts and calls."""
         parts = not self._probe([_USER, _ANSWER], form=MessageForm())
-        parts = parts and bool(self._probe([_USER, _ANSWER], form=MessageForm(parts=True)))
+        if parts:
+            located = self._probe([_USER, _ANSWER], form=MessageForm(parts=True))
+            parts = located is not None and "'type'" not in located.text
         for no_empty_content, json_arguments in product((False, True), repeat=2):
             form = MessageForm(parts, json_arguments, no_empty_content)
             located = self._probe([_USER, _CALL], _TOOLS, form=form)
@@ -119,6 +128,37 @@ class ChatTemplate:
     def prints_tools(self) -> bool:
         located = self._probe([_USER], _TOOLS, prompt=True)
         return located is None or "probe" in located.text
+
+    @cached_property
+    def prints_arguments(self) -> bool:
+        located = self._probe([_USER, _CALL], _TOOLS)
+        return located is None or _ARGUMENT in located.text
+
+    @cached_property
+    def _user_header(self) -> str:
+        """Return what opens a user's turn, if it holds a special token."""
+        located = self._probe([_USER, _ANSWER, _USER])
+        header = self._past_stop(_between_last_two(located)).strip() if located else ""
+        return header if self.tokens.search(header) else ""
+
+    @cached_property
+    def answer_header(self) -> str:
+        return self._past_stop(self.prompt_after("user", PromptContext()) or "").lstrip()
+
+    def _past_stop(self, gap: str) -> str:
+        rest = self.stop_pattern.split(gap)[-1]
+        return rest if rest.strip() else gap
+
+    @cached_property
+    def result_tags(self) -> tuple[str, str] | None:
+        """Return the pair of tags that the template puts around a tool's result, if it does."""
+        located = self._probe([_USER, _CALL, _RESULT], _TOOLS)
+        tags = re.search(rf"(<(\w+)>)\s*{_RESULT['content']}\s*(</\2>)", located.text) if located else None
+        return (tags[1], tags[3]) if tags else None
+
+    @cached_property
+    def stop_pattern(self) -> re.Pattern[str]:
+        return token_pattern(self.endings.stops)
 
     @cached_property
     def prints_last_reasoning(self) -> bool:
@@ -133,7 +173,7 @@ class ChatTemplate:
         return located.text if located else ""
 
     @cached_property
-    def _has_generation_prompt(self) -> bool:
+    def has_generation_prompt(self) -> bool:
         unprompted = self._probe([_USER])
         return unprompted is None or unprompted.text != self.first_prompt
 
@@ -148,7 +188,7 @@ class ChatTemplate:
         if not (prompted := probe(earlier, prompt=True)):
             return None
         start = max(each.end for each in prompted.printed)
-        answered = None if self._has_generation_prompt else probe([*earlier, _ANSWER])
+        answered = None if self.has_generation_prompt else probe([*earlier, _ANSWER])
         if answered and answered.text.startswith(prompted.text[:start]):
             # All that precedes an answer is then the template's own. A space goes with the next word.
             return answered.text[start : answered.printed[-1].start].rstrip(" ")
@@ -169,8 +209,12 @@ class ChatTemplate:
     def _stop_in(self, gap: str) -> str | None:
         """Pick the token that ends an answer, among those that follow its text."""
         tokens: list[str] = self.tokens.findall(gap)
-        known = (token for token in tokens if token in self._known_stops)
-        return next(known, None) or next((token for token in tokens if token not in self._inner_tokens), None)
+        unprompted = self._probe([_USER])
+        after_user = unprompted.text[unprompted.printed[-1].end :] if unprompted else ""
+        outer = [token for token in tokens if token not in self._inner_tokens]
+        known = [token for token in tokens if token in self._known_stops]
+        ends_any_turn = [token for token in outer if token in after_user]
+        return next(iter((*known, *ends_any_turn, *outer)), None)
 
     @cached_property
     def _inner_tokens(self) -> set[str]:
@@ -234,7 +278,7 @@ def shared_length(supplied: str, text: str, start: int = 0) -> int:
 def _shaped(message: Message, form: MessageForm) -> Message:
     shaped = dict(message)
     if "reasoning_content" in message:
-        shaped["thinking"] = message["reasoning_content"]
+        shaped |= dict.fromkeys(REASONING_KEYS, message["reasoning_content"])
     if form.parts:
         shaped["content"] = [{"type": "text", "text": message["content"]}]
     if "tool_calls" in message:
@@ -250,7 +294,7 @@ def _shaped(message: Message, form: MessageForm) -> Message:
 def _arguments(given: Any, form: MessageForm) -> Any:
     if form.json_arguments:
         return given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
-    return decoded(given)
+    return parsed_cell(given)
 
 
 def with_fixed_date(source: str) -> str:

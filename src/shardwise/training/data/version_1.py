@@ -1,7 +1,7 @@
 """Reads data by version 1 of the rules, so that a run which began under them resumes on the same tokens.
 
 They drop blank lines, know no splits and only `text` and `messages`, and find an answer by replacing its content.
-Nothing here may change what it yields.
+A change to the readers that they share with the later rules must not change what they yield.
 """
 
 # ruff: noqa: RUF071 (`commonprefix` is used on text, not on paths)
@@ -19,15 +19,13 @@ from shardwise.spec.units import MiB
 from shardwise.training.data import text_files
 from shardwise.training.data.chat import Rendered
 from shardwise.training.data.encoder import Encoder
+from shardwise.training.data.finder import FoundData, find_data
 from shardwise.training.data.formats import Item
 from shardwise.training.data.items import Conversation, Message, Passage
 from shardwise.training.data.sources import (
     SUFFIXES,
     DataSource,
-    FoundData,
     Split,
-    file_source,
-    find_data,
     is_saved_data_set,
     suffix_of,
 )
@@ -37,17 +35,21 @@ from shardwise.training.data.template import with_fixed_date
 _PLACEHOLDER = "\ue000\ue001"
 
 
-def find_first_data(names: Sequence[str], *, split: Split = "train") -> FoundData:
+def find_version_1_data(names: Sequence[str], *, split: Split = "train") -> FoundData:
     sources: list[DataSource] = []
     for name in names:
         path = Path(name).expanduser()
         if path.is_dir() and not is_saved_data_set(path):
             files = [file for file in sorted(path.rglob("*")) if _is_data(file.relative_to(path)) and file.is_file()]
         else:
-            matches = [] if path.exists() else sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
+            matches = [str(path)] if path.exists() else sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
             files = [Path(match) for match in matches if not Path(match).is_dir()]
-        sources += map(file_source, files) if files else find_data([name], split=split).sources
+        sources += map(_source, files) if files else find_data([name], split=split).sources
     return FoundData(tuple(sources))
+
+
+def _source(path: Path) -> DataSource:
+    return DataSource(kind=SUFFIXES.get(suffix_of(path), "text"), name=str(path))
 
 
 def _is_data(path: Path) -> bool:
@@ -59,7 +61,7 @@ def _is_data(path: Path) -> bool:
     )
 
 
-class FirstEncoder(Encoder):
+class Version1Encoder(Encoder):
     """This encoder follows version 1 of the rules."""
 
     def _read(self, source: DataSource) -> Iterator[Item]:
