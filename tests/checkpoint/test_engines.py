@@ -55,3 +55,17 @@ def test_a_run_of_train_goes_on_in_a_loop_of_ones_own(cli, tmp_path):
         own = optimizer.state[parameter]
         assert own["step"] == 2 and own["exp_avg_sq"].sum() > 0
         assert torch.equal(own["exp_avg"], stored[name]["exp_avg"])
+
+
+@pytest.mark.parametrize(
+    ("layers", "targets", "name"), [(2, None, "layers.2"), (4, "q_proj", "v_proj")], ids=["blocks", "adapters"]
+)
+def test_a_step_with_more_than_the_engine_holds_is_refused(tmp_path, layers, targets, name):
+    def engine(layers, targets):
+        model = shardwise.ModelRef(name="tiny-llama", overrides={"num_hidden_layers": layers})
+        return shardwise.parallelize(model, Settings(lora=targets and 2, lora_targets=targets), from_scratch=True)
+
+    larger, smaller = engine(4, targets and "q_proj,v_proj"), engine(layers, targets)
+    shardwise.checkpoint.save(tmp_path, larger.model, step=1)
+    with pytest.raises(shardwise.InputError, match=name):
+        shardwise.checkpoint.load(tmp_path, smaller.model)

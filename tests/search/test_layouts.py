@@ -174,5 +174,7 @@ def test_hsdp_is_chosen_where_nodes_are_far_apart_and_no_hybrid_is_faster():
 def test_hsdp_holds_what_one_group_holds():
     hybrid = estimate("llama-3.1-8b", Settings(task="train", dp_replicate=4), "32xa100")
     assert hybrid.devices[0].state == estimate("llama-3.1-8b", Settings(task="train"), "8xa100").devices[0].state
+    alone = estimate("llama-3.1-8b", Settings(task="train", dp_replicate=32, shard="full"), "32xa100")
+    assert alone.warnings == ("--dp-replicate 32 shards nothing, as each group has one rank",)
     with pytest.raises(InputError, match=r"(?s)32 data-parallel ranks cannot form 3 equal groups.*--dp-replicate 2"):
         estimate("llama-3.1-8b", Settings(task="train", dp_replicate=3), "32xa100")

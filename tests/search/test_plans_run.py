@@ -85,3 +85,9 @@ def test_a_length_past_a_learned_table_is_refused(cli, command):
     on = "a100" if command == "plan" else "cpu"
     result = cli(command, "gpt2", "--task", "train", "--on", on, "--seq", 2048)
     assert result.status == 2 and "1,024 rows" in result.err and "--seq 1024" in result.err
+
+
+def test_a_default_length_is_no_reason_to_refuse_a_generation():
+    assert plan("gpt2", Settings(task="generate", new_tokens=16), "a100").fits
+    with pytest.raises(InputError, match="--seq 1009"):
+        plan("gpt2", Settings(task="generate", seq=1024, new_tokens=16), "a100")

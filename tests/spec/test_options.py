@@ -46,3 +46,10 @@ def test_notes_have_codes_and_the_released_lists_hold_their_texts():
     by_code = {note.code: note for note in prediction.notes}
     assert by_code["default-global-batch"].text in prediction.assumptions
     assert prediction.warnings == (by_code["no-effect"].text,)
+
+
+def test_a_subclass_of_settings_parses_too():
+    class Mine(Settings, frozen=True, kw_only=True):
+        label: str = ""
+
+    assert Mine(seq="8k").seq == 8192

@@ -81,3 +81,11 @@ def test_the_router_loss_costs_one_more_forward_pass_where_the_batch_is_cut():
 def test_the_python_api_refuses_a_contradiction_at_once():
     with pytest.raises(InputError, match="--stack shardwise has stock kernels"):
         Settings(stack="shardwise", kernels="fused")
+
+
+def test_a_stack_that_only_trains_is_planned_for_training():
+    assert plan("llama-3.2-1b", Settings(stack="megatron"), "a100").plan.workload.task == "train"
+
+
+def test_a_run_names_its_stack(cli):
+    assert "Stack: shardwise" in cli("measure", "tiny-llama", "--on", "cpu", "--seq", 8, "--steps", 1).out

@@ -9,7 +9,7 @@ from shardwise.search.defaults import least_devices
 from shardwise.search.estimator import Estimator, described_layout, with_limits
 from shardwise.search.request import Request, Solver
 from shardwise.search.validity.problem import raise_first
-from shardwise.search.validity.runnable import unsupported_layout, unsupported_workload
+from shardwise.search.validity.runnable import length_problems, unsupported_layout, unsupported_workload
 from shardwise.spec.errors import InputError
 from shardwise.spec.notes import assumption
 from shardwise.spec.plan import Alternative, PlanResult, plan_of
@@ -32,6 +32,7 @@ def estimate_of(request: Request, *, trace: bool = False) -> Prediction:
 def _require_engine_runs(request: Request) -> None:
     model, workload = request.model, request.workload
     raise_first(unsupported_workload(model, workload, request.cluster, tp=request.settings.tp or 1))
+    raise_first(length_problems(model, workload))
     if request.task == "train":
         raise_first(unsupported_layout(model, workload, described_layout(request)))
 

@@ -109,7 +109,7 @@ def _schedule(prediction: Prediction) -> tuple[schedule.Slot, ...]:
     layout = prediction.layout
     if layout is None or layout.pp == 1:
         return ()
-    shown = min(layout.grad_accum, MOST_SLOTS // (2 * layout.pp * layout.virtual_stages), max(4 * layout.pp, 16))
+    shown = min(layout.grad_accum, MOST_SLOTS // (2 * layout.stage_count), max(4 * layout.pp, 16))
     if shown < 1:
         return ()
     return tuple(schedule.timeline(schedule.Pipeline(layout.schedule, layout.pp, layout.virtual_stages, shown)))

@@ -68,7 +68,8 @@ def plan(
     """
     settings, read = settings_of(settings), model_of(model)
     trains = settings.given().keys() & {*UNUSED["generate"], *ADAPTER_OPTIONS, "tokens"}
-    task = cast(Task, settings.task or ("train" if trains else _inference_task(read)))
+    only_trains = settings.stack is not None and STACKS[settings.stack].tasks == ("train",)
+    task = cast(Task, settings.task or ("train" if trains or only_trains else _inference_task(read)))
     if exportable:
         settings = with_default_stack(settings, TRANSFORMERS)
         if task == "train":
@@ -78,7 +79,7 @@ def plan(
         note = assumption("default-task", f"The task is {task}, as no --task names one")
         request = request.replace(notes=(note, *request.notes))
     if request.workload.facts.runs_here:
-        raise_first(length_problems(read, request.workload, exact=bool(settings.seq or settings.new_tokens)))
+        raise_first(length_problems(read, request.workload, exact=bool(settings.seq and settings.new_tokens)))
     return plan_result(request)
 
 

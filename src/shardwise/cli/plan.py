@@ -66,7 +66,10 @@ def command(
     if file:
         write_plan(result, file)
         runner = {"train": "train", "generate": "generate", "forward": "measure"}[result.plan.workload.task]
-        say(f"Saved the plan. `shardwise {runner}` runs it with --plan {shlex.quote(file)}")
+        if any(note.code == "does-not-run-here" for note in result.prediction.notes):
+            say(f"Saved the plan. `shardwise estimate` shows it with --plan {shlex.quote(file)}")
+        else:
+            say(f"Saved the plan. `shardwise {runner}` runs it with --plan {shlex.quote(file)}")
     if exported:
         say(f"Wrote {', '.join(map(str, exported))}")
     return 0

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from shardwise.checkpoint.store.engines import register_engine
 from shardwise.engine import state_dict
+from shardwise.engine.allocation import Inventory
 from shardwise.engine.objective import Objective
 from shardwise.engine.optimizers import MakeOptimizer
 from shardwise.engine.update import LossScale, Updater, clip_factor
@@ -218,6 +219,11 @@ class Engine:
         """Return the weights of `state` alone. After writing into them, call `publish_weights`."""
         shards = [shard for shard in self._parts.shards if shard.is_adapter or self.lora_config is None]
         return state_dict.weights(shards, self._updater, self._parts.mesh)
+
+    def weight_names(self) -> set[str]:
+        """Return the names of the whole model's weights, those of other stages too."""
+        inventory = Inventory(self.model)
+        return {*inventory.tensors, *inventory.aliases}
 
     def publish_weights(self) -> None:
         """Bring the model up to date with what was written into `weight_views`."""

@@ -94,8 +94,8 @@ def accelerate_config(plan: TrainingPlan) -> dict[str, Any]:
         "compute_environment": "LOCAL_MACHINE",
         "distributed_type": "FSDP" if _sharded(plan) else replicated if plan.dp > 1 else "NO",
         "mixed_precision": _mixed(plan) or "no",
-        "num_processes": plan.dp,
-        "num_machines": 1 if on_cpu else -(-plan.dp // cluster.gpus_per_node),
+        "num_processes": plan.ranks,
+        "num_machines": 1 if on_cpu else -(-plan.ranks // cluster.gpus_per_node),
         "machine_rank": 0,
         "use_cpu": on_cpu,
     }

@@ -7,7 +7,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from shardwise.report.measured import Row, beside, bytes_row, machine_line, seconds_row
+from shardwise.report.measured import Row, beside, bytes_row, machine_line, seconds_row, stack_line
 from shardwise.spec.commands.generation import Generation, Placing
 from shardwise.spec.prediction import Prediction
 from shardwise.spec.units import format_bytes, format_figure, format_seconds
@@ -61,6 +61,7 @@ def generation_view(generation: Generation) -> RenderableType:
     noun = "token" if tokens == 1 else "tokens"
     return Group(
         Text(f"Generated {tokens:,} {noun} at {rate} a second, after {loaded} to load.", style="bold"),
+        *stack_line(generation.prediction),
         beside(_rows(generation, generation.prediction)),
         *(Text(note, style="dim") for note in notes),
         machine_line(generation.machine),

@@ -8,6 +8,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from shardwise.report.phrases import stack_words
 from shardwise.spec.measurement import Machine, Measurement, Run
 from shardwise.spec.prediction import DeviceMemory, Prediction
 from shardwise.spec.units import byte_unit, format_bytes, format_figure, format_seconds
@@ -21,10 +22,14 @@ _STATE_LABELS = {"weights": "weights", "gradients": "gradients", "optimizer": "o
 def measurement_view(measurement: Measurement) -> RenderableType:
     parts: list[RenderableType] = []
     if measurement.runs:
-        parts += [_headline(measurement.prediction, measurement.runs), Text()]
+        parts += [_headline(measurement.prediction, measurement.runs), *stack_line(measurement.prediction), Text()]
         parts += [comparison(measurement.prediction, measurement.runs), Text()]
     parts += [Text(note, style="yellow") for note in measurement.notes]
     return Group(*parts, machine_line(measurement.machine))
+
+
+def stack_line(prediction: Prediction | None) -> list[Text]:
+    return [Text(f"Stack: {stack_words(prediction)}", style="dim")] if prediction else []
 
 
 def comparison(prediction: Prediction | None, runs: Sequence[Run]) -> RenderableType:

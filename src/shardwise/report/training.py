@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.text import Text
 
 from shardwise.console import LINE_EVERY_SECONDS, rich_console, say
-from shardwise.report.measured import comparison, machine_line
+from shardwise.report.measured import comparison, machine_line, stack_line
 from shardwise.spec.commands.training import StepLog, TrainResult, Validation
 from shardwise.spec.units import format_figure
 
@@ -83,7 +83,7 @@ def _quality(result: Validation) -> str:
 
 
 def training_view(result: TrainResult) -> RenderableType:
-    parts: list[RenderableType] = [Text(_headline(result), style="bold")]
+    parts: list[RenderableType] = [Text(_headline(result), style="bold"), *stack_line(result.prediction)]
     if result.validations:
         last, best = result.validations[-1], min(result.validations, key=lambda validation: validation.loss)
         aside = "" if best.loss == last.loss else f" (best: {best.loss:.3f} at step {best.step})"

@@ -13,8 +13,9 @@ from shardwise.search.placement.device_map import fits, place, smallest_budget
 from shardwise.search.request import Request
 from shardwise.search.validity.layout import placement_problems, require_valid
 from shardwise.search.validity.problem import raise_first
-from shardwise.spec.layout import Layout, Placement
+from shardwise.spec.layout import Layout, Place, Placement
 from shardwise.spec.limits import MAX_DIMENSION
+from shardwise.spec.plan_options import given_fields
 from shardwise.spec.prediction import Prediction
 
 MOST_PLACED_FOR_LIMITS = 16  # each try places the whole model anew, which takes long on more devices
@@ -70,13 +71,8 @@ def described_placement(request: Request) -> Placement:
     tp = settings.tp or 1
     raise_first(placement_problems(request.model, request.workload, tp, cluster))
     alone = tp > 1 or sum(group.count for group in cluster.groups) == 1
-    chunk = (settings.prefill_chunk or 0) if request.task == "generate" else 0
-    return Placement(
-        device_map={"": 0 if cluster.compute_kind == "gpu" else "cpu"} if alone else {},
-        batch=settings.batch or 1,
-        prefill_chunk=chunk,
-        tp=tp,
-    )
+    device_map: dict[str, Place] = {"": 0 if cluster.compute_kind == "gpu" else "cpu"} if alone else {}
+    return Placement(device_map=device_map, **given_fields(settings, "split", request.task))
 
 
 def with_limits(request: Request, prediction: Prediction) -> Prediction:

@@ -65,4 +65,5 @@ def _best_placement(request: Request) -> Prediction:
     best = choose_placement(
         pieces_for, workload, cluster, batch=bare.batch, prefill_chunk=chunk, offload=request.offload
     )
-    return predict.predict_inference(request.model, workload, best, cluster)
+    placement = bare.replace(device_map=best.device_map, prefill_chunk=best.prefill_chunk)
+    return predict.predict_inference(request.model, workload, placement, cluster)

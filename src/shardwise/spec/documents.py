@@ -47,6 +47,10 @@ def decode_document(data: dict[str, Any], kind: Any, origin: str, *, strict: boo
     try:
         record = msgspec.convert(data, kind)
     except (msgspec.ValidationError, UnicodeError) as error:
+        if isinstance(cause := error.__cause__, InputError):  # a record's own check
+            raise InputError(
+                f"{origin} has a bad value: {cause.message}", "mend its `workload`, or plan again"
+            ) from error
         raise InputError(f"{origin} is not one that shardwise wrote: {error}", "make the file again") from error
     if strict:
         _refuse_unknown_keys(data, record, origin)

@@ -40,7 +40,10 @@ class Option(NamedTuple):
 @functools.cache
 def options_of(record: type[Record]) -> dict[str, Option]:
     """Return the table of a record's options, in the order of its fields."""
-    return {name: annotation.__metadata__[0] for name, annotation in record.__annotations__.items()}
+    annotations = {
+        name: kind for base in record.__mro__[::-1] for name, kind in vars(base).get("__annotations__", {}).items()
+    }
+    return {name: kind.__metadata__[0] for name, kind in annotations.items() if hasattr(kind, "__metadata__")}
 
 
 def parse_options(record: Record) -> None:

@@ -9,7 +9,7 @@ from shardwise.cost.memory.training import RankMemory
 from shardwise.cost.predictor import ModelFigures
 from shardwise.cost.segments import Kernel, Profile, Segment, Weight
 from shardwise.cost.spans import Span, change, spike
-from shardwise.cost.timing.overlap import PART_NAMES, kernels_seconds
+from shardwise.cost.timing.overlap import OPTIMIZER, PART_NAMES, PIPELINE_BUBBLE, PIPELINE_TRAFFIC, kernels_seconds
 from shardwise.cost.timing.training import training_time
 from shardwise.spec.engine import LOSS_CHUNK_ROWS
 from shardwise.spec.hardware import Cluster, DeviceGroup, DeviceKind
@@ -188,5 +188,5 @@ def _seconds(job: LmJob, profile: Profile, layout: Layout, cluster: Cluster) -> 
     if (timing := training_time(profile, _workload(job), layout, cluster.replace(groups=groups))) is None:
         return None
     stage = sum(timing.parts.get(name, 0.0) for name in PART_NAMES)
-    waiting = sum(timing.parts.get(name, 0.0) for name in ("pipeline bubble", "pipeline traffic"))
-    return {"slowest stage": stage, "pipeline bubble": waiting, "optimizer": timing.parts["optimizer"]}
+    waiting = sum(timing.parts.get(name, 0.0) for name in (PIPELINE_BUBBLE, PIPELINE_TRAFFIC))
+    return {"slowest stage": stage, PIPELINE_BUBBLE: waiting, OPTIMIZER: timing.parts[OPTIMIZER]}

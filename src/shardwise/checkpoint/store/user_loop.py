@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from shardwise.checkpoint.contents import Weights
+from shardwise.checkpoint.errors import listed
 from shardwise.checkpoint.lora import keys
 from shardwise.checkpoint.store.engines import ENGINE, ShardedState, engine_of
 from shardwise.checkpoint.store.optimizer_state import SavedOptimizer, optimizer_state
@@ -148,6 +149,10 @@ def _load_engine(step: SavedStep, engine: ShardedState, *, with_optimizer: bool)
     for name, view in views.items():
         if name not in stored or stored[name].shape != tuple(view.shape):
             raise InputError(f"{step.path} and the model differ in {name}", "use the model that it was saved from")
+    if extra := sorted(stored.keys() - engine.weight_names()):
+        raise InputError(
+            f"{step.path} holds {listed(extra)}, which the model lacks", "use the model that it was saved from"
+        )
     if saved:
         state = engine.state()
         saved.fill(state[OPTIMIZER])

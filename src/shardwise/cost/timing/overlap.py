@@ -13,6 +13,9 @@ from shardwise.spec.hardware import Cluster, Device, DeviceKind
 from shardwise.spec.stack import Kernels
 from shardwise.spec.workload import DType
 
+# The causes of time, which are also the keys of `timing.parts` in JSON.
+PIPELINE_TRAFFIC, PIPELINE_BUBBLE = "pipeline traffic", "pipeline bubble"
+DATA_PARALLEL, OPTIMIZER = "data-parallel", "optimizer"
 PART_NAMES = ("compute", "memory traffic", "tensor-parallel", "host")
 
 

@@ -8,7 +8,18 @@ from shardwise.cost.segments import Profile, Segment
 from shardwise.cost.timing.constants import Constants, fitted
 from shardwise.cost.timing.data_parallel import DataParallel, WeightSeconds, weight_seconds
 from shardwise.cost.timing.network import CommGroup, group_of, node_doublings
-from shardwise.cost.timing.overlap import PART_NAMES, KernelContext, Work, Worker, segment_work, worker_of
+from shardwise.cost.timing.overlap import (
+    DATA_PARALLEL,
+    OPTIMIZER,
+    PART_NAMES,
+    PIPELINE_BUBBLE,
+    PIPELINE_TRAFFIC,
+    KernelContext,
+    Work,
+    Worker,
+    segment_work,
+    worker_of,
+)
 from shardwise.cost.timing.throughput import basis_of, speeds_are_known
 from shardwise.spec.hardware import Cluster, Device
 from shardwise.spec.layout import Layout, MeshAxis
@@ -93,13 +104,13 @@ def step_parts(
     pace = slowest.micro_batch + handover
 
     parts = {name: seconds * micro_batches for name, seconds in zip(PART_NAMES, slowest.work, strict=True)}
-    parts["pipeline traffic"] = handover * micro_batches + ties
-    parts["pipeline bubble"] = bubble_seconds(pace, round_trip, micro_batches, chunks)
+    parts[PIPELINE_TRAFFIC] = handover * micro_batches + ties
+    parts[PIPELINE_BUBBLE] = bubble_seconds(pace, round_trip, micro_batches, chunks)
     busy = sum(parts.values())
     last = max((rank for rank, _ in ranks), key=lambda rank: rank.reduce + rank.update)
     waiting = busy * constants["straggler_share"] * node_doublings(cluster) if layout.dp > 1 else 0.0
-    parts["data-parallel"] = slowest.sharding * micro_batches + last.reduce + waiting
-    parts["optimizer"] = last.update
+    parts[DATA_PARALLEL] = slowest.sharding * micro_batches + last.reduce + waiting
+    parts[OPTIMIZER] = last.update
     return {name: seconds for name, seconds in parts.items() if seconds > 0}
 
 

@@ -73,6 +73,9 @@ def _warnings(request: Request, prediction: Prediction, searched: bool) -> Itera
             f"so they learn slowly; --lora-alpha {lora.rank} makes the scale 1"
         )
         yield warning("small-lora-scale", text)
+    if (layout := prediction.layout) and (groups := asked.dp_replicate or 1) > 1 and layout.shard == "none":
+        why = "each group has one rank" if layout.dp_shard == 1 else "--shard is none"
+        yield warning("nothing-sharded", f"--dp-replicate {groups} shards nothing, as {why}")
     limit = length_limit(request.model)
     # The default prompt is the model's limit at most, and that is no fault of the user's.
     length = workload.seq + (workload.new_tokens if asked.seq or asked.new_tokens else 0)

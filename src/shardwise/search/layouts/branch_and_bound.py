@@ -11,9 +11,10 @@ import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple, get_args
 
+from shardwise.cost.timing.overlap import DATA_PARALLEL, PIPELINE_BUBBLE
 from shardwise.search.advice.largest import largest
 from shardwise.search.layouts.bounds import LowerBounds
-from shardwise.search.layouts.candidates import Candidates, hybrids
+from shardwise.search.layouts.candidates import HYBRID_SHARDS, Candidates, hybrids
 from shardwise.search.layouts.evaluate import LayoutEvaluator
 from shardwise.search.request import Request
 from shardwise.spec.layout import Layout, Loss, Recompute, Shard
@@ -25,8 +26,8 @@ PARTIAL_PIPELINES = 6
 EVALUATIONS_PER_RUNNER_UP = 4  # at a layout's memory, once the best is known
 # Where memory is very tight the bounds say little. The search then stops after so many evaluations.
 MOST_EVALUATIONS = {"full": 150, "quick": 6}
-MOST_HYBRID_EVALUATIONS = 20
-_MOVED_BY_HSDP = ("data-parallel", "pipeline bubble")  # a stage that waits for its gathers lengthens the bubble too
+MOST_HYBRID_EVALUATIONS = 60
+_MOVED_BY_HSDP = (DATA_PARALLEL, PIPELINE_BUBBLE)  # a stage that waits for its gathers lengthens the bubble too
 QUICK_STAGES = 16
 LEAN_FAMILIES = 4  # the ways of dividing the weights that are tried for whether anything fits at all
 # A CPU's RAM is shared with all else on the machine, and its times are rough: so near the fastest, the leanest wins.
@@ -74,7 +75,9 @@ class LayoutSearch:
 
     def run(self, runners_up: int = 0) -> list[Trial]:
         """Return all that was tried: the pick, what else fits, fastest first, and then the rest, closest first."""
-        fitting = self._branch_and_bound(self.base_layouts, runners_up, MOST_EVALUATIONS[self.effort])
+        fitting = self._branch_and_bound(
+            [(0.0, base) for base in self.base_layouts], runners_up, MOST_EVALUATIONS[self.effort]
+        )
         if not fitting:
             for candidate in self._leanest():
                 if (lean := self._try(self._lean(candidate))).fits:
@@ -88,11 +91,14 @@ class LayoutSearch:
         return [pick, *(trial for trial in trials if trial is not pick)]
 
     def _branch_and_bound(
-        self, candidates: list[Layout], runners_up: int, evaluations: int, to_beat: float = math.inf
+        self, candidates: list[tuple[float, Layout]], runners_up: int, evaluations: int, to_beat: float = math.inf
     ) -> list[Trial]:
-        """Return the trials that fit and are faster than `to_beat`: the best, and at least its runners-up."""
-        refinements = [self._refinements(candidate) for candidate in candidates]
-        queue = [(0.0, True, _simplicity(candidate), index) for index, candidate in enumerate(candidates)]
+        """Return the trials that fit and are faster than `to_beat`: the best, and at least its runners-up.
+
+        Each candidate comes with a lower bound on its time.
+        """
+        refinements = [self._refinements(candidate) for _, candidate in candidates]
+        queue = [(bound, True, _simplicity(candidate), index) for index, (bound, candidate) in enumerate(candidates)]
         heapq.heapify(queue)
         settled: list[Trial] = []
         found, most_trials, tied_seconds = 0, len(self._trials) + evaluations, 0.0
@@ -109,7 +115,7 @@ class LayoutSearch:
                 settled.append(refined)
                 heapq.heappush(queue, (refined.seconds, False, simplicity, index))
             elif not isinstance(refined, Trial) and refined < to_beat:
-                heapq.heappush(queue, (refined, True, simplicity, index))
+                heapq.heappush(queue, (max(refined, candidates[index][0]), True, simplicity, index))
         return settled
 
     def _faster_hybrid(self, to_beat: float) -> list[Trial]:
@@ -117,20 +123,22 @@ class LayoutSearch:
         cluster = self.evaluator.cluster
         if cluster.count("gpu") <= cluster.gpus_per_node:
             return []
-        sharded = (base for base in self.base_layouts if base.shard in ("gradients", "full"))
-        forms = [form for base in sharded if self._may_gain(base, to_beat) for form in hybrids(base, cluster)]
+        forms = []
+        for base in self.base_layouts:
+            if (bound := self._hybrid_bound(base, to_beat)) < to_beat:
+                forms += [(bound, form) for form in hybrids(base, cluster)]
         self._partial_pipelines = PARTIAL_PIPELINES
         return self._branch_and_bound(forms, 0, MOST_HYBRID_EVALUATIONS, to_beat)
 
-    def _may_gain(self, base: Layout, to_beat: float) -> bool:
-        """Say whether an HSDP form could win. It needs more memory than its base, and saves at most the traffic."""
-        if (bound := self.bounds.seconds(base)) >= to_beat:
-            return False
+    def _hybrid_bound(self, base: Layout, to_beat: float) -> float:
+        """Bound the time of a layout's HSDP forms. They need more memory than it, and save at most its traffic."""
+        if base.shard not in HYBRID_SHARDS or (bound := self.bounds.seconds(base)) >= to_beat:
+            return math.inf
         if bound + (added := self.bounds.recompute_seconds(base, self._open_savings(base)[1])) >= to_beat:
-            return False
+            return math.inf
         parts = self.evaluator.step_parts(self.evaluator.balanced(base))
         unavoidable = sum(seconds for name, seconds in parts.items() if name not in _MOVED_BY_HSDP)
-        return unavoidable / base.global_batch + added < to_beat
+        return unavoidable / base.global_batch + added
 
     def _lean_tie(self, trials: list[Trial]) -> Trial:
         """Pick the first trial, unless one that is nearly as fast needs much less memory."""

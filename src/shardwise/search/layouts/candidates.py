@@ -21,6 +21,7 @@ MOST_STEP_TOKENS = 2**22  # 4M tokens, the batch that Llama 2 was pre-trained wi
 
 MOST_MICRO_BATCH_TOKENS = 2**18  # kernels gain nothing from more
 VIRTUAL_STAGES = (2, 4, 8)
+HYBRID_SHARDS = ("gradients", "full")  # they talk in every micro-batch, so HSDP has the most to save
 _SET_LATER = ("batch", "grad_accum", "shard", "sequence_parallel", "schedule", "virtual_stages")
 
 
@@ -138,7 +139,7 @@ class Candidates:
 
 def hybrids(layout: Layout, cluster: Cluster) -> list[Layout]:
     """Return the HSDP forms of a ZeRO-2 or ZeRO-3 layout whose shard groups fill fewer, whole nodes."""
-    if layout.shard not in ("gradients", "full") or layout.dp_replicate > 1 or cluster.compute_kind != "gpu":
+    if layout.shard not in HYBRID_SHARDS or layout.dp_replicate > 1 or cluster.compute_kind != "gpu":
         return []
     forms = (layout.replace(dp_replicate=groups) for groups in divisors(layout.dp)[1:-1])
     return [form for form in forms if form.stride("dp_replicate") % cluster.gpus_per_node == 0]

@@ -196,6 +196,8 @@ def _no_column(place: str, column: str, row: dict[Any, Any]) -> InputError:
 
 def _columns_hint(row: dict[Any, Any]) -> str:
     cells = _lowered(row)
+    if "role" in cells or "from" in cells:
+        return 'this is one message: put those of a conversation in one row, as {"messages": [...]}'
     guesses = {key: name for key, names in _USUAL_NAMES.items() for name in reversed(names) if name in cells}
     if isinstance(parsed_cell(cells.get(guesses.get("messages", ""))), list):
         pairs = {"messages": guesses["messages"]}

@@ -133,7 +133,9 @@ class Samples:
             raise InputError(self.warning, "raise --seq: no conversation is left to train on")
         if not len(self):
             why = "".join(f"; {note.text}" for note in corpus.notes)
-            raise InputError(f"{corpus.names} has no sequence of {MIN_TOKENS} tokens or more{why}", "give more data")
+            raise InputError(
+                f"{corpus.names} has no sequence of {MIN_TOKENS} tokens or more to learn{why}", "give more data"
+            )
 
     def __len__(self) -> int:
         return self._starts[-1]
