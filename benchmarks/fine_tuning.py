@@ -66,16 +66,24 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--chats", type=int, default=24)
     parser.add_argument("--epochs", type=int, default=12)
+    parser.add_argument("--only", default="", help="the formats whose names begin so")
     options = parser.parse_args()
     print(f"untuned: {score(options.model, draw_facts(options.chats, 0))}", flush=True)
     for seed, (name, row) in enumerate(formats(transformers.AutoTokenizer.from_pretrained(options.model)).items()):
+        if not name.startswith(options.only):
+            continue
         facts = draw_facts(options.chats, seed)
         with tempfile.TemporaryDirectory() as folder:
             data, out = Path(folder, name), Path(folder, "run")
-            save([row(*fact) for fact in facts.items()], data)
+            rows, epochs = [row(*fact) for fact in facts.items()], options.epochs
+            if (
+                "text" in rows[0]
+            ):  # documents are joined, so in one fixed order each would be learnt after its neighbour
+                rows, epochs = random.Random(seed).sample(rows * epochs, len(rows) * epochs), 1
+            save(rows, data)
             seq = shardwise.preview_data(options.model, data).suggested_seq or 256
             settings = shardwise.Settings(seq=seq, batch=max(256 // seq, 1))
-            how = shardwise.TrainOptions(epochs=options.epochs, lr=2e-4, decay="linear", save_every=0)
+            how = shardwise.TrainOptions(epochs=epochs, lr=2e-4, decay="linear", save_every=0)
             shardwise.train(options.model, data, out, how, settings=settings, on="cpu")
             print(f"{name}: {score(out, facts)}", flush=True)
 

@@ -252,3 +252,22 @@ def test_a_config_with_an_infinite_float_is_taken(cli, tmp_path):
     assert (result.status, result.json["parameters"]) == (0, model.num_parameters())
     assert_like(model, folder, tmp_path / "out")
     assert pretrained(tmp_path / "out").config.time_step_limit[1] == float("inf")
+
+
+def test_a_merge_onto_16_bit_weights_is_exact_in_fp32(base, tmp_path):
+    pretrained(base).bfloat16().save_pretrained(base)
+    live = tune(pretrained(base).float(), tmp_path / "adapter", target_modules="all-linear")
+    checkpoint.convert(tmp_path / "adapter", tmp_path / "out", dtype="fp32")
+    loaded = [shardwise.load(tmp_path / "adapter", SHORT, on, dtype="float32")[0] for on in ("cpu", "cpu:600KiB,disk")]
+    for model in (pretrained(tmp_path / "out"), *loaded):
+        torch.testing.assert_close(logits(model), logits(live), atol=1e-4, rtol=0)
+
+
+def test_an_adapter_on_an_adapter_is_merged_with_both(base, tmp_path):
+    lower = tune(pretrained(base), tmp_path / "lower").merge_and_unload()
+    live = tune(lower, tmp_path / "upper", target_modules=["q_proj", "o_proj"])
+    edit_json(tmp_path / "upper/adapter_config.json", base_model_name_or_path=str(tmp_path / "lower"))
+    assert_like(live, tmp_path / "upper", tmp_path / "out")
+    edit_json(tmp_path / "lower/adapter_config.json", base_model_name_or_path=str(tmp_path / "upper"))
+    with pytest.raises(InputError, match="is its own base"):
+        checkpoint.convert(tmp_path / "upper", tmp_path / "loop")

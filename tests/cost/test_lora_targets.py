@@ -69,7 +69,7 @@ REFUSED = {
     "mlp.q_proj": ("llama", "unknown LoRA target 'mlp.q_proj'"),
     "attn.q_proj": ("llama", "unknown LoRA target 'attn.q_proj'"),
     "model.lm_head": ("llama", "such as lm_head"),
-    "q_proj,up_proj": ("mixtral", "unknown LoRA target 'up_proj'"),
+    "up_proj": ("mixtral", "unknown LoRA target 'up_proj'"),
     "w1": ("mixtral", "name both w1 and w3"),
 }
 
@@ -103,3 +103,10 @@ def test_memory_and_flops_follow_the_targets(targets, precision, recompute):
     with FlopCounterMode(display=False) as counter:
         model(input_ids=ids, labels=ids).loss.backward()
     assert prediction.flops_per_token == round(counter.get_total_flops() / 32)
+
+
+def test_the_usual_targets_on_mixtral_train_attention_alone_and_say_so(cli, tmp_path):
+    folder, flags = write_config(tmp_path, model_type="mixtral"), ("--on", "cpu", "--seq", 8, "--steps", 1, "--lora", 4)
+    result = cli("measure", folder, *flags, "--lora-targets", "q_proj,gate_proj,up_proj,down_proj", "--json")
+    assert "gate_proj,up_proj,down_proj train nothing, as in peft: these experts go by w1,w3,w2" in result.err
+    assert result.json["runs"][0]["state"][0]["gradients"] == 4 * 4 * 4 * (64 + 64)

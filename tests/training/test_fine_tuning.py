@@ -112,3 +112,16 @@ def test_data_needs_no_weights_and_names_a_bad_row(cli, tmp_path):
     data.write_text(data.read_text() + json.dumps({"messages": [user("Q")]}))
     failed = cli("data", tmp_path / "bare", "--data", data)
     assert failed.status == 2 and "a.jsonl, line 2" in failed.err
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_training_on_from_an_adapter_keeps_its_bases_end_ids(cli, tmp_path):
+    import peft
+
+    base, data = write_model(tmp_path / "base", ends=("</s>", "<|user|>")), write_rows(tmp_path / "a.jsonl", CHAT)
+    (base / "generation_config.json").write_text('{"eos_token_id": [257, 260, 7], "repetition_penalty": 1.1}')
+    live = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), peft.LoraConfig())
+    live.save_pretrained(tmp_path / "adapter")
+    assert cli("train", tmp_path / "adapter", "--data", data, "--out", tmp_path / "run", *SMALL).status == 0
+    saved = json.loads((tmp_path / "run/generation_config.json").read_text())
+    assert saved == {"eos_token_id": [257, 260, 7, 259], "repetition_penalty": 1.1}

@@ -75,3 +75,16 @@ def test_a_target_that_matches_nothing_is_refused_in_a_traced_family(cli, tmp_pa
     flags = ("--task", "train", "--on", "cpu", "--seq", 8, "--lora", 4, "--lora-targets", "v_proj,nonsense.q_proj")
     result = cli("estimate", folder, *flags)
     assert (result.status, "unknown LoRA target 'nonsense.q_proj'" in result.err) == (2, True)
+
+
+def test_a_run_keeps_its_config_changes_and_notices_another_base(cli, tmp_path):
+    from tests.tiny import build
+    from tests.training.runs import train_args, write_inputs
+
+    run = write_inputs(tmp_path) / "run"
+    assert cli(*train_args(tmp_path, run, f"{SMALL} --steps 1 --set rms_norm_eps=0.1")).status == 0
+    assert shardwise.checkpoint.convert(run, tmp_path / "out").warnings == ()
+    assert json.loads((tmp_path / "out/config.json").read_text())["rms_norm_eps"] == 0.1
+    assert shardwise.load(run, SHORT, "cpu")[0].config.rms_norm_eps == 0.1
+    build(seed=1).save_pretrained(tmp_path / "model")
+    assert "trained on other weights" in shardwise.checkpoint.convert(run, tmp_path / "other").warnings[0]

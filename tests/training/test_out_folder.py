@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from shardwise.checkpoint.formats.hf_writer import export_step
+from shardwise.checkpoint.formats.hf_writer import hf_folder, write_export
 from shardwise.checkpoint.store.run_folder import RunFolder
 from shardwise.checkpoint.store.saved_step import SavedStep
 from tests.training.runs import log_of
@@ -95,7 +95,8 @@ def test_resuming_never_replaces_a_file_that_was_edited(run, name):
     [("text-run", "text.txt", "config.json"), ("lora-run", "chats.jsonl", "adapter_config.json")],
 )
 def test_an_export_without_a_ledger_is_told_from_the_users_files(run, folder, data, config):
-    export_step(SavedStep(Path(folder, "step-2")), Path(folder))  # as the first release ended a run
+    output = hf_folder(SavedStep(Path(folder, "step-2")).weights(checksums=False))
+    write_export(output, 2, Path(folder))  # as the first release ended a run
     ours = Path(folder, config).read_text()
     put({config: ours.replace("{", '{"mine": 1,', 1)}, folder)
     refused = run(f"--resume --keep 1 --on cpu:1GiB --out {folder}", data)

@@ -202,6 +202,9 @@ class Cast(StoredTensor):
         return self.source.location if self.dtype == self.source.dtype else None
 
     def parts(self) -> Iterator[torch.Tensor]:
+        if self.dtype.itemsize > self.source.dtype.itemsize:  # a computed source need not round to its own type first
+            yield from super().parts()
+            return
         narrower = self.dtype == torch.float16 != self.source.dtype
         for part in self.source.parts():
             cast = part.to(self.dtype)

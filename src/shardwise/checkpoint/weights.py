@@ -1,7 +1,7 @@
 """Opens any checkpoint: finds out what a path is, and gives its weights as transformers names them."""
 
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from shardwise.checkpoint.contents import Weights
 from shardwise.checkpoint.errors import BadFileError, DamagedError, noting
@@ -108,10 +108,11 @@ def _exported(folder: Path, *, checksums: bool) -> Weights:
     return found
 
 
-def merged(adapter: Weights, base: PathLike | None = None) -> Weights:
-    """Return the adapter merged into `base`, or else into the base that it holds or names."""
+def merged(adapter: Weights, base: PathLike | None = None, above: tuple[Path, ...] = ()) -> Weights:
+    """Return the adapter merged into `base`, or else into its own. `above` are the adapters that sit on this one."""
     from shardwise.checkpoint.lora.merge import merge  # transformers and peft take seconds to import
     from shardwise.checkpoint.lora.options import read_options
+    from shardwise.checkpoint.lora.origin import as_trained_on
 
     options = read_options(adapter.adapter or {}, adapter.path)
     check_adapter(adapter)
@@ -119,20 +120,23 @@ def merged(adapter: Weights, base: PathLike | None = None) -> Weights:
         frozen = {name: one for name, one in keys.plain_names(adapter.tensors).items() if not keys.is_adapter(name)}
         under = replace(adapter, tensors=frozen, adapter=None, warnings=())
     else:
-        under = _base_of(adapter, base)
+        under = as_trained_on(_base_of(adapter, base, (*above, adapter.path.resolve())), adapter)
     whole = merge(adapter, options, under)
     has_tokenizer = adapter.assets is not None and any(adapter.assets.glob("tokenizer*"))
+    if not has_tokenizer and adapter.assets and any(adapter.assets.glob("chat_template*")):
+        text = f"{adapter.assets} has a chat template and no tokenizer, so the base's tokenizer and template are used."
+        whole = replace(whole, warnings=(*whole.warnings, text))
     return replace(
         whole,
         files=(*adapter.files, *under.files),
         assets=adapter.assets if has_tokenizer else under.assets,
-        lineage=tuple(filter(None, (adapter.assets, under.assets))),
+        lineage=tuple(filter(None, (adapter.assets, *(under.lineage or [under.assets])))),
         merged_adapter=adapter.adapter,
         warnings=(*adapter.warnings, *whole.warnings),
     )
 
 
-def _base_of(adapter: Weights, given: PathLike | None) -> Weights:
+def _base_of(adapter: Weights, given: PathLike | None, adapters: tuple[Path, ...]) -> Weights:
     from shardwise.checkpoint.lora.merge import other_base
     from shardwise.models.hub import fetch
     from shardwise.models.read import read_model
@@ -140,7 +144,7 @@ def _base_of(adapter: Weights, given: PathLike | None) -> Weights:
 
     config = adapter.adapter or {}
     name = given or config.get("base_model_name_or_path")
-    if not name:
+    if not (name and isinstance(name, str | PurePath)):
         raise InputError(f"{adapter.path / ADAPTER_CONFIG} names no base model", other_base(adapter, "its base"))
     if not Path(name).expanduser().exists():
         try:
@@ -151,7 +155,9 @@ def _base_of(adapter: Weights, given: PathLike | None) -> Weights:
             raise InputError(message, other_base(adapter, "its base's folder")) from error
     base = newest(name, checksums=True)
     if base.adapter is not None:
-        raise InputError(f"the base {name} is an adapter itself", other_base(adapter, "that one, merged"))
+        if base.path.resolve() in adapters:
+            raise InputError(f"the adapter {name} is its own base", other_base(adapter, "the model under it"))
+        return merged(base, above=adapters)
     return as_transformers(base) if base.format == "allamo" else base
 
 

@@ -56,6 +56,8 @@ def command(
         check_export_folder(folder)
     result = plan(model, settings, hardware, offload=not no_offload, exportable=folder is not None)
     exported = export_plan(result, folder) if folder and result.fits else []  # first, as it may still refuse
+    if file and result.fits:  # before anything is printed, which may fail
+        write_plan(result, file)
     output.emit(result)
     for warning in result.prediction.warnings:
         warn(warning)
@@ -64,7 +66,6 @@ def command(
             warn("nothing fits, so no plan was written")
         return 1
     if file:
-        write_plan(result, file)
         runner = {"train": "train", "generate": "generate", "forward": "measure"}[result.plan.workload.task]
         if any(note.code == "does-not-run-here" for note in result.prediction.notes):
             say(f"Saved the plan. `shardwise estimate` shows it with --plan {shlex.quote(file)}")

@@ -26,7 +26,10 @@ def exported_files(folder: Path) -> dict[str, list[str]]:
     loading = _as_exported(folder / "from_pretrained.json")
     if "dtype" not in loading or not loading.keys() <= _LOADING_KEYS:  # every export has this file
         return {}
-    names = ["from_pretrained.json", *(name for name in _KEYS if list(_as_exported(folder / name)) == _KEYS[name])]
+    names = [
+        "from_pretrained.json",
+        *(name for name in _KEYS if [key for key in _as_exported(folder / name) if key != "lora_alpha"] == _KEYS[name]),
+    ]
     places = _as_exported(folder / "device_map.json").values()
     if places and all(type(place) is int or place in ("cpu", "disk") for place in places):
         names.append("device_map.json")

@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from shardwise.modeling.names import without_base_layers
 from shardwise.spec.errors import InputError, unknown
-from shardwise.spec.lora_targets import matches
+from shardwise.spec.lora_targets import EXPERT_NAMES, matches
 from shardwise.spec.workload import Lora
 
 
@@ -30,10 +30,11 @@ def add_lora(model: Any, lora: Lora) -> Any:
             f"LoRA cannot adapt {', '.join(lora.targets) or 'this model'}: {str(error).splitlines()[0]}",
             f"choose --lora-targets from: {', '.join(choices)}",
         ) from error
-    # peft passes over a target that matches nothing, as long as another matches.
+    # peft passes over a target that matches nothing, as long as another matches. The plan warns of those for experts.
+    has_experts = any(name.endswith(".experts") for name, _ in model.named_modules())
     for target in lora.targets:
         found = any(matches(name, [target]) for name in adapted.base_model.targeted_module_names)
-        if target in config.target_modules and not found:  # it has moved those for experts to `target_parameters`
+        if not (found or (target in EXPERT_NAMES and has_experts)) and target in config.target_modules:
             raise unknown("LoRA target", target, choices)
     return adapted.peft_config["default"]
 

@@ -39,7 +39,9 @@ def model_from_config(config: Mapping[str, Any], name: str = "model") -> Model:
 
 def with_config_changes(model: Model, changes: Mapping[str, Any]) -> Model:
     """Return the model as an adapter changes it. It keeps its id, so that a plan for the adapter's folder holds."""
-    changed = model_from_config(with_values(model.config, changes))
+    changed = model_from_config(
+        with_values(model.config, {key: changes[key] for key in changes.keys() - model.overrides.keys()})
+    )
     return model.replace(config=changed.config, shape=changed.shape)
 
 

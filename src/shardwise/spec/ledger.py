@@ -23,7 +23,10 @@ class Ledger:
     def __init__(self, path: Path, recognise: Callable[[Path], dict[str, list[str]]]) -> None:
         self.path, self.folder = path, path.parent
         if os.path.lexists(path):
-            self._sha256: dict[str, list[str]] = read_document(path, WrittenFiles, "list of written files").sha256
+            try:
+                self._sha256: dict[str, list[str]] = read_document(path, WrittenFiles, "list of written files").sha256
+            except InputError as error:
+                raise InputError(error.message, "delete it, and it is made again") from error
         else:
             self._sha256 = recognise(self.folder)
 

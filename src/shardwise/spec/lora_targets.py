@@ -13,6 +13,9 @@ from shardwise.spec.workload import Lora
 R = TypeVar("R", bound=Record)
 _Visit = Callable[[Linear, tuple[str, ...]], Linear]  # takes a layer, and the full names that it answers to
 
+# What families call their experts' matrices. peft knows each family's own, and passes over the others.
+EXPERT_NAMES = ("gate_up_proj", "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
+
 
 def matches(name: str, targets: Iterable[str]) -> bool:
     return any(f".{name}".endswith(f".{target}") for target in targets)
@@ -63,6 +66,15 @@ def adaptable_layers(shape: Shape) -> tuple[tuple[str, ...], ...]:
 
     list(_visited_blocks(shape, visit))
     return tuple(found)
+
+
+def idle_targets(shape: Shape, targets: tuple[str, ...]) -> list[str]:
+    """Return the targets that mean the experts by another family's names, and so train nothing, beside some that do."""
+    if not any(isinstance(block.mlp, Experts) for block in set(shape.blocks)):
+        return []
+    names = [name for layer in adaptable_layers(shape) for name in layer]
+    unmatched = [target for target in targets if not any(matches(name, [target]) for name in names)]
+    return [target for target in unmatched if target in EXPERT_NAMES] if len(unmatched) < len(targets) else []
 
 
 def _visited_blocks(shape: Shape, visit: _Visit) -> Iterator[Block]:

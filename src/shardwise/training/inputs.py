@@ -1,13 +1,12 @@
 """Finds and checks everything that a run reads, before any rank starts."""
 
-import hashlib
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 
 from shardwise.checkpoint.store.saver import model_assets
@@ -80,7 +79,7 @@ class Inputs:
         model.config.architectures = [type(model).__name__]
         assets = model_assets(model.config, self.tokenizer)
         # Copied, not parsed: transformers refuses to save some that it has published.
-        extras = [self.folder / GENERATION_FILE] if self.folder else []
+        extras = [self._generation_file] if self._generation_file else []
         if self.folder and self.model.trust_remote_code:
             extras += self.folder.glob("*.py")
         assets |= {file.name: file.read_bytes() for file in extras if file.is_file()}
@@ -91,9 +90,19 @@ class Inputs:
         return assets
 
     @cached_property
+    def _generation_file(self) -> Path | None:
+        if self.folder is None:
+            return None
+        if (own := self.folder / GENERATION_FILE).is_file():
+            return own
+        with suppress(InputError):  # loading reports what is wrong with the weights
+            return open_weights(self.folder, verify=False).asset(GENERATION_FILE)  # an adapter's base's, or a step's
+        return None
+
+    @cached_property
     def _generation_settings(self) -> dict[str, Any]:
         """Return what `generate` would go by: the model's file of settings, or else its config's token ids."""
-        if self.folder and (file := self.folder / GENERATION_FILE).is_file():
+        if file := self._generation_file:
             return read_json(file, "generation config", limit_bytes=MiB)
         configs = (self.config.get_text_config(), self.config)
         found = ((name, getattr(config, name, None)) for config in configs for name in _TOKEN_SETTINGS)
@@ -126,11 +135,3 @@ class Inputs:
 
 def _as_list(ids: int | Sequence[int] | None) -> list[int]:
     return [ids] if isinstance(ids, int) else list(ids or ())
-
-
-def weights_digest(path: Path) -> str:
-    """Hash the first row of every tensor, which tells one model's weights from another's without reading the rest."""
-    digest = hashlib.sha256()
-    for _, tensor in sorted(open_weights(path, verify=False).tensors.items()):
-        digest.update(tensor.read([slice(0, 1)] if tensor.shape else [], torch.float32).numpy().tobytes())
-    return digest.hexdigest()

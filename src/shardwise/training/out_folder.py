@@ -16,20 +16,21 @@ _READ_BY_LOADERS = (
 )
 
 
-def check_fixed_names(out: Path, *, adapters: bool, resumed: bool) -> None:
+def check_fixed_names(out: Path, *, adapters: bool) -> None:
     """Check the names that are known before the tokenizer is loaded and the data is read."""
     if (log := out / LOG_FILE).is_file() and not is_run_log(log):
         raise InputError(f"{log} would be replaced, and it is not the log of a run of shardwise", MOVE_AWAY)
-    export = RunExport(out)
-    if not resumed and (taken := export.users_files(_READ_BY_LOADERS)):
-        raise InputError(f"{', '.join(taken)} would be replaced by the model's files, or mixed with them", MOVE_AWAY)
-    export.check_model_files(adapters=adapters)
+    RunExport(out).check_model_files(adapters=adapters)
 
 
 def check_run_names(out: Path, assets: Mapping[str, bytes], steps: range) -> None:
     """Check the files that this tokenizer saves, and every step that the run may save: a signal can end it at any."""
     RunFolder(out).require_free(steps)
-    RunExport(out).check_assets(assets)
+    export = RunExport(out)
+    export.check_assets(assets)
+    unwritten = [name for name in _READ_BY_LOADERS if name not in assets or name == CONFIG]
+    if steps.start == 1 and (taken := export.users_files(unwritten)):
+        raise InputError(f"{', '.join(taken)} would be replaced by the model's files, or mixed with them", MOVE_AWAY)
 
 
 def earlier_model(out: Path) -> str | None:

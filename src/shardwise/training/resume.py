@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.checkpoint.store.run_folder import RunFolder
-from shardwise.checkpoint.store.saved_step import PLAN_FILE
+from shardwise.checkpoint.store.saved_step import PLAN_FILE, STATE_FILE
 from shardwise.spec.commands.training import RunState, TrainConfig, TrainOptions
 from shardwise.spec.documents import read_document
 from shardwise.spec.errors import InputError
@@ -15,8 +15,6 @@ from shardwise.spec.plan import TrainingPlan
 from shardwise.spec.plan_options import OPTIONS, stored_values
 from shardwise.spec.record import Record
 from shardwise.spec.settings import Settings
-
-STATE_FILE = "training.json"
 
 _INERT_CONFIG_KEYS = {"transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache"}
 

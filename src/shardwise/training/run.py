@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from shardwise.checkpoint.lora.origin import weights_digest
 from shardwise.checkpoint.store.run_folder import RunFolder
-from shardwise.checkpoint.store.saved_step import PLAN_FILE, SavedStep
+from shardwise.checkpoint.store.saved_step import PLAN_FILE, STATE_FILE, SavedStep
+from shardwise.checkpoint.weights import open_weights
 from shardwise.console import progress, say, warn
 from shardwise.cost.timing.throughput import mfu_warnings
 from shardwise.engine.build import EngineConfig
@@ -26,11 +28,11 @@ from shardwise.spec.streams import guarded_streams
 from shardwise.training.config import resolve_train_config
 from shardwise.training.datasets import DataRequest, read_data
 from shardwise.training.events import Saving, Stepped
-from shardwise.training.inputs import Inputs, weights_digest
+from shardwise.training.inputs import Inputs
 from shardwise.training.loop import Outcome, RankTask, run_rank
 from shardwise.training.metrics import open_metrics
 from shardwise.training.out_folder import check_fixed_names, check_run_names, earlier_model
-from shardwise.training.resume import STATE_FILE, Resumed, changes, require_same_run
+from shardwise.training.resume import Resumed, changes, require_same_run
 from shardwise.training.throughput import throughput, timed_steps
 
 
@@ -55,7 +57,7 @@ class TrainingJob(Record, frozen=True, kw_only=True):
 def run_training(request: TrainingJob) -> TrainResult:
     """Train, and export the model if the run finishes. The caller holds the lock on the run's folder."""
     out, adapters = request.out, request.plan.workload.lora is not None
-    on_rank_zero(lambda: check_fixed_names(out, adapters=adapters, resumed=request.resumed is not None))
+    on_rank_zero(lambda: check_fixed_names(out, adapters=adapters))
     task, notes = _prepare(request)
     steps = range(request.first_step, task.recipe.steps + 1)
     on_rank_zero(lambda: check_run_names(out, task.assets, steps))
@@ -83,6 +85,7 @@ def _prepare(request: TrainingJob) -> tuple[RankTask, list[str]]:
     data = read_data(DataRequest(request.data, options, request.out, before), inputs, plan.workload.seq, examples=1)
     corpus, eval_corpus = data.corpus, data.eval_corpus
     recipe = resolve_train_config(options, plan, data.summary.samples, before.recipe if before else None)
+    base = weights if plan.workload.lora and weights != "random" else None
     state = RunState(
         recipe=recipe,
         data=corpus.names,
@@ -90,7 +93,7 @@ def _prepare(request: TrainingJob) -> tuple[RankTask, list[str]]:
         data_rules=data.rules,
         eval_data=data.eval_names,
         eval_digest=eval_corpus.digest if eval_corpus else None,
-        base_digest=weights_digest(weights) if plan.workload.lora and weights != "random" else None,
+        base_digest=weights_digest(open_weights(base, verify=False)) if base else None,
         other_tokenizer=tokenizer is not None,
         config=model.config,
         overrides=model.overrides,

@@ -89,7 +89,8 @@ def read_folder(folder: Path) -> Weights:
     found = _read_set(folder, [whole] if whole in sets[best] else sets[best])
     if found.adapter is None and (adapters := [name for name in others if name.startswith("adapter_model.")]):
         found.warnings = (
-            f"{folder} also holds an adapter, which is not used. To use it, give {sets[adapters[0]][0]}.",
+            f"{folder} also holds an adapter, which is not used. "
+            f"To merge it, give {sets[adapters[0]][0]} to `shardwise checkpoint convert`.",
         )
     return found
 

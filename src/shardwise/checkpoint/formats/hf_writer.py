@@ -10,13 +10,11 @@ from typing import Any
 
 from shardwise.checkpoint.contents import Weights, split_aliases
 from shardwise.checkpoint.expected_model import own_model
-from shardwise.checkpoint.formats.hf_reader import ADAPTER_CONFIG, CONFIG, weight_sets
+from shardwise.checkpoint.formats.hf_reader import ADAPTER_CONFIG, CONFIG
 from shardwise.checkpoint.formats.safetensors import write_safetensors
 from shardwise.checkpoint.lora import keys
 from shardwise.checkpoint.matching import as_published, match_weights
-from shardwise.checkpoint.store.atomic import filling, move_in
 from shardwise.checkpoint.store.manifest import EXPORT_MANIFEST, Manifest, entry_of, write_manifest
-from shardwise.checkpoint.store.saved_step import SavedStep
 from shardwise.checkpoint.tensors import StoredTensor, dtype_name
 from shardwise.modeling.names import natural
 
@@ -142,14 +140,7 @@ def _copy(source: Path | None, patterns: tuple[str, ...], draft: Path) -> None:
             shutil.copyfile(path, copy)
 
 
-def export_step(step: SavedStep, folder: Path) -> None:
-    """Put the step's model in its run's folder, in place of an earlier one. The two are never mixed."""
-    output = hf_folder(step.weights(checksums=False).whole())
-    with filling(folder, output.nbytes) as draft:
-        files = {name: entry_of(draft / name) for name in output.write(draft)}
-        write_manifest(draft / EXPORT_MANIFEST, Manifest(step=step.number, files=files))
-        sets = weight_sets(folder)
-        stale = [folder / EXPORT_MANIFEST, folder / INDEX, *sets.get(SINGLE, ()), *sets.get(ADAPTER, ())]
-        for path in stale:
-            path.unlink(missing_ok=True)
-        move_in(draft, folder, last=(*ENTRY_POINTS, EXPORT_MANIFEST))
+def write_export(output: HfFolder, step: int, folder: Path) -> None:
+    """Write a step's model into `folder`, with a manifest of its weights."""
+    files = {name: entry_of(folder / name) for name in output.write(folder)}
+    write_manifest(folder / EXPORT_MANIFEST, Manifest(step=step, files=files))

@@ -50,4 +50,4 @@ class MergedExperts(StoredTensor):
             right = self.factors.right.read((slice(expert * rank, (expert + 1) * rank), inputs), torch.float32)
             update = right.T @ left.T if self.factors.transposed else left @ right
             matrix = self.base.read((slice(expert, expert + 1), rows, columns), torch.float32)[0]
-            target.copy_(matrix.add_(update * self.factors.scale).to(self.dtype))
+            target.copy_(matrix.add_(update * self.factors.scale))

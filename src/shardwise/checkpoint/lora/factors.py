@@ -21,7 +21,7 @@ class Factors(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MergedMatrix(StoredTensor):
-    """A merged weight reads as base + scale × left × right, summed in fp32 and rounded once."""
+    """A merged weight reads as base + scale × left × right, summed in fp32 and rounded once, to the reader's type."""
 
     base: StoredTensor
     factors: Factors
@@ -48,7 +48,7 @@ class MergedMatrix(StoredTensor):
             tile = summed((top, first), (rows, columns))
             if factors is not None:
                 tile *= factors[top : top + rows, first : first + columns]
-            out[row : row + rows, column : column + columns] = tile.to(self.dtype)
+            out[row : row + rows, column : column + columns] = tile
 
 
 def merged_bias(old: StoredTensor, added: StoredTensor, scale: float) -> StoredTensor:

@@ -15,6 +15,7 @@ from shardwise.spec.record import Record
 
 T = TypeVar("T")
 Rank = Annotated[int, msgspec.Meta(gt=0)]
+Alpha = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]  # which NaN and infinity are not
 
 USE_PEFT = "merge it with peft's merge_and_unload, and give the saved model"
 # These describe the run or show in the tensors. An initialisation's own settings go by `init_lora_weights`.
@@ -32,10 +33,10 @@ class AdapterOptions(Record, frozen=True, kw_only=True):
     """These are the options of `peft.LoraConfig` that a merge follows, with peft's defaults."""
 
     r: Rank = 8
-    lora_alpha: float = 8
+    lora_alpha: Alpha = 8
     use_rslora: bool = False
     rank_pattern: dict[str, Rank] = {}
-    alpha_pattern: dict[str, float] = {}
+    alpha_pattern: dict[str, Alpha] = {}
     fan_in_fan_out: bool = False
     target_modules: list[str] | str = []
     exclude_modules: list[str] | str = []
@@ -69,7 +70,8 @@ def read_options(config: Mapping[str, Any], path: Path) -> AdapterOptions:
         raise InputError(f"an adapter with `{name}` = {shown(given[name])} cannot be merged here", USE_PEFT)
     try:
         options = msgspec.convert(given, AdapterOptions)
-        for pattern in (*options.rank_pattern, *options.alpha_pattern):
+        layers = [options.layers_pattern] if isinstance(options.layers_pattern, str) else options.layers_pattern
+        for pattern in (*options.rank_pattern, *options.alpha_pattern, *layers):
             re.compile(pattern)
         options.targets("")
     except (msgspec.ValidationError, re.error) as error:

@@ -10,16 +10,16 @@ from typing import Any
 
 from shardwise.checkpoint.errors import BadFileError
 from shardwise.checkpoint.formats.hf_reader import ADAPTER_CONFIG, CONFIG, weight_sets
-from shardwise.checkpoint.formats.hf_writer import ADAPTER, ENTRY_POINTS, SINGLE, export_step
+from shardwise.checkpoint.formats.hf_writer import ADAPTER, ENTRY_POINTS, SINGLE, hf_folder, write_export
 from shardwise.checkpoint.store.atomic import filling, move_in
 from shardwise.checkpoint.store.manifest import EXPORT_MANIFEST, Manifest, read_manifest
 from shardwise.checkpoint.store.run_folder import RunFolder
-from shardwise.checkpoint.store.saved_step import PLAN_FILE, SavedStep
+from shardwise.checkpoint.store.saved_step import PLAN_FILE, STATE_FILE, SavedStep
 from shardwise.spec.ledger import Ledger, file_sha256
 
 LEDGER = ".model-files.json"
-_NOT_COPIED = {CONFIG, ADAPTER_CONFIG, PLAN_FILE, "training.json"}  # from a step to its export
-MOVE_AWAY = "move what you want to keep out of that folder, or give another --out"
+_NOT_COPIED = {CONFIG, ADAPTER_CONFIG, PLAN_FILE, STATE_FILE}  # from a step to its export
+MOVE_AWAY = "move what you want to keep out of that folder, and the run writes its own; or start in another --out"
 
 
 class RunExport:
@@ -52,8 +52,9 @@ class RunExport:
 
     def write(self, step: SavedStep) -> None:
         """Put the step's model in place of an earlier one. The two are never mixed."""
-        with filling(self.folder, 0) as draft:
-            export_step(step, draft)
+        output = hf_folder(step.weights(checksums=False).whole())
+        with filling(self.folder, output.nbytes) as draft:
+            write_export(output, step.number, draft)
             weights = read_manifest(draft / EXPORT_MANIFEST).files
             names = [path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file()]
             coming = {name: weights[name].sha256 if name in weights else file_sha256(draft / name) for name in names}

@@ -20,6 +20,7 @@ from shardwise.spec.errors import InputError
 from shardwise.spec.files import PathLike
 
 MODEL, OPTIMIZER = "model", "optimizer"
+STATE_FILE = "training.json"
 PLAN_FILE = "plan.json"  # in a step of `train`
 EXTRA = "shardwise.extra"  # always saved, so it also marks a step that has lost its manifest
 RANK_EXTRA = "shardwise.rank.{}"

@@ -15,6 +15,8 @@ from filelock import FileLock
 
 from shardwise import __version__
 from shardwise.checkpoint.contents import Weights
+from shardwise.checkpoint.lora.experts import MergedExperts
+from shardwise.checkpoint.lora.factors import MergedMatrix
 from shardwise.checkpoint.store.atomic import leftovers, staged
 from shardwise.checkpoint.tensors import StoredTensor, raw_bytes
 from shardwise.console import progress, say
@@ -130,7 +132,8 @@ def _is_whole(home: Path, group: Mapping[str, SourcedWeight]) -> bool:
 
 
 def _stored_dtype(weight: SourcedWeight) -> torch.dtype:
-    return weight.source.dtype
+    """Return the type to cache a weight in. A merged one is more exact than its base's type could hold."""
+    return weight.dtype if isinstance(weight.source, MergedMatrix | MergedExperts) else weight.source.dtype
 
 
 def _stored_bytes(group: Mapping[str, SourcedWeight]) -> int:

@@ -6,6 +6,7 @@ from shardwise.cost.timing.throughput import bill
 from shardwise.search.defaults import length_limit
 from shardwise.search.request import Request
 from shardwise.search.validity.runnable import unsupported_workload
+from shardwise.spec.lora_targets import adaptable_layers, idle_targets
 from shardwise.spec.notes import Note, assumption, warning
 from shardwise.spec.options import as_list, flag_of
 from shardwise.spec.plan_options import OPTIONS, UNUSED, setup_values
@@ -73,6 +74,11 @@ def _warnings(request: Request, prediction: Prediction, searched: bool) -> Itera
             f"so they learn slowly; --lora-alpha {lora.rank} makes the scale 1"
         )
         yield warning("small-lora-scale", text)
+    if shape and workload.lora and workload.lora.targets and (idle := idle_targets(shape, workload.lora.targets)):
+        names = ",".join(shape.modules.experts)
+        can_adapt = any(".experts." in layer[0] for layer in adaptable_layers(shape))
+        way = f"these experts go by {names}" if can_adapt else "it adapts none of these experts by name"
+        yield warning("idle-targets", f"--lora-targets {','.join(idle)} train nothing, as in peft: {way}")
     if (layout := prediction.layout) and (groups := asked.dp_replicate or 1) > 1 and layout.shard == "none":
         why = "each group has one rank" if layout.dp_shard == 1 else "--shard is none"
         yield warning("nothing-sharded", f"--dp-replicate {groups} shards nothing, as {why}")

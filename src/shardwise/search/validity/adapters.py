@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from shardwise.search.validity.problem import Problem
 from shardwise.spec.errors import unknown
-from shardwise.spec.lora_targets import adaptable_layers, matches
+from shardwise.spec.lora_targets import adaptable_layers, idle_targets, matches
 from shardwise.spec.model import Model
 from shardwise.spec.shape import Shape
 from shardwise.spec.workload import Workload
@@ -25,8 +25,9 @@ def _cached_problems(shape: Shape, targets: tuple[str, ...]) -> tuple[Problem, .
 
 def _unmatched(shape: Shape, targets: tuple[str, ...]) -> Iterator[Problem]:
     names = [name for layer in adaptable_layers(shape) for name in layer]
+    idle = idle_targets(shape, targets)
     for target in targets:
-        if any(matches(name, [target]) for name in names):
+        if target in idle or any(matches(name, [target]) for name in names):
             continue
         error = unknown("LoRA target", target, sorted({name.rpartition(".")[2] for name in names}))
         hint = error.hint or ""

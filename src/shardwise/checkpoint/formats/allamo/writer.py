@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 from shardwise.checkpoint.contents import Weights
@@ -86,7 +87,11 @@ def keep_previous(files: AllamoFiles) -> list[str]:
     kept = []
     for path in (files.config, files.model, files.optimizer):
         if path.exists():
-            kept.append(path.replace(path.with_name(path.name + PREV)).name)
+            previous = path.with_name(path.name + PREV)
+            if previous.exists():  # allamo would replace it, but it may be the only copy of someone's work
+                names = (previous.with_name(f"{previous.name}.{number}") for number in count(1))
+                kept.append(previous.replace(next(name for name in names if not name.exists())).name)
+            kept.append(path.replace(previous).name)
     if kept:
         flush(files.folder)
     return kept
