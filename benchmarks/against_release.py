@@ -12,6 +12,7 @@ import json
 import math
 import os
 import random
+import re
 import resource
 import shutil
 import statistics
@@ -87,11 +88,13 @@ def differing(old, new, path=""):
 
 def cause(line, old, new):
     """Why two answers differ, where that is a change that was meant."""
-    chose_hsdp = "--dp-replicate" in json.dumps(new) or (
-        new["answer"] and new["answer"].get("plan", {}).get("dp_replicate", 1) > 1
-    )
-    if line.startswith("plan") and chose_hsdp:
-        return "HSDP wins"
+    before, now = old["answer"] or {}, new["answer"] or {}
+    if line.startswith("plan") and re.search(r'--dp-replicate|"dp_replicate": (?!1,)', json.dumps(now)):
+        if now["plan"]["dp_replicate"] == 1 and not differing(before["prediction"], now["prediction"]):
+            return "the same plan, with HSDP among its alternatives"
+        rates = [answer["prediction"]["tokens_per_second"] or 0 for answer in (before, now)]
+        if "--kernels fused" not in line:
+            return "HSDP wins" if rates[1] >= rates[0] else "unexplained"
     if "--kernels fused" in line and (line.startswith("plan") or "--shard gradients" in line) and "train" in line:
         return "Megatron's ZeRO-2 no longer gathers weights in each micro-batch"
     return "unexplained"

@@ -49,9 +49,11 @@ def wait_for_steps(job, out, more):
 def test_ctrl_c_through_tee_saves_and_exits_with_130(inputs, tmp_path):
     out = tmp_path / "run"
     command = [*COMMAND, *train_args(inputs, out, f"--on 2xcpu {SMALL} --steps 100000")]
+    # A shell's background jobs, as this suite may be, hand on a SIGINT that is ignored.
+    interruptible = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), "stdout": subprocess.DEVNULL}
     with (
         started(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, process_group=0) as job,
-        started(["tee", tmp_path / "log"], stdin=job.stdout, stdout=subprocess.DEVNULL, process_group=job.pid) as tee,
+        started(["tee", tmp_path / "log"], stdin=job.stdout, process_group=job.pid, **interruptible) as tee,
     ):
         job.stdout.close()
         wait_for_steps(job, out, 2)

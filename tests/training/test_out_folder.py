@@ -112,3 +112,11 @@ def test_a_file_that_appears_during_the_run_stops_the_export_alone(run):
     with pytest.raises(ValueError, match=r"(?s)text-run/tokenizer\.json would be replaced.*step-2 is saved"):
         RunFolder("text-run").export(SavedStep("text-run/step-2"))
     assert sorted(path.name for path in Path("text-run").iterdir()) == ["step-2", "tokenizer.json"]
+
+
+def test_the_tokenizer_may_lie_in_the_folder_of_the_run(run):
+    import transformers
+
+    transformers.AutoTokenizer.from_pretrained("model").save_pretrained("first")
+    transformers.AutoTokenizer.from_pretrained("first").save_pretrained("out")
+    assert run(f"{NEW} --tokenizer out --out out").status == 0

@@ -56,9 +56,11 @@ def command(
         check_export_folder(folder)
     result = plan(model, settings, hardware, offload=not no_offload, exportable=folder is not None)
     exported = export_plan(result, folder) if folder and result.fits else []  # first, as it may still refuse
-    if file and result.fits:  # before anything is printed, which may fail
-        write_plan(result, file)
-    output.emit(result)
+    try:
+        output.emit(result)
+    finally:  # a full or broken stdout must not cost the file
+        if file and result.fits:
+            write_plan(result, file)
     for warning in result.prediction.warnings:
         warn(warning)
     if not result.fits:

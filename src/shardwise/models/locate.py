@@ -13,6 +13,7 @@ from shardwise.spec.files import read_json
 from shardwise.spec.limits import MAX_CONFIG_BYTES
 
 _ADAPTER_FILE = "adapter_config.json"
+_MOST_STACKED = 32  # adapters on adapters; more are taken for a loop
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _ALLAMO_ORDER = ("config_final_ckpt.json", "config_last_eval_ckpt.json", "config_ckpt.json")
 
@@ -23,10 +24,11 @@ class ConfigSource(NamedTuple):
     location: str | None  # the folder or Hub id of its weights
 
 
-def find_source(name: str, revision: str | None, *, adapters: bool = True) -> ConfigSource:
+def find_source(name: str, revision: str | None, *, depth: int = 0) -> ConfigSource:
+    """Find a config. An adapter's is its base's, and `depth` counts the adapters passed on the way there."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises on an unknown user)
     if name and os.path.exists(path):  # noqa: PTH110 (Path's own raises on a long name)
-        return _from_folder(path, adapters) if path.is_dir() else _from_file(path)
+        return _from_folder(path, depth) if path.is_dir() else _from_file(path, depth)
     found = find_preset(name)
     if found and not (revision and found[1]):
         return ConfigSource(dict(found[0].config), f"the preset {name}", found[1])
@@ -35,8 +37,8 @@ def find_source(name: str, revision: str | None, *, adapters: bool = True) -> Co
         raise unknown_model(name, f"no preset, file or folder is named {shown(name)}")
     if file := hub_file(hub_id, "config.json", revision):
         return ConfigSource(_read(file), f"the config of {hub_id}", hub_id)
-    if adapters and (file := hub_file(hub_id, _ADAPTER_FILE, revision)):
-        return _base_of(file, hub_id)
+    if file := hub_file(hub_id, _ADAPTER_FILE, revision):
+        return _base_of(file, hub_id, depth)
     raise InputError(f"{hub_id} has no config.json", "give a model that transformers can load")
 
 
@@ -44,21 +46,21 @@ def _read(path: Path) -> dict[str, Any]:
     return read_json(path, "config", limit_bytes=MAX_CONFIG_BYTES)
 
 
-def _from_file(path: Path) -> ConfigSource:
+def _from_file(path: Path, depth: int) -> ConfigSource:
     if path.name == _ADAPTER_FILE:
-        return _base_of(path, str(path.parent.absolute()))
+        return _base_of(path, str(path.parent.absolute()), depth)
     values = _read(path)
     if (beside := path.with_name(MODELOPT_FILE)).is_file() and not values.get("quantization_config"):
         values["quantization_config"] = _read(beside).get("quantization")
     return ConfigSource(values, str(path), str(path.parent.absolute()))
 
 
-def _from_folder(folder: Path, adapters: bool) -> ConfigSource:
+def _from_folder(folder: Path, depth: int) -> ConfigSource:
     steps = [path for path in folder.glob("step-*") if path.name[5:].isdecimal() and (path / "config.json").is_file()]
     allamo = sorted(folder.glob("config_*.json"))
     candidates = [
         folder / "config.json",
-        *([folder / _ADAPTER_FILE] if adapters else []),
+        folder / _ADAPTER_FILE,
         *(step / "config.json" for step in sorted(steps, key=lambda path: -int(path.name[5:]))),
         *(folder / name for name in _ALLAMO_ORDER),
         *allamo,
@@ -67,15 +69,19 @@ def _from_folder(folder: Path, adapters: bool) -> ConfigSource:
         raise InputError(
             f"the folder {folder} holds no config.json", "give a model's folder, or the config file itself"
         )
-    return _from_file(file)._replace(location=str(folder.absolute()))
+    return _from_file(file, depth)._replace(location=str(folder.absolute()))
 
 
-def _base_of(adapter_file: Path, location: str) -> ConfigSource:
+def _base_of(adapter_file: Path, location: str, depth: int) -> ConfigSource:
     base = _read(adapter_file).get("base_model_name_or_path")
     if not isinstance(base, str) or not base:
         raise InputError(f"{adapter_file} does not name its base model", "set `base_model_name_or_path` in it")
+    if depth == _MOST_STACKED:
+        raise InputError(f"{adapter_file} is among its own bases", "name a whole model there")
     try:
-        return find_source(base, None, adapters=False)._replace(location=location)
+        return find_source(base, None, depth=depth + 1)._replace(location=location)
     except InputError as error:
+        if depth:
+            raise
         hint = f"check `base_model_name_or_path` in {adapter_file}; {error.hint}"
         raise InputError(f"cannot read the adapter's base: {error.message}", hint) from error

@@ -16,21 +16,23 @@ _READ_BY_LOADERS = (
 )
 
 
-def check_fixed_names(out: Path, *, adapters: bool) -> None:
-    """Check the names that are known before the tokenizer is loaded and the data is read."""
+def check_fixed_names(out: Path, *, adapters: bool, is_known: bool) -> None:
+    """Check the names that are known before the tokenizer is loaded and the data is read.
+
+    With `is_known`, the run is resumed or takes its tokenizer from `out`, so files of those names belong there.
+    """
     if (log := out / LOG_FILE).is_file() and not is_run_log(log):
         raise InputError(f"{log} would be replaced, and it is not the log of a run of shardwise", MOVE_AWAY)
-    RunExport(out).check_model_files(adapters=adapters)
+    export = RunExport(out)
+    if not is_known and (taken := export.users_files(_READ_BY_LOADERS)):
+        raise InputError(f"{', '.join(taken)} would be replaced by the model's files, or mixed with them", MOVE_AWAY)
+    export.check_model_files(adapters=adapters)
 
 
 def check_run_names(out: Path, assets: Mapping[str, bytes], steps: range) -> None:
     """Check the files that this tokenizer saves, and every step that the run may save: a signal can end it at any."""
     RunFolder(out).require_free(steps)
-    export = RunExport(out)
-    export.check_assets(assets)
-    unwritten = [name for name in _READ_BY_LOADERS if name not in assets or name == CONFIG]
-    if steps.start == 1 and (taken := export.users_files(unwritten)):
-        raise InputError(f"{', '.join(taken)} would be replaced by the model's files, or mixed with them", MOVE_AWAY)
+    RunExport(out).check_assets(assets)
 
 
 def earlier_model(out: Path) -> str | None:

@@ -57,7 +57,9 @@ class TrainingJob(Record, frozen=True, kw_only=True):
 def run_training(request: TrainingJob) -> TrainResult:
     """Train, and export the model if the run finishes. The caller holds the lock on the run's folder."""
     out, adapters = request.out, request.plan.workload.lora is not None
-    on_rank_zero(lambda: check_fixed_names(out, adapters=adapters))
+    tokenizer = request.options.tokenizer
+    is_known = request.resumed is not None or (tokenizer is not None and Path(tokenizer).resolve() == out.resolve())
+    on_rank_zero(lambda: check_fixed_names(out, adapters=adapters, is_known=is_known))
     task, notes = _prepare(request)
     steps = range(request.first_step, task.recipe.steps + 1)
     on_rank_zero(lambda: check_run_names(out, task.assets, steps))

@@ -18,7 +18,7 @@ from shardwise.checkpoint.contents import Weights
 from shardwise.checkpoint.lora.experts import MergedExperts
 from shardwise.checkpoint.lora.factors import MergedMatrix
 from shardwise.checkpoint.store.atomic import leftovers, staged
-from shardwise.checkpoint.tensors import StoredTensor, raw_bytes
+from shardwise.checkpoint.tensors import Cast, StoredTensor, raw_bytes
 from shardwise.console import progress, say
 from shardwise.inference.offload.files import Extent, WeightFile, round_up
 from shardwise.inference.offload.weight import PHASE_BYTES, SourcedWeight, WeightOrigin
@@ -66,6 +66,8 @@ def with_extents(stored: Mapping[str, StoredTensor], dtypes: Mapping[str, torch.
         source: WeightOrigin = (
             Extent(open_file(where.file), where.offset, tensor.shape, tensor.dtype) if where else tensor
         )
+        if isinstance(source, MergedMatrix | MergedExperts):  # it is more exact than its base's type could hold
+            source = Cast(source, dtypes[name])
         made.setdefault((id(tensor), dtypes[name]), SourcedWeight(source, tensor.shape, dtypes[name]))
     return {name: made[id(tensor), dtypes[name]] for name, tensor in stored.items()}
 
@@ -132,8 +134,7 @@ def _is_whole(home: Path, group: Mapping[str, SourcedWeight]) -> bool:
 
 
 def _stored_dtype(weight: SourcedWeight) -> torch.dtype:
-    """Return the type to cache a weight in. A merged one is more exact than its base's type could hold."""
-    return weight.dtype if isinstance(weight.source, MergedMatrix | MergedExperts) else weight.source.dtype
+    return weight.source.dtype
 
 
 def _stored_bytes(group: Mapping[str, SourcedWeight]) -> int:
