@@ -1,5 +1,6 @@
 """Runs the command line: finds the command, and turns errors into messages and exit statuses."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -26,6 +27,9 @@ COMMANDS = {
     "models": "List the presets",
     "demo": "The whole loop on a built-in tiny model",
 }
+
+# Imports and the search make many small objects and few cycles, so collecting at the usual 700 only costs time.
+QUICK_COMMANDS_GC_THRESHOLD = 50_000
 
 EPILOG = """\b
 Examples:
@@ -63,6 +67,8 @@ def cli() -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
+    if argv is None and sys.argv[1:2] in (["estimate"], ["plan"]):  # the process is ours, and ends in a moment
+        gc.set_threshold(QUICK_COMMANDS_GC_THRESHOLD)
     with ignoring_hangup(), guarded_streams():
         return _run(list(sys.argv[1:] if argv is None else argv))
 

@@ -1,5 +1,6 @@
 """Describes memory over a stretch of time, in a form that can be chained and repeated without replaying it."""
 
+from functools import lru_cache
 from operator import add
 from typing import NamedTuple
 
@@ -45,6 +46,7 @@ class Span(NamedTuple):
         return Span(plus(times(self.net, count - 1), self.peak) if grows else self.peak, times(self.net, count))
 
 
+@lru_cache(maxsize=1024)
 def change(part: Part, size_bytes: int) -> Span:
     """Take memory, or give it back if `size_bytes` is negative."""
     amounts = tuple([size_bytes if name == part else 0 for name in PARTS])
