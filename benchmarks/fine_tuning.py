@@ -16,6 +16,7 @@ import transformers
 import shardwise
 
 COLOURS = ("teal", "amber", "violet", "olive", "coral", "indigo")
+TEXT_PASSES = 3  # times as many as for chats: the loss is then spread over questions and headers too
 
 
 def draw_facts(count, seed):
@@ -79,7 +80,8 @@ def main():
             if (
                 "text" in rows[0]
             ):  # documents are joined, so in one fixed order each would be learnt after its neighbour
-                rows, epochs = random.Random(seed).sample(rows * epochs, len(rows) * epochs), 1
+                rows, epochs = rows * epochs * TEXT_PASSES, 1
+                rows = random.Random(seed).sample(rows, len(rows))
             save(rows, data)
             seq = shardwise.preview_data(options.model, data).suggested_seq or 256
             settings = shardwise.Settings(seq=seq, batch=max(256 // seq, 1))
