@@ -2,13 +2,11 @@
 
 from shardwise.api.requests import ModelLike, model_of, settings_of
 from shardwise.search.defaults import default_seq, with_model_defaults
-from shardwise.spec.commands.data import DataSummary
+from shardwise.spec.commands.data import DEFAULT_EXAMPLES, DataSummary
 from shardwise.spec.commands.training import Data, TrainOptions, as_names
 from shardwise.spec.errors import require_extra
 from shardwise.spec.settings import Settings
 from shardwise.spec.units import parse_count
-
-DEFAULT_EXAMPLES = 3
 
 
 def preview_data(

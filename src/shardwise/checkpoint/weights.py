@@ -7,8 +7,8 @@ from shardwise.checkpoint.contents import Weights
 from shardwise.checkpoint.errors import BadFileError, DamagedError, noting
 from shardwise.checkpoint.formats.allamo.files import allamo_checkpoints, allamo_file, offering_prev, read_allamo
 from shardwise.checkpoint.formats.allamo.llama import as_transformers
-from shardwise.checkpoint.formats.dcp_reader import METADATA
-from shardwise.checkpoint.formats.foreign_dcp import TRAINER_MODEL, is_dcp, read_foreign_dcp, read_trainer_step
+from shardwise.checkpoint.formats.dcp_reader import METADATA, is_dcp
+from shardwise.checkpoint.formats.foreign_dcp import TRAINER_MODEL, read_foreign_dcp, read_trainer_step
 from shardwise.checkpoint.formats.hf_reader import ADAPTER_CONFIG, read_file, read_folder, weight_sets
 from shardwise.checkpoint.formats.torch_save import check_crcs
 from shardwise.checkpoint.lora import keys

@@ -5,6 +5,7 @@ import click
 from shardwise.cli.flags import Command, flag, model_flags, option_flags
 from shardwise.cli.output import Output, output_flags
 from shardwise.console import warn
+from shardwise.spec.commands.data import DEFAULT_EXAMPLES
 from shardwise.spec.commands.training import TrainOptions
 from shardwise.spec.options import options_of
 from shardwise.spec.settings import ModelRef, Settings
@@ -31,7 +32,14 @@ data_flag = flag(
 @data_flag
 @option_flags("options", TrainOptions, without=options_of(TrainOptions).keys() - _READING)
 @option_flags("settings", Settings, without=options_of(Settings).keys() - {"seq"})
-@flag("--examples", group="Data", metavar="N", type=int, default=3, help="How many samples to show. Default: 3.")
+@flag(
+    "--examples",
+    group="Data",
+    metavar="N",
+    type=int,
+    default=DEFAULT_EXAMPLES,
+    help=f"How many samples to show. Default: {DEFAULT_EXAMPLES}.",
+)
 @output_flags()
 def command(
     *, model: ModelRef, data: tuple[str, ...], options: TrainOptions, settings: Settings, examples: int, output: Output
@@ -40,7 +48,7 @@ def command(
     from shardwise.api.data import preview_data
 
     summary = preview_data(model, data, options, settings=settings, examples=examples)
-    for note in (*summary.notes, *(summary.validation.notes if summary.validation else ())):
-        warn(note.text)
+    for warning in summary.warnings:
+        warn(warning)
     output.emit(summary)
     return 0

@@ -11,7 +11,7 @@ from shardwise.spec.layout import Layout
 from shardwise.spec.lora_targets import narrowed
 from shardwise.spec.notes import Note, assumption, warning
 from shardwise.spec.optimizers import implementation
-from shardwise.spec.shape import Experts, Shape
+from shardwise.spec.shape import Shape
 from shardwise.spec.sharding import sharding_of
 from shardwise.spec.units import format_bytes
 from shardwise.spec.workload import Workload
@@ -24,8 +24,7 @@ def workload_notes(shape: Shape, workload: Workload, kind: DeviceKind) -> Iterat
     stack, training = workload.facts, workload.task == "train"
     if attention_of(shape, workload) != workload.attention:
         yield assumption("eager-attention", f"transformers has no SDPA for {shape.model_type}, so attention is eager")
-    has_experts = any(isinstance(block.mlp, Experts) for block in set(shape.blocks))
-    yield from _quantization_notes(shape, workload, has_experts)
+    yield from _quantization_notes(shape, workload)
     blocks = set(narrowed(shape, workload.lora.targets).blocks) if workload.lora else ()
     if any(layer.adaptable and layer.copies > 1 for block in blocks for layer in block.linears()):
         text = "peft adapts fused experts by making a whole copy of their weights in each pass"
@@ -41,10 +40,10 @@ def workload_notes(shape: Shape, workload: Workload, kind: DeviceKind) -> Iterat
         yield assumption("not-modelled", _NOT_MODELLED_IN_TRAINING if training else _NOT_MODELLED_IN_INFERENCE)
 
 
-def _quantization_notes(shape: Shape, workload: Workload, has_experts: bool) -> Iterator[Note]:
+def _quantization_notes(shape: Shape, workload: Workload) -> Iterator[Note]:
     if stored := quantization_of(shape, workload):
         covered = {"linears": "the blocks' linear layers", "experts": "the experts", "both": "the blocks' matrices"}
-        rest = "; fused experts are not quantized" if has_experts and stored.covers == "linears" else ""
+        rest = "; fused experts are not quantized" if shape.has_experts and stored.covers == "linears" else ""
         text = f"{stored.method} covers {covered[stored.covers]}, not the embedding or head{rest}"
         yield assumption("quantized", text)
         if shape.quantization and workload.quantize:

@@ -68,12 +68,16 @@ def adaptable_layers(shape: Shape) -> tuple[tuple[str, ...], ...]:
     return tuple(found)
 
 
+def unmatched_targets(shape: Shape, targets: tuple[str, ...]) -> list[str]:
+    names = [name for layer in adaptable_layers(shape) for name in layer]
+    return [target for target in targets if not any(matches(name, [target]) for name in names)]
+
+
 def idle_targets(shape: Shape, targets: tuple[str, ...]) -> list[str]:
     """Return the targets that mean the experts by another family's names, and so train nothing, beside some that do."""
-    if not any(isinstance(block.mlp, Experts) for block in set(shape.blocks)):
+    if not shape.has_experts:
         return []
-    names = [name for layer in adaptable_layers(shape) for name in layer]
-    unmatched = [target for target in targets if not any(matches(name, [target]) for name in names)]
+    unmatched = unmatched_targets(shape, targets)
     return [target for target in unmatched if target in EXPERT_NAMES] if len(unmatched) < len(targets) else []
 
 

@@ -228,6 +228,10 @@ class Shape(Record, frozen=True, kw_only=True, cache_hash=True):
         return [mixer for mixer in mixers if isinstance(mixer, Attention)]
 
     @property
+    def has_experts(self) -> bool:
+        return any(isinstance(block.mlp, Experts) for block in self.blocks)
+
+    @property
     def active_parameters(self) -> int:
         return self.parameters - self._over_blocks("idle_parameters")
 

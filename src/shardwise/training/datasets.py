@@ -28,10 +28,6 @@ class RunData(NamedTuple):
     def stop_ids(self) -> tuple[int, ...]:
         return self.corpus.entry.stop_ids if self.corpus.entry else ()
 
-    @property
-    def warnings(self) -> list[str]:
-        return [note.text for each in (self.summary, self.summary.validation) if each for note in each.notes]
-
 
 class DataRequest(NamedTuple):
     """A data request names the data of a run, or of the run that `before` belongs to if that is resumed."""

@@ -100,7 +100,7 @@ def _prepare(request: TrainingJob) -> tuple[RankTask, list[str]]:
         config=model.config,
         overrides=model.overrides,
     )
-    notes = data.warnings
+    notes = data.summary.warnings
     if plan.workload.lora and recipe.from_scratch:
         notes.append("the adapters sit on random weights that are not saved, so nothing can load them but --resume")
     if resumed:

@@ -67,6 +67,10 @@ class DcpFolder:
             raise BadFileError(file, f"{file} is cut short: it has {size:,} of {self.ends[file]:,} bytes")
 
 
+def is_dcp(folder: Path) -> bool:
+    return (folder / METADATA).is_file() or any(folder.glob("*.distcp"))
+
+
 def read_dcp(folder: Path) -> DcpFolder:
     path = folder / METADATA
     file_size(path)

@@ -16,10 +16,6 @@ from shardwise.spec.limits import MAX_DOCUMENT_BYTES
 TRAINER_MODEL, _TRAINER_OPTIMIZER = "pytorch_model_fsdp_0", "optimizer_0"  # accelerate's names
 
 
-def is_dcp(folder: Path) -> bool:
-    return (folder / METADATA).is_file() or any(folder.glob("*.distcp"))
-
-
 def read_foreign_dcp(folder: Path, assets: Path) -> Weights:
     """Read the distributed checkpoint in `folder`, with the configs and tokenizer in `assets`."""
     found = Weights(path=folder, format="dcp", assets=assets)

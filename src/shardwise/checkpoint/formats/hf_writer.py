@@ -4,7 +4,7 @@ import json
 import shutil
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -87,8 +87,14 @@ def hf_folder(weights: Weights) -> HfFolder:
             tensors = as_published(tensors, model)
     if config is not None and weights.format != "hf":
         config = with_dtype(config, tensors)
-    folder = HfFolder(tensors=tensors, aliases=aliases, config=config, indexed=weights.lacks_index)
-    return replace(folder, assets=weights.assets, lineage=weights.lineage)
+    return HfFolder(
+        tensors=tensors,
+        aliases=aliases,
+        config=config,
+        indexed=weights.lacks_index,
+        assets=weights.assets,
+        lineage=weights.lineage,
+    )
 
 
 def with_dtype(config: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import torch
 
 from shardwise.checkpoint.contents import Weights
 from shardwise.checkpoint.errors import BadFileError, listed, noting
-from shardwise.checkpoint.formats.dcp_reader import METADATA, DcpFolder, read_dcp
+from shardwise.checkpoint.formats.dcp_reader import DcpFolder, is_dcp, read_dcp
 from shardwise.checkpoint.formats.hf_reader import read_configs
 from shardwise.checkpoint.store.manifest import MANIFEST, Manifest, check_files, read_manifest
 from shardwise.checkpoint.tensors import StoredTensor
@@ -29,7 +29,7 @@ STEP_NAME = re.compile(r"step-([0-9]{1,18})")
 
 def is_step(folder: Path) -> bool:
     """Say whether a folder is a step that shardwise saved, even if a file is gone or damaged."""
-    if not ((folder / METADATA).exists() or any(folder.glob("*.distcp"))):
+    if not is_dcp(folder):
         return bool(STEP_NAME.fullmatch(folder.name)) and (folder / MANIFEST).exists()
     if (folder / MANIFEST).exists():
         return True

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from shardwise.search.validity.problem import Problem
 from shardwise.spec.errors import unknown
-from shardwise.spec.lora_targets import adaptable_layers, idle_targets, matches
+from shardwise.spec.lora_targets import adaptable_layers, idle_targets, matches, unmatched_targets
 from shardwise.spec.model import Model
 from shardwise.spec.shape import Shape
 from shardwise.spec.workload import Workload
@@ -26,8 +26,8 @@ def _cached_problems(shape: Shape, targets: tuple[str, ...]) -> tuple[Problem, .
 def _unmatched(shape: Shape, targets: tuple[str, ...]) -> Iterator[Problem]:
     names = [name for layer in adaptable_layers(shape) for name in layer]
     idle = idle_targets(shape, targets)
-    for target in targets:
-        if target in idle or any(matches(name, [target]) for name in names):
+    for target in unmatched_targets(shape, targets):
+        if target in idle:
             continue
         error = unknown("LoRA target", target, sorted({name.rpartition(".")[2] for name in names}))
         hint = error.hint or ""

@@ -4,6 +4,8 @@ from shardwise.spec.documents import Document
 from shardwise.spec.notes import Note
 from shardwise.spec.record import Record
 
+DEFAULT_EXAMPLES = 3
+
 
 class TextSpan(Record, frozen=True, kw_only=True):
     """A span is a run of a sample's tokens that are all learnt, or all only read."""
@@ -42,3 +44,8 @@ class DataSummary(Document, frozen=True, kw_only=True, tag="data"):
     examples: tuple[tuple[TextSpan, ...], ...] = ()
     notes: tuple[Note, ...] = ()
     validation: "DataSummary | None" = None
+
+    @property
+    def warnings(self) -> list[str]:
+        """Return the text of every note, the validation data's too."""
+        return [note.text for note in self.notes] + (self.validation.warnings if self.validation else [])

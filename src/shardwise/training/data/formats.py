@@ -27,6 +27,7 @@ FORMATS = {
 _KNOWN = "`messages`, `conversations`, `prompt` and `completion`, `instruction` and `output`, or `text`"
 
 _OPTIONAL_KEYS = ("input", "history", "system", "tools")
+_OPTIONAL_KEYS_OF = {"Alpaca": _OPTIONAL_KEYS, "text": ()}
 _MEDIA_KEYS = ("images", "videos", "audios")
 _PAIR = ("user", "assistant")
 _ROWS_TO_JUDGE = 100
@@ -70,7 +71,9 @@ class RowReader:
                 return "it is empty"
             if source.kind == "text":
                 return None if next(self._items(source), None) else "it is empty"
-            if source.kind in ("json", "csv") and not (rows := list(islice(self._rows(source), _ROWS_TO_JUDGE))):
+            if source.kind not in ("json", "csv"):
+                return None
+            if not (rows := list(islice(self._rows(source), _ROWS_TO_JUDGE))):
                 return "it is empty"
             if suffix_of(path) in (".json", ".csv", ".tsv") and not any(self._format(row) for _, row in rows):
                 return f"it has no {_KNOWN}, and no --columns maps them"
@@ -95,13 +98,9 @@ class RowReader:
     def _rows(self, source: DataSource) -> Rows:
         """Yield a source's rows, also those of a list under one key, as in `{"data": [...]}`."""
         for place, row in rows_of(source):
-            is_wrapper = isinstance(row, dict) and not self._format(row)
-            lists = (
-                [each for each in row.values() if isinstance(each, list) and each and self._format(each[0])]
-                if is_wrapper
-                else []
-            )
-            if len(lists) == 1:
+            cells = row.values() if isinstance(row, dict) else ()
+            lists = [each for each in cells if isinstance(each, list) and each and self._format(each[0])]
+            if len(lists) == 1 and not self._format(row):
                 yield from ((f"{place}, row {number}", each) for number, each in enumerate(lists[0], 1))
             else:
                 yield place, row
@@ -114,42 +113,43 @@ class RowReader:
         except (ValueError, RecursionError):
             return False
 
-    def _fields(self, row: dict[Any, Any]) -> dict[str, Any]:
-        """Return a row's cells under the keys of the formats."""
-        given = _lowered(row)
+    def _fields(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Return the cells of a lowered row under the keys of the formats."""
         if not self._columns:
             return given
         unmapped = {key: value for key, value in given.items() if key not in (*self._columns, *self._columns.values())}
         return unmapped | {key: given[name] for key, name in self._columns.items() if name in given}
 
     def _format(self, row: Any) -> str | None:
-        fields = self._fields(row) if isinstance(row, dict) else {}
+        return self._format_of(self._fields(_lowered(row))) if isinstance(row, dict) else None
+
+    def _format_of(self, fields: dict[str, Any]) -> str | None:
         present = [name for name in self._formats if all(key in fields for key in FORMATS[name])]
         # A table that mixes formats leaves the cells of the others empty.
         filled = (name for name in present if any(fields[key] not in (None, "") for key in FORMATS[name]))
         return next(filled, present[0] if present else None)
 
-    def _checked_format(self, row: Any, place: str) -> str:
+    def _checked(self, row: Any, place: str) -> tuple[str, dict[str, Any]]:
+        """Return a row's format and fields."""
         if not isinstance(row, dict):
             raise InputError(f"{place}: {shown(row)} is not an object", 'write it like {"text": "..."}')
+        given = _lowered(row)
         for key, column in self._columns.items():
-            if key not in _OPTIONAL_KEYS and column not in _lowered(row):
+            if key not in _OPTIONAL_KEYS and column not in given:
                 raise _no_column(place, column, row)
-        if (name := self._format(row)) is None:
+        fields = self._fields(given)
+        if (name := self._format_of(fields)) is None:
             raise InputError(f"{place}: there is no {_KNOWN}, only {shown(list(row), 200)}", _columns_hint(row))
-        used = {
-            *FORMATS[name],
-            *(_OPTIONAL_KEYS if name == "Alpaca" else () if name == "text" else ("system", "tools")),
-        }
+        used = {*FORMATS[name], *_OPTIONAL_KEYS_OF.get(name, ("system", "tools"))}
         if unused := sorted(self._columns.keys() - used):
             raise InputError(
                 f"{place}: --columns maps `{unused[0]}`, which {name} rows do not have",
                 "map `prompt` and `completion`; or `instruction`, `input` and `output`; or `messages`; or `text`",
             )
-        return name
+        return name, fields
 
     def _item(self, row: Any, place: str, *, spells_lists: bool) -> Item | None:
-        name, fields = self._checked_format(row, place), self._fields(row)
+        name, fields = self._checked(row, place)
         if name == "text":
             check_characters(text := _text(fields, "text", place), place)
             return Passage(text=text, place=place) if text.strip() else None
