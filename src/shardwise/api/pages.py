@@ -99,7 +99,7 @@ def _block_devices(shape: Shape, prediction: Prediction) -> tuple[str, ...]:
         return tuple(f"rank {stage % layout.pp}" for stage, blocks in stages for _ in blocks)
     if not placement or len(set(placement.device_map.values())) < 2:
         return ()
-    table = shape_pieces(shape, prediction.workload, prediction.cluster.compute_kind, batch=1, prefill_chunk=0)
+    table = shape_pieces(shape, prediction.workload, prediction.cluster.target, batch=1, prefill_chunk=0)
     places = offload.places_of([piece for piece in table if piece.role == "block"], placement.device_map)
     return tuple({"cpu": "RAM", "disk": "disk"}.get(str(place), f"GPU {place}") for place in places)
 

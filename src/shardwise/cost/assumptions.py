@@ -6,8 +6,8 @@ from shardwise.cost.memory.model_state import model_state
 from shardwise.cost.profile import attention_of, quantization_of
 from shardwise.cost.segments import Profile
 from shardwise.cost.timing.training import forward_passes
-from shardwise.spec.hardware import DeviceKind
-from shardwise.spec.layout import Layout
+from shardwise.spec.hardware import Cluster
+from shardwise.spec.layout import Layout, Placement
 from shardwise.spec.lora_targets import narrowed
 from shardwise.spec.notes import Note, assumption, warning
 from shardwise.spec.optimizers import implementation
@@ -20,8 +20,8 @@ _NOT_MODELLED_IN_TRAINING = "Not modelled: FP8 training, context or expert paral
 _NOT_MODELLED_IN_INFERENCE = "Not modelled: serving engines with paged or quantized caches"
 
 
-def workload_notes(shape: Shape, workload: Workload, kind: DeviceKind) -> Iterator[Note]:
-    stack, training = workload.facts, workload.task == "train"
+def workload_notes(shape: Shape, workload: Workload, split: Layout | Placement, cluster: Cluster) -> Iterator[Note]:
+    stack, training, kind = workload.facts, isinstance(split, Layout), cluster.compute_kind
     if attention_of(shape, workload) != workload.attention:
         yield assumption("eager-attention", f"transformers has no SDPA for {shape.model_type}, so attention is eager")
     yield from _quantization_notes(shape, workload)

@@ -12,7 +12,8 @@ from shardwise.cost.profile import training_profile
 from shardwise.cost.segments import Piece
 from shardwise.cost.timing.inference import inference_time
 from shardwise.cost.timing.training import training_time
-from shardwise.spec.hardware import Cluster, Device, DeviceKind
+from shardwise.spec.architecture import Target
+from shardwise.spec.hardware import Cluster, Device
 from shardwise.spec.layout import Layout, Placement
 from shardwise.spec.model import Model
 from shardwise.spec.prediction import DeviceMemory, Moment, Prediction
@@ -23,9 +24,9 @@ QUICK = True
 
 
 def predict_training(model: Model, workload: Workload, layout: Layout, cluster: Cluster) -> Prediction:
-    shape, kind = _shape(model), cluster.compute_kind
-    profile = training_profile(shape, workload, layout, kind)
-    notes = (*model.notes, *layout_notes(profile, workload, layout), *workload_notes(shape, workload, kind))
+    shape, target = _shape(model), cluster.target
+    profile = training_profile(shape, workload, layout, target)
+    notes = (*model.notes, *layout_notes(profile, workload, layout), *workload_notes(shape, workload, layout, cluster))
     devices = training_devices(shape, workload, layout, cluster)
     prediction = make_prediction(_figures(model, workload), workload, layout, cluster, devices, notes)
     return with_time(prediction, training_time(profile, workload, layout, cluster))
@@ -33,7 +34,7 @@ def predict_training(model: Model, workload: Workload, layout: Layout, cluster: 
 
 def training_devices(shape: Shape, workload: Workload, layout: Layout, cluster: Cluster) -> tuple[DeviceMemory, ...]:
     device = cluster.smallest
-    profile = training_profile(shape, workload, layout, device.kind)
+    profile = training_profile(shape, workload, layout, cluster.target)
     return tuple(
         RankMemory.of(profile, workload, layout, device.kind, rank).memory(device) for rank in range(layout.pp)
     )
@@ -42,14 +43,14 @@ def training_devices(shape: Shape, workload: Workload, layout: Layout, cluster: 
 def predict_inference(model: Model, workload: Workload, placement: Placement, cluster: Cluster) -> Prediction:
     shape = _shape(model)
     figures = _figures(model, workload)._replace(kv_cache_bytes=kv_cache_bytes(shape, workload, placement.batch))
-    notes = (*model.notes, *workload_notes(shape, workload, cluster.compute_kind))
+    notes = (*model.notes, *workload_notes(shape, workload, placement, cluster))
     devices = inference_devices(shape, workload, placement, cluster)
     prediction = make_prediction(figures, workload, placement, cluster, devices, notes)
     return with_time(prediction, inference_time(shape, workload, placement, cluster))
 
 
-def pieces(model: Model, workload: Workload, kind: DeviceKind, *, batch: int, prefill_chunk: int) -> Sequence[Piece]:
-    return shape_pieces(_shape(model), workload, kind, batch=batch, prefill_chunk=prefill_chunk)
+def pieces(model: Model, workload: Workload, target: Target, *, batch: int, prefill_chunk: int) -> Sequence[Piece]:
+    return shape_pieces(_shape(model), workload, target, batch=batch, prefill_chunk=prefill_chunk)
 
 
 def inference_devices(
@@ -57,24 +58,23 @@ def inference_devices(
 ) -> tuple[DeviceMemory, ...]:
     if device := _only_device(placement, cluster):
         return (resident_memory(shape, workload, placement, device),)
-    table = shape_pieces(
-        shape, workload, cluster.compute_kind, batch=placement.batch, prefill_chunk=placement.prefill_chunk
-    )
+    table = shape_pieces(shape, workload, cluster.target, batch=placement.batch, prefill_chunk=placement.prefill_chunk)
     return offload.device_memories(table, placement.device_map, cluster)
 
 
 def timeline(model: Model, prediction: Prediction) -> list[Moment]:
     """Return the memory through one step on the tightest device, or nothing where only its peak is known."""
-    shape, workload, kind = model.shape, prediction.workload, prediction.cluster.compute_kind
+    shape, workload, cluster = model.shape, prediction.workload, prediction.cluster
     if shape is None or prediction.method != "model":
         return []
     if layout := prediction.layout:
         rank = min(range(layout.pp), key=lambda rank: prediction.computing[rank].spare_bytes)
-        return RankMemory.of(training_profile(shape, workload, layout, kind), workload, layout, kind, rank).timeline()
+        profile = training_profile(shape, workload, layout, cluster.target)
+        return RankMemory.of(profile, workload, layout, cluster.compute_kind, rank).timeline()
     placement = prediction.placement
     if placement is None or not _only_device(placement, prediction.cluster):
         return []
-    return resident_timeline(shape, workload, placement, kind)
+    return resident_timeline(shape, workload, placement, cluster.target)
 
 
 def _shape(model: Model) -> Shape:

@@ -5,7 +5,8 @@ from typing import NamedTuple, Protocol
 
 from shardwise.cost.segments import Piece
 from shardwise.cost.timing import throughput
-from shardwise.spec.hardware import Cluster, DeviceKind
+from shardwise.spec.architecture import Target
+from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout, Placement
 from shardwise.spec.model import Model
 from shardwise.spec.notes import Note
@@ -25,7 +26,7 @@ class Predictor(Protocol):
     ) -> Prediction: ...
 
     def pieces(
-        self, model: Model, workload: Workload, kind: DeviceKind, *, batch: int, prefill_chunk: int
+        self, model: Model, workload: Workload, target: Target, *, batch: int, prefill_chunk: int
     ) -> Sequence[Piece]:
         """Return the pieces that a device map places (embedding, blocks, head), with the memory that each needs."""
 

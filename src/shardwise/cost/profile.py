@@ -6,10 +6,11 @@ from shardwise.cost.replay.config import PassConfig
 from shardwise.cost.replay.model import BlockKind, replay
 from shardwise.cost.segments import Profile, Segment
 from shardwise.models.quantization import INT8, NF4_NESTED
-from shardwise.spec.hardware import DeviceKind
+from shardwise.spec.architecture import Target
 from shardwise.spec.layout import Layout
 from shardwise.spec.lora_targets import narrowed
-from shardwise.spec.shape import Quantization, Shape
+from shardwise.spec.quantization import Quantization
+from shardwise.spec.shape import Shape
 from shardwise.spec.sharding import sharding_of
 from shardwise.spec.workload import DTYPE_BYTES, AttentionImpl, Workload
 
@@ -28,11 +29,11 @@ def attention_of(shape: Shape, workload: Workload) -> AttentionImpl:
     return "eager" if lacks_sdpa else workload.attention
 
 
-def base_pass(shape: Shape, workload: Workload, kind: DeviceKind, batch: int, tokens: int) -> PassConfig:
+def base_pass(shape: Shape, workload: Workload, target: Target, batch: int, tokens: int) -> PassConfig:
     return PassConfig(
         batch=batch,
         tokens=tokens,
-        cuda=kind == "gpu",
+        cuda=target != "cpu",
         itemsize=DTYPE_BYTES[workload.weight_dtype],
         autocast=workload.autocast,
         attention=attention_of(shape, workload),
@@ -43,8 +44,8 @@ def base_pass(shape: Shape, workload: Workload, kind: DeviceKind, batch: int, to
     )
 
 
-def training_profile(shape: Shape, workload: Workload, layout: Layout, kind: DeviceKind) -> Profile:
-    config = _training_pass(shape, workload, kind, layout.batch, sharding_of(workload, layout).fsdp)._replace(
+def training_profile(shape: Shape, workload: Workload, layout: Layout, target: Target) -> Profile:
+    config = _training_pass(shape, workload, target, layout.batch, sharding_of(workload, layout).fsdp)._replace(
         tp=layout.tp,
         sequence_parallel=layout.sequence_parallel and layout.tp > 1,
         recompute_attention=layout.recompute == "attention",
@@ -56,8 +57,8 @@ def training_profile(shape: Shape, workload: Workload, layout: Layout, kind: Dev
 
 
 @lru_cache(_CACHED_REPLAYS)
-def _training_pass(shape: Shape, workload: Workload, kind: DeviceKind, batch: int, fsdp: bool) -> PassConfig:
-    config = base_pass(shape, workload, kind, batch, workload.seq)._replace(training=True)
+def _training_pass(shape: Shape, workload: Workload, target: Target, batch: int, fsdp: bool) -> PassConfig:
+    config = base_pass(shape, workload, target, batch, workload.seq)._replace(training=True)
     narrow = DTYPE_BYTES[workload.compute_dtype]
     if fsdp:
         has_policy = workload.autocast or workload.master_weights
@@ -70,10 +71,10 @@ def _training_pass(shape: Shape, workload: Workload, kind: DeviceKind, batch: in
 
 
 def inference_profile(
-    shape: Shape, workload: Workload, kind: DeviceKind, *, batch: int, tokens: int, past: int, tp: int = 1
+    shape: Shape, workload: Workload, target: Target, *, batch: int, tokens: int, past: int, tp: int = 1
 ) -> Profile:
     """Replay one pass over `tokens` new positions, with `past` in the KV cache."""
-    config = base_pass(shape, workload, kind, batch, tokens)
+    config = base_pass(shape, workload, target, batch, tokens)
     return profile_of(shape, config._replace(tp=tp, cached=workload.task == "generate", past=past))
 
 

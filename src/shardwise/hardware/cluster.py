@@ -8,7 +8,7 @@ from shardwise.hardware.device_list import Item, parse_listing
 from shardwise.hardware.gpus import find_gpus
 from shardwise.hardware.host import disk_bytes, find_host
 from shardwise.hardware.rates import with_known_rates
-from shardwise.hardware.reserve import cpu_reserve, gpu_reserve
+from shardwise.hardware.reserve import gpu_reserve, with_reserves
 from shardwise.spec.commands.catalogue import Card
 from shardwise.spec.commands.detection import FoundGpu
 from shardwise.spec.errors import InputError, shown
@@ -42,9 +42,7 @@ def resolve_cluster(on: str | Hardware | None, task: Task, *, to_run: bool = Fal
     if to_run and hardware.on is not None:
         cluster = check_runnable(cluster)
     reserve = None if hardware.reserve is None else parse_bytes(hardware.reserve, "--reserve", least=0)
-    communicates = task == "train" and cluster.count("gpu") > 1
-    reserved = [_reserved(group.device, reserve, communicates=communicates) for group in cluster.groups]
-    return with_known_rates(_with_devices(cluster, reserved))
+    return with_known_rates(with_reserves(cluster, reserve, task))
 
 
 def check_runnable(cluster: Cluster) -> Cluster:
@@ -190,22 +188,7 @@ def _matched(listed: Device, gpu: FoundGpu, index: int) -> Device:
 
 def _within(real: Device, listed: Device) -> Device:
     capacity = min(real.capacity_bytes, listed.capacity_bytes)
-    return real.replace(capacity_bytes=capacity, reserve_bytes=listed.reserve_bytes)
-
-
-def _reserved(device: Device, given: int | None, *, communicates: bool) -> Device:
-    if device.kind == "disk":
-        return device
-    if given is not None:
-        return device.replace(reserve_bytes=given)
-    if device.kind == "cpu":
-        return device.replace(reserve_bytes=cpu_reserve(device.capacity_bytes))
-    return device.replace(reserve_bytes=gpu_reserve(device.capacity_bytes, communicates=communicates))
-
-
-def _with_devices(cluster: Cluster, devices: list[Device]) -> Cluster:
-    groups = (group.replace(device=device) for group, device in zip(cluster.groups, devices, strict=True))
-    return cluster.replace(groups=tuple(groups))
+    return real.replace(capacity_bytes=capacity, reserve_bytes=listed.reserve_bytes, allowance=listed.allowance)
 
 
 def _merged(groups: list[DeviceGroup]) -> tuple[DeviceGroup, ...]:

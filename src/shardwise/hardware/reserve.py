@@ -1,5 +1,7 @@
 """Sets the reserve, which is the memory that a run needs beside its tensors."""
 
+from shardwise.spec.hardware import Cluster, Device
+from shardwise.spec.stack import Task
 from shardwise.spec.units import MiB
 
 # The CUDA context takes 287 to 400 MB (github.com/pytorch/pytorch, pull/86509 and issues/109888). The rest is left for
@@ -24,3 +26,19 @@ def gpu_reserve(capacity_bytes: int, *, communicates: bool = False) -> int:
 
 def cpu_reserve(capacity_bytes: int) -> int:
     return min(HOST_MOST_BYTES, int(HOST_SHARE * capacity_bytes))
+
+
+def with_reserves(cluster: Cluster, given_bytes: int | None, task: Task) -> Cluster:
+    """Return the cluster with a reserve on each device: the one given, or else its own."""
+    communicates = task == "train" and cluster.count("gpu") > 1
+
+    def reserved(device: Device) -> Device:
+        if device.kind == "disk":
+            return device
+        if given_bytes is not None:
+            return device.replace(reserve_bytes=given_bytes)
+        if device.kind == "cpu":
+            return device.replace(reserve_bytes=cpu_reserve(device.capacity_bytes))
+        return device.replace(reserve_bytes=gpu_reserve(device.capacity_bytes, communicates=communicates))
+
+    return cluster.replace(groups=tuple(group.replace(device=reserved(group.device)) for group in cluster.groups))

@@ -5,7 +5,7 @@ from typing import Any
 
 from shardwise.models.config import Config
 from shardwise.spec.errors import unknown
-from shardwise.spec.shape import Quantization
+from shardwise.spec.quantization import Quantization
 
 # bitsandbytes keeps an fp32 scale for 64 weights. Quantized again, that is a byte, and an fp32 scale for 256 of those.
 NF4 = Quantization(method="nf4", bits=4, overhead_bits=32 / 64)

@@ -53,9 +53,9 @@ class Estimator:
         return self.predictor.predict_inference(model, workload, bare.replace(device_map=device_map), cluster)
 
     def _pieces(self, request: Request) -> Sequence[Piece]:
-        bare, kind = described_placement(request), request.cluster.compute_kind
+        bare, target = described_placement(request), request.cluster.target
         return self.predictor.pieces(
-            request.model, request.workload, kind, batch=bare.batch, prefill_chunk=bare.prefill_chunk
+            request.model, request.workload, target, batch=bare.batch, prefill_chunk=bare.prefill_chunk
         )
 
 

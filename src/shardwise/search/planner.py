@@ -59,7 +59,7 @@ def _best_placement(request: Request) -> Prediction:
         return Estimator().predict(request)
 
     def pieces_for(chunk: int) -> Sequence[Piece]:
-        return shape_pieces(request.shape, workload, cluster.compute_kind, batch=bare.batch, prefill_chunk=chunk)
+        return shape_pieces(request.shape, workload, cluster.target, batch=bare.batch, prefill_chunk=chunk)
 
     chunk = None if request.settings.prefill_chunk is None else bare.prefill_chunk
     best = choose_placement(

@@ -1,8 +1,10 @@
 """Defines devices, and the clusters that they form."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, cast
 
+from shardwise.spec.allowance import Allowance
+from shardwise.spec.architecture import CAPABILITY, Target
 from shardwise.spec.calibration import Calibration
 from shardwise.spec.record import Record
 from shardwise.spec.workload import DType
@@ -17,7 +19,8 @@ class Device(Record, frozen=True, kw_only=True, omit_defaults=True):
     name: str  # as answers print it: "RTX 4090"
     kind: DeviceKind
     capacity_bytes: int
-    reserve_bytes: int  # set aside for the CUDA context, workspaces and fragmentation
+    reserve_bytes: int  # set aside for what is no tensor, when the device is full
+    allowance: Allowance | None = None  # a GPU's reserve by cause, unless `--reserve` gave it
     fp32_flops: float | None = None  # dense peaks, per second
     fp16_flops: float | None = None
     bf16_flops: float | None = None
@@ -33,6 +36,14 @@ class Device(Record, frozen=True, kw_only=True, omit_defaults=True):
     best_matmul_flops: float | None = None
     calibration: Calibration | None = None
     read_bytes_per_s: float | None = None  # of a disk
+
+    @property
+    def target(self) -> Target:
+        if self.kind != "gpu":
+            return "cpu"
+        if self.architecture in (None, "other"):
+            return "gpu" if self.has_bf16 else "turing"
+        return cast(Target, self.architecture)
 
     @property
     def usable_bytes(self) -> int:
@@ -79,6 +90,12 @@ class Cluster(Record, frozen=True, kw_only=True, cache_hash=True):
         """Return the distinct devices that compute."""
         kind = self.compute_kind
         return [group.device for group in self.groups if group.device.kind == kind]
+
+    @property
+    def target(self) -> Target:
+        """Return the oldest architecture among the devices that compute, since all run the same code."""
+        targets = (device.target for device in self.computing)
+        return min(targets, key=lambda target: CAPABILITY.get(target, CAPABILITY["ampere"]))
 
     @property
     def smallest(self) -> Device:

@@ -27,6 +27,7 @@ class Layout(Record, frozen=True, kw_only=True):
     batch: int = 1  # sequences in one micro-batch of one replica
     grad_accum: int = 1  # micro-batches per replica and step
     shard: Shard = "none"
+    defer_reduce: bool = False  # FSDP2 keeps whole gradients, and reduce-scatters in a step's last micro-batch only
     sequence_parallel: bool = False
     schedule: Schedule = "1f1b"
     virtual_stages: int = 1  # stages on each pipeline rank: stage i runs on rank i % pp

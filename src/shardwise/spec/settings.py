@@ -189,6 +189,17 @@ class Settings(Record, frozen=True, kw_only=True):
             needs="dp_shard",
         ),
     ] = None
+    defer_reduce: Annotated[
+        bool | None,
+        _split(
+            "",
+            "Under ZeRO-2 or 3 with --grad-accum, reduce gradients once a step: less traffic, more memory.",
+            parsers.switch,
+            field="split.defer_reduce",
+            needs="dp_shard",
+            unsaid=False,
+        ),
+    ] = None
     sequence_parallel: Annotated[
         bool | None,
         _split(

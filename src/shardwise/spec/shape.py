@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal
 
+from shardwise.spec.quantization import Quantization
 from shardwise.spec.quirks import Quirks
 from shardwise.spec.record import Record
 
@@ -168,17 +169,6 @@ class Modules(Record, frozen=True, kw_only=True):
     mlp: str = "mlp"  # empty if its layers lie in the block itself
     experts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # peft's names for them, from before fusing
     positions: str | None = None  # a learned table, if it is a plain embedding
-
-
-class Quantization(Record, frozen=True, kw_only=True):
-    """A quantization says how a block's matrices are stored, when not as plain floats."""
-
-    method: str
-    bits: int
-    overhead_bits: float = 0.0  # scales and zero points, per weight
-    row_bytes: int = 0  # more of them, per output row
-    column_bytes: int = 0  # and per input column
-    covers: Literal["linears", "experts", "both"] = "linears"
 
 
 class Shape(Record, frozen=True, kw_only=True, cache_hash=True):

@@ -6,7 +6,7 @@ Cost code reads the facts of a stack, and never its name. So a new trainer is on
 from typing import Literal, NamedTuple
 
 from shardwise.spec.errors import InputError, unknown
-from shardwise.spec.layout import Shard
+from shardwise.spec.gradients import ENGINE_GRADIENTS, MEGATRON_GRADIENTS, TRAINER_GRADIENTS, GradientFacts
 from shardwise.spec.record import Record
 
 Task = Literal["train", "generate", "forward"]
@@ -23,17 +23,6 @@ class LayerFacts(NamedTuple):
     fused_tensor_parallel: bool = False  # sums in place, and under sequence parallelism gathers again in backward
 
 
-class GradientFacts(NamedTuple):
-    """These facts say how a stack holds and reduces gradients. The defaults are those of shardwise's engine."""
-
-    fsdp_stages: tuple[Shard, ...] = ("gradients", "full")  # the ZeRO stages at which weights are sharded too
-    persistent_buffers: bool = False  # gradients stay allocated between steps
-    buckets: bool = False  # one collective for a block's tensors, in place of one each
-    reduce_scatters_zero1: bool = False  # otherwise ZeRO-1 all-reduces whole gradients
-    reduces_in_16_bits: bool = False  # sharded gradients, and those of fp16 runs
-    fused_accumulation: bool = False  # the weight gradient's matmul adds into the fp32 gradient
-
-
 class Stack(Record, frozen=True, kw_only=True, cache_hash=True):
     """A stack is a record of separate facts about one trainer or engine."""
 
@@ -47,6 +36,7 @@ class Stack(Record, frozen=True, kw_only=True, cache_hash=True):
     scatters_pipeline_sends: bool = False  # each tensor-parallel rank sends a slice, and the receivers gather
     widens_fp16_update: bool = False  # the optimizer steps fp16 weights in fp32, a slice at a time
     whole_batch_router_loss: bool = False  # which takes one more forward pass where the batch is cut
+    expandable_segments: bool = False  # it has CUDA's allocator grow its segments, which leaves few holes
     runs_here: bool = False  # `train`, `generate`, `measure` and the trace can run it
     engine_limits: bool = False  # it has only the splits that shardwise's engine has
     exporter: str | None = None  # the module under `shardwise.export` that writes its plans
@@ -56,6 +46,7 @@ TRANSFORMERS = Stack(
     name="transformers",
     summary="stock modules and peft, as Trainer runs them",
     version="5",
+    gradients=TRAINER_GRADIENTS,
     widens_fp16_update=True,
     runs_here=True,
     exporter="trainer",
@@ -64,6 +55,8 @@ SHARDWISE = TRANSFORMERS.replace(
     name="shardwise",
     summary="what its train, generate and measure run",
     version=None,
+    gradients=ENGINE_GRADIENTS,
+    expandable_segments=True,
     whole_batch_router_loss=True,
     engine_limits=True,
 )
@@ -79,14 +72,7 @@ MEGATRON = Stack(
         in_place_loss=True,
         fused_tensor_parallel=True,
     ),
-    gradients=GradientFacts(
-        fsdp_stages=("full",),
-        persistent_buffers=True,
-        buckets=True,
-        reduce_scatters_zero1=True,
-        reduces_in_16_bits=True,
-        fused_accumulation=True,
-    ),
+    gradients=MEGATRON_GRADIENTS,
     scatters_pipeline_sends=True,
 )
 

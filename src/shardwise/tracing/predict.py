@@ -16,6 +16,7 @@ from shardwise.cost.timing.throughput import basis_of
 from shardwise.cost.timing.training import training_time
 from shardwise.measuring.random_model import transformers_quiet
 from shardwise.modeling.skeleton import model_class, transformers_config
+from shardwise.spec.architecture import Target
 from shardwise.spec.documents import to_json
 from shardwise.spec.errors import InputError, RunError, ShardwiseError
 from shardwise.spec.hardware import Cluster, Device, DeviceKind
@@ -87,8 +88,9 @@ def predict_inference(model: Model, workload: Workload, placement: Placement, cl
     return with_time(prediction, _inference_time(summary, case, cluster))
 
 
-def pieces(model: Model, workload: Workload, kind: DeviceKind, *, batch: int, prefill_chunk: int) -> tuple[Piece, ...]:
+def pieces(model: Model, workload: Workload, target: Target, *, batch: int, prefill_chunk: int) -> tuple[Piece, ...]:
     """Return the pieces that a placement assigns to devices, with the memory that the trace saw each use."""
+    kind: DeviceKind = "cpu" if target == "cpu" else "gpu"
     summary = _traced(model, InferenceCase(workload, kind, batch, prefill_chunk), trace_request)
     if summary.pieces:
         return summary.pieces

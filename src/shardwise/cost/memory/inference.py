@@ -11,7 +11,8 @@ from shardwise.cost.replay.config import PassConfig
 from shardwise.cost.replay.layers.mixers import MIXERS
 from shardwise.cost.segments import Piece, Profile, Segment
 from shardwise.cost.spans import INDEX, Bytes, Span, chain, change, named, plus
-from shardwise.spec.hardware import Device, DeviceKind
+from shardwise.spec.architecture import Target
+from shardwise.spec.hardware import Device
 from shardwise.spec.layout import Placement
 from shardwise.spec.prediction import DeviceMemory, Moment
 from shardwise.spec.shape import Mixer, Shape
@@ -42,9 +43,9 @@ class _CriticalPass(NamedTuple):
     after: Span  # and takes, once it has the logits
 
 
-def _critical_passes(shape: Shape, workload: Workload, kind: DeviceKind, placement: Placement) -> list[_CriticalPass]:
+def _critical_passes(shape: Shape, workload: Workload, target: Target, placement: Placement) -> list[_CriticalPass]:
     seq, batch = workload.seq, placement.batch
-    whole = base_pass(shape, workload, kind, batch, seq)._replace(tp=placement.tp)
+    whole = base_pass(shape, workload, target, batch, seq)._replace(tp=placement.tp)
     if workload.task != "generate":
         return [
             _CriticalPass(
@@ -127,7 +128,7 @@ def _spans(critical: _CriticalPass) -> list[tuple[Span, int]]:
 def resident_memory(shape: Shape, workload: Workload, placement: Placement, device: Device) -> DeviceMemory:
     """Predict the memory of `device` when it holds the whole model, or one tensor-parallel shard of it."""
     peaks: dict[str, Bytes] = {}
-    critical_passes = _critical_passes(shape, workload, device.kind, placement)
+    critical_passes = _critical_passes(shape, workload, device.target, placement)
     for critical in critical_passes:
         peak = _start(shape, critical).then(chain(_spans(critical))).peak
         peaks[critical.phase] = max(peak, peaks.get(critical.phase, peak), key=sum)
@@ -135,10 +136,10 @@ def resident_memory(shape: Shape, workload: Workload, placement: Placement, devi
     return highest_phase(device, peaks, state, blocks=len(shape.blocks), ranks=placement.tp)
 
 
-def resident_timeline(shape: Shape, workload: Workload, placement: Placement, kind: DeviceKind) -> list[Moment]:
+def resident_timeline(shape: Shape, workload: Workload, placement: Placement, target: Target) -> list[Moment]:
     """Return the memory through the end of prefill and the first and last decoding pass, segment by segment."""
     moments = []
-    for critical in _critical_passes(shape, workload, kind, placement):
+    for critical in _critical_passes(shape, workload, target, placement):
         live = _start(shape, critical).net
         moments.append(Moment(phase=critical.phase, parts=named(live)))
         for span, count in _spans(critical):
@@ -149,11 +150,11 @@ def resident_timeline(shape: Shape, workload: Workload, placement: Placement, ki
 
 
 def shape_pieces(
-    shape: Shape, workload: Workload, kind: DeviceKind, *, batch: int, prefill_chunk: int
+    shape: Shape, workload: Workload, target: Target, *, batch: int, prefill_chunk: int
 ) -> tuple[Piece, ...]:
     """Return the pieces that a device map places. Each figure is the maximum over all passes."""
     critical_passes = _critical_passes(
-        shape, workload, kind, Placement(device_map={}, batch=batch, prefill_chunk=prefill_chunk)
+        shape, workload, target, Placement(device_map={}, batch=batch, prefill_chunk=prefill_chunk)
     )
     working = [max(figures) for figures in zip(*map(_working_bytes, critical_passes), strict=True)]
     caches = {

@@ -6,8 +6,9 @@ from shardwise.cost.replay.autograd.ops import Ops
 from shardwise.cost.replay.autograd.tape import FP32, Node, Tensor
 from shardwise.cost.segments import Weight
 from shardwise.spec.lora_targets import matches
+from shardwise.spec.quantization import Quantization
 from shardwise.spec.quirks import Quirks
-from shardwise.spec.shape import Linear, Quantization
+from shardwise.spec.shape import Linear
 from shardwise.spec.stack import LayerFacts
 from shardwise.spec.workload import AttentionImpl, Lora
 

@@ -34,14 +34,14 @@ class InferenceTimer:
 
     def __init__(self, shape: Shape, workload: Workload, placement: Placement, cluster: Cluster) -> None:
         self.workload, self.cluster, self.placement = workload, cluster, placement
-        kind = cluster.compute_kind
+        target = cluster.target
         self.devices, self.streamed = _runners(shape, workload, placement, cluster)
         prefill, decode = _samples(workload, placement.prefill_chunk)
         self.prefill, self.decode = (
             [
                 (
                     inference_profile(
-                        shape, workload, kind, batch=placement.batch, tokens=n, past=past, tp=placement.tp
+                        shape, workload, target, batch=placement.batch, tokens=n, past=past, tp=placement.tp
                     ),
                     count,
                 )
@@ -93,9 +93,7 @@ def _runners(shape: Shape, workload: Workload, placement: Placement, cluster: Cl
     used = set(device_map.values())
     if len(used) <= 1 and not any(is_streamed(place, cluster) for place in used):
         return [_device(next(iter(used), "cpu"), cluster)] * (len(shape.blocks) + 2), Streamed(from_disk=0, to_gpu=0)
-    table = shape_pieces(
-        shape, workload, cluster.compute_kind, batch=placement.batch, prefill_chunk=placement.prefill_chunk
-    )
+    table = shape_pieces(shape, workload, cluster.target, batch=placement.batch, prefill_chunk=placement.prefill_chunk)
     main = main_place(device_map, cluster)
     places = [main if is_streamed(place, cluster) else place for place in places_of(table, device_map)]
     blocks = [place for piece, place in zip(table, places, strict=True) if piece.role == "block"]

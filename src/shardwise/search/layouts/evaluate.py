@@ -20,12 +20,13 @@ class LayoutEvaluator:
         self.workload = workload
         self.cluster = cluster
         self.kind = cluster.compute_kind
+        self.target = cluster.target
         self.room_bytes = cluster.smallest.usable_bytes
         self._parts: dict[Layout, dict[str, float]] = {}
         self._cuts: dict[tuple[int, Profile], tuple[int, ...]] = {}
 
     def profile(self, layout: Layout) -> Profile:
-        return training_profile(self.shape, self.workload, layout, self.kind)
+        return training_profile(self.shape, self.workload, layout, self.target)
 
     def peak_bytes(self, layout: Layout) -> int:
         """Return the peak memory of the fullest rank."""

@@ -4,13 +4,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from shardwise.spec.architecture import Architecture
 from shardwise.spec.documents import Document
 from shardwise.spec.record import Record
 from shardwise.spec.units import parse_bytes
 
 DatasheetFigure = Annotated[float, Meta(ge=1e-3, le=1e9)]
 Interconnect = Literal["pcie", "nvlink", "mesh"]  # mesh: a link of its own to each peer, as AMD's xGMI
-Architecture = Literal["volta", "turing", "ampere", "ada", "hopper", "blackwell", "blackwell-rtx", "cdna", "other"]
 
 
 class Card(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):

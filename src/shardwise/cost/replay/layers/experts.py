@@ -1,11 +1,11 @@
 """Replays routed experts as transformers runs them, with grouped matmuls. Shapes do not depend on the routing."""
 
-from shardwise.cost.replay.autograd.allocator import TEMPORARIES
 from shardwise.cost.replay.autograd.tape import FP32, InputGradients, Tensor
-from shardwise.cost.replay.config import Replay, is_quantized, share
-from shardwise.cost.replay.layers.linear import affine, copy_to_tp_region, is_adapted, reduce_from_tp_region
+from shardwise.cost.replay.config import Replay
+from shardwise.cost.replay.layers.grouped import expert_matrices, grouped_product, merged_with_adapter
+from shardwise.cost.replay.layers.linear import affine, copy_to_tp_region, reduce_from_tp_region
 from shardwise.cost.replay.layers.mlp import gate, mlp
-from shardwise.spec.shape import Experts, Linear
+from shardwise.spec.shape import Experts
 
 _SUM_CHUNK_BYTES = 2**28  # `_weighted_sum` in transformers' integrations/moe.py
 _SORTING_KERNELS = 8  # sort, divide, cast, histogram, running sum and the inverse order
@@ -27,39 +27,12 @@ def _route(run: Replay, x: Tensor, spec: Experts) -> tuple[Tensor, list[Tensor]]
     picks = x.count // hidden * spec.active
     weight = run.parameter(spec.count, hidden, itemsize=FP32 if fp32 else 0)
     bias = run.parameter(spec.count) if spec.router.bias else None
-    weight = _adapted(run, weight, spec.router)
+    weight = merged_with_adapter(run, weight, spec.router)
     logits = affine(run, run.cast(x, FP32) if fp32 else x, weight, bias, hidden)
     scores = logits if spec.routing == "top-softmax" else run.softmax(logits, fp32=spec.routing != "sigmoid-fp32")
     chosen = run.indices(picks)
     shares = run.unary(run.gather(scores, picks, chosen), saves_output=True)
     return shares, [logits, chosen]
-
-
-def _adapted(run: Replay, weight: Tensor, spec: Linear) -> Tensor:
-    """Apply LoRA to a bare parameter as peft does, by making a whole new one with the update added."""
-    lora = run.config.lora
-    if lora is None or not is_adapted(spec, lora):
-        return weight
-    inputs, outputs = run.sides(spec)
-    rank = lora.rank * (2 if spec.name == "gate_up_proj" else 1)
-    down, up = (
-        run.cast(run.parameter(*sides, itemsize=run.config.adapter_itemsize, adapter=True), weight.itemsize)
-        for sides in ((spec.copies * rank, inputs), (outputs, spec.copies * rank))
-    )
-    part, run.allocator.part = run.allocator.part, TEMPORARIES
-    merged = run.product(up, down, (spec.copies, outputs, inputs, rank))
-    run.allocator.part = part
-    return merged
-
-
-def _matrices(run: Replay, spec: Linear) -> tuple[Tensor, Tensor | None]:
-    inputs, outputs = run.sides(spec)
-    if run.config.quantization and is_quantized(spec, run.config.quantization):
-        run.packed(spec.copies, outputs, inputs, run.config.quantization)
-        weight = Tensor(None, spec.copies * outputs * inputs, run.config.compute_itemsize)
-    else:
-        weight = run.parameter(spec.copies, outputs * inputs)
-    return _adapted(run, weight, spec), run.parameter(spec.copies, outputs) if spec.bias else None
 
 
 def _mix(run: Replay, x: Tensor, shares: Tensor, spec: Experts) -> Tensor:
@@ -68,28 +41,15 @@ def _mix(run: Replay, x: Tensor, shares: Tensor, spec: Experts) -> Tensor:
     run.launch(0, _SORTING_KERNELS)
     sorted_ids, order = run.indices(picks), run.indices(picks)
     selected = run.gather(x, x.count * spec.active, run.indices(picks))
-    up_weight, bias = _matrices(run, up)
+    up_weight, bias = expert_matrices(run, up)
     bias = bias and run.gather(bias, picks * run.sides(up)[1], sorted_ids)
-    rows = _grouped(run, selected, up_weight, bias, up)
+    rows = grouped_product(run, selected, up_weight, bias, up)
     rows = gate(run, rows, spec.mlp)
-    down_weight, bias = _matrices(run, down)
+    down_weight, bias = expert_matrices(run, down)
     bias = bias and run.gather(bias, picks * down.outputs, sorted_ids)
-    rows = _grouped(run, rows, down_weight, bias, down)
+    rows = grouped_product(run, rows, down_weight, bias, down)
     rows = run.record(run.map(rows), (rows,), lambda gradient: (run.map(gradient),), (order, rows))
     return run.cast(_weighted_sum(run, rows, shares, x.count), x.itemsize)
-
-
-def _grouped(run: Replay, rows: Tensor, weight: Tensor, bias: Tensor | None, spec: Linear) -> Tensor:
-    inputs, outputs = run.sides(spec)
-    picks = rows.count // inputs
-    visited = min(picks, spec.copies)
-    dims = (visited, share(picks, visited), outputs, inputs)
-    out = run.product(run.cast(rows, weight.itemsize), weight, dims, bias, count=picks * outputs)
-    kernel, stored = run.allocator.kernels[-1], run.config.quantization
-    if stored and is_quantized(spec, stored):
-        unread = visited * outputs * inputs * (8 * weight.itemsize - stored.bits) // 8
-        run.allocator.kernels[-1] = kernel._replace(moved_bytes=kernel.moved_bytes - unread)
-    return out
 
 
 def _weighted_sum(run: Replay, rows: Tensor, shares: Tensor, count: int) -> Tensor:
