@@ -34,6 +34,7 @@ def base_pass(shape: Shape, workload: Workload, target: Target, batch: int, toke
         batch=batch,
         tokens=tokens,
         cuda=target != "cpu",
+        padded=workload.padded and batch > 1,
         itemsize=DTYPE_BYTES[workload.weight_dtype],
         autocast=workload.autocast,
         attention=attention_of(shape, workload),

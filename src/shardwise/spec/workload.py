@@ -34,6 +34,7 @@ class Workload(Record, frozen=True, kw_only=True, cache_hash=True):
     seq: int  # the prompt's length, in generation
     precision: Precision
     new_tokens: int = 0
+    padded: bool = False  # a batch's prompts differ in length, so attention needs a mask for each
     optimizer: Optimizer = "adamw"
     optimizer_impl: OptimizerImpl = "fused"
     attention: AttentionImpl = "sdpa"

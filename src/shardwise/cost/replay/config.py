@@ -38,6 +38,7 @@ class PassConfig(NamedTuple):
     fp32_gradients: bool = False
     # Generation
     cached: bool = False
+    padded: bool = False  # each sequence has a mask of its own
     past: int = 0  # positions in the cache
     previous_tokens: int = 0  # how many of them the pass before this one added
 
