@@ -70,7 +70,7 @@ def with_options(shape: Shape, args: Config) -> Shape:
         attention = with_head_norms(attention)
     if args.flag("attn_output_gate"):
         query, *others = attention.projections
-        attention = attention.replace(projections=(query.replace(outputs=2 * query.outputs), *others))
+        attention = attention.replace(projections=(query.replace(outputs=2 * query.outputs), *others), gated=True)
     mlp: Any = block.mlp
     if not args.flag("gated_mlp", True):
         mlp = mlp.replace(inputs=mlp.inputs[1:], gated=False)

@@ -1,13 +1,13 @@
 """Finds the layers of a shape that LoRA targets name. As in peft, a target is a dotted suffix of a module's name."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import TypeVar
 
 import msgspec
 
 from shardwise.spec.record import Record
-from shardwise.spec.shape import Block, Experts, Linear, Modules, Shape
+from shardwise.spec.shape import Attention, Block, Experts, Linear, Modules, Shape
 from shardwise.spec.workload import Lora
 
 R = TypeVar("R", bound=Record)
@@ -49,7 +49,7 @@ def narrowed(shape: Shape, targets: tuple[str, ...]) -> Shape:
     def visit(linear: Linear, names: tuple[str, ...]) -> Linear:
         return linear.replace(adaptable=linear.adaptable and any(matches(name, targets) for name in names))
 
-    return shape.replace(blocks=tuple(_visited_blocks(shape, visit)))
+    return visited(shape, visit)
 
 
 @lru_cache(maxsize=16)
@@ -60,11 +60,11 @@ def adaptable_layers(shape: Shape) -> tuple[tuple[str, ...], ...]:
         found += [(name,) for name in (*shape.modules.before, *shape.modules.after) if ".project_" in name]
 
     def visit(linear: Linear, names: tuple[str, ...]) -> Linear:
-        if linear.adaptable:
+        if linear.adaptable and not shape.modules.is_untrained(names[0]):
             found.append(names)
         return linear
 
-    list(_visited_blocks(shape, visit))
+    visited(shape, visit)
     return tuple(found)
 
 
@@ -81,18 +81,36 @@ def idle_targets(shape: Shape, targets: tuple[str, ...]) -> list[str]:
     return [target for target in unmatched if target in EXPERT_NAMES] if len(unmatched) < len(targets) else []
 
 
-def _visited_blocks(shape: Shape, visit: _Visit) -> Iterator[Block]:
-    modules = shape.modules
-    for index, block in enumerate(shape.blocks):
-        path = f"{modules.blocks}.{index}"
-        mlp, inner = block.mlp, f"{path}.{modules.mlp}" if modules.mlp else path
-        if isinstance(mlp, Experts):
-            mlp = mlp.replace(
-                mlp=_visited(mlp.mlp, f"{inner}.experts", modules, visit),
-                shared=mlp.shared and _visited(mlp.shared, f"{inner}.shared_experts", modules, visit),
-            )
-        mixer = _visited(block.mixer, f"{path}.{modules.mixer}", modules, visit)
-        yield block.replace(mixer=mixer, mlp=_visited(mlp, inner, modules, visit))
+def visited(shape: Shape, visit: _Visit) -> Shape:
+    """Return the shape with every linear layer of its blocks, towers and per-layer inputs passed through `visit`."""
+    names = shape.modules
+    blocks = (_visited_block(block, f"{names.blocks}.{i}", names, visit) for i, block in enumerate(shape.blocks))
+    return shape.replace(
+        blocks=tuple(blocks),
+        per_layer=shape.per_layer and _visited(shape.per_layer, "", names, visit),
+        other_linears=tuple(visit(linear, (linear.name,)) for linear in shape.other_linears),
+    )
+
+
+def _visited_block(block: Block, path: str, modules: Modules, visit: _Visit) -> Block:
+    def at(record: R, name: str) -> R:
+        return _visited(record, _dotted(path, name), modules, visit)
+
+    mixer, mlp = block.mixer, block.mlp
+    if isinstance(mixer, Attention) and mixer.indexer:
+        mixer = mixer.replace(indexer=at(mixer.indexer, f"{modules.mixer}.indexer"))
+    mixer = at(mixer, modules.mixer if isinstance(mixer, Attention) else modules.recurrent)
+    if isinstance(mlp, Experts):
+        moe = modules.mlp if modules.moe is None else modules.moe
+        shared = mlp.shared and at(mlp.shared, modules.shared)
+        mlp = at(mlp.replace(mlp=at(mlp.mlp, _dotted(moe, "experts")), shared=shared), moe)
+    elif mlp:
+        mlp = at(mlp, modules.mlp)
+    return at(block.replace(mixer=mixer, mlp=mlp, per_layer=block.per_layer and at(block.per_layer, "")), "")
+
+
+def _dotted(*parts: str) -> str:
+    return ".".join(filter(None, parts))
 
 
 def _visited(record: R, path: str, modules: Modules, visit: _Visit) -> R:
@@ -106,6 +124,6 @@ def _visited(record: R, path: str, modules: Modules, visit: _Visit) -> R:
         if not isinstance(value, Linear):
             return value
         names = (value.name,) if value.module else unfused.get(value.name, (value.name,))
-        return visit(value, tuple(f"{path}.{name}" for name in names))
+        return visit(value, tuple(_dotted(path, name) for name in names))
 
     return record.replace(**{name: changed(value) for name, value in msgspec.structs.asdict(record).items()})

@@ -25,3 +25,9 @@ class Quirks(Record, frozen=True, kw_only=True, cache_hash=True):
     positions_per_row: bool = False  # a learned table is looked up for each sequence, not once
     has_sdpa: bool = True  # otherwise transformers runs it with eager attention
     attention_interface: bool = True  # it calls the attention function that `--recompute attention` wraps
+    has_flash: bool = True  # otherwise transformers refuses flash attention
+    late_head_norms: bool = False  # queries and keys are normed after they are rotated
+    position_axes: int = 1  # with more, each sequence has rotary tables of its own, made from one for each axis
+    dense_experts: bool = False  # every expert runs on every token, and those not chosen see zeros
+    fp32_residual: bool = False  # the stream between blocks
+    fp32_logits: bool = False

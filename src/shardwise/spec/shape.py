@@ -11,7 +11,7 @@ Split = Literal["columns", "rows", "none"]  # which side of a matrix tensor para
 
 
 # clamped-swiglu is gpt-oss's gate. The three long-hand forms of GELU are several kernels each.
-Activation = Literal["silu", "gelu", "relu", "gelu_new", "gelu_fast", "gelu-bloom", "clamped-swiglu"]
+Activation = Literal["silu", "gelu", "relu", "relu2", "gelu_new", "gelu_fast", "gelu-bloom", "clamped-swiglu"]
 
 
 class Linear(Record, frozen=True, kw_only=True):
@@ -23,6 +23,7 @@ class Linear(Record, frozen=True, kw_only=True):
     copies: int = 1  # experts are stacked in one tensor
     module: bool = True  # False for a bare parameter, which bitsandbytes passes over
     adaptable: bool = True  # whether peft can put an adapter on it by name
+    packed: bool = True  # False where a quantized checkpoint's ignore list leaves it in floats
 
     @property
     def parameters(self) -> int:
@@ -31,8 +32,9 @@ class Linear(Record, frozen=True, kw_only=True):
 
 class Norm(Record, frozen=True, kw_only=True):
     # rms: computed in fp32, cast back, then scaled. rms-late: scaled in fp32, then cast back.
-    # rms-offset: as rms-late, by 1 + weight. layer: torch's LayerNorm.
-    kind: Literal["rms", "rms-late", "rms-offset", "layer"]
+    # rms-offset: as rms-late, by 1 + weight. rms-wide: as rms-late, by an fp32 copy of the weight.
+    # layer: torch's LayerNorm.
+    kind: Literal["rms", "rms-late", "rms-offset", "rms-wide", "layer"]
     width: int
     bias: bool = False
     learned: bool = True
@@ -49,6 +51,19 @@ class Latent(Record, frozen=True, kw_only=True):
 
     query_rank: int | None
     kv_rank: int
+
+
+class Indexer(Record, frozen=True, kw_only=True):
+    """In DeepSeek's sparse attention, an indexer picks the keys that each query sees. It is never trained."""
+
+    top_k: int
+    heads: int
+    head_dim: int
+    projections: tuple[Linear, ...]  # to its queries, key and head weights; none if an earlier layer's pick is reused
+
+    @property
+    def vector_parameters(self) -> int:
+        return 2 * self.head_dim if self.projections else 0  # a LayerNorm on its key
 
 
 class Mixer(Record, frozen=True, kw_only=True):
@@ -76,6 +91,16 @@ class Mixer(Record, frozen=True, kw_only=True):
         return next(((name, size) for name, size in self.tp_sizes() if size % degree), None)
 
 
+class NoMixer(Mixer, frozen=True, kw_only=True):
+    """This stands in a block that has only an MLP."""
+
+    def linears(self) -> tuple[Linear, ...]:
+        return ()
+
+    def tp_sizes(self) -> tuple[tuple[str, int], ...]:
+        return ()
+
+
 class Attention(Mixer, frozen=True, kw_only=True):
     """This mixer is multi-head, grouped-query or latent attention, whose state is the KV cache."""
 
@@ -83,21 +108,28 @@ class Attention(Mixer, frozen=True, kw_only=True):
     kv_heads: int
     head_dim: int
     value_dim: int
-    projections: tuple[Linear, ...]  # one fused, or q, k and v, or those of `latent`
+    projections: tuple[Linear, ...]  # one fused, or q, k and v as far as `kv` has them, or those of `latent`
     output: Linear
-    norms: tuple[Norm, ...] = ()  # on queries and keys, or on the bottlenecks of `latent`
+    norms: tuple[Norm, ...] = ()  # on queries, keys and values, or on the bottlenecks of `latent`
     rotary_dim: int = 0
     latent: Latent | None = None
     dropout: float = 0.0
     softcap: bool = False
     sinks: bool = False
+    gated: bool = False  # the query projection is twice as wide, and its other half gates the output
+    values_are_keys: bool = False  # one projection serves both
+    # lent: later layers attend to this layer's keys and values too. borrowed: it has none, and no cache, of its own.
+    kv: Literal["own", "lent", "borrowed"] = "own"
+    temperature: bool = False  # queries are scaled by their position
+    indexer: Indexer | None = None
 
     def linears(self) -> tuple[Linear, ...]:
-        return (*self.projections, self.output)
+        return (*self.projections, self.output, *(self.indexer.projections if self.indexer else ()))
 
     @property
     def vector_parameters(self) -> int:
-        return sum(norm.parameters for norm in self.norms) + (self.heads if self.sinks else 0)
+        of_indexer = self.indexer.vector_parameters if self.indexer else 0
+        return sum(norm.parameters for norm in self.norms) + (self.heads if self.sinks else 0) + of_indexer
 
     def tp_sizes(self) -> tuple[tuple[str, int], ...]:
         return ("attention heads", self.heads), ("key/value heads", self.kv_heads)
@@ -114,6 +146,9 @@ class Mlp(Record, frozen=True, kw_only=True):
     activation: Activation
     gated: bool
 
+    def linears(self) -> Iterator[Linear]:
+        yield from (*self.inputs, self.output)
+
 
 class Experts(Record, frozen=True, kw_only=True):
     count: int
@@ -121,41 +156,74 @@ class Experts(Record, frozen=True, kw_only=True):
     router: Linear
     mlp: Mlp  # its matrices have `count` copies
     shared: Mlp | None = None
-    routing: Literal["softmax", "softmax-fp32", "sigmoid-fp32", "top-softmax"] = "softmax"  # -fp32: its weights too
+    # -fp32: the router's weights are fp32 too. softmax-cast: the shares go back to the logits' type.
+    routing: Literal["softmax", "softmax-cast", "softmax-fp32", "sigmoid", "sigmoid-fp32", "top-softmax"] = "softmax"
+    shared_gate: Linear | None = None  # scales the shared expert's output, token by token
+    latent: tuple[Linear, ...] = ()  # into and out of a narrower space, in which the routed experts work
+    # Gemma 4 gives each branch norms of its own: after the shared expert, in the router, and around the routed ones.
+    norms: tuple[Norm, ...] = ()
+
+    def linears(self) -> Iterator[Linear]:
+        yield self.router
+        for mlp in filter(None, (self.mlp, self.shared)):
+            yield from mlp.linears()
+        yield from filter(None, (self.shared_gate, *self.latent))
+
+    @property
+    def vector_parameters(self) -> int:
+        """Count its parameters outside its linear layers. A router with a norm also learns a scale for each expert."""
+        return sum(norm.parameters for norm in self.norms) + (self.count if self.norms else 0)
 
 
 class Block(Record, frozen=True, kw_only=True, cache_hash=True):
-    """A block is one transformer layer: a mixer and an MLP, joined by norms and the residual stream."""
+    """A block is one transformer layer: a mixer, an MLP or both, joined by norms and the residual stream."""
 
     mixer: Mixer
-    mlp: Mlp | Experts
+    mlp: Mlp | Experts | None
     norms: tuple[Norm, ...]
     # pre: a norm before each half. post: a norm on each half's output. sandwich: both.
     # after-sum: a norm on each residual sum. parallel: both halves read the block's input.
     wiring: Literal["pre", "post", "sandwich", "after-sum", "parallel"] = "pre"
     residual_dropout: float = 0.0
     residual_scaled: bool = False
+    per_layer: Mlp | None = None  # a third part, gated by the block's share of `Shape.per_layer`, with the last norm
+    output_scaled: bool = False
+    # Held but not run on text, as in `Shape`: a block that attends to an image.
+    other_parameters: int = 0
+    other_linears: tuple[Linear, ...] = ()
 
     def linears(self) -> Iterator[Linear]:
         yield from self.mixer.linears()
-        if isinstance(self.mlp, Experts):
-            yield self.mlp.router
-        for mlp in (self.mlp.mlp, self.mlp.shared) if isinstance(self.mlp, Experts) else (self.mlp,):
+        for mlp in (self.mlp, self.per_layer):
             if mlp:
-                yield from (*mlp.inputs, mlp.output)
+                yield from mlp.linears()
 
     @property
     def parameters(self) -> int:
         vectors = sum(norm.parameters for norm in self.norms) + self.mixer.vector_parameters
-        return vectors + sum(linear.parameters for linear in self.linears())
+        if isinstance(self.mlp, Experts):
+            vectors += self.mlp.vector_parameters
+        return vectors + sum(linear.parameters for linear in self.linears()) + self.other_parameters
 
     @property
     def idle_parameters(self) -> int:
         """Count the parameters of the experts that a token is not routed to."""
         if not isinstance(self.mlp, Experts):
             return 0
-        stacked = sum(linear.parameters for linear in (*self.mlp.mlp.inputs, self.mlp.mlp.output))
+        stacked = sum(linear.parameters for linear in self.mlp.mlp.linears())
         return stacked // self.mlp.count * (self.mlp.count - self.mlp.active)
+
+
+class PerLayerInputs(Record, frozen=True, kw_only=True):
+    """Gemma 4's small models give each block an input of its own, from a second table and the token's embedding."""
+
+    vocab: int
+    projection: Linear  # under its full name; its outputs are as wide as the table, and hold all blocks' inputs
+    norm: Norm  # as wide as one block's input
+
+    @property
+    def parameters(self) -> int:
+        return self.vocab * self.projection.outputs + self.projection.parameters + self.norm.parameters
 
 
 class Modules(Record, frozen=True, kw_only=True):
@@ -166,9 +234,16 @@ class Modules(Record, frozen=True, kw_only=True):
     after: tuple[str, ...] = ("model.norm", "lm_head")  # the head last
     # LoRA targets also go by these.
     mixer: str = "self_attn"  # within a block
+    recurrent: str = "mixer"  # a mixer that is not attention
     mlp: str = "mlp"  # empty if its layers lie in the block itself
+    moe: str | None = None  # what holds the router and `experts`, if not `mlp`
+    shared: str = "mlp.shared_experts"
     experts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # peft's names for them, from before fusing
     positions: str | None = None  # a learned table, if it is a plain embedding
+    untrained: tuple[str, ...] = ()  # runs of name parts, of modules that the loss on text never reaches
+
+    def is_untrained(self, name: str) -> bool:
+        return any(f".{part}." in f".{name}." for part in self.untrained)
 
 
 class Shape(Record, frozen=True, kw_only=True, cache_hash=True):
@@ -183,6 +258,8 @@ class Shape(Record, frozen=True, kw_only=True, cache_hash=True):
     max_seq: int | None = None
     hard_limit: bool = False  # `max_seq` is the size of a table of positions, so a longer input fails
     position_rows: int = 0  # of a learned table
+    extra_rows: int = 0  # of the embedding, for tokens that the head never predicts
+    per_layer: PerLayerInputs | None = None
     embedding_dim: int = 0  # where it differs from `hidden`, and is projected in and out
     embedding_norm: Norm | None = None
     embedding_scaled: bool = False  # within the embedding's own module
@@ -193,7 +270,8 @@ class Shape(Record, frozen=True, kw_only=True, cache_hash=True):
     buffer_bytes: int = 0
     rotary_per_window: bool = False  # sliding and full layers have rotary tables of their own
     router_loss: bool = False  # training adds a loss that balances the experts' load
-    other_parameters: int = 0  # held but not run on text: a vision tower
+    other_parameters: int = 0  # held but not run on text: a vision or audio tower
+    other_linears: tuple[Linear, ...] = ()  # the linear layers among those, each under its full name
     quantization: Quantization | None = None
     modules: Modules = Modules()
     native: bool = True  # transformers builds it with no code from the model's repository
@@ -205,6 +283,7 @@ class Shape(Record, frozen=True, kw_only=True, cache_hash=True):
         """Count the distinct parameters, so a tied matrix counts once."""
         width = self.embedding_dim or self.hidden
         tables = self.vocab * width * (1 if self.tied else 2) + self.position_rows * self.hidden
+        tables += self.extra_rows * width + (self.per_layer.parameters if self.per_layer else 0)
         if self.head_bias:
             tables += self.vocab
         projections = 2 * self.embedding_dim * self.hidden
@@ -216,6 +295,12 @@ class Shape(Record, frozen=True, kw_only=True, cache_hash=True):
         """Return the distinct attention layers, in the order in which they first occur."""
         mixers = dict.fromkeys(block.mixer for block in dict.fromkeys(self.blocks))
         return [mixer for mixer in mixers if isinstance(mixer, Attention)]
+
+    @property
+    def blocks_are_chained(self) -> bool:
+        """Say whether every block runs, on nothing but the output of the one before it, as a pipeline needs."""
+        borrows = any(a.kv == "borrowed" or (a.indexer and not a.indexer.projections) for a in self.attentions)
+        return not (borrows or self.per_layer or any(block.other_parameters for block in set(self.blocks)))
 
     @property
     def has_experts(self) -> bool:

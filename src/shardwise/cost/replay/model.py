@@ -13,7 +13,7 @@ from shardwise.cost.replay.layers.linear import is_adapted
 from shardwise.cost.replay.layers.positions import Positions, make_positions
 from shardwise.cost.segments import Segment, Weight
 from shardwise.cost.spans import Span
-from shardwise.spec.shape import Attention, Block, Experts, Mixer, Shape
+from shardwise.spec.shape import Attention, Block, Mixer, Mlp, Shape
 
 
 class BlockKind(NamedTuple):
@@ -140,7 +140,7 @@ def _early_bytes(config: PassConfig, spec: Block, x: Tensor) -> int:
 
     An adapter on the block's last matrix splits and scales the gradient before it needs anything saved.
     """
-    if isinstance(spec.mlp, Experts) or spec.wiring not in ("pre", "parallel") or spec.residual_dropout:
+    if not isinstance(spec.mlp, Mlp) or spec.wiring not in ("pre", "parallel") or spec.residual_dropout:
         return 0
     if not is_adapted(spec.mlp.output, config.lora):
         return 0

@@ -70,6 +70,7 @@ def gemma3(config: Config) -> Shape:
             ),
             blocks=f"{language}.layers",
             after=(f"{language}.norm", "lm_head"),
+            untrained=("vision_tower", "multi_modal_projector"),
         ),
     )
 

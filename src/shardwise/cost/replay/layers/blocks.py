@@ -33,6 +33,7 @@ def _wired(run: Replay, x: Tensor, spec: Block, positions: Positions, returned: 
         return out
 
     def feed(hidden: Tensor) -> Tensor:
+        assert spec.mlp
         return experts(run, hidden, spec.mlp) if isinstance(spec.mlp, Experts) else mlp(run, hidden, spec.mlp)
 
     def half(residual: Tensor, layer: Callable[[Tensor], Tensor]) -> Tensor:

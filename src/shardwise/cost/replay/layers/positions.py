@@ -56,12 +56,12 @@ def _mask(run: Replay, attention: Attention, itemsize: int) -> Tensor | None:
     if config.attention == "flash" or config.layers.own_attention:
         return None
     is_plain = not (attention.window and keys >= attention.window) and (config.tokens == 1 or config.past == 0)
-    if config.attention == "sdpa" and is_plain and run.quirks.mask == "when-needed":
+    if config.attention == "sdpa" and is_plain and run.quirks.mask == "when-needed" and not config.padded:
         return None
     plane = config.tokens * keys
     run.scratch((config.tokens + keys) * INDEX_BYTES + (3 * plane if attention.window else plane))
     run.launch(2 * plane, 4)
-    boolean = run.new(plane, 1).view(count=config.batch * plane)
+    boolean = run.new((config.batch if config.padded else 1) * plane, 1).view(count=config.batch * plane)
     if run.quirks.mask == "per-head":
         return run.new(boolean.count * attention.heads, itemsize)
     if config.attention == "sdpa":
