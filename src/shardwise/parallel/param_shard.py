@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise, product
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
 from shardwise.parallel.mesh import Axis, Mesh, ShardingAxis
+from shardwise.parallel.packed_shard import PackedShard, Piece
 
 
 @dataclass(eq=False, kw_only=True)
@@ -21,6 +23,7 @@ class ParamShard:
     shape: torch.Size  # of the whole
     held: Tensor  # as the module holds it between steps: a DTensor under FSDP2
     tp_dim: int | None = None
+    tp_sections: tuple[int, ...] = ()  # the lengths of the matrices packed along it, of which each is cut
     tp_partial: bool = False  # whole on each tensor-parallel rank, where it gets only a part of its gradient
     tie: Axis = field(default_factory=Axis)  # the pipeline ranks that each hold a copy
     is_adapter: bool = False
@@ -42,8 +45,29 @@ class ParamShard:
             start[0] += mesh.dp_shard.part(len(self.held)).start
         return start
 
+    def pieces(self, part: Tensor, mesh: Mesh, *, by_rows: bool) -> list[tuple[Tensor, tuple[int, ...]]]:
+        """Return views that make up `part`, each with where it begins in the whole. Only a packed weight has several.
+
+        `part` is this rank's shard, or has its shape. With `by_rows`, data parallelism has cut it too.
+        """
+        return [(part[region], start) for region, start in self._pieces(mesh, by_rows=by_rows)]
+
+    def _pieces(self, mesh: Mesh, *, by_rows: bool) -> list[Piece]:
+        # For each dimension, the runs of the whole that this rank holds one after another.
+        runs = [[range(length)] for length in self.shape]
+        if self.tp_dim is not None:
+            lengths = self.tp_sections or (self.shape[self.tp_dim],)
+            sections = pairwise(accumulate(lengths, initial=0))
+            runs[self.tp_dim] = [range(first, end)[mesh.tp.part(end - first)] for first, end in sections]
+        if by_rows:
+            runs[0] = _within(runs[0], mesh.dp_shard.part(len(self.held)))
+        boxes = product(*([(place, run.start) for place, run in _places(along)] for along in runs))
+        return [Piece(tuple(place for place, _ in box), tuple(start for _, start in box)) for box in boxes]
+
     def placed(self, part: Tensor, mesh: Mesh, *, by_rows: bool) -> Tensor:
         """Wrap `part`, without a copy, as a DTensor if it is sharded, which is how distributed checkpoints take it."""
+        if self.tp_sections:
+            return PackedShard(part.detach(), self._pieces(mesh, by_rows=by_rows), self.shape)
         dims: dict[ShardingAxis, int | None] = {"tp": self.tp_dim, "dp_shard": 0 if by_rows else None}
         shard_dims = {axis: Shard(dim) for axis, dim in dims.items() if dim is not None}
         if not shard_dims:
@@ -55,8 +79,20 @@ class ParamShard:
         )
 
 
+def _places(runs: list[range]) -> list[tuple[slice, range]]:
+    """Pair each run with its place, when they are laid end to end."""
+    ends = accumulate(map(len, runs))
+    return [(slice(end - len(run), end), run) for end, run in zip(ends, runs, strict=True)]
+
+
+def _within(runs: list[range], part: slice) -> list[range]:
+    """Return what `part` covers of runs that are laid end to end."""
+    cut = [run[max(part.start - place.start, 0) : max(part.stop - place.start, 0)] for place, run in _places(runs)]
+    return [run for run in cut if run] or cut[:1]
+
+
 def local_part(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return tensor.to_local() if isinstance(tensor, DTensor | PackedShard) else tensor
 
 
 def region(start: Sequence[int], part: Tensor) -> tuple[slice, ...]:

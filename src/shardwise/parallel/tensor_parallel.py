@@ -26,6 +26,7 @@ class ShardDims:
     """Shard dims say how tensor parallelism shards each of the model's parameters, by its `id`."""
 
     dims: dict[int, int] = field(default_factory=dict)  # the dimension along which it is cut
+    sections: dict[int, tuple[int, ...]] = field(default_factory=dict)  # the lengths of what is packed along that
     partial: set[int] = field(default_factory=set)  # whole on each rank, with only a part of its gradient
 
 
