@@ -71,7 +71,8 @@ class StoredTensor(ABC):
         """Load `target`, which has this shape. Of a DTensor, only this rank's shard is read."""
         if tuple(target.shape) != self.shape:
             raise ValueError(f"cannot fill a tensor of shape {tuple(target.shape)} from one of shape {self.shape}")
-        self.read_into(*local_share(target))
+        for piece, start in local_pieces(target):
+            self.read_into(piece, start)
 
     def parts(self) -> Iterator[torch.Tensor]:
         """Yield the tensor in row-major parts, double-buffered: a part stays valid while the next one is read."""
@@ -249,13 +250,15 @@ def tiles(shape: Index, most: int) -> Iterator[tuple[Index, Index]]:
         yield (*lead, row, *[0] * len(tail)), (*[1] * dim, min(rows, shape[dim] - row), *tail)
 
 
-def local_share(tensor: torch.Tensor) -> tuple[torch.Tensor, Index]:
-    """Return this rank's shard of a tensor, and its corner in the whole."""
+def local_pieces(tensor: Any) -> list[tuple[torch.Tensor, Index]]:
+    """Return the pieces that this rank holds of a tensor, each with its corner in the whole."""
     if not hasattr(tensor, "__create_chunk_list__"):  # how a DTensor describes itself to torch's checkpoints
-        return tensor, (0,) * tensor.ndim
-    (chunk,) = tensor.__create_chunk_list__()
+        return [(tensor, (0,) * tensor.ndim)]
+    from torch.distributed.checkpoint.metadata import MetadataIndex  # slow to import, and only ranks need it
+
+    corners = [chunk.offsets for chunk in tensor.__create_chunk_list__()]
     with torch.no_grad():
-        return tensor.to_local(), tuple(chunk.offsets)  # type: ignore[attr-defined]
+        return [(tensor.__get_tensor_shard__(MetadataIndex("", corner)), tuple(corner)) for corner in corners]
 
 
 def dtype_name(dtype: torch.dtype) -> str:

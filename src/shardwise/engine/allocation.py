@@ -89,6 +89,7 @@ class ShardAllocator:
             shape=whole.shape,
             held=held,
             tp_dim=self.shard_dims.dims.get(id(whole)),
+            tp_sections=self.shard_dims.sections.get(id(whole), ()),
             tp_partial=id(whole) in self.shard_dims.partial,
             tie=self.ties.get(name, Axis()),
             is_adapter=is_adapter(name),

@@ -109,7 +109,8 @@ class EngineBuilder:
         self._quantizer = Quantizer(model, workload.quantize, self._compute_dtype) if workload.quantize else None
         self._lora_config = add_lora(model, workload.lora) if workload.lora else None
         for name, parameter in model.named_parameters():
-            if _IDLE_MODULES.intersection(name.split(".")):
+            is_described_idle = structure.shape and structure.shape.modules.is_untrained(name)
+            if is_described_idle or _IDLE_MODULES.intersection(name.split(".")):
                 parameter.requires_grad_(False)
         shard_dims = ShardDims()
         if layout.tp > 1:  # after LoRA, whose factors are cut with their matrix
@@ -156,7 +157,8 @@ class EngineBuilder:
         self._place_tables()
         for shard in shards:
             if self._source and shard.name not in self._allocator.passed_over:
-                self._source(shard.name, shard.local, shard.start(mesh, by_rows=shard.fully_sharded))
+                for piece, start in shard.pieces(shard.local, mesh, by_rows=shard.fully_sharded):
+                    self._source(shard.name, piece, start)
         parts = ShardedModel(
             model=structure.model,
             stages=dict(self._stages),

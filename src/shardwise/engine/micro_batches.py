@@ -37,6 +37,7 @@ class TokenBatcher:
     vocab: int
     shift: int  # 1 where each position predicts the next token
     length_multiple: int = 1
+    masks_padding: bool = False  # for a router loss, which counts every token that is not masked
 
     def __call__(self, given: Any) -> MicroBatches:
         ids, labels, mask = self._checked(given)
@@ -44,6 +45,7 @@ class TokenBatcher:
             labels = ids.masked_fill(mask == 0, IGNORED)
         if padding := -ids.shape[1] % self.length_multiple:
             labels = functional.pad(ids if labels is None else labels, (0, padding), value=IGNORED)
+            mask = torch.ones_like(ids) if mask is None and self.masks_padding else mask
             mask = None if mask is None else functional.pad(mask, (0, padding))
             ids = functional.pad(ids, (0, padding))
         if labels is not None:

@@ -31,6 +31,7 @@ class NextTokenLoss(Objective):
             vocab=model.config.get_text_config().vocab_size,
             shift=int(structure.predicts_next_token),
             length_multiple=layout.tp if layout.sequence_parallel else 1,
+            masks_padding=RouterLoss.applies_to(model),
         )
         self._options: dict[str, Any] = {}
         if "use_cache" in inspect.signature(model.forward).parameters:

@@ -46,7 +46,7 @@ class RouterLoss:
         if self._tally is None:
             return
         tally, self._tally = self._tally, None
-        self._mesh.world.sum_(tally)
+        self._mesh.sum_(tally)
         rows = (tally[0].sum() / self._top_k).clamp(min=1)
         load, probability = tally / rows
         self.value = self._coefficient * (load * probability).sum()

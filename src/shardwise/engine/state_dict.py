@@ -53,9 +53,10 @@ def restore_optimizer(updater: Updater, live: Mapping[str, Any], loaded: Mapping
 def gather(parts: list[tuple[ParamShard, Tensor]], mesh: Mesh) -> dict[str, Tensor]:
     """Put the ranks' parts together on rank 0."""
     own = [
-        (shard.name, shard.shape, shard.start(mesh, by_rows=shard.fully_sharded), part.to("cpu", copy=True))
+        (shard.name, shard.shape, start, piece.to("cpu", copy=True))
         for shard, part in parts
         if (mesh.dp_replicate if shard.fully_sharded else mesh.dp).index == 0
+        for piece, start in shard.pieces(part, mesh, by_rows=shard.fully_sharded)
     ]
     ranks: list[Any] = [own] * mesh.world.size
     if mesh.world.size > 1:

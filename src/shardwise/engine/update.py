@@ -61,7 +61,8 @@ class Updater:
     def fill_copies(self, source: WeightSource) -> None:
         for shard, target in self.targets.items():
             if target.is_copy:
-                source(shard.name, target.tensor, shard.start(self._mesh, by_rows=target.rows is not None))
+                for piece, start in shard.pieces(target.tensor, self._mesh, by_rows=target.rows is not None):
+                    source(shard.name, piece, start)
 
     def refresh_copies(self) -> None:
         """Bring the optimizer's fp32 copies up to date with the model's weights."""

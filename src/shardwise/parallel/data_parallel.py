@@ -68,8 +68,9 @@ class GradientReducer:
         if self._order:
             self._finish_replicas()
         for shard in self.shards:
-            if shard.tp_partial:
-                self._mesh.tp.sum_(self._or_zeros(shard))
+            # Tensor-parallel peers run the same graph, so what one of them left unused, all did.
+            if shard.tp_partial and (gradient := self.of(shard)) is not None:
+                self._mesh.tp.sum_(gradient)
             if shard.tie.size > 1:
                 shard.tie.sum_(self._or_zeros(shard))
 

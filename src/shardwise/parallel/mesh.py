@@ -92,6 +92,10 @@ class Mesh:
         rank = self.world.index
         return next((Axis(line.index(rank), len(line), group) for line, group in groups if rank in line), Axis())
 
+    def sum_(self, figures: torch.Tensor) -> None:
+        """Sum a few figures over all ranks."""
+        self.world.sum_(figures)
+
     @cached_property
     def tensor_meshes(self) -> dict[tuple[ShardingAxis, ...], DeviceMesh]:
         """Return the meshes that a checkpoint's DTensors lie on. tp comes first, because FSDP divides what tp left."""

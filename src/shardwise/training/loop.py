@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 
 from shardwise.checkpoint.store.saved_step import SavedStep
 from shardwise.checkpoint.store.saver import Saver, model_assets
@@ -18,6 +17,7 @@ from shardwise.launcher.launch import Rank
 from shardwise.meter.clock import now
 from shardwise.meter.machine import describe_machine
 from shardwise.meter.memory import MemoryMeter
+from shardwise.parallel.param_shard import local_part
 from shardwise.spec.commands.training import TrainConfig, Validation, perplexity
 from shardwise.spec.engine import MIN_LOSS_SCALE
 from shardwise.spec.errors import InputError, RunError
@@ -213,7 +213,7 @@ class _Loop:
 
     @torch.no_grad()
     def _all_finite(self, tensors: dict[str, torch.Tensor]) -> bool:
-        own = (tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors.values())
+        own = map(local_part, tensors.values())
         extremes = [torch.stack(t.aminmax()).float() for t in own if t.numel() and t.is_floating_point()]
         faults = torch.tensor(int(bool(extremes) and not torch.cat(extremes).isfinite().all()))
         if self.rank.count > 1:

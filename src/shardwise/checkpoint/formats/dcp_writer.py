@@ -24,7 +24,6 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 
 from shardwise.checkpoint.store.atomic import write_behind
 from shardwise.checkpoint.store.manifest import FileEntry, check_file
-from shardwise.checkpoint.tensors import local_share
 from shardwise.spec.errors import InputError
 
 Offer = list[tuple[MetadataIndex, int]]  # the pieces that a rank holds, with their bytes
@@ -82,7 +81,8 @@ class RankWriter(DefaultSavePlanner):
             if not torch.is_tensor(value):
                 self._data[item.index] = copy.deepcopy(value)
                 continue
-            held = self._data[item.index] = local_share(value)[0].detach()
+            with torch.no_grad():
+                held = self._data[item.index] = super().lookup_object(item.index).detach()
             if buffers is not None:
                 buffer = buffers.get(item.index)
                 if buffer is None or (buffer.shape, buffer.dtype) != (held.shape, held.dtype):
