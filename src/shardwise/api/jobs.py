@@ -29,6 +29,10 @@ from shardwise.spec.plan import GenerationPlan, Job, Plan, PlanResult, TrainingP
 from shardwise.spec.prediction import Prediction
 from shardwise.spec.settings import Hardware, Settings
 from shardwise.spec.stack import SHARDWISE, Task
+from shardwise.spec.units import MiB
+
+LEANER_BY = 0.2  # of what is not weights: the prediction was wrong, so a small step would likely fail again
+MOST_LEANER = 3
 
 
 def prepare(
@@ -85,6 +89,26 @@ def prepare(
         way = f"try {result.fixes[0].flags}" if result.fixes else "see `shardwise plan MODEL --on any`"
         raise DoesNotFitError("this would not fit, so nothing was started", f"{way}; --force runs it anyway", result)
     return Job(model=read, plan=result.plan, prediction=result.prediction)
+
+
+def leaner_flags(job: Job) -> list[str]:
+    """List the flags to try next, best first, for a job that ran out of memory on its own devices."""
+    device = min(job.prediction.computing, key=lambda each: each.spare_bytes)
+    saved = max(int(LEANER_BY * (device.peak_bytes - device.parts["weights"])), 1)
+    reserve = device.capacity_bytes - min(device.peak_bytes, device.usable_bytes) + saved
+    replanned = f"--reserve {-(-reserve // MiB)}MiB"
+    if job.model.shape is None:
+        return [replanned]
+    request = planned_request(job.plan, job.model, Settings(), Hardware())
+    groups = (
+        group.replace(device=group.device.replace(reserve_bytes=reserve, allowance=None))
+        if group.device.kind == request.cluster.compute_kind
+        else group
+        for group in request.cluster.groups
+    )
+    request = request.replace(cluster=request.cluster.replace(groups=tuple(groups)), offload=False)
+    fixes = find_fixes(request, job.prediction, Estimator(), same_devices=True)
+    return [*(fix.flags for fix in fixes[:MOST_LEANER]), replanned]
 
 
 def as_adapted(model: Model, hub: Mapping[str, Any]) -> Model:

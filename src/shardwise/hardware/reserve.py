@@ -1,5 +1,10 @@
 """Sets the reserve, which is the memory that a run needs beside its tensors."""
 
+import os
+import platform
+import re
+
+from shardwise.spec.allowance import Allocator
 from shardwise.spec.hardware import Cluster, Device
 from shardwise.spec.stack import Task
 from shardwise.spec.units import MiB
@@ -17,6 +22,8 @@ COMMUNICATION_BYTES = 688 * MiB
 # malloc's holes, thread stacks, matmul packing buffers and the tokenizer.
 HOST_SHARE = 0.1
 HOST_MOST_BYTES = 512 * MiB
+
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # in torch's order
 
 
 def gpu_reserve(capacity_bytes: int, *, communicates: bool = False) -> int:
@@ -42,3 +49,23 @@ def with_reserves(cluster: Cluster, given_bytes: int | None, task: Task) -> Clus
         return device.replace(reserve_bytes=gpu_reserve(device.capacity_bytes, communicates=communicates))
 
     return cluster.replace(groups=tuple(group.replace(device=reserved(group.device)) for group in cluster.groups))
+
+
+def configured_allocator() -> Allocator | None:
+    """Return the allocator that the user's environment sets up, if it configures one at all."""
+    setting = next(filter(None, map(os.environ.get, _ALLOCATOR_VARIABLES)), None)
+    if setting is None:
+        return None
+    return "expandable" if re.search(r"expandable_segments\s*:\s*True", setting) else "default"
+
+
+def can_expand_segments() -> bool:
+    """Say whether our own runs on this machine's NVIDIA cards have expandable segments.
+
+    Windows lacks them, and under WSL they can fail at the first allocation (github.com/pytorch/pytorch, issues/192330).
+    """
+    if platform.system() != "Linux":
+        return False
+    if configured := configured_allocator():
+        return configured == "expandable"
+    return "microsoft" not in platform.release().lower()

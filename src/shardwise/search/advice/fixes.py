@@ -26,10 +26,11 @@ MOST_CAP_ROUNDS = 12
 Changes = tuple[Change, ...]
 
 
-def find_fixes(request: Request, current: Prediction, solver: Solver) -> tuple[Fix, ...]:
+def find_fixes(request: Request, current: Prediction, solver: Solver, *, same_devices: bool = False) -> tuple[Fix, ...]:
     """Find the changes that make the request fit. Those that leave what is learnt or generated alone come first."""
     fixer = _Fixer(request, current, solver)
-    fixes = {fix.flags: fix for changes in fixer.fitting() if (fix := fixer.estimated(changes))}
+    found = (each for each in fixer.fitting() if not (same_devices and "on" in _merged(each)))
+    fixes = {fix.flags: fix for changes in found if (fix := fixer.estimated(changes))}
     return tuple(sorted(fixes.values(), key=lambda fix: fix.changes_result))
 
 
