@@ -34,6 +34,8 @@ def draw_split(rng, dp, tp, pp):
             recompute=rng.choice(["none", "none", "full", "attention", 2]),
             loss=rng.choice(["plain", "chunked"]),
         )
+        if layout.shard in ("gradients", "full") and layout.grad_accum > 1:
+            layout = layout.replace(defer_reduce=rng.random() < 0.4)
         cluster = resolve_cluster(f"{layout.ranks}xcpu:1GiB", "train")
         if not layout_problems(model_from_config(config), workload, layout, cluster, to_run=True):
             return config, workload, layout

@@ -7,6 +7,7 @@ from tests.parallel.reference import LLAMA, TIED, TUNING, Case, assert_matches, 
 
 INTERLEAVED = {"schedule": "interleaved", "virtual_stages": 2}
 HSDP = {"dp": 4, "dp_replicate": 2, "batch": 1}
+DEFERRED = {"shard": "full", "batch": 1, "defer_reduce": True}
 DEEP = {**TIED, "num_hidden_layers": 7}
 CASES = {
     "one rank": Case({"batch": 8}),
@@ -25,6 +26,9 @@ CASES = {
     "zero-3, untied": Case({"dp": 2, "shard": "full", "loss": "chunked", "recompute": "full"}, LLAMA),
     "zero-1 on 3 ranks": Case({"dp": 3, "shard": "optimizer"}),
     "zero-3 on 3 ranks, short batch": Case({"dp": 3, "shard": "full"}, rows=2),
+    "zero-2, deferred": Case({"dp": 2, "shard": "gradients", "batch": 1, "defer_reduce": True}),
+    "zero-3, deferred, recomputed": Case({"dp": 2, **DEFERRED, "recompute": "full", "loss": "chunked"}),
+    "zero-3, deferred, one micro-batch": Case({"dp": 2, **DEFERRED, "batch": 4}),
     "tp": Case({"tp": 2}),
     "tp, untied, chunked": Case({"tp": 2, "loss": "chunked"}, LLAMA),
     "sp": Case({"tp": 2, "sequence_parallel": True}),
@@ -44,11 +48,15 @@ CASES = {
     "dp × pp": Case({"dp": 2, "pp": 2, "batch": 1, **INTERLEAVED}),
     "zero-2 × gpipe": Case({"dp": 2, "pp": 2, "shard": "gradients", "schedule": "gpipe"}),
     "zero-3 × interleaved": Case({"dp": 2, "pp": 2, "shard": "full", **INTERLEAVED}),
+    "deferred × interleaved": Case({"dp": 2, "pp": 2, **DEFERRED, **INTERLEAVED}),
+    "zero-1 × 1f1b": Case({"dp": 2, "pp": 2, "shard": "optimizer", "batch": 1}),
+    "zero-1 × sp": Case({"dp": 2, "tp": 2, "shard": "optimizer", "sequence_parallel": True}),
     "sp × pp": Case({"tp": 2, "pp": 2, "sequence_parallel": True, "stages": (0, 4)}),
     "hsdp": Case({**HSDP, "shard": "full", "batch": 2}),
     "hsdp, accumulation": Case({**HSDP, "shard": "full", "recompute": "full", "loss": "chunked"}),
     "hsdp, zero-2, short batch": Case({**HSDP, "shard": "gradients"}, LLAMA, rows=3),
     "hsdp, zero-1": Case({**HSDP, "shard": "optimizer"}),
+    "hsdp, deferred": Case({**HSDP, **DEFERRED}),
     "hsdp with groups of one": Case({"dp": 2, "dp_replicate": 2, "shard": "full"}),
     "hsdp × tp": Case({**HSDP, "tp": 2, "shard": "full", "sequence_parallel": True}),
     "hsdp × pp": Case({**HSDP, "pp": 2, "shard": "full", **INTERLEAVED}),

@@ -2,6 +2,7 @@
 
 from shardwise.api.jobs import prepare
 from shardwise.api.requests import model_of, settings_of
+from shardwise.api.running import guarded_run
 from shardwise.search.validity.problem import raise_first
 from shardwise.search.validity.runnable import length_problems
 from shardwise.spec.errors import InputError, require_extra
@@ -48,4 +49,5 @@ def measure(
 
     from shardwise.measuring.measure import measure_job
 
-    return measure_job(job, runs, steps)
+    with guarded_run(job):
+        return measure_job(job, runs, steps)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from shardwise.api.jobs import prepare
 from shardwise.api.requests import hardware_of, settings_of
+from shardwise.api.running import guarded_run
 from shardwise.console import warn
 from shardwise.hardware.cluster import describe
 from shardwise.launcher.rank import torchrun_world
@@ -73,6 +74,7 @@ def train(
 
     with held:
         job, resumed = on_rank_zero(begin)
+        held.enter_context(guarded_run(job))
         return run_training(TrainingJob(job=job, data=names, out=folder, options=options, resumed=resumed))
 
 

@@ -5,6 +5,7 @@ from itertools import groupby
 from shardwise.console import warn
 from shardwise.hardware.cluster import resolve_cluster
 from shardwise.hardware.gpus import find_gpus
+from shardwise.launcher.gpu_support import require_usable_gpus
 from shardwise.launcher.launch import torchrun_world
 from shardwise.meter.machine import describe_machine
 from shardwise.spec.errors import DoesNotFitError
@@ -34,7 +35,10 @@ def benchmark_cluster(on: str | Hardware | None, *, cpu_ranks: int = 1) -> Clust
         else:
             world = torchrun_world()
             hardware = hardware.replace(on=f"{world[1] if world else cpu_ranks}xcpu", num_gpus=None)
-    return resolve_cluster(hardware, "train", to_run=True)
+    cluster = resolve_cluster(hardware, "train", to_run=True)
+    if cluster.compute_kind == "gpu":
+        require_usable_gpus(range(cluster.count("gpu")))
+    return cluster
 
 
 def first_devices(cluster: Cluster, count: int) -> Cluster:

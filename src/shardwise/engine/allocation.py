@@ -40,6 +40,10 @@ class Inventory:
         axes = {ranks: mesh.across(ranks) for ranks in sorted(set(tied.values()))}
         return {name: axes[ranks] for name, ranks in tied.items()}
 
+    def trained(self, ties: dict[str, Axis]) -> list[Axis]:
+        """Return the axes of those `ties` that have gradients to sum."""
+        return [axis for name, axis in ties.items() if self.tensors[name].requires_grad]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ShardAllocator:

@@ -1,5 +1,6 @@
 """Builds this rank's engine from a model, a workload and a layout. Training, measuring and the trace all use it."""
 
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,9 +19,12 @@ from shardwise.modeling.quantize import Quantizer
 from shardwise.modeling.skeleton import WeightSource, skeleton_for
 from shardwise.modeling.structure import ModelStructure
 from shardwise.parallel.activation_checkpoint import apply_activation_checkpointing
+from shardwise.parallel.buckets import StageShards
+from shardwise.parallel.communicators import warm_up
 from shardwise.parallel.fsdp import apply_fsdp, shard_dtype
 from shardwise.parallel.mesh import Mesh
 from shardwise.parallel.param_shard import ParamShard
+from shardwise.parallel.seeds import generator_kinds, require_same_dropout
 from shardwise.parallel.tensor_parallel import ShardDims, TensorParallel
 from shardwise.spec.engine import Tuning
 from shardwise.spec.layout import Layout
@@ -58,7 +62,9 @@ def engine_builder(
     source: WeightSource | None = None
     if config.weights == "random":
         twin = skeleton_for(config.model, config.workload, config.folder, dtype=torch.float32)
-        source = initial_weights.FreshWeights(_structure(twin, config), config.tuning.seed, device)
+        # Replicas and tied copies must start equal, and only a CPU draws the same numbers beside every card.
+        draws_on = device if len(set(generator_kinds(device))) == 1 else torch.device("cpu")
+        source = initial_weights.FreshWeights(_structure(twin, config), config.tuning.seed, draws_on)
     elif config.weights != "blank":
         source = initial_weights.from_files(config.weights, model, verify=verify)
     return EngineBuilder(model, config, device, source, make_objective)
@@ -85,6 +91,12 @@ def _structure(model: Any, config: EngineConfig) -> ModelStructure:
     shape = config.model.shape
     is_native = type(model).__module__.startswith("transformers.")
     return ModelStructure(model, shape if shape and shape.native and is_native else None)
+
+
+def _by_segment(shards: list[ParamShard], blocks: list[nn.Module]) -> StageShards:
+    """Group a stage's shards, in their order, by the block that they lie in or the stretch between blocks."""
+    block_of = {id(t): at for at, block in enumerate(blocks) for t in (*block.parameters(), *block.buffers())}
+    return [list(run) for _, run in groupby(shards, key=lambda shard: block_of.get(id(shard.held)))]
 
 
 class EngineBuilder:
@@ -115,6 +127,7 @@ class EngineBuilder:
         shard_dims = ShardDims()
         if layout.tp > 1:  # after LoRA, whose factors are cut with their matrix
             assert structure.shape is not None
+            require_same_dropout(structure.shape, layout, device)
             rates = [attention.dropout for attention in structure.shape.attentions]
             drops = any(rates) or bool(workload.lora and workload.lora.dropout)
             tensor_parallel = TensorParallel(mesh.tp, sequence_parallel=layout.sequence_parallel, dropout=drops)
@@ -145,24 +158,22 @@ class EngineBuilder:
         """Allocate this rank's shards, and fill them."""
         config, mesh, structure = self._config, self._mesh, self._structure
         workload, layout = config.workload, config.layout
-        shards: list[ParamShard] = []
+        warm_up(mesh, self._allocator.inventory.trained(self._allocator.ties))
+        segments: list[StageShards] = []
         for stage in self._stages.values():
-            shards += self._allocator.allocate(stage, stage.blocks, self._apply_fsdp)
+            shards = self._allocator.allocate(stage, stage.blocks, self._apply_fsdp)
             if self._quantizer:
                 packed = self._quantizer.fill(stage, self._source, mesh.device)
                 shards += [ParamShard(name=name, shape=weight.shape, held=weight) for name, weight in packed.items()]
+            segments.append(_by_segment(shards, stage.blocks))
             if config.tuning.compile:
                 for block in stage.blocks:
                     block.forward = torch.compile(block.forward)  # not its hooks, where FSDP2 and the stages work
         self._place_tables()
-        for shard in shards:
-            if self._source and shard.name not in self._allocator.passed_over:
-                for piece, start in shard.pieces(shard.local, mesh, by_rows=shard.fully_sharded):
-                    self._source(shard.name, piece, start)
         parts = ShardedModel(
             model=structure.model,
             stages=dict(self._stages),
-            shards=shards,
+            segments=segments,
             mesh=mesh,
             layout=layout,
             sharding=self._sharding,
@@ -170,6 +181,10 @@ class EngineBuilder:
             aliases=self._allocator.inventory.aliases,
             lora_config=self._lora_config,
         )
+        for shard in parts.shards:
+            if self._source and shard.name not in self._allocator.passed_over:
+                for piece, start in shard.pieces(shard.local, mesh, by_rows=shard.fully_sharded):
+                    self._source(shard.name, piece, start)
         make = make_optimizer or optimizer_maker(workload.optimizer, workload.optimizer_impl, config.tuning)
         source, self._source = self._source, None
         return Engine(parts, self._objective, config.tuning, make, source)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from typing import Any, Literal
 
@@ -16,8 +17,9 @@ from shardwise.engine.objective import Objective
 from shardwise.engine.optimizers import MakeOptimizer
 from shardwise.engine.update import LossScale, Updater, clip_factor
 from shardwise.modeling.skeleton import WeightSource
+from shardwise.parallel.buckets import StageShards
 from shardwise.parallel.data_parallel import GradientReducer
-from shardwise.parallel.fsdp import fsdp_modules, sync_replicas
+from shardwise.parallel.fsdp import fsdp_modules, set_reduction
 from shardwise.parallel.mesh import Mesh
 from shardwise.parallel.param_shard import ParamShard
 from shardwise.parallel.pipeline.runner import PipelineRunner
@@ -53,13 +55,17 @@ class ShardedModel:
 
     model: nn.Module
     stages: dict[int, Stage]
-    shards: list[ParamShard]
+    segments: list[StageShards]  # of each stage
     mesh: Mesh
     layout: Layout
     precision: Precision
     sharding: Sharding = field(default_factory=Sharding)
     aliases: dict[str, str] = field(default_factory=dict)
     lora_config: Any = None
+
+    @cached_property
+    def shards(self) -> list[ParamShard]:
+        return [shard for stage in self.segments for segment in stage for shard in segment]
 
 
 class Engine:
@@ -86,8 +92,8 @@ class Engine:
         self._runner = PipelineRunner(parts.stages, parts.layout, parts.mesh)
         self._fsdp = {index: fsdp_modules(stage) for index, stage in parts.stages.items()}
         master, by_rows = parts.precision.endswith("-master"), parts.sharding.optimizer > parts.sharding.gradients
-        self._gradients = GradientReducer(parts.shards, parts.mesh, widen=master)
-        self._updater = Updater(self._gradients, parts.mesh, make_optimizer, by_rows=by_rows, master=master)
+        self._gradients = GradientReducer(parts.segments, parts.mesh, widen=master, by_rows=by_rows)
+        self._updater = Updater(self._gradients, parts.mesh, make_optimizer, master=master)
         if source:
             self._updater.fill_copies(source)
         self.optimizer = self._updater.optimizer
@@ -118,7 +124,7 @@ class Engine:
             self._announce(action.kind)
             if action.kind == "backward":
                 self._gradients.last_pass = last_pass = action.micro_batch == len(micro_batches) - 1
-                sync_replicas(self._fsdp[action.stage], last_pass=last_pass)
+                set_reduction(self._fsdp[action.stage], self._parts.sharding, last_pass=last_pass)
                 self._objective.before_backward()
 
         @torch.no_grad()
@@ -190,7 +196,7 @@ class Engine:
 
     def _whole(self, loss: Tensor) -> Tensor:
         total = loss if self.coordinates.tp == 0 else torch.zeros_like(loss)
-        self._parts.mesh.world.sum_(total)
+        self._parts.mesh.sum_(total)
         return total
 
     @property
@@ -252,10 +258,14 @@ class Engine:
         """Gather whole tensors in rank 0's RAM, where they must fit, under all their names. Other ranks get nothing."""
         mesh = self._parts.mesh
         if what == "weights":
-            parts = [(shard, shard.local) for shard in self._parts.shards]
+            parts = [(shard, shard.local, shard.fully_sharded) for shard in self._parts.shards]
         else:
             found = ((shard, self._gradients.of(shard)) for shard in self._gradients.shards)
-            parts = [(shard, gradient / self._loss_scale) for shard, gradient in found if gradient is not None]
+            parts = [
+                (shard, gradient / self._loss_scale, self._updater.is_by_rows(shard))
+                for shard, gradient in found
+                if gradient is not None
+            ]
         whole = state_dict.gather(parts, mesh)
         return whole | {alias: whole[name] for alias, name in self.aliases.items() if name in whole}
 

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from shardwise.checkpoint.matching import match_weights
 from shardwise.checkpoint.weights import open_weights
+from shardwise.launcher.rank import host_group
 from shardwise.modeling import compat
 from shardwise.modeling.lora import fresh_adapter, is_adapter
 from shardwise.modeling.skeleton import WeightSource
@@ -37,9 +38,10 @@ def from_tensors(tensors: Mapping[str, Tensor]) -> WeightSource:
 def copy_from_first_rank(model: nn.Module, device: torch.device) -> None:
     """Give every rank rank 0's weights, in case they were drawn from different seeds."""
     if dist.is_initialized() and dist.get_world_size() > 1:
+        group = host_group() if device.type == "cpu" else None
         for tensor in chain(model.parameters(), model.buffers()):
             sent = tensor.detach().to(device).contiguous()
-            dist.broadcast(sent, 0)
+            dist.broadcast(sent, 0, group=group)
             tensor.detach().copy_(sent)
 
 

@@ -14,6 +14,7 @@ from shardwise.engine.initial_weights import copy_from_first_rank, from_tensors
 from shardwise.engine.micro_batches import MicroBatches, PairBatcher
 from shardwise.engine.objective import Objective
 from shardwise.engine.optimizers import MakeOptimizer, optimizer_maker
+from shardwise.parallel.communicators import warm_up
 from shardwise.parallel.mesh import Axis, Mesh
 from shardwise.parallel.param_shard import ParamShard
 from shardwise.parallel.pipeline.stage import MicroBatch, Stage
@@ -57,6 +58,7 @@ def pipeline_sequential(
     objective = _PairLoss(loss, last_layer, how.micro_batches or len(stages), place)
     stages[-1].finish_with(objective, calls_last_layer=how.loss_in_last)
     ties = inventory.ties([*stages], mesh)
+    warm_up(mesh, inventory.trained(ties))
     own: dict[int, Stage] = {index: stages[index] for index in range(mesh.pp.index, len(stages), ranks)}
     held = nn.ModuleList(own.values())
     names = {key: inventory.name_of(tensor) or key for key, tensor in held.state_dict(keep_vars=True).items()}
@@ -70,7 +72,7 @@ def pipeline_sequential(
     parts = ShardedModel(
         model=held,
         stages=own,
-        shards=shards,
+        segments=[[shards]],
         mesh=mesh,
         layout=layout,
         precision=how.precision,

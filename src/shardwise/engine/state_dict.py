@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise.engine.update import Updater
+from shardwise.launcher.rank import host_group
 from shardwise.parallel.mesh import Mesh
 from shardwise.parallel.param_shard import ParamShard, local_part, region
 
@@ -50,18 +51,18 @@ def restore_optimizer(updater: Updater, live: Mapping[str, Any], loaded: Mapping
                     entry[key] = type(value)(loaded[shard.name][key])
 
 
-def gather(parts: list[tuple[ParamShard, Tensor]], mesh: Mesh) -> dict[str, Tensor]:
-    """Put the ranks' parts together on rank 0."""
+def gather(parts: list[tuple[ParamShard, Tensor, bool]], mesh: Mesh) -> dict[str, Tensor]:
+    """Put the ranks' parts together on rank 0. Each says whether data parallelism has cut its rows."""
     own = [
         (shard.name, shard.shape, start, piece.to("cpu", copy=True))
-        for shard, part in parts
-        if (mesh.dp_replicate if shard.fully_sharded else mesh.dp).index == 0
-        for piece, start in shard.pieces(part, mesh, by_rows=shard.fully_sharded)
+        for shard, part, by_rows in parts
+        if (mesh.dp_replicate if by_rows else mesh.dp).index == 0
+        for piece, start in shard.pieces(part, mesh, by_rows=by_rows)
     ]
-    ranks: list[Any] = [own] * mesh.world.size
-    if mesh.world.size > 1:
-        dist.gather_object(own, ranks if mesh.world.index == 0 else None)
-    if mesh.world.index != 0:
+    ranks: list[Any] = [own] * mesh.ranks
+    if mesh.ranks > 1:
+        dist.gather_object(own, ranks if mesh.rank == 0 else None, group=host_group())
+    if mesh.rank != 0:
         return {}
     whole: dict[str, Tensor] = {}
     for name, shape, start, part in (piece for pieces in ranks for piece in pieces):

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from shardwise.engine.optimizers import MakeOptimizer, create_state, step_in_fp32
 from shardwise.modeling.skeleton import WeightSource
-from shardwise.parallel.collectives import all_gather_rows
 from shardwise.parallel.data_parallel import GradientReducer
 from shardwise.parallel.mesh import Mesh
 from shardwise.parallel.param_shard import ParamShard
@@ -46,13 +45,11 @@ class OptimizerParam:
 
 
 class Updater:
-    def __init__(
-        self, gradients: GradientReducer, mesh: Mesh, make: MakeOptimizer, *, by_rows: bool, master: bool
-    ) -> None:
-        """With `by_rows`, each replica updates its own rows (ZeRO-1). With `master`, it updates an fp32 copy."""
+    def __init__(self, gradients: GradientReducer, mesh: Mesh, make: MakeOptimizer, *, master: bool) -> None:
+        """Each replica updates the rows whose gradients it gets. With `master`, it updates an fp32 copy."""
         self._gradients = gradients
         self._mesh = mesh
-        self.targets = {shard: _target(shard, mesh, by_rows, master) for shard in gradients.shards}
+        self.targets = {shard: _target(shard, gradients.rows_of(shard), master) for shard in gradients.shards}
         tensors = [target.tensor for target in self.targets.values()]
         # A stage may have nothing to train, and torch's optimizers refuse an empty list.
         self.optimizer = make(tensors or [torch.zeros(0, device=mesh.device)])
@@ -75,7 +72,7 @@ class Updater:
 
     def _owned_gradients(self) -> dict[ParamShard, Tensor]:
         pairs = ((shard, self._gradients.of(shard)) for shard in self.targets)
-        return {shard: self.targets[shard].cut(gradient) for shard, gradient in pairs if gradient is not None}
+        return {shard: gradient for shard, gradient in pairs if gradient is not None}
 
     def norm(self) -> Tensor:
         """Return the global gradient norm, counting each element on one rank. It is not finite if any rank's is not."""
@@ -84,7 +81,7 @@ class Updater:
         if gradients:
             counted = torch.tensor([self._counts_here(shard) for shard in gradients], device=device)
             total = (torch.stack(_norms(list(gradients.values()))).square() * counted).sum()
-        self._mesh.world.sum_(total)
+        self._mesh.sum_(total)
         return total.sqrt()
 
     def _counts_here(self, shard: ParamShard) -> bool:
@@ -116,8 +113,7 @@ class Updater:
         for shard, target in self.targets.items():
             if target.is_copy:
                 target.cut(shard.local).copy_(target.tensor)
-            if target.rows is not None:
-                all_gather_rows(shard.local, self._mesh.dp_shard)
+        self._gradients.gather_weights()
 
     def create_state(self) -> None:
         if self._owned_gradients():
@@ -129,8 +125,7 @@ def clip_factor(norm: float, limit: float | None) -> float:
     return min(1.0, limit / (norm + CLIP_EPSILON)) if limit else 1.0
 
 
-def _target(shard: ParamShard, mesh: Mesh, by_rows: bool, master: bool) -> OptimizerParam:
-    rows = mesh.dp_shard.part(len(shard.held)) if by_rows and mesh.dp_shard.size > 1 and shard.held.ndim else None
+def _target(shard: ParamShard, rows: slice | None, master: bool) -> OptimizerParam:
     is_copy = master and shard.held.dtype != torch.float32
     if rows is None and not is_copy and not shard.fully_sharded:
         return OptimizerParam(shard.held, rows=None, is_copy=False)

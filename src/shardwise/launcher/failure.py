@@ -5,6 +5,7 @@ import time
 import traceback
 from dataclasses import dataclass
 
+from shardwise.launcher.out_of_memory import out_of_memory
 from shardwise.spec.errors import RunError, ShardwiseError
 
 # torch has no exception class for these: gloo, NCCL and the store each raise a RuntimeError in words of their own.
@@ -28,6 +29,8 @@ class Failure:
 def describe_failure(index: int, error: BaseException) -> Failure:
     if isinstance(error, ShardwiseError):
         return Failure(index, time.monotonic(), error)
+    if exhausted := out_of_memory(error, index):
+        return Failure(index, time.monotonic(), exhausted)
     summary = f"{type(error).__name__}: {error}".strip().splitlines()[0]
     trace = "".join(traceback.format_exception(error)).rstrip()
     waiting = isinstance(error, RuntimeError) and bool(_TIMED_OUT.search(summary))

@@ -8,15 +8,18 @@ from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from shardwise.launcher.allocator import expand_segments, expanding_segments
 from shardwise.launcher.failure import describe_failure, lost_peer
 from shardwise.launcher.rank import (
     STOP_SIGNALS,
     LaunchConfig,
     Rank,
     StopRequest,
+    from_all_ranks,
     is_main,
     join_group,
     launched_device,
+    local_index,
     on_stop_signal,
     running,
     take_device,
@@ -64,11 +67,13 @@ def own_device() -> "torch.device":
     if (device := launched_device()) is not None:
         return device
     on_gpu = torch.cuda.is_available() and (not dist.is_initialized() or "nccl" in dist.get_backend_config())
+    if on_gpu:
+        expand_segments()  # for good, as the caller's own loop goes on allocating
     if world := torchrun_world():
         ranks = LaunchConfig(count=world[1], kind="gpu" if on_gpu else "cpu")
         _join_torchrun(ranks)
-        return take_device(ranks.kind, _local_index())
-    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        return take_device(ranks.kind, local_index())
+    return take_device("gpu", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
 
 def _join_torchrun(ranks: LaunchConfig) -> int:
@@ -83,7 +88,7 @@ def _join_torchrun(ranks: LaunchConfig) -> int:
             f"make --nnodes × --nproc-per-node equal {ranks.count}, or plan for {world[1]} devices",
         )
     if not dist.is_initialized():
-        take_device(ranks.kind, _local_index())
+        take_device(ranks.kind, local_index())
         join_group(ranks, world[0])
         atexit.register(_leave_group)
     return world[0]
@@ -96,15 +101,10 @@ def _leave_group() -> None:
         dist.destroy_process_group()
 
 
-def _local_index() -> int:
-    return int(os.environ.get("LOCAL_RANK", "0")) if torchrun_world() else 0
-
-
 def _run_here(
     function: Callable[..., Result], args: tuple[Any, ...], ranks: LaunchConfig, emit: OnEvent
 ) -> list[Result]:
     import torch
-    import torch.distributed as dist
 
     stop = StopRequest()
 
@@ -125,13 +125,13 @@ def _run_here(
         if ranks.threads:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(ranks.threads)
-        rank = Rank(index, ranks.count, take_device(ranks.kind, _local_index()), emit, stop)
+        rank = Rank(index, ranks.count, take_device(ranks.kind, local_index()), emit, stop)
+        if ranks.kind == "gpu":
+            stack.enter_context(expanding_segments())
         stack.enter_context(running(ranks, rank))
         try:
-            results = [function(rank, *args)]
-            if ranks.count > 1:
-                own, results = results[0], results * ranks.count
-                dist.all_gather_object(results, own)
+            own = function(rank, *args)
+            return from_all_ranks(own) if ranks.count > 1 else [own]
         except Exception as error:
             atexit.unregister(_leave_group)  # it could wait for ever on peers that are stuck
             if isinstance(error, ShardwiseError):
@@ -139,4 +139,3 @@ def _run_here(
             if ranks.count > 1 and (lost := lost_peer(error, ranks.timeout)):
                 raise lost from error
             raise describe_failure(index, error).error from error
-    return results

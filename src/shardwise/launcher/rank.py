@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import psutil
 
+from shardwise.launcher.gpu_support import require_usable_gpus
 from shardwise.spec.errors import InputError
 from shardwise.spec.hardware import DeviceKind
 from shardwise.spec.record import Record
@@ -18,6 +20,9 @@ from shardwise.spec.units import parse_number
 
 if TYPE_CHECKING:
     import torch
+    from torch.distributed import ProcessGroup
+
+Value = TypeVar("Value")
 
 DEFAULT_TIMEOUT_SECONDS = 600.0  # torch's own default for NCCL
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -76,15 +81,20 @@ class Rank:
 
     def should_stop(self) -> bool:
         """Say whether any rank was asked to stop. All ranks must call it together, and get the same answer."""
+        signal_number = int(self.highest(self.stop.signal))
+        self.stop.request(signal_number)
+        return bool(signal_number)
+
+    def highest(self, value: float) -> float:
+        """Return the highest of all ranks' values. All must call it together, so it is a barrier too."""
         if self.count == 1:
-            return bool(self.stop.signal)
+            return value
         import torch
         import torch.distributed as dist
 
-        asked = torch.tensor(self.stop.signal)
-        dist.all_reduce(asked, dist.ReduceOp.MAX)
-        self.stop.request(int(asked))
-        return bool(asked)
+        shared = torch.tensor(value, dtype=torch.float64)
+        dist.all_reduce(shared, dist.ReduceOp.MAX, group=host_group())
+        return shared.item()
 
 
 def torchrun_world() -> tuple[int, int] | None:
@@ -103,14 +113,19 @@ def is_main() -> bool:
     return world is None or world[0] == 0
 
 
-def take_device(kind: DeviceKind, local_index: int) -> "torch.device":
+def local_index() -> int:
+    """Return this process's place among the ranks that torchrun started on this machine."""
+    return int(os.environ.get("LOCAL_RANK", "0")) if torchrun_world() else 0
+
+
+def take_device(kind: DeviceKind, index: int) -> "torch.device":
     import torch
 
-    if kind == "gpu":
-        if local_index >= (visible := torch.cuda.device_count()):
-            raise InputError(f"local rank {local_index} has no GPU: torch sees {visible}", "start a rank for each GPU")
-        torch.cuda.set_device(local_index)
-    return torch.device("cuda", local_index) if kind == "gpu" else torch.device("cpu")
+    if kind != "gpu":
+        return torch.device("cpu")
+    require_usable_gpus([index])
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
 
 
 def join_group(ranks: LaunchConfig, index: int, address: str = "env://") -> None:
@@ -123,6 +138,51 @@ def join_group(ranks: LaunchConfig, index: int, address: str = "env://") -> None
     backend = "cpu:gloo,cuda:nccl" if may_use_gpus and dist.is_nccl_available() else "gloo"
     timeout = timedelta(seconds=ranks.timeout)
     dist.init_process_group(backend, init_method=address, rank=index, world_size=ranks.count, timeout=timeout)
+
+
+def backend_of(device_type: str, group: "ProcessGroup | None" = None) -> str | None:
+    """Return the backend by which a group, or the default one, carries a kind of device's tensors, if it can."""
+    import torch.distributed as dist
+
+    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
+    return next((backend for device, _, backend in pairs if device == device_type), None)
+
+
+def backend_for(device_type: str) -> str | None:
+    """Return the backend that a group needs for a kind of device, or None where the default group's will do.
+
+    A default group that the caller made often has NCCL alone.
+    """
+    import torch.distributed as dist
+
+    if device_type == "cuda":  # gloo takes CUDA tensors too, but cannot send them
+        return "nccl" if backend_of("cuda") in (None, "gloo") and dist.is_nccl_available() else None
+    return None if backend_of("cpu") else "gloo"
+
+
+def host_group() -> "ProcessGroup | None":
+    """Return the group of all ranks for CPU tensors and objects, or None for the default group. All must call it."""
+    import torch.distributed as dist
+
+    return _gloo_beside(dist.group.WORLD) if backend_for("cpu") else None
+
+
+@lru_cache(maxsize=1)
+def _gloo_beside(default: "ProcessGroup") -> "ProcessGroup":
+    import torch.distributed as dist
+
+    group: ProcessGroup = dist.new_group(backend="gloo", timeout=group_timeout())
+    return group
+
+
+def from_all_ranks(own: Value) -> list[Value]:
+    """Return each rank's value, in rank order. All ranks must call it."""
+    import torch.distributed as dist
+
+    values = [own] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if len(values) > 1:
+        dist.all_gather_object(values, own, group=host_group())
+    return values
 
 
 _running: list[tuple[LaunchConfig, Rank]] = []

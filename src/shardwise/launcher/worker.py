@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
+from shardwise.launcher.allocator import expand_segments
 from shardwise.launcher.failure import describe_failure
 from shardwise.launcher.rank import STOP_SIGNALS, LaunchConfig, Rank, StopRequest, join_group, running, take_device
 from shardwise.spec.streams import guarded_streams
@@ -65,6 +66,8 @@ def serve(job: Assignment, index: int, launcher: Connection) -> NoReturn:
 
     try:
         _prepare_process(job)
+        if job.ranks.kind == "gpu":
+            expand_segments()  # before the call is unpickled, as its arguments may lie on a GPU
         function, args = pickle.loads(job.call_file.read_bytes())
         device = take_device(job.ranks.kind, index)
         join_group(job.ranks, index, f"file://{job.folder / 'store'}")

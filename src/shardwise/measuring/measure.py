@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from shardwise.console import progress
 from shardwise.cost.memory.offload import device_places
@@ -97,8 +96,7 @@ def _steps(rank: Rank, step: Callable[[], object], count: int, *devices: torch.d
     """Run one step to warm up, then `count` more, and return the seconds of those."""
     samples = []
     for _ in range(1 + count):
-        if rank.count > 1:
-            dist.all_reduce(torch.zeros(1))  # ranks start together
+        rank.highest(0)  # ranks start together
         samples.append(clock.timed(step, *devices))
         if rank.index == 0:
             rank.emit(None)

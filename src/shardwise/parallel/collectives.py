@@ -1,4 +1,4 @@
-"""Defines collectives along one axis of the mesh, and the differentiable ones that tensor parallelism is made of."""
+"""Defines the differentiable collectives that tensor parallelism is made of."""
 
 from typing import Any, cast
 
@@ -7,19 +7,6 @@ from torch import Tensor
 
 from shardwise.parallel import torch_private
 from shardwise.parallel.mesh import Axis
-
-
-def all_gather_rows(tensor: Tensor, axis: Axis) -> None:
-    """Fill `tensor`, of which each rank holds its own rows, with the other ranks' rows."""
-    own = tensor[axis.part(len(tensor))]
-    if len(tensor) % axis.size == 0:
-        torch_private.all_gather(tensor, own, group=axis.group)
-        return
-    step = -(-len(tensor) // axis.size)
-    padded = tensor.new_empty((step * axis.size, *tensor.shape[1:]))
-    padded[axis.index * step :][: len(own)] = own
-    torch_private.all_gather(padded, padded[axis.part(len(padded))], group=axis.group)
-    tensor.copy_(padded[: len(tensor)])
 
 
 def sum_values(partial: Tensor, axis: Axis) -> Tensor:

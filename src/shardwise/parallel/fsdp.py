@@ -34,7 +34,11 @@ def fsdp_modules(stage: Stage) -> list[FSDPModule]:
     return [module for module in stage.modules() if isinstance(module, FSDPModule)]
 
 
-def sync_replicas(modules: list[FSDPModule], *, last_pass: bool) -> None:
-    """Under HSDP, keep the all-reduce between groups, which crosses the slow links, for a step's last backward pass."""
+def set_reduction(modules: list[FSDPModule], sharding: Sharding, *, last_pass: bool) -> None:
+    """Say what the coming backward pass reduces.
+
+    HSDP's all-reduce between groups, which crosses the slow links, always waits for a step's last pass.
+    """
     for module in modules:
+        module.set_requires_gradient_sync(last_pass or not sharding.defers_reduce, recurse=False)
         module.set_requires_all_reduce(last_pass, recurse=False)

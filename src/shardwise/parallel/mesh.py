@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from shardwise.launcher.rank import group_timeout
+from shardwise.launcher.rank import backend_for, group_timeout
 from shardwise.parallel.torch_private import flattened, set_timeout
 from shardwise.spec.errors import InputError
 from shardwise.spec.layout import Layout
@@ -55,17 +55,23 @@ class Mesh:
                 "start that many with `shardwise.launch` or torchrun",
             )
         self.device = device
-        self.world = Axis(rank, world, dist.group.WORLD if world > 1 else None)
+        self.rank, self.ranks = rank, world
+        self.is_ring = layout.virtual_stages > 1  # the last pipeline rank sends to the first
         self._stage_ranks = torch.arange(world).view(layout.pp, -1)
         # An axis of one rank is left out, as torch would make a process group of each rank for it.
         self._degrees: dict[str, int] = {name: degree for name, degree in layout.mesh.items() if degree > 1}
         if self._degrees:
             shape, names = tuple(self._degrees.values()), tuple(self._degrees)
-            self._root = init_device_mesh(device.type, shape, mesh_dim_names=names)
+            self._backend = backend_for(device.type)
+            backends: Any = dict.fromkeys(names, self._backend) if self._backend else None
+            self._root = init_device_mesh(device.type, shape, mesh_dim_names=names, backend_override=backends)
         self.pp, self.tp = self._axis("pp"), self._axis("tp")
         self.dp_shard = self._axis("dp_shard")
         self.dp_replicate = self._axis("dp_replicate")
         self.dp = self._axis("dp_replicate", "dp_shard")
+        # The axes that together sum over all replicas. Under HSDP, `dp` itself would be a third communicator.
+        data_axes = [self.dp] if layout.shard == "none" else [self.dp_shard, self.dp_replicate]
+        self.data_axes = [axis for axis in data_axes if axis.size > 1]
 
     @property
     def coordinates(self) -> Coordinates:
@@ -78,7 +84,7 @@ class Mesh:
     def _axis(self, *names: str) -> Axis:
         if not any(name in self._degrees for name in names):
             return Axis()
-        line = flattened(self.submesh(*names))
+        line = flattened(self.submesh(*names), self._backend)
         if timeout := group_timeout():
             set_timeout(line.get_group(), timeout)
         return Axis(line.get_local_rank(), line.size(), line.get_group())
@@ -86,15 +92,33 @@ class Mesh:
     def across(self, pipeline_ranks: Sequence[int]) -> Axis:
         """Return the axis that joins some pipeline ranks, as those that tie a weight. All ranks must call it."""
         lines: list[list[int]] = self._stage_ranks[list(pipeline_ranks)].T.tolist()
-        if len(pipeline_ranks) == self.world.size:
-            return self.world
-        groups = [(line, dist.new_group(line, timeout=group_timeout())) for line in lines]
-        rank = self.world.index
+        if len(pipeline_ranks) == self.pp.size:
+            return self.pp
+        groups = [(line, dist.new_group(line, timeout=group_timeout(), backend=self._backend)) for line in lines]
+        rank = self.rank
         return next((Axis(line.index(rank), len(line), group) for line, group in groups if rank in line), Axis())
 
     def sum_(self, figures: torch.Tensor) -> None:
-        """Sum a few figures over all ranks."""
-        self.world.sum_(figures)
+        """Sum a few figures over all ranks, by the communicators that exist anyway: one of all ranks would cost memory.
+
+        The sum is taken in fp64, so that groups which add in different orders round to the same result.
+        """
+        if self.ranks == 1:
+            return
+        total = figures.double()
+        for axis in (self.tp, *self.data_axes):
+            axis.sum_(total)
+        index, last, group = self.pp.index, self.pp.size - 1, self.pp.group
+        if index > 0:
+            earlier = torch.empty_like(total)
+            dist.recv(earlier, group=group, group_src=index - 1)
+            total += earlier
+        if index < last:
+            dist.send(total, group=group, group_dst=index + 1)
+            dist.recv(total, group=group, group_src=index + 1)
+        if index > 0:
+            dist.send(total, group=group, group_dst=index - 1)
+        figures.copy_(total)
 
     @cached_property
     def tensor_meshes(self) -> dict[tuple[ShardingAxis, ...], DeviceMesh]:

@@ -6,6 +6,11 @@ from contextlib import contextmanager
 
 import torch
 
+from shardwise.launcher.rank import from_all_ranks
+from shardwise.spec.errors import InputError
+from shardwise.spec.layout import Layout
+from shardwise.spec.shape import Shape
+
 _SEEDS = 2**62
 
 
@@ -20,6 +25,31 @@ def seeded(device: torch.device, *purpose: int | str) -> Iterator[None]:
             with torch.cuda.device(gpu):
                 torch.cuda.manual_seed(seed)
         yield
+
+
+def generator_kinds(device: torch.device) -> list[tuple[int, ...]]:
+    """Return for each rank what decides the numbers that a seed gives on its device. All ranks must call it.
+
+    CUDA shares a large tensor's numbers out among as many threads as the card runs at once.
+    """
+    if device.type == "cpu":
+        return [()]
+    card = torch.get_device_module(device).get_device_properties(device)
+    return from_all_ranks((card.multi_processor_count, card.max_threads_per_multi_processor))
+
+
+def require_same_dropout(shape: Shape, layout: Layout, device: torch.device) -> None:
+    """Refuse tensor-parallel peers that would drop different elements of the hidden states that they share."""
+    if layout.sequence_parallel or not (shape.embedding_dropout or any(b.residual_dropout for b in shape.blocks)):
+        return
+    kinds = generator_kinds(device)
+    for first in range(0, len(kinds), layout.tp):
+        if len(set(kinds[first : first + layout.tp])) > 1:
+            raise InputError(
+                f"ranks {first} to {first + layout.tp - 1} are unequal cards, which draw different dropout masks "
+                "where tensor parallelism needs the same",
+                "add --sequence-parallel, give each --tp group equal cards, or --set the model's dropout to 0",
+            )
 
 
 class RegionDropout:

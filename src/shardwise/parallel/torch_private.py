@@ -12,9 +12,9 @@ all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
-def flattened(mesh: DeviceMesh) -> DeviceMesh:
+def flattened(mesh: DeviceMesh, backend: str | None) -> DeviceMesh:
     """Return a mesh's axes as one. With several, that makes a process group, and is collective."""
-    return mesh if mesh.ndim == 1 else mesh._flatten()
+    return mesh if mesh.ndim == 1 else mesh._flatten(backend_override=backend)
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:

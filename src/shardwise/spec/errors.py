@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class ShardwiseError(Exception):
@@ -41,6 +41,26 @@ class DoesNotFitError(ShardwiseError):
 
 class RunError(ShardwiseError):
     """The input was fine, but the run failed."""
+
+
+class Shortage(NamedTuple):
+    """A shortage holds a GPU's figures at the moment that it ran out of memory."""
+
+    gpu: int
+    total_bytes: int
+    reached_bytes: int  # live tensors, with the one that found no room
+    other_bytes: int  # in use beside them: the context, fragmentation and other programs
+
+
+class GpuMemoryError(RunError):
+    """A GPU ran out of memory. `shortage` has the figures, where torch gave any."""
+
+    def __init__(
+        self, message: str, hint: str | None = None, *, rank: int | None = None, shortage: Shortage | None = None
+    ) -> None:
+        super().__init__(message, hint)
+        self.rank = rank
+        self.shortage = shortage
 
 
 _EXTRAS = {"run": ("torch", "transformers", "accelerate", "peft"), "report": ("plotly", "jinja2")}

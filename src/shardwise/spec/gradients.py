@@ -3,6 +3,10 @@
 from typing import NamedTuple
 
 from shardwise.spec.layout import Shard
+from shardwise.spec.units import MiB
+
+BUCKET_BYTES = 25 * MiB  # the default of torch's DistributedDataParallel
+_BUCKETS_OF_A_SMALL_STAGE = 8
 
 
 class GradientFacts(NamedTuple):
@@ -10,19 +14,28 @@ class GradientFacts(NamedTuple):
 
     fsdp_stages: tuple[Shard, ...] = ("gradients", "full")  # the ZeRO stages at which weights are sharded too
     persistent_buffers: bool = False  # gradients stay allocated between steps
-    buckets: bool = False  # one collective for a block's tensors, in place of one each
-    reduce_scatters_zero1: bool = False  # otherwise ZeRO-1 all-reduces whole gradients
+    flat_buffers: bool = False  # a block's tensors lie side by side, so no bucket has to be packed
+    copies_into_buckets: bool = False  # torch's DDP keeps buckets as large as the gradients, beside them
     reduces_in_16_bits: bool = False  # sharded gradients, and those of fp16 runs
     fused_accumulation: bool = False  # the weight gradient's matmul adds into the fp32 gradient
 
 
 ENGINE_GRADIENTS = GradientFacts()
-TRAINER_GRADIENTS = GradientFacts()
+TRAINER_GRADIENTS = GradientFacts(copies_into_buckets=True)
 MEGATRON_GRADIENTS = GradientFacts(
     fsdp_stages=("full",),
     persistent_buffers=True,
-    buckets=True,
-    reduce_scatters_zero1=True,
+    flat_buffers=True,
     reduces_in_16_bits=True,
     fused_accumulation=True,
 )
+
+
+def bucket_bytes(stage_bytes: int) -> int:
+    """Return the size of a bucket, in a pipeline stage that has so many bytes of gradients.
+
+    A bucket takes whole blocks, in the order of the backward pass, until it has this size. A tensor that has it alone
+    is reduced where it lies, and the bucket's others are packed into one buffer. A small stage has small buckets, so
+    that they still overlap its backward pass, and so that no buffer doubles its gradients.
+    """
+    return min(BUCKET_BYTES, stage_bytes // _BUCKETS_OF_A_SMALL_STAGE)

@@ -13,6 +13,7 @@ class Sharding(NamedTuple):
     gradients: int = 1
     optimizer: int = 1
     reshards_after_forward: bool = False  # FSDP drops a block's gathered weights until its backward pass
+    defers_reduce: bool = False  # FSDP accumulates whole gradients, and reduces them in a step's last micro-batch
 
     @property
     def fsdp(self) -> bool:
@@ -27,9 +28,11 @@ def sharding_of(workload: Workload, layout: Layout) -> Sharding:
     ranks, stage = layout.dp_shard, layout.shard
     if ranks == 1 or stage == "none":
         return _UNSHARDED
+    fsdp = stage in workload.facts.gradients.fsdp_stages
     return Sharding(
-        weights=ranks if stage in workload.facts.gradients.fsdp_stages else 1,
+        weights=ranks if fsdp else 1,
         gradients=1 if stage == "optimizer" else ranks,
         optimizer=ranks,
         reshards_after_forward=stage == "full",
+        defers_reduce=fsdp and layout.defer_reduce,
     )

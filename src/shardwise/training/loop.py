@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from shardwise.checkpoint.store.saved_step import SavedStep
 from shardwise.checkpoint.store.saver import Saver, model_assets
@@ -14,6 +13,7 @@ from shardwise.engine.build import EngineConfig, build_engine
 from shardwise.engine.engine import StepResult
 from shardwise.engine.micro_batches import Batch
 from shardwise.launcher.launch import Rank
+from shardwise.launcher.rank import from_all_ranks
 from shardwise.meter.clock import now
 from shardwise.meter.machine import describe_machine
 from shardwise.meter.memory import MemoryMeter
@@ -60,9 +60,7 @@ def run_rank(rank: Rank, task: RankTask) -> Outcome:
 def _require_same_data(rank: Rank, task: RankTask) -> None:
     """Raise unless all ranks hold the same tokens, since each machine reads its own copy of the data."""
     own = [corpus and corpus.digest for corpus in (task.corpus, task.eval_corpus)]
-    digests = [own] * rank.count
-    if rank.count > 1:
-        dist.all_gather_object(digests, own)
+    digests = from_all_ranks(own) if rank.count > 1 else [own]
     if odd := [index for index, digest in enumerate(digests) if digest != digests[0]]:
         raise InputError(
             f"rank {odd[0]} read other tokens from the data than rank 0 did",
@@ -215,10 +213,7 @@ class _Loop:
     def _all_finite(self, tensors: dict[str, torch.Tensor]) -> bool:
         own = map(local_part, tensors.values())
         extremes = [torch.stack(t.aminmax()).float() for t in own if t.numel() and t.is_floating_point()]
-        faults = torch.tensor(int(bool(extremes) and not torch.cat(extremes).isfinite().all()))
-        if self.rank.count > 1:
-            dist.all_reduce(faults)
-        return not faults
+        return not self.rank.highest(bool(extremes) and not torch.cat(extremes).isfinite().all())
 
     def _diverged(self, fault: str) -> RunError:
         hint = "lower --lr, add --warmup, or use bf16 or fp32 in place of fp16"

@@ -25,6 +25,7 @@ from shardwise.spec.measurement import Run
 from shardwise.spec.plan import Job, TrainingPlan
 from shardwise.spec.record import Record
 from shardwise.spec.streams import guarded_streams
+from shardwise.spec.units import GiB
 from shardwise.training.config import resolve_train_config
 from shardwise.training.datasets import DataRequest, read_data
 from shardwise.training.events import Saving, Stepped
@@ -34,6 +35,10 @@ from shardwise.training.metrics import open_metrics
 from shardwise.training.out_folder import check_fixed_names, check_run_names, earlier_model
 from shardwise.training.resume import Resumed, changes, require_same_run
 from shardwise.training.throughput import throughput, timed_steps
+
+# Both are assumed. Free RAM is read before the ranks start, and each then loads torch, CUDA and NCCL.
+GPU_RANK_HOST_BYTES = 2 * GiB
+BACKGROUND_SAVE_RAM_SHARE = 0.8  # the rest is for the file's pages until they reach the disk, and for other programs
 
 
 class TrainingJob(Record, frozen=True, kw_only=True):
@@ -151,7 +156,8 @@ def _has_room_for_copy(request: TrainingJob) -> bool:
     copy_bytes = device.state["optimizer"] + device.state["gradients" if plan.workload.lora else "weights"]
     if plan.cluster.compute_kind == "cpu":
         return copy_bytes <= device.spare_bytes
-    return copy_bytes * min(plan.ranks, plan.cluster.gpus_per_node) <= find_host().free_bytes
+    ranks_here = min(plan.ranks, plan.cluster.gpus_per_node)
+    return (copy_bytes + GPU_RANK_HOST_BYTES) * ranks_here <= BACKGROUND_SAVE_RAM_SHARE * find_host().free_bytes
 
 
 def _announce(request: TrainingJob, recipe: TrainConfig, data: DataSummary) -> None:

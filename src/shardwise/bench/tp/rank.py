@@ -46,7 +46,7 @@ def run_rank(rank: Rank, benchmark: TpBenchmark, grids: list[Grid]) -> list[TpFi
 
 
 def _run_mode(rank: Rank, benchmark: TpBenchmark, grid: Grid, case: Case, expected: list[Tensor]) -> TpFindings:
-    error = _highest(rank, error_of(case, expected))
+    error = rank.highest(error_of(case, expected))
     if not error <= MAX_ERROR:
         raise RunError(
             f"{grid.mode} differs from the unsplit MLP by {error:.1e}, past {MAX_ERROR:g}, so it was not timed",
@@ -57,7 +57,7 @@ def _run_mode(rank: Rank, benchmark: TpBenchmark, grid: Grid, case: Case, expect
     warmup = [_timed_step(case, rank) for _ in range(WARMUP_STEPS[rank.device.type])]
     steps = benchmark.steps or GPU_STEPS
     if benchmark.steps is None and rank.device.type == "cpu":
-        steps = min(steps, max(LEAST_STEPS, int(CPU_SECONDS / _highest(rank, sum(warmup[-1])))))
+        steps = min(steps, max(LEAST_STEPS, int(CPU_SECONDS / rank.highest(sum(warmup[-1])))))
     seconds = [_timed_step(case, rank) for _ in range(steps)]
     if rank.index == 0:
         rank.emit(grid.mode)
@@ -73,13 +73,6 @@ def error_of(case: Case, expected: list[Tensor]) -> float:
             wanted = part_of(wanted, found.device_mesh, found.placements)
         errors.append((local(found).cpu() - local(wanted).cpu()).abs().max() / whole.abs().max())
     return torch.stack(errors).nan_to_num(torch.inf, torch.inf).max().item()
-
-
-def _highest(rank: Rank, value: float) -> float:
-    shared = torch.tensor(value, dtype=torch.float64)
-    if rank.count > 1:
-        dist.all_reduce(shared, dist.ReduceOp.MAX)
-    return shared.item()
 
 
 def _metered_step(case: Case, device: torch.device) -> tuple[MemoryMeter, int, tuple[Traffic, Traffic]]:

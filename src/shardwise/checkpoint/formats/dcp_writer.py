@@ -74,8 +74,10 @@ class RankWriter(DefaultSavePlanner):
         self._items = [item for item in self._items if item.index in mine]
 
     def capture(self, buffers: dict[MetadataIndex, torch.Tensor] | None) -> None:
-        """Take hold of the values. With `buffers`, which are reused from save to save, training may then go on."""
-        devices = set()
+        """Take hold of the values. With `buffers`, which are reused from save to save, training may then go on.
+
+        They are pageable. torch rounds pinned blocks up to a power of two, and those cannot be swapped out.
+        """
         for item in self._items:
             value = self.state_dict[item.index.fqn]
             if not torch.is_tensor(value):
@@ -86,12 +88,8 @@ class RankWriter(DefaultSavePlanner):
             if buffers is not None:
                 buffer = buffers.get(item.index)
                 if buffer is None or (buffer.shape, buffer.dtype) != (held.shape, held.dtype):
-                    buffer = torch.empty(held.shape, dtype=held.dtype, device="cpu", pin_memory=held.is_cuda)
-                self._data[item.index] = buffers[item.index] = buffer.copy_(held, non_blocking=held.is_cuda)
-                devices.add(held.device)
-        for device in devices:
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
+                    buffer = torch.empty(held.shape, dtype=held.dtype, device="cpu")
+                self._data[item.index] = buffers[item.index] = buffer.copy_(held)
         self.state_dict = {}
 
     def lookup_object(self, index: MetadataIndex) -> Any:

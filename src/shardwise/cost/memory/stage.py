@@ -1,11 +1,13 @@
 """Predicts memory through one micro-batch's forward and backward pass on one pipeline stage."""
 
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
+from shardwise.cost.buckets import BucketLoad, Turns, bucket_load, bucket_turns
 from shardwise.cost.memory.model_state import ModelStateBytes, model_state
 from shardwise.cost.segments import Profile, Segment
 from shardwise.cost.spans import INDEX, Repeats, Span, change, spike
+from shardwise.spec.gradients import bucket_bytes
 from shardwise.spec.layout import Layout
 from shardwise.spec.sharding import sharding_of
 from shardwise.spec.workload import Workload
@@ -31,6 +33,9 @@ class StageMemory:
         self.before = [self._run_of(profile.embedding)] if self.is_first else []
         self.after = [self._run_of(profile.head)] if self.is_last else []
         self.runs = [*self.before, *self.blocks, *self.after]
+        self._packs = layout.dp > 1 and self.sharding.gradients == 1 and not workload.facts.gradients.flat_buffers
+        self._defers = self.sharding.defers_reduce and layout.grad_accum > 1
+        self.last_pass_differs = self._packs or self._defers
 
     def _run_of(self, segment: Segment, repeats: int = 1) -> SegmentRun:
         return SegmentRun(segment, repeats, model_state(segment, self.workload, self.sharding, self.layout.pp > 1))
@@ -62,21 +67,40 @@ class StageMemory:
         spans.append((self.profile.context.released, 1))
         return spans + [(run.segment.released, run.repeats) for run in self.runs]
 
-    def backward(self, *, fresh: bool, gathered: bool = True) -> Repeats:
-        """Return the spans of one backward pass. `fresh` says that no gradients exist yet."""
+    def backward(self, *, fresh: bool, gathered: bool = True, last: bool = False) -> Repeats:
+        """Return the spans of one backward pass. `fresh` says that it is the step's first, and `last` its last."""
         sent = 0 if self.is_last else self.profile.embedding.output_bytes
         spans = [(change("temporaries", 2 * sent), 1)]  # the caller holds the gradient that it received to the end
         if not self.sharding.fsdp:
-            spans += self._plain_backward((*self.blocks, *self.after), fresh)
-            spans += [(self.profile.context.backward, 1), *self._plain_backward(tuple(self.before), fresh)]
+            spans += self._plain_backward(fresh, last)
         else:
-            spans += self._gathering_backward(fresh, gathered)
+            spans += self._gathering_backward(fresh, gathered, last)
         spans.append((change("temporaries", -sent - self._received_bytes), 1))
         return [*spans, (change("activations", -sent - self._unsaved_input_bytes), 1)]
 
-    @staticmethod
-    def _plain_backward(runs: tuple[SegmentRun, ...], fresh: bool) -> Repeats:
-        return [(run.segment.backward if fresh else run.segment.accumulating, run.repeats) for run in reversed(runs)]
+    def _plain_backward(self, fresh: bool, last: bool) -> Repeats:
+        runs = self.runs[::-1]
+        whole: list[Turns] = [[(run.repeats, None)] for run in runs]
+        turns = self._bucket_turns(runs) if last and self._packs else whole
+        by_run: list[Repeats] = []
+        for run, own in zip(runs, turns, strict=True):
+            by_run.append([])
+            for count, bucket in own:
+                by_run[-1] += [(run.segment.backward if fresh else run.segment.accumulating, count)] if count else []
+                by_run[-1] += [(self._start_bucket(bucket), 1)] if bucket else []
+        by_run.insert(len(runs) - len(self.before), [(self.profile.context.backward, 1)])
+        return [span for spans in by_run for span in spans]
+
+    def _bucket_turns(self, runs: list[SegmentRun]) -> list[Turns]:
+        limit = bucket_bytes(self.total("gradients"))
+        widened, pipelined = self.workload.master_weights, self.layout.pp > 1
+        loads = [(bucket_load(run.segment, limit, widened=widened, pipelined=pipelined), run.repeats) for run in runs]
+        return bucket_turns(loads, limit)
+
+    def _start_bucket(self, bucket: BucketLoad) -> Span:
+        """Pack a bucket's small gradients, which are then freed. Under ZeRO-1, gloo receives into a buffer."""
+        receives = self.sharding.optimizer > 1 and not self.profile.cuda
+        return spike("temporaries", max(bucket.small_bytes, bucket.largest_bytes) if receives else bucket.copied_bytes)
 
     # FSDP2. Each block is a group, and the rest of the stage is the root group. Weights are gathered into one buffer
     # and copied out of it, and gradients are copied into one buffer to be summed. A buffer lives until the next
@@ -107,13 +131,30 @@ class StageMemory:
             buffer = size
         return [*spans, *((run.segment.forward, 1) for run in self.after), (_temporary(-buffer), 1)]
 
-    def _gathering_backward(self, fresh: bool, gathered: bool) -> Repeats:
+    def _gathering_backward(self, fresh: bool, gathered: bool, last: bool) -> Repeats:
+        adds = self._defers and not fresh and not self._casts  # autograd adds to the whole gradients that are held
+
+        def through(run: SegmentRun) -> Span:
+            return run.segment.accumulating if adds else run.segment.backward
+
+        def finish(group: ModelStateBytes, made: int, older_buffer: int, *, is_root: bool = False) -> Span:
+            """Return what follows a group's backward pass, which has left `made` bytes of whole gradients."""
+            held = Span()
+            if self._defers:
+                held, made = self._accumulate(group, made, fresh), group.reduced if self._casts else made
+                if not last:
+                    dropped = _temporary(-group.gathered)
+                    return dropped.then(held) if fresh else held.then(dropped)
+            kept = self._last_gradient_bytes(made) if is_root else 0
+            return held.then(self._reduce(group, made, older_buffer, fresh or self._defers, kept))
+
+        reduces = last or not self._defers
         fetched = [run.model_state.gathered if self._reshards or not gathered else 0 for run in self.blocks]
         if gathered:
             spans = [(self._gather(fetched[-1] if fetched else 0), 1)]
         else:  # the backward pass before has also cleared the order by which FSDP2 prefetches
             spans = [(self._gather_now(self._root.gathered), 1)]
-        spans += [(run.segment.backward, 1) for run in self.after]
+        spans += [(through(run), 1) for run in self.after]
         buffer = 0
         for index, run in reversed(list(enumerate(self.blocks))):
             size, following = fetched[index], fetched[index - 1] if index else 0
@@ -123,22 +164,38 @@ class StageMemory:
                     spike("temporaries", size).then(self._gather(prefetched)) if gathered else self._gather_now(size)
                 )
                 made = run.segment.backward.net[_GRADIENTS]
-                spans.append(
-                    (arrive.then(run.segment.backward, self._reduce(run.model_state, made, buffer, fresh)), count)
-                )
-                buffer = run.model_state.reduced or buffer
-        spans += [(self.profile.context.backward, 1), *((run.segment.backward, 1) for run in self.before)]
+                spans.append((arrive.then(through(run), finish(run.model_state, made, buffer)), count))
+                buffer = (run.model_state.reduced or buffer) if reduces else 0
+        spans += [(self.profile.context.backward, 1), *((through(run), 1) for run in self.before)]
         made = sum(run.segment.backward.net[_GRADIENTS] for run in (*self.before, *self.after))
         return [
             *spans,
-            (self._reduce(self._root, made, buffer, fresh, self._last_gradient_bytes(made)), 1),
-            (_temporary(-(self._root.reduced or buffer)), 1),
+            (finish(self._root, made, buffer, is_root=True), 1),
+            (_temporary(-(self._root.reduced or buffer) if reduces else 0), 1),
         ]
+
+    @property
+    def _casts(self) -> bool:
+        """Say whether FSDP2 gathers 16-bit weights from fp32 shards, and reduces their gradients in fp32."""
+        return self.workload.autocast or self.workload.master_weights
+
+    def _accumulate(self, group: ModelStateBytes, made_bytes: int, fresh: bool) -> Span:
+        """Hold a group's 16-bit gradients back from their reduction: widen them one by one, or add them in fp32."""
+        if not self._casts or not group.trained:
+            return Span()
+        wide = [part.elements * part.itemsize * self.sharding.gradients for part in group.trained]
+        if not fresh:  # a CPU widens each before it adds
+            freed = accumulate((made_bytes * size // group.reduced for size in wide), initial=0)
+            copy = 0 if self.profile.cuda else max(size - gone for size, gone in zip(wide, freed, strict=False))
+            return spike("temporaries", copy).then(change("gradients", -made_bytes))
+        alive = made_bytes * wide[-1] // group.reduced
+        return change("gradients", group.reduced - made_bytes).then(spike("gradients", alive))
 
     def _gather(self, size_bytes: int) -> Span:
         """Return the span of an all-gather. fp32 shards are cast first, and gloo gathers into a buffer of its own."""
-        casts = self.workload.autocast or self.workload.master_weights
-        meanwhile = (size_bytes // self.sharding.weights if casts else 0) + (0 if self.profile.cuda else size_bytes)
+        meanwhile = (size_bytes // self.sharding.weights if self._casts else 0) + (
+            0 if self.profile.cuda else size_bytes
+        )
         return _temporary(size_bytes).then(spike("temporaries", meanwhile))
 
     def _gather_now(self, size_bytes: int) -> Span:

@@ -26,11 +26,12 @@ class _Passes(NamedTuple):
     repeats: int
     fresh: bool = False
     gathered: bool = False  # the stage's pass before was a forward one
+    last: bool = False  # the stage's last backward pass, where that differs from the others
 
     def spans(self) -> Repeats:
         if self.phase == "forward":
             return self.stage.forward(gathered=self.gathered)
-        return self.stage.backward(fresh=self.fresh, gathered=self.gathered)
+        return self.stage.backward(fresh=self.fresh, gathered=self.gathered, last=self.last)
 
 
 class RankMemory:
@@ -70,7 +71,7 @@ class RankMemory:
         for passes in self._schedule():
             schedule_passes.append(passes._replace(repeats=1, gathered=latest[passes.stage] == "forward"))
             if passes.repeats > 1:
-                schedule_passes.append(passes._replace(repeats=passes.repeats - 1, gathered=True))
+                schedule_passes.append(passes._replace(repeats=passes.repeats - 1, gathered=passes.phase == "forward"))
             latest[passes.stage] = passes.phase
         return schedule_passes
 
@@ -82,6 +83,8 @@ class RankMemory:
         if layout.virtual_stages == 1 or len(self.stages) == 1:
             ahead = in_flight(pipeline._replace(virtual_stages=layout.virtual_stages), self.rank)
             ahead, stage = -(-ahead // layout.virtual_stages), self.stages[0]
+            if stage.last_pass_differs:
+                return self._to_the_last_pass(stage, ahead, fresh)
             schedule_passes = [_Passes("forward", stage, ahead), _Passes("backward", stage, 1, fresh)]
             if layout.grad_accum > ahead:
                 schedule_passes.append(_Passes("forward", stage, 1))
@@ -92,18 +95,30 @@ class RankMemory:
             pipeline = pipeline._replace(
                 micro_batches=_ROUNDS_TO_SETTLE * layout.pp + (1 if layout.grad_accum % layout.pp else 0)
             )
+        last = pipeline.micro_batches - 1 if self.stages[0].last_pass_differs else None
         return [
-            _Passes(action.kind, self.stages[action.stage // layout.pp], 1, fresh and action.micro_batch == 0)
-            for action in actions(pipeline, self.rank)
+            _Passes(kind, self.stages[stage // layout.pp], 1, fresh and micro_batch == 0, last=micro_batch == last)
+            for kind, stage, micro_batch in actions(pipeline, self.rank)
         ]
+
+    def _to_the_last_pass(self, stage: StageMemory, ahead: int, fresh: bool) -> list[_Passes]:
+        """Return the passes that fill a stage with `ahead` micro-batches, a round of the steady state, and the rest."""
+        forward, backward = _Passes("forward", stage, 1), _Passes("backward", stage, 1)
+        # With one in flight, the last pass stands for the steady state's too, unless it alone reduces.
+        rounds = min(self.layout.grad_accum - ahead, 2 if ahead == 1 and stage.sharding.fsdp else 1)
+        passes = [forward._replace(repeats=ahead), backward._replace(fresh=fresh), *[forward, backward] * rounds]
+        if ahead > 1:
+            passes += [backward._replace(repeats=ahead - 2), backward] if ahead > 2 else [backward]
+        return [*passes[:-1], passes[-1]._replace(last=True)]
 
     def peaks(self) -> dict[str, Bytes]:
         """Return the bytes that are alive at the peak of each phase."""
         live, peaks = self.resting(gradients=False).net, {"forward": ZERO, "backward": ZERO}
-        spans: dict[tuple[str, StageMemory, bool, bool], Span] = {}
+        spans: dict[tuple[str, StageMemory, bool, bool, bool], Span] = {}
         for passes in self.schedule_passes():
             phase, repeats = passes.phase, passes.repeats
-            key = (phase, passes.stage, passes.fresh and phase == "backward", passes.gathered)
+            is_backward = phase == "backward"
+            key = (phase, passes.stage, passes.fresh and is_backward, passes.gathered, passes.last and is_backward)
             if key not in spans:
                 spans[key] = chain(passes.spans())
             span = spans[key].repeated(repeats) if repeats > 1 else spans[key]

@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+from shardwise.cost.buckets import bucket_load
 from shardwise.cost.segments import Segment
 from shardwise.cost.timing.network import CommGroup
 from shardwise.cost.timing.overlap import Worker
@@ -25,6 +26,8 @@ class DataParallel(NamedTuple):
     replicate: CommGroup  # those that hold the same shard, under HSDP
     forward_passes: int  # for each micro-batch
     pipelined: bool  # the head's stage then keeps its own copy of a tied matrix
+    bucket_bytes: int
+    micro_batches: int  # over which a deferred reduction is spread; otherwise 1
 
 
 class WeightSeconds(NamedTuple):
@@ -54,9 +57,12 @@ class _Sizes(NamedTuple):
 @functools.lru_cache(maxsize=16384)
 def weight_seconds(segment: Segment, worker: Worker, workload: Workload, data: DataParallel) -> WeightSeconds:
     sizes = _sizes(segment, workload, data.pipelined)
-    traffic = _sharded_gradients if data.sharding.gradients > 1 else _whole_gradients
+    if data.sharding.gradients > 1:
+        traffic = _sharded_gradients(sizes, worker, workload, data)
+    else:
+        traffic = _whole_gradients(segment, sizes, worker, workload, data)
     update, update_host = _update_seconds(sizes, worker, workload, data.sharding)
-    return traffic(sizes, worker, workload, data)._replace(update=update, update_host=update_host)
+    return traffic._replace(update=update, update_host=update_host)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -76,7 +82,10 @@ def _sizes(segment: Segment, workload: Workload, pipelined: bool) -> _Sizes:
 
 
 def _sharded_gradients(sizes: _Sizes, worker: Worker, workload: Workload, data: DataParallel) -> WeightSeconds:
-    """Time ZeRO-2 and ZeRO-3, which reduce-scatter each micro-batch. HSDP all-reduces the shards once a step."""
+    """Time ZeRO-2 and ZeRO-3, which reduce-scatter each micro-batch, unless they defer that to the last.
+
+    HSDP all-reduces the shards once a step.
+    """
     facts, sharding, speeds = workload.facts.gradients, data.sharding, worker.speeds
     reduced = sizes.narrow_bytes if facts.reduces_in_16_bits else sizes.kept_bytes
     reductions = min(sizes.trained_tensors, 1)
@@ -86,24 +95,38 @@ def _sharded_gradients(sizes: _Sizes, worker: Worker, workload: Workload, data: 
         sharding=data.shard.seconds("reduce_scatter", reduced, reductions),
         reduce=data.replicate.seconds("all_reduce", reduced / sharding.gradients, reductions),
     )
+    if sharding.defers_reduce:
+        seconds = seconds._replace(
+            accumulate=(sizes.made_bytes + 2 * sizes.kept_bytes) / speeds.stream_bytes_per_s,
+            sharding=0.0,
+            reduce=seconds.reduce + seconds.sharding,
+        )
     if not sharding.fsdp:  # the weights stay whole, so they are gathered once, after the update
         return seconds._replace(gather=data.shard.seconds("all_gather", sizes.made_bytes, sizes.trained_tensors))
     gathers = min(sizes.tensors, 1) * (data.forward_passes + 1 if sharding.reshards_after_forward else 1)
-    tensor_host = 0.0 if facts.buckets else sizes.tensors * speeds.host_seconds
+    tensor_host = 0.0 if facts.flat_buffers else sizes.tensors * speeds.host_seconds
+    share = 1 / data.micro_batches  # of the passes, those that reduce
     return seconds._replace(
-        copies=speeds.elementwise(2 * gathers * sizes.gathered_bytes + sizes.narrow_bytes + reduced),
-        host=(gathers + 1) * (worker.collective_host_seconds + tensor_host),
+        copies=speeds.elementwise(2 * gathers * sizes.gathered_bytes + (sizes.narrow_bytes + reduced) * share),
+        host=(gathers + share) * (worker.collective_host_seconds + tensor_host),
         sharding=seconds.sharding + data.shard.seconds("all_gather", gathers * sizes.gathered_bytes, gathers),
     )
 
 
-def _whole_gradients(sizes: _Sizes, worker: Worker, workload: Workload, data: DataParallel) -> WeightSeconds:
+def _whole_gradients(
+    segment: Segment, sizes: _Sizes, worker: Worker, workload: Workload, data: DataParallel
+) -> WeightSeconds:
     """Time plain data parallelism and ZeRO-1, which reduce once a step."""
     facts, shards = workload.facts.gradients, data.sharding.optimizer
     is_narrow = facts.reduces_in_16_bits and workload.compute_dtype == "float16"
     reduced = sizes.made_bytes if is_narrow else sizes.kept_bytes
-    launches = min(sizes.trained_tensors, 1) if facts.buckets else sizes.trained_tensors
-    if shards > 1 and facts.reduce_scatters_zero1:
+    launches, packing = min(sizes.trained_tensors, 1), 0.0
+    gathers = sizes.trained_tensors
+    if not facts.flat_buffers and data.whole.ranks > 1 and sizes.trained_tensors:
+        load = bucket_load(segment, data.bucket_bytes, widened=workload.master_weights, pipelined=data.pipelined)
+        gathers = launches = load.large_tensors + min(load.small_tensors, 1)
+        packing = 2 * load.small_bytes / worker.speeds.stream_bytes_per_s
+    if shards > 1:
         reduce = data.shard.seconds("reduce_scatter", reduced, launches)
         reduce += data.replicate.seconds("all_reduce", reduced / shards, launches)
     else:
@@ -112,8 +135,8 @@ def _whole_gradients(sizes: _Sizes, worker: Worker, workload: Workload, data: Da
     return WeightSeconds(
         accumulate=0.0 if workload.master_weights else added,
         copies=added if workload.master_weights and not facts.fused_accumulation else 0.0,
-        reduce=reduce,
-        gather=data.shard.seconds("all_gather", sizes.made_bytes, sizes.trained_tensors) if shards > 1 else 0.0,
+        reduce=reduce + packing,
+        gather=data.shard.seconds("all_gather", sizes.made_bytes, gathers) + 2 * packing if shards > 1 else 0.0,
     )
 
 
@@ -123,9 +146,8 @@ def _update_seconds(sizes: _Sizes, worker: Worker, workload: Workload, sharding:
     chosen = implementation(workload.optimizer, workload.optimizer_impl, worker.kind)
     own_bytes = sizes.kept_bytes / sharding.optimizer
     moved = (optimizer.fused_passes if chosen == "fused" else optimizer.passes) * own_bytes
-    is_scattered = sharding.gradients > 1 or workload.facts.gradients.reduce_scatters_zero1
     gradient_passes = _CLIP_PASSES + (_UNSCALE_PASSES if workload.compute_dtype == "float16" else 0)
-    moved += gradient_passes * (own_bytes if is_scattered else sizes.kept_bytes)
+    moved += gradient_passes * own_bytes
     if workload.master_weights:  # copy the weights back, and clear the fp32 gradients
         moved += (2 * sizes.kept_bytes + sizes.made_bytes) / sharding.optimizer
     operations = optimizer.operations if chosen == "loop" else 1

@@ -4,6 +4,7 @@ import functools
 from collections import Counter
 from typing import NamedTuple
 
+from shardwise.cost.buckets import bucket_load
 from shardwise.cost.segments import Profile, Segment
 from shardwise.cost.timing.constants import Constants, fitted
 from shardwise.cost.timing.data_parallel import DataParallel, WeightSeconds, weight_seconds
@@ -21,6 +22,7 @@ from shardwise.cost.timing.overlap import (
     worker_of,
 )
 from shardwise.cost.timing.throughput import basis_of, speeds_are_known
+from shardwise.spec.gradients import bucket_bytes
 from shardwise.spec.hardware import Cluster, Device
 from shardwise.spec.layout import Layout, MeshAxis
 from shardwise.spec.prediction import Timing
@@ -44,14 +46,18 @@ class _StepInputs(NamedTuple):
         return group_of(self.cluster, getattr(self.layout, axis), self.layout.stride(axis), self.constants)
 
     def data_parallel(self, profile: Profile) -> DataParallel:
-        layout = self.layout
+        layout, sharding = self.layout, sharding_of(self.workload, self.layout)
+        has_buckets = layout.dp > 1 and sharding.gradients == 1
+        gradient_bytes = _gradient_bytes(profile, self.workload.master_weights) if has_buckets else 0
         return DataParallel(
-            sharding=sharding_of(self.workload, layout),
+            sharding=sharding,
             whole=group_of(self.cluster, layout.dp, layout.stride("dp_shard"), self.constants),
             shard=self.group("dp_shard"),
             replicate=self.group("dp_replicate"),
             forward_passes=forward_passes(profile, self.workload, layout),
             pipelined=layout.pp > 1,
+            bucket_bytes=bucket_bytes(gradient_bytes // layout.stage_count),
+            micro_batches=layout.grad_accum if sharding.defers_reduce else 1,
         )
 
     def overlap(self, name: str) -> float:
@@ -177,8 +183,14 @@ def _pipeline_traffic(inputs: _StepInputs, sharding: Sharding, profile: Profile)
         size //= layout.tp
     one = inputs.constants["pipeline_handover_seconds"] + stages.seconds("send", size)
     tied = sum(w.count * w.itemsize for w in profile.head.weights if w.tied and w.trainable)
-    tied //= sharding.gradients
+    tied //= sharding.optimizer if not inputs.workload.facts.gradients.flat_buffers else sharding.gradients
     return 2 * layout.virtual_stages * one, stages.seconds("send", tied) if tied else 0.0
+
+
+@functools.lru_cache(maxsize=4096)
+def _gradient_bytes(profile: Profile, widened: bool) -> int:
+    segments = Counter((profile.embedding, *profile.blocks, profile.head))
+    return sum(n * bucket_load(each, 0, widened=widened, pipelined=False).total_bytes for each, n in segments.items())
 
 
 @functools.lru_cache(maxsize=4096)
