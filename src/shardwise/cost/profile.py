@@ -30,6 +30,7 @@ def attention_of(shape: Shape, workload: Workload) -> AttentionImpl:
 
 
 def base_pass(shape: Shape, workload: Workload, target: Target, batch: int, tokens: int) -> PassConfig:
+    layers = workload.facts.layers
     return PassConfig(
         batch=batch,
         tokens=tokens,
@@ -38,7 +39,7 @@ def base_pass(shape: Shape, workload: Workload, target: Target, batch: int, toke
         itemsize=DTYPE_BYTES[workload.weight_dtype],
         autocast=workload.autocast,
         attention=attention_of(shape, workload),
-        layers=workload.facts.layers,
+        layers=layers._replace(fused_recurrence=True) if workload.recurrence == "fused" and target != "cpu" else layers,
         quirks=shape.quirks,
         lora=workload.lora,
         quantization=quantization_of(shape, workload),

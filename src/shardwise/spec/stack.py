@@ -17,6 +17,7 @@ class LayerFacts(NamedTuple):
     """These facts say how a stack runs a model's layers. The defaults are transformers' own modules."""
 
     fused_elementwise: bool = False  # a norm, an activation, a rotation or a dropout is one kernel
+    fused_recurrence: bool = False  # linear attention and Mamba run in flash-linear-attention and mamba-ssm
     packed_projections: bool = False  # queries, keys and values share one matrix, and so do gate and up
     own_attention: bool = False  # causal kernels that need no mask, whatever the family's code does
     in_place_loss: bool = False  # one fp32 copy of the logits becomes their gradient
@@ -67,6 +68,7 @@ MEGATRON = Stack(
     kernels="fused",
     layers=LayerFacts(
         fused_elementwise=True,
+        fused_recurrence=True,
         packed_projections=True,
         own_attention=True,
         in_place_loss=True,

@@ -12,6 +12,7 @@ Precision = Literal["fp32", "bf16-mixed", "fp16-mixed", "bf16-true", "fp16-true"
 Optimizer = Literal["adamw", "adam", "sgd", "sgd-momentum", "rmsprop", "adagrad", "adafactor", "adamw-8bit"]
 OptimizerImpl = Literal["fused", "foreach", "loop"]
 AttentionImpl = Literal["sdpa", "flash", "eager"]
+Recurrence = Literal["torch", "fused"]
 Quantize = Literal["nf4", "int8"]
 
 DTYPE_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -38,6 +39,7 @@ class Workload(Record, frozen=True, kw_only=True, cache_hash=True):
     optimizer: Optimizer = "adamw"
     optimizer_impl: OptimizerImpl = "fused"
     attention: AttentionImpl = "sdpa"
+    recurrence: Recurrence = "torch"
     lora: Lora | None = None
     quantize: Quantize | None = None
     # Either of these two follows from the other. Plans that name no stack were made for shardwise or for Megatron.
