@@ -24,6 +24,7 @@ def test_every_json_key_is_printed(recorded):
 def breaks(old, new):
     """The old arguments that are gone, have moved or have another default; and new ones that have none."""
     by_position = [argument for argument in old if not argument.startswith("*")]
+    new = [f"*{argument}" if f"*{argument}" in old else argument for argument in new]  # its keyword still works
     moved = [first for first, second in zip(by_position, new, strict=False) if first != second]
     required = [argument for argument in new if argument not in old and "=" not in argument and "..." not in argument]
     return [argument for argument in old if argument not in new] + moved + required

@@ -1,33 +1,61 @@
 """Lists the GPU catalogue, and detects and calibrates this machine."""
 
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import get_args
 
 from shardwise.hardware.calibration import calibrated_at, calibration_path, save_calibration
-from shardwise.hardware.catalogue import card_name, catalogue, source_credits, user_file
-from shardwise.hardware.cluster import card_device, describe, resolve_cluster
-from shardwise.hardware.gpus import find_gpus
+from shardwise.hardware.catalogue import (
+    card_by_id,
+    card_name,
+    catalogue,
+    is_called,
+    parse_memory,
+    source_credits,
+    user_file,
+)
+from shardwise.hardware.cluster import card_device, describe, resolve_cluster, usual_gpus_per_node, why_unrunnable
+from shardwise.hardware.gpus import find_gpus, find_unrunnable_gpus
 from shardwise.hardware.host import disk_bytes, find_host
+from shardwise.spec.architecture import Architecture, Vendor
 from shardwise.spec.calibration import Calibrations
 from shardwise.spec.commands.catalogue import Card, Catalogue, ListedDevice
-from shardwise.spec.commands.detection import Detection
+from shardwise.spec.commands.detection import Detection, FoundGpu
 from shardwise.spec.errors import InputError, require_extra, shown
 from shardwise.spec.files import PathLike, check_writable
+from shardwise.spec.parsers import choice
 from shardwise.spec.paths import cache_folder
 
 _MOST_SECONDS = 3600
+_HIDDEN_SHARE = 0.09  # the most that a card shows less than it is sold with: a T4 has 14.6 GiB of 16
 
 
-def list_hardware() -> Catalogue:
-    """List every GPU that `on` can name."""
-    return Catalogue(devices=tuple(map(_listed, catalogue())), sources=source_credits(), user_file=str(user_file()))
+def list_hardware(
+    *names: str, vendor: str | None = None, architecture: str | None = None, min_memory: int | str | None = None
+) -> Catalogue:
+    """List the GPUs that `on` can name: all, or those that pass every filter given.
+
+    A device passes `names` if any starts a word of its name, or is its vendor or architecture. `min_memory` allows for
+    what drivers and ECC keep, so every 24 GB card passes `"24GiB"`.
+    """
+    cards = [card for card in catalogue() if not names or any(is_called(card, str(name)) for name in names)]
+    if vendor is not None:
+        vendor = choice(get_args(Vendor))(vendor, "--vendor")
+        cards = [card for card in cards if card.vendor == vendor]
+    if architecture is not None:
+        architecture = choice(get_args(Architecture))(architecture, "--architecture")
+        cards = [card for card in cards if card.architecture == architecture]
+    if min_memory is not None:
+        least = parse_memory(str(min_memory), "--min-memory")
+        cards = [card for card in cards if card.memory_bytes >= least * (1 if card.unified else 1 - _HIDDEN_SHARE)]
+    return Catalogue(devices=tuple(map(_listed, cards)), sources=source_credits(), user_file=str(user_file()))
 
 
 def detect_hardware() -> Detection:
     """Describe this machine as a run would see it now: visible GPUs, free memory and container limits."""
-    gpus, host, (disk_total, disk_free) = find_gpus(), find_host(), disk_bytes()
+    gpus, host, (disk_total, disk_free) = find_gpus() or find_unrunnable_gpus(), find_host(), disk_bytes()
     names = [*(card_name(gpu) for gpu in gpus), host.name]
-    strangers = dict.fromkeys(gpu.name for gpu in gpus if gpu.id == "gpu")
     return Detection(
         gpus=gpus,
         cpu=host,
@@ -35,11 +63,19 @@ def detect_hardware() -> Detection:
         disk_free_bytes=disk_free,
         on=describe(resolve_cluster(None, "train")),
         calibrated={name: when for name in names if (when := calibrated_at(name))},
-        notes=tuple(
-            f"{name} is not in the catalogue. For MFU give --peak-tflops, or add it to {user_file()}."
-            for name in strangers
-        ),
+        notes=tuple(dict.fromkeys(note for gpu in gpus for note in _notes_on(gpu))),
     )
+
+
+def _notes_on(gpu: FoundGpu) -> Iterator[str]:
+    if (card := card_by_id(gpu.id)) is None:
+        yield f"{gpu.name} is not in the catalogue. For MFU give --peak-tflops, or add it to {user_file()}."
+    elif card.vendor == "apple" and gpu.name not in card.driver_names:
+        yield f"Times are those of the {card.driver_names[0]}. --ram-bandwidth gives this chip's own bandwidth."
+    if gpu.in_host_ram:
+        yield "The GPU and the CPU share one pool of memory: what either takes is gone for the other."
+    if not gpu.runnable:
+        yield f"`train`, `generate` and `measure` use the CPU: {why_unrunnable(gpu)}."
 
 
 def calibrate_hardware(*, disk: PathLike | None = None, seconds: float = 20) -> Calibrations:
@@ -78,4 +114,8 @@ def _listed(card: Card) -> ListedDevice:
         host_bytes_per_s=device.host_bytes_per_s,
         note=card.note,
         sources=card.sources,
+        vendor=card.vendor,
+        architecture=card.architecture,
+        unified_bytes=device.unified_bytes,
+        gpus_per_node=usual_gpus_per_node([device]),
     )

@@ -7,12 +7,12 @@ from typing import Any
 from msgspec import structs
 
 from shardwise.hardware.cluster import describe, resolve_cluster
-from shardwise.hardware.device_list import parse_listing
+from shardwise.hardware.device_list import Item, parse_listing
 from shardwise.search.defaults import resolve_workload
 from shardwise.spec.documents import decode_document, to_json
 from shardwise.spec.errors import InputError, shown
 from shardwise.spec.files import PathLike, read_json
-from shardwise.spec.hardware import Cluster
+from shardwise.spec.hardware import Cluster, Device
 from shardwise.spec.limits import MAX_DEVICES, MAX_DOCUMENT_BYTES
 from shardwise.spec.model import Model
 from shardwise.spec.options import as_flags, flag_of
@@ -24,6 +24,7 @@ from shardwise.spec.units import parse_bytes
 
 PlanLike = Plan | PlanResult | PathLike
 _LEAST_RATE, _MOST_RATE = 1e-9, 1e30  # far from any real one; beyond them the arithmetic overflows
+_RATE_FIELDS = {"network": "network_bytes_per_s", "ram_bandwidth": "ram_bytes_per_s", "pcie": "pcie_bytes_per_s"}
 
 _REMAKE = "make it with `shardwise plan MODEL -o plan.json`"
 
@@ -136,9 +137,11 @@ def _hardware_clashes(cluster: Cluster, hardware: Hardware) -> Iterator[tuple[st
     asked = resolve_cluster(hardware.replace(on="gpu:1GiB", num_gpus=None), "train")
     if hardware.gpus_per_node is not None and asked.gpus_per_node != cluster.gpus_per_node:
         yield "gpus_per_node", hardware.gpus_per_node, cluster.gpus_per_node
-    network, peak = cluster.network_bytes_per_s, cluster.given_peak_flops
-    if hardware.network is not None and asked.network_bytes_per_s != network:
-        yield "network", hardware.network, network and f"{network / 1e9:g}GB/s"
+    for name, field in _RATE_FIELDS.items():
+        given, planned = getattr(hardware, name), getattr(cluster, field)
+        if given is not None and getattr(asked, field) != planned:
+            yield name, given, planned and f"{planned / 1e9:g}GB/s"
+    peak = cluster.given_peak_flops
     if hardware.peak_tflops is not None and asked.given_peak_flops != peak:
         yield "peak_tflops", hardware.peak_tflops, peak and peak / 1e12
 
@@ -146,12 +149,25 @@ def _hardware_clashes(cluster: Cluster, hardware: Hardware) -> Iterator[tuple[st
 def _lists(on: str, cluster: Cluster) -> bool:
     """Say whether `on` names the devices of `cluster`. A size that it leaves out matches any."""
     items = parse_listing(on)
+    if any(item.card and item.card.unified for item in items):  # RAM that is listed beside one is cut down, or dropped
+        ram = resolve_cluster(on, "generate").devices("cpu")
+        sized = any(item.kind == "cpu" and item.cap_bytes for item in items)
+        items = [item for item in items if item.kind != "cpu"]
+        items += [Item("cpu", cap_bytes=device.capacity_bytes if sized else None) for device in ram]
     for kind in ("gpu", "cpu", "disk"):
         listed = [item for item in items if item.kind == kind for _ in range(item.copies)]
         if len(listed) != cluster.count(kind):
             return False
         for item, device in zip(listed, cluster.devices(kind), strict=True):
-            size = item.cap_bytes and min(item.cap_bytes, item.card.memory_bytes if item.card else item.cap_bytes)
-            if (item.card and item.card.id != device.id) or size not in (None, device.capacity_bytes):
+            if not _names(item, device):
                 return False
     return True
+
+
+def _names(item: Item, device: Device) -> bool:
+    card, size = item.card, item.cap_bytes
+    if card is None:
+        return size in (None, device.capacity_bytes)
+    if card.id != device.id or size is None:
+        return card.id == device.id
+    return size == device.unified_bytes if card.unified else card.capacity_bytes(size) == device.capacity_bytes

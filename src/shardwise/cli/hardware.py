@@ -1,13 +1,17 @@
 """Defines `shardwise hardware`, which lists the catalogue, and detects and calibrates this machine."""
 
+from typing import get_args
+
 import click
 
 from shardwise.cli.flags import Command, flag
 from shardwise.cli.output import Output, output_flags
+from shardwise.spec.architecture import Architecture, Vendor
 
 EPILOG = """\b
 Examples:
   shardwise hardware list
+  shardwise hardware list --vendor amd --min-memory 24GiB
   shardwise hardware detect --json
   shardwise hardware calibrate"""
 
@@ -18,15 +22,22 @@ def command() -> None:
 
 
 @command.command("list", cls=Command, short_help="The GPUs that --on can name")
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+@flag("--vendor", group="Filters", metavar="|".join(get_args(Vendor)))
+@flag("--architecture", group="Filters", metavar="NAME", help=f"One of {', '.join(get_args(Architecture))}.")
+@flag("--min-memory", group="Filters", metavar="SIZE", help="As cards are sold, such as 24GiB.")
 @output_flags()
-def list_command(output: Output) -> int:
+def list_command(
+    names: tuple[str, ...], vendor: str | None, architecture: str | None, min_memory: str | None, output: Output
+) -> int:
     """The GPUs that --on can name, with usable memory, dense peaks, bandwidth and links.
 
+    NAME is a word of a name, or its start, such as rtx-50, h100 or m4.
     --json adds every peak, the short names and the source of each figure.
     """
     from shardwise.api.hardware import list_hardware
 
-    output.emit(list_hardware())
+    output.emit(list_hardware(*names, vendor=vendor, architecture=architecture, min_memory=min_memory))
     return 0
 
 

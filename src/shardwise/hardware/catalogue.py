@@ -19,7 +19,9 @@ from shardwise.spec.units import KiB, parse_bytes
 GENERIC_NAMES = ("gpu", "cpu", "disk")
 
 _BUILT_IN = Path(__file__).with_name("devices.json")
-_VENDOR_WORDS = re.compile(r"^(?:(?:nvidia|tesla|geforce|amd|instinct)[\s_-]+)+")
+_VENDOR_WORDS = re.compile(r"^(?:(?:nvidia|tesla|geforce|amd|instinct|radeon(?:\(tm\))?|apple)[\s_-]+)+")
+# NVIDIA's is not among these: its driver calls some variants by a bare name, such as "NVIDIA H100".
+_OPTIONAL_WORDS = re.compile(r"^(?:(?:amd|radeon|apple)[\s_-]+)+")
 _EXAMPLE = 'write it like {"devices": [{"id": "my-card", "memory": "48GiB", "tflops": {"bf16": 150}}]}'
 
 
@@ -75,6 +77,16 @@ def match_typed_name(name: str) -> Card | None:
         next((card for card in cards if wanted == _plain(card.id)), None)
         or next((card for card in cards if wanted in map(_plain, (card.name or card.id, *card.aliases))), None)
         or match_driver_name(name)
+        or (match_typed_name(bare) if (bare := _OPTIONAL_WORDS.sub("", name.lower())) != name.lower() else None)
+    )
+
+
+def is_called(card: Card, text: str) -> bool:
+    """Say whether `text` begins at a word of one of a card's names, or is its vendor or architecture."""
+    names = (card.id, card.name, *card.aliases, *card.driver_names)
+    tails = (_plain(name[word.start() :]) for name in names for word in re.finditer(r"[^\s_-]+", name))
+    return text.strip().lower() in (card.vendor, card.architecture) or any(
+        tail.startswith(_plain(text)) for tail in tails
     )
 
 
@@ -86,10 +98,12 @@ def parse_memory(text: str, what: str) -> int:
     return size
 
 
+@functools.lru_cache(maxsize=2048)
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name.lower())
 
 
+@functools.lru_cache(maxsize=2048)
 def _product(name: str) -> str:
     return _plain(_VENDOR_WORDS.sub("", name.strip().lower()))
 
@@ -135,4 +149,6 @@ def _own_card(entry: Any, known: dict[str, Card], where: str) -> Card:
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InputError(f"{where} ({card_id}) cannot be used: {error}", _EXAMPLE) from error
     parse_memory(card.memory, f"the memory of {where}")
+    if card.gpu_share and not card.unified:
+        raise InputError(f"{where} ({card_id}) has a `gpu_share` of no unified memory", 'add "unified": true')
     return card

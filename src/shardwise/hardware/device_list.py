@@ -21,7 +21,7 @@ class Item(NamedTuple):
     kind: DeviceKind
     card: Card | None = None  # None for `gpu`, `cpu` and `disk`
     copies: int = 1
-    cap_bytes: int | None = None
+    cap_bytes: int | None = None  # of a card with unified memory, its whole RAM
 
 
 def parse_listing(text: object) -> list[Item]:
@@ -44,8 +44,10 @@ def _item(text: str) -> Item:
     match = _ITEM.fullmatch(text) if len(text) <= _MAX_ITEM_LENGTH else None
     if match is None or not (name := match["name"].strip()):
         raise InputError(f"--on has an entry that names no device: {shown(text)}", _FORM)
-    copies = parse_count(match["count"] or 1, f"the count in --on {shown(text)}", most=MAX_DEVICES)
-    card = None if name.lower() in _KINDS else match_typed_name(name)
+    count, card = match["count"], None if name.lower() in _KINDS else match_typed_name(name)
+    if count and card is None and (card := match_typed_name(text.partition(":")[0])):
+        count = None  # `7900xtx` is one card
+    copies = parse_count(count or 1, f"the count in --on {shown(text)}", most=MAX_DEVICES)
     if card is None and name.lower() not in _KINDS:
         raise _unknown(name)
     cap = None if match["size"] is None else parse_memory(match["size"], f"the size in --on {shown(text)}")

@@ -1,4 +1,4 @@
-"""Finds the GPUs that a run on this machine would see, without starting CUDA in this process."""
+"""Finds the GPUs of this machine, without starting CUDA in this process."""
 
 import os
 import re
@@ -6,11 +6,16 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from shardwise.hardware.catalogue import match_driver_name
+from shardwise.hardware.amd import amd_gpu, rocm_smi_gpus
+from shardwise.hardware.apple import apple_gpus
+from shardwise.hardware.catalogue import card_by_id, match_driver_name
+from shardwise.hardware.host import find_host
+from shardwise.hardware.tools import output_of
+from shardwise.hardware.unified import in_pool
+from shardwise.spec.architecture import CAPABILITY, architecture_of
 from shardwise.spec.commands.detection import FoundGpu
 
-_FIRST_WITH_BF16 = 8  # compute capability
-_ASK_SECONDS = 60
+_AMD_NODES = ("/dev/kfd", "/dev/dxg")  # of Linux, and of WSL
 
 # CUDA numbers unequal cards fastest first, and NVML by bus. Only CUDA knows its order, and once started it cannot be
 # forked, so another process asks.
@@ -27,15 +32,27 @@ for index in range(count.value):
 _THROUGH_TORCH = """
 import torch
 for index in range(torch.cuda.device_count()):
-    print(*torch.cuda.mem_get_info(index), torch.cuda.get_device_name(index))
+    card = torch.cuda.get_device_properties(index)
+    chip = card.gcnArchName if torch.version.hip else 10 * card.major + card.minor
+    print(*torch.cuda.mem_get_info(index), int(card.is_integrated), chip, card.name)
 """
 
 
 def find_gpus() -> tuple[FoundGpu, ...]:
-    """Find the visible GPUs, in the order of `cuda:0`, `cuda:1` and so on."""
-    gpus = _nvidia_gpus() or _amd_gpus()
-    gpus = [gpu.replace(free_bytes=gpu.free_bytes + _cached_here(index)) for index, gpu in enumerate(gpus)]
-    return tuple(gpu.replace(id=card.id) if (card := match_driver_name(gpu.name)) else gpu for gpu in gpus)
+    """Find the GPUs that a run would see, in the order of `cuda:0`, `cuda:1` and so on."""
+    gpus = map(_identified, _nvidia_gpus() or _amd_gpus())
+    return tuple(gpu.replace(free_bytes=gpu.free_bytes + _cached_here(index)) for index, gpu in enumerate(gpus))
+
+
+def find_unrunnable_gpus() -> tuple[FoundGpu, ...]:
+    """Find the GPUs that shardwise can only predict for: a Mac's, and AMD's under a torch without ROCm."""
+    return tuple(map(_identified, apple_gpus() or rocm_smi_gpus()))
+
+
+def _identified(gpu: FoundGpu) -> FoundGpu:
+    if card := match_driver_name(gpu.name) or card_by_id(gpu.id):
+        gpu = gpu.replace(id=card.id, architecture=card.architecture)
+    return in_pool(gpu, find_host()) if gpu.in_host_ram or (card and card.unified) else gpu
 
 
 def visible_indices(setting: str | None, uuids: list[str]) -> list[int]:
@@ -76,7 +93,7 @@ def _nvidia_gpus() -> list[FoundGpu]:
     try:
         return [_read(nvml, handle) for handle in _visible_handles(nvml)]
     except nvml.NVMLError:
-        return _through_torch()  # some containers and unified-memory machines refuse NVML's queries
+        return _through_torch()  # some containers and integrated GPUs refuse NVML's queries
     finally:
         nvml.nvmlShutdown()
 
@@ -103,39 +120,54 @@ def _first_slice(nvml: Any, handle: Any) -> Any:
 
 
 def _read(nvml: Any, handle: Any) -> FoundGpu:
+    name = nvml.nvmlDeviceGetName(handle)
+    if (card := match_driver_name(name)) and card.unified:  # NVML knows nothing of its memory, which is the host's
+        return FoundGpu(name=name, total_bytes=0, free_bytes=0, in_host_ram=True)
     memory = nvml.nvmlDeviceGetMemoryInfo(handle)
     try:
-        has_bf16 = nvml.nvmlDeviceGetCudaComputeCapability(handle)[0] >= _FIRST_WITH_BF16
+        major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
     except nvml.NVMLError:  # slices do not answer, and only cards with bf16 have them
-        has_bf16 = True
-    name = nvml.nvmlDeviceGetName(handle)
-    return FoundGpu(name=name, total_bytes=memory.total, free_bytes=memory.free, has_bf16=has_bf16)
+        return FoundGpu(name=name, total_bytes=memory.total, free_bytes=memory.free)
+    return _nvidia_gpu(name, 10 * major + minor, memory.total, memory.free)
+
+
+def _nvidia_gpu(name: str, capability: int, total_bytes: int, free_bytes: int) -> FoundGpu:
+    return FoundGpu(
+        name=name,
+        total_bytes=total_bytes,
+        free_bytes=free_bytes,
+        has_bf16=capability >= CAPABILITY["ampere"],
+        architecture=architecture_of(*divmod(capability, 10)),
+    )
 
 
 def _amd_gpus() -> list[FoundGpu]:
-    return _through_torch() if Path("/dev/kfd").exists() and _has_rocm_torch() else []
+    has_driver = sys.platform == "win32" or any(Path(node).exists() for node in _AMD_NODES)
+    gpus = _through_torch() if has_driver and _has_rocm_torch() else []
+    if any(gpu.in_host_ram for gpu in gpus):  # torch cannot tell whether the firmware set its memory aside
+        set_aside = {gpu.id for gpu in rocm_smi_gpus() if gpu.id != "gpu" and not gpu.in_host_ram}
+        gpus = [gpu.replace(in_host_ram=False) if gpu.id in set_aside else gpu for gpu in gpus]
+    return gpus
 
 
 def _has_rocm_torch() -> bool:
     from importlib.util import find_spec
 
     spec = find_spec("torch")
-    return bool(spec and spec.origin and any(Path(spec.origin).parent.glob("lib/libtorch_hip*")))
+    return bool(spec and spec.origin and any(Path(spec.origin).parent.glob("lib/*torch_hip*")))
 
 
 def _through_torch() -> list[FoundGpu]:
-    found = (re.fullmatch(r"(\d+) (\d+) (.*)", line) for line in _ask(_THROUGH_TORCH))
-    return [FoundGpu(name=row[3], total_bytes=int(row[2]), free_bytes=int(row[1])) for row in found if row]
+    gpus = []
+    for line in _ask(_THROUGH_TORCH):
+        if row := re.fullmatch(r"(\d+) (\d+) ([01]) (\S+) (.*)", line):
+            free, total, integrated, chip, name = row.groups()
+            sizes = int(total), int(free)
+            gpu = _nvidia_gpu(name, int(chip), *sizes) if chip.isdecimal() else amd_gpu(name, chip, *sizes)
+            gpus.append(gpu.replace(in_host_ram=integrated == "1" or gpu.id == "strix-halo"))
+    return gpus
 
 
 def _ask(program: str) -> list[str]:
-    """Run `program` in another Python process, and return the lines that it prints, or none if it fails."""
-    import subprocess
-
-    try:
-        done = subprocess.run(
-            [sys.executable, "-P", "-c", program], capture_output=True, text=True, timeout=_ASK_SECONDS, check=True
-        )
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return done.stdout.splitlines()
+    """Run `program` in another Python process, and return the lines that it prints."""
+    return output_of(sys.executable, "-P", "-c", program).splitlines()

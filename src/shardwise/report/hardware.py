@@ -1,41 +1,55 @@
 """Renders the catalogue, this machine and its calibration."""
 
 from collections.abc import Callable
+from itertools import groupby
+from typing import get_args
 
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from shardwise.spec.architecture import Architecture
 from shardwise.spec.calibration import Calibration, Calibrations, Rates
-from shardwise.spec.commands.catalogue import Catalogue
+from shardwise.spec.commands.catalogue import Catalogue, ListedDevice
 from shardwise.spec.commands.detection import Detection
-from shardwise.spec.units import format_bytes, format_figure, format_seconds
+from shardwise.spec.units import GiB, format_bytes, format_figure, format_seconds
 
 _LINKS = {"pcie": "PCIe", "nvlink": "NVLink", "mesh": "mesh"}
 
 
 def catalogue_view(catalogue: Catalogue) -> RenderableType:
-    figures = ("Usable\nmemory", "16-bit\nTFLOP/s", "fp32\nTFLOP/s", "Memory\nGB/s", "Link\nGB/s")
-    table = _table(Column("--on", overflow="fold"), "Or", *(Column(name, justify="right") for name in figures), "")
-    for device in catalogue.devices:
-        peaks = device.peak_flops
-        table.add_row(
-            device.id,
-            device.aliases[0] if device.aliases else "",
-            format_bytes(device.usable_bytes),
-            _scaled(peaks.get("bf16", peaks.get("fp16")), 1e12)
-            + ("*" if "fp16" in peaks and "bf16" not in peaks else " "),
-            _scaled(peaks.get("fp32"), 1e12),
-            _scaled(device.memory_bytes_per_s, 1e9),
-            _scaled(device.link_bytes_per_s, 1e9),
-            _LINKS[device.link],
-        )
+    if not catalogue.devices:
+        return Text("No device passes these filters. --on gpu:SIZE describes any other card.", overflow="fold")
+    figures = ("Usable\nmemory", "16-bit\nTFLOP/s", "FP8", "FP4", "Memory\nGB/s", "Link GB/s,\nor RAM")
+    table = _table(Column("--on", overflow="fold"), *(Column(name, justify="right") for name in figures))
+    in_order = sorted(catalogue.devices, key=lambda device: get_args(Architecture).index(device.architecture))
+    for architecture, devices in groupby(in_order, key=lambda device: device.architecture):
+        table.add_row()
+        table.add_row(Text(f"[{architecture}]", style="bold"))
+        for device in devices:
+            table.add_row(*_catalogue_row(device))
     notes = (
-        "Usable memory is the total less the allowance. Peaks are dense (* fp16 only);",
-        "links are one way. --on also takes gpu:SIZE, cpu and disk.",
+        "Usable memory is the GPU's less the allowance. Peaks are dense (* no bf16);",
+        "links are one way. Unified memory has the largest RAM sold: m4-max:64GiB has 64.",
+        "--on also takes short forms (h100, 4090, 5060ti), gpu:SIZE, cpu and disk.",
+        "To filter: shardwise hardware list [NAME] [--vendor V] [--min-memory SIZE]",
         f"Add your own cards in {catalogue.user_file}",
     )
     return Group(table, "", *(Text(note, style="dim", overflow="fold") for note in notes))
+
+
+def _catalogue_row(device: ListedDevice) -> tuple[str, ...]:
+    peaks = device.peak_flops
+    link = f"{_scaled(device.link_bytes_per_s, 1e9)} {_LINKS[device.link]:7}"
+    return (
+        device.id,
+        format_bytes(device.usable_bytes),
+        _scaled(peaks.get("bf16", peaks.get("fp16")), 1e12) + ("*" if "fp16" in peaks and "bf16" not in peaks else " "),
+        _scaled(peaks.get("fp8"), 1e12),
+        _scaled(peaks.get("fp4"), 1e12),
+        _scaled(device.memory_bytes_per_s, 1e9),
+        f"{device.unified_bytes / GiB:,.0f} GiB RAM" if device.unified_bytes else link,
+    )
 
 
 def detection_view(found: Detection) -> RenderableType:
@@ -103,4 +117,4 @@ def _table(*columns: Column | str) -> Table:
 
 
 def _scaled(rate: float | None, unit: float) -> str:
-    return "-" if rate is None else f"{rate / unit:,.0f}"
+    return "-" if rate is None else f"{rate / unit:,.{1 if rate < 10 * unit else 0}f}"

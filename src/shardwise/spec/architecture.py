@@ -1,6 +1,6 @@
 """Names the GPU architectures. A card's architecture decides which kernels it runs."""
 
-from typing import Literal
+from typing import Literal, cast
 
 Architecture = Literal[
     "volta",
@@ -39,3 +39,9 @@ VENDOR: dict[Target, Vendor] = {
     "rdna4": "amd",
     "apple": "apple",
 }
+
+
+def architecture_of(major: int, minor: int) -> Architecture | None:
+    """Return the architecture of an NVIDIA GPU of this compute capability, or None for one older than Volta."""
+    reached = [architecture for architecture, first in CAPABILITY.items() if 10 * major + minor >= first]
+    return cast(Architecture, reached[-1]) if reached else None

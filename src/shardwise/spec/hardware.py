@@ -11,6 +11,9 @@ from shardwise.spec.workload import DType
 
 DeviceKind = Literal["gpu", "cpu", "disk"]
 
+GPUS_PER_NODE = 8
+_LARGEST_SERVER = 16  # GPUs; a larger node is a rack of many hosts on one NVLink switch
+
 
 class Device(Record, frozen=True, kw_only=True, omit_defaults=True):
     """A device is one GPU, one CPU process with its share of RAM, or a disk. An unknown rate is None."""
@@ -24,6 +27,9 @@ class Device(Record, frozen=True, kw_only=True, omit_defaults=True):
     fp32_flops: float | None = None  # dense peaks, per second
     fp16_flops: float | None = None
     bf16_flops: float | None = None
+    fp8_flops: float | None = None  # None also where it has no such units
+    fp4_flops: float | None = None
+    unified_bytes: int | None = None  # the whole RAM of a machine with unified memory; the capacity is a share of it
     memory_bytes_per_s: float | None = None
     link_bytes_per_s: float | None = None  # to its peers in a node, one way
     host_bytes_per_s: float | None = None  # from RAM, one way
@@ -63,9 +69,11 @@ class Cluster(Record, frozen=True, kw_only=True, cache_hash=True):
     """A cluster lists the devices that a job may use, in order."""
 
     groups: tuple[DeviceGroup, ...]
-    gpus_per_node: int = 8
+    gpus_per_node: int = GPUS_PER_NODE
     network_bytes_per_s: float | None = None  # per node, one way
     given_peak_flops: float | None = None  # `--peak-tflops`
+    ram_bytes_per_s: float | None = None  # `--ram-bandwidth`
+    pcie_bytes_per_s: float | None = None  # `--pcie`
 
     def devices(self, kind: DeviceKind) -> Iterator[Device]:
         for group in self.groups:
@@ -74,6 +82,14 @@ class Cluster(Record, frozen=True, kw_only=True, cache_hash=True):
 
     def count(self, kind: DeviceKind) -> int:
         return sum(group.count for group in self.groups if group.device.kind == kind)
+
+    @property
+    def ranks_per_node(self) -> int:
+        """Return the GPUs that a job uses in each node. It takes equal parts of racks: 512 GPUs are 8 × 64 of 72."""
+        node, gpus = self.gpus_per_node, self.count("gpu")
+        if node <= _LARGEST_SERVER or gpus <= node:
+            return node
+        return next((part for part in range(node, node // 2, -1) if gpus % part == 0), node)
 
     @property
     def compute_kind(self) -> DeviceKind:
@@ -94,8 +110,8 @@ class Cluster(Record, frozen=True, kw_only=True, cache_hash=True):
     @property
     def target(self) -> Target:
         """Return the oldest architecture among the devices that compute, since all run the same code."""
-        targets = (device.target for device in self.computing)
-        return min(targets, key=lambda target: CAPABILITY.get(target, CAPABILITY["ampere"]))
+        usual = CAPABILITY["ampere"]
+        return min(self.computing, key=lambda device: (device.has_bf16, CAPABILITY.get(device.target, usual))).target
 
     @property
     def smallest(self) -> Device:

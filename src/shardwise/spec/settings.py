@@ -6,6 +6,7 @@ from functools import partial
 from typing import Annotated, Any, get_args
 
 from shardwise.spec import layout, parsers, workload
+from shardwise.spec.allowance import Allocator
 from shardwise.spec.limits import MAX_DEVICES, MAX_LAYERS
 from shardwise.spec.options import Option, Parser, parse_options
 from shardwise.spec.record import Record
@@ -39,7 +40,7 @@ def _one_of(literal: Any, aliases: dict[str, str] | None = None) -> Parser:
     return parsers.choice(get_args(literal), aliases)
 
 
-class ModelRef(Record, frozen=True, kw_only=True):
+class ModelRef(Record, frozen=True):
     """This record names a model with its options. Wherever one is taken, a plain name or path will do."""
 
     name: str | os.PathLike[str]  # a preset, a Hub id, a folder or a config file
@@ -59,12 +60,30 @@ class Hardware(Record, frozen=True, kw_only=True):
         ),
     ] = None
     num_gpus: Annotated[int | None, _hardware("N", "Use this machine's first N GPUs.", aliases=("--num_gpus",))] = None
-    reserve: Annotated[int | str | None, _hardware("SIZE", "Allowance per device for context and fragmentation.")] = (
-        None
-    )
-    gpus_per_node: Annotated[int | None, _hardware("N", "Default: 8.")] = None
+    reserve: Annotated[
+        int | str | None,
+        _hardware(
+            "SIZE", "Replaces the whole allowance of each device: context, workspaces, communicators, fragmentation."
+        ),
+    ] = None
+    allocator: Annotated[
+        str | None,
+        _hardware(
+            "default|expandable",
+            "PyTorch's CUDA allocator, without or with expandable segments. Default: the stack's.",
+            _one_of(Allocator),
+        ),
+    ] = None
+    gpus_per_node: Annotated[
+        int | None, _hardware("N", "GPUs that share a fast link. Default: 8; 72 in a GB200 rack.")
+    ] = None
     network: Annotated[str | None, _hardware("RATE", "Per node, such as 3200Gbit/s.")] = None
     peak_tflops: Annotated[float | None, _hardware("X", "The peak behind MFU, per device.")] = None
+    ram_bandwidth: Annotated[str | None, _hardware("RATE", "The peak of the host's RAM, such as 80GB/s.")] = None
+    pcie: Annotated[str | None, _hardware("RATE", "The peak of each GPU's slot, one way, such as 16GB/s.")] = None
+
+    def __post_init__(self) -> None:
+        parse_options(self)
 
 
 class Settings(Record, frozen=True, kw_only=True):
@@ -117,6 +136,18 @@ class Settings(Record, frozen=True, kw_only=True):
             "Default: sdpa.",
             _one_of(workload.AttentionImpl, {"flash-attention-2": "flash"}),
             field="workload.attention",
+            on_resume="keep",
+        ),
+    ] = None
+    recurrence: Annotated[
+        str | None,
+        _workload(
+            "torch|fused",
+            "Kernels of linear attention and Mamba layers on a GPU: transformers' plain-torch fallback (the default), "
+            "or those of flash-linear-attention, mamba-ssm and causal-conv1d, which it takes where they are installed.",
+            _one_of(workload.Recurrence),
+            field="workload.recurrence",
+            unsaid="torch",
             on_resume="keep",
         ),
     ] = None
@@ -253,6 +284,10 @@ class Settings(Record, frozen=True, kw_only=True):
         ),
     ] = None
     new_tokens: Annotated[int | None, _generation("N", "Default: 256.", _COUNT, field="workload.new_tokens")] = None
+    padded: Annotated[
+        bool | None,
+        _generation("", "A batch's prompts differ in length.", parsers.switch, field="workload.padded", unsaid=False),
+    ] = None
     prefill_chunk: Annotated[
         int | None,
         _generation(

@@ -68,9 +68,8 @@ def parse_number(value: object, what: str, *, example: str = "2.50") -> float:
     return float(_scaled(value, what, {"": 1}, example, 0, MAX_TOKENS))
 
 
-def parse_rate(value: object, what: str = "--network") -> float:
+def parse_rate(value: object, what: str = "--network", *, example: str = "3200Gbit/s or 400GB/s") -> float:
     """Parse a bandwidth into bytes a second. `Gbit/s`, `Gbps` and `Gb/s` are bits; `GB/s` is bytes."""
-    example = "3200Gbit/s or 400GB/s"
     number, unit = _split(value, what, example)
     match = re.fullmatch(r"([kmgtKMGT])(i?)((?i:bits?|bytes?|b))(?i:/s|ps)?", unit)
     if match is None:

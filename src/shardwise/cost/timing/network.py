@@ -27,7 +27,7 @@ class CommGroup(NamedTuple):
     blend: float = 0.0
     spans_nodes: bool = False
 
-    def seconds(self, kind: str, size_bytes: float, launches: int = 1) -> float:
+    def seconds(self, kind: str, size_bytes: float, launches: float = 1) -> float:
         """Time `launches` collectives on tensors that together hold `size_bytes` when unsharded."""
         if self.ranks == 1 or not launches:
             return 0.0
@@ -52,7 +52,7 @@ def group_of(cluster: Cluster, ranks: int, stride: int, constants: Constants) ->
         (group.device for group in cluster.groups if group.device.kind == "gpu"),
         key=lambda device: device.link_bytes_per_s or 0,
     )
-    node = cluster.gpus_per_node
+    node = cluster.ranks_per_node
     span = ranks * stride
     one_node = cluster.count("gpu") <= node or node % span == 0
     if one_node:
@@ -60,7 +60,8 @@ def group_of(cluster: Cluster, ranks: int, stride: int, constants: Constants) ->
     nodes = min(ranks, max(2, ceil(span / node)))
     inside = _within_node(slowest, max(2, min(ranks, node)), constants)
     crowding = 1 + constants["network_contention"] * max(0, log2(nodes / _FEW_NODES))
-    network = network_bytes_per_s(cluster, constants) * constants["network_share"]
+    used = node / cluster.gpus_per_node  # in a rack, each GPU has its own adapter
+    network = network_bytes_per_s(cluster, constants) * used * constants["network_share"]
     hop = constants["network_hop_seconds"]
     return CommGroup(
         ranks=ranks,
@@ -76,7 +77,7 @@ def group_of(cluster: Cluster, ranks: int, stride: int, constants: Constants) ->
 
 
 def node_doublings(cluster: Cluster) -> float:
-    return log2(max(1, ceil(cluster.count("gpu") / cluster.gpus_per_node)))
+    return log2(max(1, ceil(cluster.count("gpu") / cluster.ranks_per_node)))
 
 
 def network_bytes_per_s(cluster: Cluster, constants: Constants) -> float:

@@ -14,6 +14,7 @@ from shardwise.spec.units import format_figure
 from shardwise.spec.workload import Workload
 
 _SHORT_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+_UNFITTED = ("rdna2", "rdna3", "rdna4", "apple")
 
 
 def tokens_per_step(workload: Workload, split: Layout | Placement) -> int:
@@ -79,9 +80,9 @@ def time_notes(workload: Workload, cluster: Cluster, timing: Timing | None = Non
         yield assumption("time-basis", _basis(device))
     if workload.task == "train" and cluster.count("gpu") > cluster.gpus_per_node and not cluster.network_bytes_per_s:
         rate = network_bytes_per_s(cluster, fitted()) * 8 / 1e9
-        yield assumption(
-            "network", f"Nodes of {cluster.gpus_per_node} GPUs with {rate:,.0f} Gbit/s each (see --network)"
-        )
+        node, used = cluster.gpus_per_node, cluster.ranks_per_node
+        size = f"{node} GPU{'s' if node > 1 else ''}" + (f" ({used} in use)" if used < node else "")
+        yield assumption("network", f"Nodes of {size} with {rate:,.0f} Gbit/s each (see --network)")
     if timing and "offload" in timing.parts and cluster.count("disk"):
         rate = disk_bytes_per_s(cluster, fitted()) / 1e9
         text = f"Weights on disk are read at {rate:.1f} GB/s; they come faster if the page cache holds them"
@@ -96,8 +97,12 @@ def time_notes(workload: Workload, cluster: Cluster, timing: Timing | None = Non
 def _basis(device: Device) -> str:
     if calibration := device.calibration:
         return f"Times use this machine's calibration of {calibration.measured_at[:10]}"
+    if device.kind == "cpu" and device.memory_bytes_per_s:
+        return "Times are rough, from the given RAM bandwidth and generic CPU rates"
     if device.kind == "cpu":
         return "Times are rough, from generic CPU rates (`shardwise hardware calibrate` measures this machine)"
     if not (device.memory_bytes_per_s and (device.fp16_flops or device.fp32_flops)):
         return "Times are rough: the GPU's peak is known, and its bandwidth is taken as typical for that"
+    if device.architecture in _UNFITTED:
+        return "Times are rough: they come from datasheets, with efficiencies fitted to runs on other architectures"
     return "Times come from datasheets, with efficiencies fitted to published runs"

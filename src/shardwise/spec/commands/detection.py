@@ -1,5 +1,6 @@
 """Defines the records that describe this machine, as detection finds it."""
 
+from shardwise.spec.architecture import Architecture
 from shardwise.spec.documents import Document
 from shardwise.spec.record import Record
 
@@ -10,6 +11,10 @@ class FoundGpu(Record, frozen=True, kw_only=True):
     total_bytes: int
     free_bytes: int
     has_bf16: bool = True
+    architecture: Architecture | None = None
+    unified_bytes: int | None = None  # the machine's whole RAM, where the GPU's memory is a part of it
+    in_host_ram: bool = False  # what it takes comes out of the host's free RAM, since the firmware set none aside
+    runnable: bool = True  # False where shardwise can only predict for it
 
 
 class FoundHost(Record, frozen=True, kw_only=True):
