@@ -16,8 +16,8 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 _OPERATIONS = {"detach", "clone", "_to_copy", "copy_", "zero_", "fill_", "empty_like", "zeros_like"}
 
 
-class Piece(NamedTuple):
-    """A piece is a box of a rank's shard that lies in one place in the whole tensor."""
+class ShardPiece(NamedTuple):
+    """A shard piece is a box of a rank's shard that lies in one place in the whole tensor."""
 
     region: tuple[slice, ...]  # in the shard
     start: tuple[int, ...]  # in the whole
@@ -27,9 +27,9 @@ class PackedShard(Tensor):
     """A packed shard has the shape of the whole tensor, and holds this rank's pieces of it."""
 
     _local: Tensor
-    _pieces: Sequence[Piece]
+    _pieces: Sequence[ShardPiece]
 
-    def __new__(cls, local: Tensor, pieces: Sequence[Piece], shape: torch.Size) -> Self:
+    def __new__(cls, local: Tensor, pieces: Sequence[ShardPiece], shape: torch.Size) -> Self:
         made = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
         made._local, made._pieces = local, pieces
         return made

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
 from shardwise.parallel.mesh import Axis, Mesh, ShardingAxis
-from shardwise.parallel.packed_shard import PackedShard, Piece
+from shardwise.parallel.packed_shard import PackedShard, ShardPiece
 
 
 @dataclass(eq=False, kw_only=True)
@@ -36,15 +36,6 @@ class ParamShard:
     def local(self) -> Tensor:
         return local_part(self.held.detach())
 
-    def start(self, mesh: Mesh, *, by_rows: bool) -> list[int]:
-        """Return where this rank's shard begins in the whole. With `by_rows`, data parallelism has cut it too."""
-        start = [0] * len(self.shape)
-        if self.tp_dim is not None:
-            start[self.tp_dim] = mesh.tp.part(self.shape[self.tp_dim]).start
-        if by_rows:
-            start[0] += mesh.dp_shard.part(len(self.held)).start
-        return start
-
     def pieces(self, part: Tensor, mesh: Mesh, *, by_rows: bool) -> list[tuple[Tensor, tuple[int, ...]]]:
         """Return views that make up `part`, each with where it begins in the whole. Only a packed weight has several.
 
@@ -52,7 +43,7 @@ class ParamShard:
         """
         return [(part[region], start) for region, start in self._pieces(mesh, by_rows=by_rows)]
 
-    def _pieces(self, mesh: Mesh, *, by_rows: bool) -> list[Piece]:
+    def _pieces(self, mesh: Mesh, *, by_rows: bool) -> list[ShardPiece]:
         # For each dimension, the runs of the whole that this rank holds one after another.
         runs = [[range(length)] for length in self.shape]
         if self.tp_dim is not None:
@@ -62,7 +53,7 @@ class ParamShard:
         if by_rows:
             runs[0] = _within(runs[0], mesh.dp_shard.part(len(self.held)))
         boxes = product(*([(place, run.start) for place, run in _places(along)] for along in runs))
-        return [Piece(tuple(place for place, _ in box), tuple(start for _, start in box)) for box in boxes]
+        return [ShardPiece(tuple(place for place, _ in box), tuple(start for _, start in box)) for box in boxes]
 
     def placed(self, part: Tensor, mesh: Mesh, *, by_rows: bool) -> Tensor:
         """Wrap `part`, without a copy, as a DTensor if it is sharded, which is how distributed checkpoints take it."""
