@@ -71,9 +71,9 @@ def generate(
 def answer(request: GenerationRequest, prompts: "Prompt | Sequence[Prompt]", on_text: OnText | None) -> Generation:
     session = _Session(request)
     encoded = [session.encode(prompt) for prompt in _listed(prompts)]
-    longest = max(map(len, encoded))
-    session.start(Settings(seq=longest, batch=_batch(request, session.model, len(encoded), longest)))
-    batches = session.decoder.batches([len(ids) for ids in encoded], session.plan.batch)
+    lengths = [len(ids) for ids in encoded]
+    session.start(_shaped(lengths, _batch(request, session.model, lengths)))
+    batches = session.decoder.batches(lengths, session.plan.batch)
     outputs: dict[int, Completion] = {}
     shows = len(batches) > 1 and request.on_plan is not None
     with session.measured(), progress("Generating", len(encoded), unit="prompts", enabled=shows) as bar:
@@ -82,6 +82,11 @@ def answer(request: GenerationRequest, prompts: "Prompt | Sequence[Prompt]", on_
             outputs |= zip(indices, session.run([encoded[index] for index in indices], relay), strict=True)
             bar.advance(len(indices))
     return session.result([outputs[index] for index in range(len(encoded))])
+
+
+def _shaped(lengths: Sequence[int], batch: int) -> Settings:
+    """Return the settings that hold for any batch of these prompts."""
+    return Settings(seq=max(lengths), batch=batch, padded=True if batch > 1 and len(set(lengths)) > 1 else None)
 
 
 def _relay(on_text: OnText, indices: Sequence[int], row: int, text: str) -> None:
@@ -124,13 +129,15 @@ class _Session:
 
     def __init__(self, request: GenerationRequest) -> None:
         require_extra("run", "generate")
-        from shardwise.inference import decoding, loading, prompts  # noqa: F401 (imports do not count as use)
+        from shardwise.api import running  # noqa: F401
+        from shardwise.inference import decoding, loading, prequantized, prompts  # noqa: F401 (imports do not count as use)
         from shardwise.meter import rss
 
         if not isinstance(request.decoding, Decoding):
             raise InputError(f"`decoding` must be a shardwise.Decoding, not {shown(request.decoding)}")
         self._request = request
         self.model = as_adapted(model_of(request.model), {})
+        prequantized.require_loadable(self.model)
         self._imports_bytes = rss.resident_bytes()
         folder = fetch(self.model, weights=False)
         self._tokenizer = prompts.load_tokenizer(folder, trust_remote_code=self.model.trust_remote_code)
@@ -177,7 +184,8 @@ class _Session:
         if request.on_plan:
             request.on_plan(self._job.prediction)
         started = time.perf_counter()
-        self._loaded = load_job(self._job, {}, {}, quiet=request.on_plan is None)
+        with self._guarded():
+            self._loaded = load_job(self._job, {}, {}, quiet=request.on_plan is None)
         self._load_seconds = time.perf_counter() - started
         if not self._loaded.model.can_generate():
             raise InputError(
@@ -188,8 +196,14 @@ class _Session:
             torch.manual_seed(request.decoding.seed)
 
     def run(self, prompts: Sequence[Sequence[int]], on_text: OnText | None) -> list[Completion]:
-        self._batches.append(self.decoder.run(prompts, on_text))
+        with self._guarded():
+            self._batches.append(self.decoder.run(prompts, on_text))
         return self._batches[-1].completions
+
+    def _guarded(self) -> contextlib.AbstractContextManager[None]:
+        from shardwise.api.running import guarded_run
+
+        return guarded_run(self._job)
 
     @contextlib.contextmanager
     def measured(self) -> Iterator[None]:
@@ -249,9 +263,9 @@ def _listed(prompts: Any) -> list[Any]:
     return [items] if isinstance(items[0], int | dict) else list(items)
 
 
-def _batch(request: GenerationRequest, model: Model, count: int, longest: int) -> int:
+def _batch(request: GenerationRequest, model: Model, lengths: Sequence[int]) -> int:
     """Choose the batch size: all prompts up to `MAX_BATCH`, unless fewer are faster or only fewer fit."""
-    settings = settings_of(request.settings)
+    settings, count = settings_of(request.settings), len(lengths)
     if request.decoding.prompt_lookup:
         if min(settings.batch or 1, count) > 1:
             raise InputError("--prompt-lookup takes one prompt at a time", "leave out --batch")
@@ -260,7 +274,7 @@ def _batch(request: GenerationRequest, model: Model, count: int, longest: int) -
         return min(count, settings.batch or plan_from(request.plan).batch)  # type: ignore[arg-type]
 
     def planned(batch: int) -> PlanResult:
-        asked = settings.replace(seq=longest, batch=batch)
+        asked = settings.replace(**_shaped(lengths, batch).given())
         question = make_request(model, asked, hardware_of(request.on), "generate", searches=True, to_run=True)
         return plan_result(question.replace(offload=request.offload), limits=False)
 

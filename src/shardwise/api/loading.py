@@ -40,24 +40,30 @@ def load(
     `options` are those of `from_pretrained`.
     """
     require_extra("run", "shardwise.load")
+    from shardwise.api.running import guarded_run
+    from shardwise.inference.prequantized import require_loadable
     from shardwise.inference.prompts import load_tokenizer
 
     if ours := [name for name in _OURS_TO_DECIDE if name in options]:
         raise InputError(f"`{ours[0]}` would overrule the placement", 'give the devices as in on="gpu:20GiB,cpu,disk"')
     hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
     read = as_adapted(_model_with(model, options, hub), hub)
+    require_loadable(read)
     settings = _settings_with(settings_of(settings), read, options)
     job = prepare(read, settings, on, plan, task="generate", force=force, offload=offload)
     tokenizer = load_tokenizer(fetch(read, weights=False, **hub), trust_remote_code=read.trust_remote_code)
-    return load_job(job, options, hub, quiet=True).model, tokenizer
+    with guarded_run(job, lasting=True):
+        return load_job(job, options, hub, quiet=True).model, tokenizer
 
 
 def load_job(job: Job, options: Mapping[str, Any], hub: Mapping[str, Any], *, quiet: bool) -> "LoadedModel":
     """Download the weights if need be, and place them."""
     from shardwise.inference.loading import load_model
+    from shardwise.inference.prequantized import require_placeable
 
     if job.plan.workload.lora:
         raise InputError("--lora describes adapters to train", "to generate with adapters, give their folder as MODEL")
+    require_placeable(job)
     return load_model(job, fetch(job.model, weights=True, **hub), options, quiet=quiet)
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from shardwise.cost.kernel_notes import kernel_notes, padding_notes
 from shardwise.cost.memory.model_state import model_state
-from shardwise.cost.profile import attention_of, quantization_of
 from shardwise.cost.segments import Profile
 from shardwise.cost.timing.training import forward_passes
+from shardwise.cost.weight_notes import weight_notes
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout, Placement
 from shardwise.spec.lora_targets import narrowed
@@ -16,15 +17,13 @@ from shardwise.spec.sharding import sharding_of
 from shardwise.spec.units import format_bytes
 from shardwise.spec.workload import Workload
 
-_NOT_MODELLED_IN_TRAINING = "Not modelled: FP8 training, context or expert parallelism, optimizer offload"
-_NOT_MODELLED_IN_INFERENCE = "Not modelled: serving engines with paged or quantized caches"
-
 
 def workload_notes(shape: Shape, workload: Workload, split: Layout | Placement, cluster: Cluster) -> Iterator[Note]:
     stack, training, kind = workload.facts, isinstance(split, Layout), cluster.compute_kind
-    if attention_of(shape, workload) != workload.attention:
-        yield assumption("eager-attention", f"transformers has no SDPA for {shape.model_type}, so attention is eager")
-    yield from _quantization_notes(shape, workload)
+    yield from kernel_notes(shape, workload, split, cluster)
+    yield from weight_notes(shape, workload, cluster.target)
+    if isinstance(split, Placement):
+        yield from padding_notes(shape, workload, split, cluster)
     blocks = set(narrowed(shape, workload.lora.targets).blocks) if workload.lora else ()
     if any(layer.adaptable and layer.copies > 1 for block in blocks for layer in block.linears()):
         text = "peft adapts fused experts by making a whole copy of their weights in each pass"
@@ -36,24 +35,6 @@ def workload_notes(shape: Shape, workload: Workload, split: Layout | Placement, 
     if workload.task not in stack.tasks:
         text = f"the {stack.name} stack has no --task {workload.task}: these are its kernels in transformers' loop"
         yield warning("task-outside-stack", text)
-    if kind == "gpu":
-        yield assumption("not-modelled", _NOT_MODELLED_IN_TRAINING if training else _NOT_MODELLED_IN_INFERENCE)
-
-
-def _quantization_notes(shape: Shape, workload: Workload) -> Iterator[Note]:
-    if stored := quantization_of(shape, workload):
-        covered = {"linears": "the blocks' linear layers", "experts": "the experts", "both": "the blocks' matrices"}
-        rest = "; fused experts are not quantized" if shape.has_experts and stored.covers == "linears" else ""
-        text = f"{stored.method} covers {covered[stored.covers]}, not the embedding or head{rest}"
-        yield assumption("quantized", text)
-        if shape.quantization and workload.quantize:
-            text = f"The model is quantized already, so --quantize {workload.quantize} changes nothing"
-            yield assumption("quantized-already", text)
-        if workload.task == "train":
-            yield assumption("k-bit-training", "What is not quantized is prepared as peft does for k-bit training")
-    elif shape.quantization:
-        text = f"Its {shape.quantization.method} weights cannot be trained, so they count as unpacked"
-        yield assumption("unpacked", text)
 
 
 def layout_notes(profile: Profile, workload: Workload, layout: Layout) -> Iterator[Note]:

@@ -2,11 +2,12 @@
 
 from functools import lru_cache
 
+from shardwise.cost.held_weights import held_weights
 from shardwise.cost.replay.config import PassConfig
 from shardwise.cost.replay.model import BlockKind, replay
 from shardwise.cost.segments import Profile, Segment
-from shardwise.models.quantization import INT8, NF4_NESTED
 from shardwise.spec.architecture import Target
+from shardwise.spec.kernel_choice import ExpertKernels, expert_kernels, sdpa_kernel
 from shardwise.spec.layout import Layout
 from shardwise.spec.lora_targets import narrowed
 from shardwise.spec.quantization import Quantization
@@ -17,16 +18,38 @@ from shardwise.spec.workload import DTYPE_BYTES, AttentionImpl, Workload
 _CACHED_REPLAYS = 4096
 
 
-def quantization_of(shape: Shape, workload: Workload) -> Quantization | None:
-    """Return how this workload quantizes weights. Quantized ones cannot be trained, so full training unpacks them."""
-    if workload.task == "train" and workload.lora is None:
+def quantization_of(shape: Shape, workload: Workload, target: Target = "gpu") -> Quantization | None:
+    """Return how the weights are quantized in memory, which is None where the stack unpacks them."""
+    return held_weights(shape, workload, target).packed
+
+
+def flash_obstacle(shape: Shape | None, workload: Workload, target: Target) -> str | None:
+    """Return why transformers cannot run `--attention flash` on this GPU, if it cannot."""
+    if target == "cpu":
         return None
-    return shape.quantization or {"nf4": NF4_NESTED, "int8": INT8, None: None}[workload.quantize]
+    if shape and not shape.quirks.has_flash:
+        return f"transformers has none for {shape.model_type}"
+    if sdpa_kernel(target, workload.compute_dtype) == "flash":
+        return None
+    return f"flash-attn has no kernels for {'fp32' if workload.precision == 'fp32' else f'{target.title()} GPUs'}"
 
 
-def attention_of(shape: Shape, workload: Workload) -> AttentionImpl:
-    lacks_sdpa = workload.attention == "sdpa" and not shape.quirks.has_sdpa and not workload.facts.layers.own_attention
-    return "eager" if lacks_sdpa else workload.attention
+def attention_of(shape: Shape, workload: Workload, target: Target = "gpu") -> AttentionImpl:
+    """Return the attention that runs: SDPA where flash-attn cannot, and eager where the family has no SDPA."""
+    if workload.facts.layers.own_attention:
+        return workload.attention
+    attention = workload.attention
+    if attention == "flash" and flash_obstacle(shape, workload, target):
+        attention = "sdpa"
+    return "eager" if attention == "sdpa" and not shape.quirks.has_sdpa else attention
+
+
+def expert_kernels_of(shape: Shape, workload: Workload, target: Target, *, autocast: bool) -> ExpertKernels:
+    """Return how the card multiplies this model's experts. A dense model's replay is shared by more cards without."""
+    if not shape.has_experts:
+        return ExpertKernels()
+    in_fp32 = autocast and not workload.facts.layers.autocasts_experts
+    return expert_kernels(target, "float32" if in_fp32 else workload.compute_dtype)
 
 
 def base_pass(shape: Shape, workload: Workload, target: Target, batch: int, tokens: int) -> PassConfig:
@@ -38,16 +61,18 @@ def base_pass(shape: Shape, workload: Workload, target: Target, batch: int, toke
         padded=workload.padded and batch > 1,
         itemsize=DTYPE_BYTES[workload.weight_dtype],
         autocast=workload.autocast,
-        attention=attention_of(shape, workload),
         layers=layers._replace(fused_recurrence=True) if workload.recurrence == "fused" and target != "cpu" else layers,
+        attention=attention_of(shape, workload, target),
+        sdpa_kernel=sdpa_kernel(target, workload.compute_dtype),
+        expert_kernels=expert_kernels_of(shape, workload, target, autocast=workload.autocast),
         quirks=shape.quirks,
         lora=workload.lora,
-        quantization=quantization_of(shape, workload),
+        quantization=quantization_of(shape, workload, target),
     )
 
 
 def training_profile(shape: Shape, workload: Workload, layout: Layout, target: Target) -> Profile:
-    config = _training_pass(shape, workload, target, layout.batch, sharding_of(workload, layout).fsdp)._replace(
+    config = training_pass(shape, workload, target, layout.batch, sharding_of(workload, layout).fsdp)._replace(
         tp=layout.tp,
         sequence_parallel=layout.sequence_parallel and layout.tp > 1,
         recompute_attention=layout.recompute == "attention",
@@ -59,17 +84,19 @@ def training_profile(shape: Shape, workload: Workload, layout: Layout, target: T
 
 
 @lru_cache(_CACHED_REPLAYS)
-def _training_pass(shape: Shape, workload: Workload, target: Target, batch: int, fsdp: bool) -> PassConfig:
+def training_pass(shape: Shape, workload: Workload, target: Target, batch: int, fsdp: bool) -> PassConfig:
     config = base_pass(shape, workload, target, batch, workload.seq)._replace(training=True)
     narrow = DTYPE_BYTES[workload.compute_dtype]
     if fsdp:
         has_policy = workload.autocast or workload.master_weights
-        return config._replace(
+        config = config._replace(
             itemsize=narrow, autocast=False, adapter_itemsize=narrow if has_policy else config.adapter_itemsize
         )
-    if config.quantization:  # peft's preparation for k-bit training: all else in fp32, under autocast
-        return config._replace(itemsize=4, autocast=narrow < 4)
-    return config._replace(fp32_gradients=workload.master_weights)
+    elif config.quantization:  # peft's preparation for k-bit training: all else in fp32, under autocast
+        config = config._replace(itemsize=4, autocast=narrow < 4)
+    else:
+        config = config._replace(fp32_gradients=workload.master_weights)
+    return config._replace(expert_kernels=expert_kernels_of(shape, workload, target, autocast=config.autocast))
 
 
 def inference_profile(

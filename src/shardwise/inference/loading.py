@@ -26,12 +26,15 @@ from shardwise.inference.offload.files import Extent
 from shardwise.inference.offload.lazy_tensor import OffloadedTensor
 from shardwise.inference.offload.streamer import LoadTarget, Streamer, complete, slots
 from shardwise.inference.offload.weight import SourcedWeight
+from shardwise.inference.prequantized import config_as_planned, require_all_read
 from shardwise.meter import rss
 from shardwise.meter.tensors import held_bytes
 from shardwise.modeling import compat
 from shardwise.modeling.blocks import find_blocks, has_own_code
+from shardwise.modeling.kernels import choose_kernels
 from shardwise.modeling.quantize import bitsandbytes_config
 from shardwise.modeling.skeleton import skeleton_for
+from shardwise.models.quantization import quantization_config
 from shardwise.spec.errors import InputError
 from shardwise.spec.files import read_json
 from shardwise.spec.layout import Place
@@ -81,11 +84,12 @@ def load_model(job: Job, path: Path, options: Mapping[str, Any], *, quiet: bool 
     clear_leftovers()
     cache = cache_for(files, job.model.config, _quantizing(plan, target))
     with torch.inference_mode(False):
-        if getattr(skeleton.config, "quantization_config", None):
-            loaded = LoadedModel(_prequantized(skeleton, folder, plan, options, cache), None, target)
+        if quantization_config(job.model.config):
+            loaded = LoadedModel(_prequantized(skeleton, folder, job, options, cache), None, target)
         else:
             stored = match_weights(files, skeleton)
             loaded = _Loader(job, skeleton, options, quiet).load(stored, target, cache)
+    choose_kernels(loaded.model, plan.workload, plan.cluster.target)
     _set_generation_config(loaded.model, files.asset("generation_config.json"), plan, options)
     if len(target.devices) > 1 and has_own_code(loaded.model):
         tokens = torch.zeros((1, PROBE_TOKENS), dtype=torch.long, device=home(loaded.model))
@@ -231,8 +235,10 @@ def _check_map(skeleton: Any, device_map: Mapping[str, Place]) -> None:
         place_of(name, device_map)
 
 
-def _prequantized(skeleton: Any, folder: Path, plan: GenerationPlan, options: Mapping[str, Any], cache: Path) -> Any:
+def _prequantized(skeleton: Any, folder: Path, job: Job, options: Mapping[str, Any], cache: Path) -> Any:
     """Load stored quantized weights by `from_pretrained`: only transformers can fill each method's own layers."""
+    plan = job.plan
+    assert isinstance(plan, GenerationPlan)
     if offloads(plan.device_map, plan.cluster):
         warn("weights that are stored quantized are offloaded by accelerate, which may exceed the budget")
     placed = {
@@ -242,10 +248,9 @@ def _prequantized(skeleton: Any, folder: Path, plan: GenerationPlan, options: Ma
     }
     with _explained():
         model, report = type(skeleton).from_pretrained(
-            folder, config=skeleton.config, output_loading_info=True, **{**placed, **options}
+            folder, config=config_as_planned(skeleton.config, job), output_loading_info=True, **{**placed, **options}
         )
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{folder} lacks {len(missing):,} tensors, such as {missing[0]}", "fetch the weights again")
+    require_all_read(model, report, folder)
     return model
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 
+from shardwise.modeling.kernels import choose_kernels, target_of
 from shardwise.modeling.lora import add_lora
 from shardwise.modeling.quantize import Quantizer
 from shardwise.modeling.skeleton import (
@@ -52,6 +53,7 @@ def fill(module: Any, workload: Workload, device: torch.device) -> None:
             owner, _, own = name.rpartition(".")
             setattr(module.get_submodule(owner), own, made[old])
     restore_buffers(module, saved_buffers(module), device)
+    choose_kernels(module, workload, target_of(device))
     module.eval()
 
 
@@ -83,6 +85,9 @@ def run_generation(
     """Generate exactly `workload.new_tokens` greedy tokens, after prefilling the prompt in `chunks`."""
     if len(chunks) > 1 and not module.config.is_encoder_decoder:
         options["prefill_chunk_size"] = chunks[0] if list(chunks) == prefill_chunks(sum(chunks), chunks[0]) else chunks
+    if workload.padded and len(tokens) > 1:
+        options["attention_mask"] = mask = torch.ones_like(tokens)
+        mask[-1, : tokens.shape[1] // 2] = 0
     count = workload.new_tokens
     with _autocast(tokens.device, workload):
         module.generate(tokens, do_sample=False, min_new_tokens=count, max_new_tokens=count, **options)

@@ -9,10 +9,13 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import core_model_loading as _loading
 from transformers.conversion_mapping import get_model_conversion_mapping as _conversion_mapping
+from transformers.integrations import sdpa_attention as _sdpa
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS as _EXPERTS_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as _ATTENTION_FUNCTIONS
 
 rename_source_key = _loading.rename_source_key
 revert_weight_conversion = _loading.revert_weight_conversion
+repeat_kv = _sdpa.repeat_kv
 
 
 def weight_transforms(model: nn.Module) -> tuple[list[Any], list[Any]]:
@@ -47,6 +50,17 @@ def set_attention_implementation(config: Any, name: str) -> None:
 
 def attention_function(name: str) -> Any:
     return _ATTENTION_FUNCTIONS[name]
+
+
+def experts_function(name: str) -> Any:
+    return _EXPERTS_FUNCTIONS[name]
+
+
+def has_grouped_experts(module: Any) -> bool:
+    """Say whether a module holds experts in floats, and runs them by one of transformers' two stock functions."""
+    if not hasattr(module, "has_gate") or type(module).__module__.startswith("transformers.integrations"):
+        return False
+    return getattr(module.config, "_experts_implementation", None) in ("auto", "grouped_mm", "batched_mm")
 
 
 def init_weights(owner: Any, module: nn.Module) -> None:

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.models.presets import presets
+from shardwise.models.weight_files import checkpoint_files
 from shardwise.spec.errors import InputError, nearest
 from shardwise.spec.model import Model
 
+_LISTING_SECONDS = 3
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja"]
 # In order of preference. Repositories often hold the same weights several times over.
 _WEIGHTS = [
@@ -32,6 +34,19 @@ def hub_file(hub_id: str, name: str, revision: str | None, **options: Any) -> Pa
             return Path(hf_hub_download(hub_id, name, revision=revision, **options))
         except errors.RemoteEntryNotFoundError:
             return None
+
+
+def hub_weight_bytes(hub_id: str, revision: str | None) -> int | None:
+    """Return the size of a repository's safetensors files, from one request, or None if the Hub does not answer."""
+    from huggingface_hub import model_info
+
+    try:
+        with _explained(hub_id, revision):
+            files = model_info(hub_id, revision=revision, files_metadata=True, timeout=_LISTING_SECONDS).siblings
+    except InputError:  # the config is at hand, and gives the size too
+        return None
+    sizes = {file.rfilename: file.size for file in files or () if file.size}
+    return sum(sizes[name] for name in checkpoint_files(sizes)) or None
 
 
 def fetch(model: Model, *, weights: bool, **options: Any) -> Path:

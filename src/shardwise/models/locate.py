@@ -1,13 +1,15 @@
 """Finds the config that a name stands for: a file, a folder, a preset or a Hub id."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardwise.models.hub import hub_file, unknown_model
+from shardwise.models.hub import hub_file, hub_weight_bytes, unknown_model
 from shardwise.models.presets import find_preset
-from shardwise.models.quantization import MODELOPT_FILE
+from shardwise.models.quantization import MODELOPT_FILE, quantization_config
+from shardwise.models.weight_files import tensor_bytes
 from shardwise.spec.errors import InputError, shown
 from shardwise.spec.files import read_json
 from shardwise.spec.limits import MAX_CONFIG_BYTES
@@ -15,6 +17,7 @@ from shardwise.spec.limits import MAX_CONFIG_BYTES
 _ADAPTER_FILE = "adapter_config.json"
 _MOST_STACKED = 32  # adapters on adapters; more are taken for a loop
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+_NAMES_MODELOPT = re.compile(r"fp[48]|modelopt", re.IGNORECASE)  # its older configs do not say that they are quantized
 _ALLAMO_ORDER = ("config_final_ckpt.json", "config_last_eval_ckpt.json", "config_ckpt.json")
 
 
@@ -22,6 +25,7 @@ class ConfigSource(NamedTuple):
     values: dict[str, Any]
     origin: str  # for messages
     location: str | None  # the folder or Hub id of its weights
+    file_bytes: int | None = None  # of those weights, where that is quick to learn
 
 
 def find_source(name: str, revision: str | None, *, depth: int = 0) -> ConfigSource:
@@ -36,10 +40,20 @@ def find_source(name: str, revision: str | None, *, depth: int = 0) -> ConfigSou
     if not _HUB_ID.fullmatch(hub_id) or hub_id.endswith(".json"):
         raise unknown_model(name, f"no preset, file or folder is named {shown(name)}")
     if file := hub_file(hub_id, "config.json", revision):
-        return ConfigSource(_read(file), f"the config of {hub_id}", hub_id)
+        return _from_hub(_read(file), hub_id, revision)
     if file := hub_file(hub_id, _ADAPTER_FILE, revision):
         return _base_of(file, hub_id, depth)
     raise InputError(f"{hub_id} has no config.json", "give a model that transformers can load")
+
+
+def _from_hub(values: dict[str, Any], hub_id: str, revision: str | None) -> ConfigSource:
+    """Complete a Hub config. Only a quantized model costs a further request."""
+    if not quantization_config(values) and _NAMES_MODELOPT.search(hub_id):
+        with contextlib.suppress(InputError):  # offline, the cache may hold the config alone
+            if file := hub_file(hub_id, MODELOPT_FILE, revision):
+                values["quantization_config"] = _read(file).get("quantization")
+    file_bytes = hub_weight_bytes(hub_id, revision) if quantization_config(values) else None
+    return ConfigSource(values, f"the config of {hub_id}", hub_id, file_bytes)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -52,7 +66,8 @@ def _from_file(path: Path, depth: int) -> ConfigSource:
     values = _read(path)
     if (beside := path.with_name(MODELOPT_FILE)).is_file() and not values.get("quantization_config"):
         values["quantization_config"] = _read(beside).get("quantization")
-    return ConfigSource(values, str(path), str(path.parent.absolute()))
+    file_bytes = tensor_bytes(path.parent) if path.name == "config.json" else None
+    return ConfigSource(values, str(path), str(path.parent.absolute()), file_bytes)
 
 
 def _from_folder(folder: Path, depth: int) -> ConfigSource:

@@ -17,5 +17,5 @@ class Model(Record, frozen=True, kw_only=True):
     overrides: dict[str, Any] = {}
     trust_remote_code: bool = False
     defaults: dict[str, Any] = {}  # settings that the config itself implies, as a training config does
-    stored_bytes: int | None = None  # of all weights, where files or a quantization's layout tell it
+    file_bytes: int | None = None  # of all weights, where their files are at hand
     notes: tuple[Note, ...] = ()

@@ -3,14 +3,18 @@
 Cost code reads the facts of a stack, and never its name. So a new trainer is one more record in `STACKS`.
 """
 
+import re
 from typing import Literal, NamedTuple
 
 from shardwise.spec.errors import InputError, unknown
 from shardwise.spec.gradients import ENGINE_GRADIENTS, MEGATRON_GRADIENTS, TRAINER_GRADIENTS, GradientFacts
+from shardwise.spec.quantization import TRANSFORMERS_5_17_FORMATS, TRANSFORMERS_FORMATS, PackedFormat
 from shardwise.spec.record import Record
 
 Task = Literal["train", "generate", "forward"]
 Kernels = Literal["stock", "fused"]
+# When a GPU gives each token a copy of its experts' weights, in a pass without gradients.
+ExpertCopies = Literal["when-faster", "when-small", "in-decoding", "never"]
 
 
 class LayerFacts(NamedTuple):
@@ -22,6 +26,13 @@ class LayerFacts(NamedTuple):
     own_attention: bool = False  # causal kernels that need no mask, whatever the family's code does
     in_place_loss: bool = False  # one fp32 copy of the logits becomes their gradient
     fused_tensor_parallel: bool = False  # sums in place, and under sequence parallelism gathers again in backward
+    # On GPUs
+    keeps_sdpa_fused: bool = False  # where flash cannot run, each query head gets its keys, and no scores are held
+    folds_decoding_queries: bool = True  # under a mask, one new token does not repeat the KV cache for each head
+    cudnn_decoding: bool = True  # SDPA may choose cuDNN in generation
+    expert_copies: ExpertCopies = "when-faster"
+    autocasts_experts: bool = False  # under autocast they run in 16 bits, as linear layers do
+    own_grouped_matmul: bool = False  # one kernel for all experts, on any card
 
 
 class Stack(Record, frozen=True, kw_only=True, cache_hash=True):
@@ -30,10 +41,11 @@ class Stack(Record, frozen=True, kw_only=True, cache_hash=True):
     name: str
     summary: str
     tasks: tuple[Task, ...] = ("train", "generate", "forward")
-    version: str | None = None  # the release series that the facts were read from
+    version: str | None = None  # the release that the facts were read from
     kernels: Kernels = "stock"  # whose fitted rates apply, as `--kernels` names them
     layers: LayerFacts = LayerFacts()
     gradients: GradientFacts = GradientFacts()
+    packed_formats: tuple[PackedFormat, ...] = TRANSFORMERS_FORMATS  # the quantized checkpoints that it reads
     scatters_pipeline_sends: bool = False  # each tensor-parallel rank sends a slice, and the receivers gather
     widens_fp16_update: bool = False  # the optimizer steps fp16 weights in fp32, a slice at a time
     whole_batch_router_loss: bool = False  # which takes one more forward pass where the batch is cut
@@ -46,16 +58,23 @@ class Stack(Record, frozen=True, kw_only=True, cache_hash=True):
 TRANSFORMERS = Stack(
     name="transformers",
     summary="stock modules and peft, as Trainer runs them",
-    version="5",
+    version="5.27",
     gradients=TRAINER_GRADIENTS,
     widens_fp16_update=True,
     runs_here=True,
     exporter="trainer",
 )
+TRANSFORMERS_5_17 = TRANSFORMERS.replace(
+    name="transformers@5.17",
+    version="5.17",
+    layers=LayerFacts(folds_decoding_queries=False, expert_copies="in-decoding"),
+    packed_formats=TRANSFORMERS_5_17_FORMATS,
+)
 SHARDWISE = TRANSFORMERS.replace(
     name="shardwise",
     summary="what its train, generate and measure run",
     version=None,
+    layers=LayerFacts(keeps_sdpa_fused=True, cudnn_decoding=False, expert_copies="when-small", autocasts_experts=True),
     gradients=ENGINE_GRADIENTS,
     expandable_segments=True,
     whole_batch_router_loss=True,
@@ -73,25 +92,48 @@ MEGATRON = Stack(
         own_attention=True,
         in_place_loss=True,
         fused_tensor_parallel=True,
+        cudnn_decoding=False,
+        expert_copies="never",
+        autocasts_experts=True,
+        own_grouped_matmul=True,
     ),
     gradients=MEGATRON_GRADIENTS,
     scatters_pipeline_sends=True,
 )
 
-STACKS = {stack.name: stack for stack in (TRANSFORMERS, SHARDWISE, MEGATRON)}
+STACKS = {stack.name: stack for stack in (TRANSFORMERS, SHARDWISE, MEGATRON, TRANSFORMERS_5_17)}
 BY_KERNELS: dict[Kernels, Stack] = {"stock": TRANSFORMERS, "fused": MEGATRON}
 
 
 def parse_stack(value: object, flag: str = "--stack") -> str:
-    """Return the name in `NAME[@VERSION]`. A version that is not described is refused."""
+    """Return the name in `STACKS` that `NAME[@VERSION]` stands for.
+
+    A release between two that are described takes the older one's facts. Another major version is refused.
+    """
     name, at, version = (part.strip() for part in str(value).lower().partition("@"))
     if name not in STACKS:
         raise unknown(f"{flag} value", value, STACKS)
-    described = STACKS[name].version
-    if at and not (described and f"{version.removeprefix('v')}.".startswith(f"{described}.")):
-        known = f"only {name} {described} is described" if described else f"{name} is not described by version"
+    if not at:
+        return name
+    releases = {
+        _numbers(stack.version): stack.name
+        for stack in STACKS.values()
+        if stack.version and stack.name.partition("@")[0] == name
+    }
+    asked = _numbers(version)
+    same_major = sorted(release for release in releases if release[:1] == asked[:1])
+    if not same_major:
+        majors = " and ".join(sorted({str(release[0]) for release in releases}))
+        known = f"only {name} {majors} is described" if releases else f"{name} is not described by version"
         raise InputError(f"{flag} asks for version {version!r}, and {known}", f"use {flag} {name}")
-    return name
+    reached = [release for release in same_major if release[: len(asked)] <= asked]
+    return releases[reached[-1] if reached else same_major[0]]
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    """Return a version's major and minor numbers, as far as it gives them."""
+    found = re.match(r"v?(\d{1,4})(?:\.(\d{1,4})|\.|$)", version)
+    return tuple(int(number) for number in found.groups() if number) if found else ()
 
 
 def check_kernels(stack: str, kernels: str) -> None:

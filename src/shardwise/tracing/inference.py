@@ -11,7 +11,8 @@ from shardwise.cost.segments import Piece
 from shardwise.measuring import random_model
 from shardwise.meter.tensors import held_tensors
 from shardwise.modeling.blocks import weight_pieces
-from shardwise.spec.hardware import DeviceKind
+from shardwise.modeling.kernels import choose_kernels
+from shardwise.spec.architecture import Target
 from shardwise.spec.model import Model
 from shardwise.spec.workload import Workload
 from shardwise.tracing.counts import count_parameters
@@ -27,7 +28,7 @@ _LATE_CHUNKS = 3  # a chunk holds more than those before it, but the last may be
 
 class InferenceCase(NamedTuple):
     workload: Workload
-    kind: DeviceKind
+    target: Target
     batch: int
     prefill_chunk: int
 
@@ -42,10 +43,11 @@ def trace_request(model: Model, request: InferenceCase) -> TraceSummary:
 
 def _trace(model: Model, request: InferenceCase, watch: Observer) -> TraceRun:
     workload = request.workload
-    with tracing(request.kind) as tracer:
-        module = random_model.skeleton(model, traceable(workload))
+    with tracing(request.target) as tracer:
+        module = random_model.skeleton(model, traceable(model, workload, request.target))
         run = count_parameters(tracer, module, workload)
         random_model.fill(module, workload, torch.device("cpu"))
+        choose_kernels(module, workload, request.target, emulated_batch=request.batch)
         pieces = weight_pieces(module) if run.counts["blocks"] else ()
         weight_bytes = tracer.allocations.label(held_tensors(module), "weights")
         run.state = {"weights": weight_bytes, "gradients": 0, "optimizer": 0}

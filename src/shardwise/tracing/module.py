@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from shardwise.engine.optimizers import optimizer_maker
+from shardwise.spec.architecture import Target
 from shardwise.spec.engine import Tuning
 from shardwise.spec.errors import InputError
 from shardwise.spec.hardware import DeviceKind
@@ -34,9 +35,9 @@ class Example(NamedTuple):
         return [leaf for leaf in torch_private.tree_leaves((self.args, dict(self.kwargs))) if torch.is_tensor(leaf)]
 
 
-def trace_example(example: Example, workload: Workload, kind: DeviceKind) -> TraceSummary:
+def trace_example(example: Example, workload: Workload, target: Target) -> TraceSummary:
     training = workload.task == "train"
-    with tracing(kind) as tracer:
+    with tracing(target) as tracer:
         dtype = getattr(torch, workload.weight_dtype) if example.cast else None
         module, args, kwargs = _stand_ins(example, tracer, dtype)
         module.train(training)
@@ -54,7 +55,7 @@ def trace_example(example: Example, workload: Workload, kind: DeviceKind) -> Tra
 
         with torch.set_grad_enabled(training):
             if training:
-                _train(module, forward, run, workload, kind)
+                _train(module, forward, run, workload, tracer.kind)
             else:
                 tracer.restart()
                 forward()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from shardwise.cost import predict as modelled
+from shardwise.cost.kernel_notes import kernel_notes
 from shardwise.cost.memory import offload
 from shardwise.cost.memory.device import device_memory
 from shardwise.cost.predictor import ModelFigures, make_prediction, with_time
@@ -16,10 +17,13 @@ from shardwise.cost.timing.throughput import basis_of
 from shardwise.cost.timing.training import training_time
 from shardwise.measuring.random_model import transformers_quiet
 from shardwise.modeling.skeleton import model_class, transformers_config
+from shardwise.models.quantization import quantization_config
+from shardwise.search.validity.problem import raise_first
+from shardwise.search.validity.runnable import missing_packages
 from shardwise.spec.architecture import Target
 from shardwise.spec.documents import to_json
 from shardwise.spec.errors import InputError, RunError, ShardwiseError
-from shardwise.spec.hardware import Cluster, Device, DeviceKind
+from shardwise.spec.hardware import Cluster, Device
 from shardwise.spec.layout import Layout, Placement
 from shardwise.spec.model import Model
 from shardwise.spec.notes import Note, assumption
@@ -49,7 +53,7 @@ CUDA_RULES = assumption(
 def predict_training(model: Model, workload: Workload, layout: Layout, cluster: Cluster) -> Prediction:
     device = cluster.smallest
     stages = [
-        _traced(model, TrainingCase(workload, layout, device.kind, rank), trace_step) for rank in range(layout.pp)
+        _traced(model, TrainingCase(workload, layout, cluster.target, rank), trace_step) for rank in range(layout.pp)
     ]
     ranges = layout.stage_blocks(stages[0].counts["blocks"])
     devices = [
@@ -60,6 +64,7 @@ def predict_training(model: Model, workload: Workload, layout: Layout, cluster: 
     flops = sum(summary.flops.get(phase, 0) for summary in stages for phase in ("forward", "backward")) * layout.tp
     figures = _figures(model.id, first, flops / (micro_batches * layout.batch * workload.seq))
     prediction = _prediction(figures, workload, layout, cluster, devices, first).noted(*_model_notes(model), first=True)
+    prediction = prediction.noted(*kernel_notes(model.shape, workload, layout, cluster))
     if model.shape:
         return with_time(prediction, modelled.predict_training(model, workload, layout, cluster).timing)
     return with_time(prediction, training_time(_profile(first, workload, micro_batches), workload, layout, cluster))
@@ -68,7 +73,7 @@ def predict_training(model: Model, workload: Workload, layout: Layout, cluster: 
 def predict_inference(model: Model, workload: Workload, placement: Placement, cluster: Cluster) -> Prediction:
     if placement.tp > 1:
         raise InputError(f"--task {workload.task} does not run under --tp, so it cannot be traced", "leave out --tp")
-    case = InferenceCase(workload, cluster.compute_kind, placement.batch, placement.prefill_chunk)
+    case = InferenceCase(workload, cluster.target, placement.batch, placement.prefill_chunk)
     summary = _traced(model, case, trace_request)
     places = offload.device_places(placement.device_map, cluster)
     streams = offload.offloads(placement.device_map, cluster)
@@ -81,6 +86,7 @@ def predict_inference(model: Model, workload: Workload, placement: Placement, cl
     figures = figures._replace(kv_cache_bytes=summary.counts["cache_bytes"])
     prediction = _prediction(figures, workload, placement, cluster, devices, summary)
     prediction = prediction.noted(*_model_notes(model), first=True)
+    prediction = prediction.noted(*kernel_notes(model.shape, workload, placement, cluster))
     if model.shape:
         return with_time(prediction, modelled.predict_inference(model, workload, placement, cluster).timing)
     if streams:
@@ -90,8 +96,7 @@ def predict_inference(model: Model, workload: Workload, placement: Placement, cl
 
 def pieces(model: Model, workload: Workload, target: Target, *, batch: int, prefill_chunk: int) -> tuple[Piece, ...]:
     """Return the pieces that a placement assigns to devices, with the memory that the trace saw each use."""
-    kind: DeviceKind = "cpu" if target == "cpu" else "gpu"
-    summary = _traced(model, InferenceCase(workload, kind, batch, prefill_chunk), trace_request)
+    summary = _traced(model, InferenceCase(workload, target, batch, prefill_chunk), trace_request)
     if summary.pieces:
         return summary.pieces
     weight_bytes = summary.parts["weights"]  # with no repeated block, it moves as a whole
@@ -110,7 +115,7 @@ def predict_module(example: Example, workload: Workload, batch: int, cluster: Cl
     """Predict a training step or forward pass of any module, on the first device of `cluster`."""
     name = type(example.module).__name__
     with _explained(name):
-        summary = trace_example(example, workload, cluster.compute_kind)
+        summary = trace_example(example, workload, cluster.target)
     identity = ModelId(name=name, model_type=name, blocks=0, fingerprint="")
     per_token = sum(summary.flops.get(phase, 0) for phase in ("forward", "backward")) / (batch * workload.seq)
     figures, devices = _figures(identity, summary, per_token), [_memory(summary, cluster.main, 0)]
@@ -119,7 +124,7 @@ def predict_module(example: Example, workload: Workload, batch: int, cluster: Cl
         timing = training_time(_profile(summary, workload, 1), workload, layout, cluster)
         return with_time(_prediction(figures, workload, layout, cluster, devices, summary), timing)
     placement = Placement(device_map={"": 0 if cluster.compute_kind == "gpu" else "cpu"}, batch=batch)
-    timing = _inference_time(summary, InferenceCase(workload, cluster.compute_kind, batch, 0), cluster)
+    timing = _inference_time(summary, InferenceCase(workload, cluster.target, batch, 0), cluster)
     return with_time(_prediction(figures, workload, placement, cluster, devices, summary), timing)
 
 
@@ -155,6 +160,7 @@ def _require_traceable(workload: Workload) -> None:
             "--quantize int8 cannot be traced: its kernels size their buffers by the outliers in real activations",
             "use --quantize nf4, or `shardwise measure`",
         )
+    raise_first(missing_packages(workload.replace(attention="sdpa")))  # flash-attn has a stand-in
 
 
 @contextlib.contextmanager
@@ -173,8 +179,7 @@ def _explained(subject: str) -> Iterator[None]:
 
 def _model_notes(model: Model) -> Iterator[Note]:
     yield from model.notes
-    text_config = model.config.get("text_config") or {}
-    if isinstance(stored := model.config.get("quantization_config") or text_config.get("quantization_config"), dict):
+    if isinstance(stored := quantization_config(model.config), dict):
         method = stored.get("quant_method", "quantized")
         text = f"Its {method} weights are counted unpacked, at the workload's precision: as stored they take less"
         yield assumption("unpacked", text)

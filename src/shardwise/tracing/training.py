@@ -11,6 +11,8 @@ import torch.distributed as dist
 from shardwise.engine.build import EngineConfig, build_engine
 from shardwise.engine.micro_batches import Batch
 from shardwise.measuring.random_model import random_tokens, skeleton
+from shardwise.modeling.kernels import choose_kernels
+from shardwise.spec.architecture import Target
 from shardwise.spec.engine import LOSS_CHUNK_ROWS
 from shardwise.spec.errors import InputError
 from shardwise.spec.hardware import DeviceKind
@@ -34,8 +36,12 @@ _STATE: tuple[Part, ...] = ("weights", "gradients", "optimizer")
 class TrainingCase(NamedTuple):
     workload: Workload
     layout: Layout
-    kind: DeviceKind
+    target: Target
     stage: int = 0  # the pipeline rank
+
+    @property
+    def kind(self) -> DeviceKind:
+        return "cpu" if self.target == "cpu" else "gpu"
 
 
 def traced_micro_batches(layout: Layout) -> int:
@@ -60,12 +66,14 @@ def _trace(model: Model, step: TrainingCase, watch: Observer) -> TraceRun:
     workload, layout = step.workload, step.layout.replace(grad_accum=traced_micro_batches(step.layout))
     # The engine takes these two from the device that it runs on, which here is always the CPU.
     workload = workload.replace(optimizer_impl=implementation(workload.optimizer, workload.optimizer_impl, step.kind))
+    workload = traceable(model, workload, step.target)
     chunks = mock.patch.dict(LOSS_CHUNK_ROWS, cpu=LOSS_CHUNK_ROWS[step.kind])
-    with tracing(step.kind) as tracer, chunks, _as_rank(layout, step.stage):
-        run = count_parameters(tracer, skeleton(model, traceable(workload)), workload)
+    with tracing(step.target) as tracer, chunks, _as_rank(layout, step.stage):
+        run = count_parameters(tracer, skeleton(model, workload), workload)
         run.logit_widths += tuple(-(-width // layout.tp) for width in run.logit_widths)
-        setup = EngineConfig(model=model, workload=traceable(workload), layout=layout, weights="blank")
+        setup = EngineConfig(model=model, workload=workload, layout=layout, weights="blank")
         engine = build_engine(setup, torch.device("cpu"))
+        choose_kernels(engine.model, workload, step.target)
         tracer.allocations.label(engine.model.buffers(), "weights")
         run.counts["trained"] = sum(weight.numel() for weight in engine.model.parameters() if weight.requires_grad)
         watch(tracer, engine.model)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from shardwise.cost.replay.autograd.ops import Ops
 from shardwise.cost.replay.autograd.tape import FP32, Node, Tensor
 from shardwise.cost.segments import Weight
+from shardwise.spec.kernel_choice import ExpertKernels, SdpaKernel
 from shardwise.spec.lora_targets import matches
 from shardwise.spec.quantization import Quantization
 from shardwise.spec.quirks import Quirks
@@ -23,6 +24,8 @@ class PassConfig(NamedTuple):
     autocast: bool = False
     training: bool = False
     attention: AttentionImpl = "sdpa"
+    sdpa_kernel: SdpaKernel = "flash"  # the best that the GPU has in this dtype
+    expert_kernels: ExpertKernels = ExpertKernels()
     layers: LayerFacts = LayerFacts()
     quirks: Quirks = Quirks()
     lora: Lora | None = None
@@ -75,9 +78,7 @@ def share(size: int, ranks: int) -> int:
 def is_quantized(linear: Linear, quantization: Quantization | None) -> bool:
     if quantization is None:
         return False
-    if linear.copies > 1:
-        return quantization.covers != "linears"
-    return linear.module and quantization.covers != "experts"
+    return linear.packed and quantization.reaches(stacked=linear.copies > 1, module=linear.module)
 
 
 class Replay(Ops):
@@ -105,8 +106,7 @@ class Replay(Ops):
     def packed(self, copies: int, outputs: int, inputs: int, quantization: Quantization) -> None:
         """Record the weight of a quantized matrix, which is never trained."""
         count = copies * outputs * inputs
-        scales = copies * (outputs * quantization.row_bytes + inputs * quantization.column_bytes)
-        size_bytes = int(count * (quantization.bits + quantization.overhead_bits) / 8) + scales
+        size_bytes = quantization.matrix_bytes(outputs, inputs, copies)
         self.weights.append(Weight(count, count, size_bytes, False, self.config.itemsize))
 
     def sides(self, linear: Linear) -> tuple[int, int]:

@@ -162,7 +162,7 @@ def speeds_of(device: Device, dtype: DType, kernels: Kernels, peak_flops: float 
     if calibration:
         return _measured(calibration, device, dtype, kernels, constants)
     if device.kind == "cpu":
-        return _generic_cpu(device.cores or 1.0, kernels, constants)
+        return _generic_cpu(device, kernels, constants)
     return _datasheet(device, dtype, kernels, peak_flops, constants)
 
 
@@ -198,9 +198,12 @@ def _datasheet(
     )
 
 
-def _generic_cpu(cores: float, kernels: Kernels, constants: Constants) -> DatasheetSpeeds:
+def _generic_cpu(device: Device, kernels: Kernels, constants: Constants) -> DatasheetSpeeds:
+    cores = device.cores or 1.0
     flops = cores * constants["cpu_core_flops"]
     bandwidth = min(cores * constants["cpu_core_bytes_per_s"], constants["cpu_bytes_per_s"])
+    if device.memory_bytes_per_s:  # `--ram-bandwidth`
+        bandwidth = device.memory_bytes_per_s * constants["ram_share"]
     return DatasheetSpeeds(
         half_flops=flops,
         single_flops=flops,

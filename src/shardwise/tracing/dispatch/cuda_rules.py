@@ -12,13 +12,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from shardwise.spec.architecture import Target
+from shardwise.spec.kernel_choice import MAX_FLASH_HEAD, sdpa_kernel
+from shardwise.spec.workload import DType
 from shardwise.tracing.dispatch import torch_private
 
 aten = torch.ops.aten
 Implementation = Callable[..., Any]
 
-_HALF = (torch.float16, torch.bfloat16)
-FLASH_MAX_HEAD = 256
+_DTYPES: dict[torch.dtype, DType] = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 _FLASH_HEAD_MULTIPLE = 8
 _ALIGNMENT_BYTES = 16  # of the memory-efficient kernel's head size
 _MASK_ROW_MULTIPLE = 8  # and of its mask's rows, in elements
@@ -40,7 +42,7 @@ IN_WIDEST = frozenset({"addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot"
 
 
 @contextlib.contextmanager
-def cuda_rules() -> Iterator[None]:
+def cuda_rules(target: Target = "gpu") -> Iterator[None]:
     """Apply CUDA's choice of kernels to CPU tensors. Use it only in a trace: its attention has no CPU code."""
     cpu_only = torch_private.operators_with("AutocastCPU") - torch_private.operators_with("AutocastCUDA")
     autocast: dict[str, Implementation] = dict.fromkeys(cpu_only, torch.library.fallthrough_kernel)
@@ -50,7 +52,7 @@ def cuda_rules() -> Iterator[None]:
     kernels["dropout", "AutogradCPU"] = _dropout
     kernels["softmax.int", "AutogradCPU"] = functools.partial(_softmax, aten._softmax)
     kernels["log_softmax.int", "AutogradCPU"] = functools.partial(_softmax, aten._log_softmax)
-    kernels["scaled_dot_product_attention", "AutogradCPU"] = _attention
+    kernels["scaled_dot_product_attention", "AutogradCPU"] = functools.partial(_attention, target)
     with torch_private.kernels_replaced(kernels):
         yield
 
@@ -104,6 +106,7 @@ def _softmax(kernel: Implementation, source: torch.Tensor, dim: int, dtype: torc
 
 
 def _attention(
+    target: Target,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -114,11 +117,12 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """Run the first of flash, memory-efficient and math attention that accepts the inputs on Ampere or later."""
-    fusable = query.dim() == 4 and all(tensor.stride(-1) == 1 for tensor in (query, key, value))
+    """Run the first of flash, memory-efficient and math attention that accepts the inputs on this GPU."""
+    best = sdpa_kernel(target, _DTYPES[query.dtype]) if query.dtype in _DTYPES else "math"
+    fusable = best != "math" and query.dim() == 4 and all(tensor.stride(-1) == 1 for tensor in (query, key, value))
     head, value_head = query.shape[-1], value.shape[-1]
     square = not causal or query.shape[-2] == key.shape[-2]
-    if fusable and mask is None and query.dtype in _HALF and head == value_head <= FLASH_MAX_HEAD and square:
+    if fusable and mask is None and best == "flash" and head == value_head <= MAX_FLASH_HEAD and square:
         if extra := -head % _FLASH_HEAD_MULTIPLE:
             query, key, value = (F.pad(tensor, (0, extra)) for tensor in (query, key, value))
         output = aten._scaled_dot_product_flash_attention(query, key, value, rate, causal, scale=scale)[0]
@@ -126,7 +130,7 @@ def _attention(
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, 0.0, torch.scalar_tensor(-torch.inf, dtype=query.dtype))
     aligned = all(size * query.element_size() % _ALIGNMENT_BYTES == 0 for size in (head, value_head))
-    if not (fusable and aligned and query.shape[1] == key.shape[1] and query.dtype != torch.float64):
+    if not (fusable and aligned and query.shape[1] == key.shape[1]):
         options = {"scale": scale, "enable_gqa": enable_gqa}
         return aten._scaled_dot_product_attention_math(query, key, value, mask, rate, causal, **options)[0]
     if mask is not None:

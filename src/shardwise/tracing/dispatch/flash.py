@@ -5,15 +5,20 @@ from typing import Any, cast
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from shardwise.cost.profile import flash_obstacle
+from shardwise.spec.architecture import Target
+from shardwise.spec.model import Model
 from shardwise.spec.workload import AttentionImpl, Workload
 
 _NAME = "shardwise_traced"  # transformers takes any name with "flash" in it for the package
 
 
-def traceable(workload: Workload) -> Workload:
+def traceable(model: Model, workload: Workload, target: Target) -> Workload:
     """Return the workload to trace, in which flash attention becomes torch's kernel of the same algorithm."""
     if workload.attention != "flash":
         return workload
+    if flash_obstacle(model.shape, workload, target):
+        return workload.replace(attention="sdpa")
     AttentionInterface.register(_NAME, _attend)
     AttentionMaskInterface.register(_NAME, lambda *args, **kwargs: None)  # windows and causality are in the kernel
     return workload.replace(attention=cast(AttentionImpl, _NAME))

@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 
+from shardwise.spec.architecture import Target
 from shardwise.spec.hardware import DeviceKind
 from shardwise.tracing.dispatch import torch_private
 from shardwise.tracing.dispatch.allocations import FOREVER, Allocation, AllocationLog, HighWater
@@ -275,9 +276,9 @@ def _invented(name: str, form: Form, tensors: list[torch.Tensor]) -> torch.Tenso
 
 
 @contextlib.contextmanager
-def tracing(kind: DeviceKind) -> Iterator[Tracer]:
-    """Trace the block's CPU code as it would run on a device of this kind."""
-    tracer = Tracer(kind)
+def tracing(target: Target) -> Iterator[Tracer]:
+    """Trace the block's CPU code as it would run on `target`."""
+    tracer = Tracer("cpu" if target == "cpu" else "gpu")
     storage, real_resize, real_state = torch.UntypedStorage, torch.UntypedStorage.resize_, torch.get_rng_state
     with contextlib.ExitStack() as stack:
         stack.enter_context(_ONE_AT_A_TIME)
@@ -286,8 +287,8 @@ def tracing(kind: DeviceKind) -> Iterator[Tracer]:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(mock.patch.object(storage, "resize_", lambda *a: tracer._resize_storage(real_resize, *a)))
         stack.enter_context(mock.patch.object(storage, "size", lambda self: tracer._storage_size(self)))
-        if kind == "gpu":
-            stack.enter_context(cuda_rules())
+        if target != "cpu":
+            stack.enter_context(cuda_rules(target))
         else:
             stack.enter_context(mock.patch.object(torch, "get_rng_state", lambda: tracer._random_state(real_state)))
         stack.callback(tracer.allocations.close)

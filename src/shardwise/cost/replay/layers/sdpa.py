@@ -5,9 +5,9 @@ from typing import NamedTuple
 from shardwise.cost.replay.autograd.tape import BY_HEAD, BY_TOKEN, FP32, InputGradients, Tensor
 from shardwise.cost.replay.config import Replay
 from shardwise.cost.segments import Kernel
+from shardwise.spec.kernel_choice import MAX_FLASH_HEAD
 from shardwise.spec.shape import Attention
 
-MAX_FLASH_HEAD = 256
 _CPU_KEY_TILE = 512
 _CPU_QUERY_TILES = ((768, 256), (192, 64), (0, 32))  # (from this many queries, the tile): FlashAttentionKernel.cpp
 
@@ -117,17 +117,21 @@ def _sdpa(run: Replay, query: Tensor, key: Tensor, value: Tensor, mask: Tensor |
     if spec.sinks:
         run.parameter(heads.q_count)
     same_size = spec.head_dim == spec.value_dim
-    flash = run.config.attention == "flash" or run.config.layers.own_attention
-    if not flash and (mask or not same_size or spec.head_dim > MAX_FLASH_HEAD):
-        if heads.queries > 1:
+    facts, best = run.config.layers, run.config.sdpa_kernel
+    flash = run.config.attention == "flash" or facts.own_attention
+    suits_flash = not mask and same_size and spec.head_dim <= MAX_FLASH_HEAD
+    if not flash and (not suits_flash or (run.cuda and best != "flash" and facts.keeps_sdpa_fused)):
+        if heads.queries > 1 or not facts.folds_decoding_queries:
             key, value = _repeat(run, key, heads), _repeat(run, value, heads)
+        elif run.cuda and best == "math":  # a group's heads become one head's queries
+            heads = heads._replace(q_count=heads.kv_count, queries=heads.q_count // heads.kv_count)
         heads = heads._replace(kv_count=heads.q_count)
     query, key, value = run.autocast_down(query), run.autocast_down(key), run.autocast_down(value)
     if mask:
         mask = run.map(mask, itemsize=query.itemsize) if mask.itemsize == 1 else run.autocast_down(mask)
     if run.cuda:
-        flash = flash or (not mask and same_size and query.itemsize == 2 and spec.head_dim <= MAX_FLASH_HEAD)
-        if flash or heads.kv_count == heads.q_count:
+        flash = flash or (suits_flash and best == "flash" and query.itemsize == 2)
+        if flash or (best != "math" and heads.kv_count == heads.q_count):
             return _tiled(run, (query, key, value), mask, heads, query.order if flash else BY_TOKEN)
     elif flash or (same_size and rate == 0):
         return _tiled(run, (query, key, value), mask, heads, query.order)
