@@ -1,5 +1,6 @@
 """The tiny Llama that most tests use."""
 
+import copy
 import json
 
 TINY_LLAMA = {
@@ -20,13 +21,26 @@ def write_config(folder, config=TINY_LLAMA, **changes):
     return folder
 
 
+def model_class(config):
+    """The Auto class that builds the whole model. The test is skipped where transformers is too old to have it."""
+    import pytest
+    import transformers
+
+    types = [config["model_type"], *filter(None, [config.get("text_config", {}).get("model_type")])]
+    if any(name not in transformers.CONFIG_MAPPING for name in types if not name.endswith(("_text", "_text_model"))):
+        pytest.skip(f"transformers {transformers.__version__} lacks {types[-1]}")
+    has_tower = transformers.CONFIG_MAPPING[types[0]] in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+
+
 def build(config=TINY_LLAMA, *, seed=0, **changes):
     """A real transformers model, perturbed so that no bias is zero and no norm is the identity."""
     import torch
     import transformers
 
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**{**config, **changes}))
+    config = copy.deepcopy({**config, **changes})
+    model = model_class(config).from_config(transformers.AutoConfig.for_model(**config))
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.05)

@@ -1,5 +1,6 @@
 """Freshly drawn small models and workloads, and their real peak memory under a plain transformers loop."""
 
+import copy
 import gc
 
 from shardwise.cost.predict import predict_inference, predict_training
@@ -7,6 +8,7 @@ from shardwise.hardware.cluster import resolve_cluster
 from shardwise.models.read import model_from_config
 from shardwise.spec.layout import Layout, Placement
 from shardwise.spec.workload import Lora, Workload
+from tests.cost.options import MULTIMODAL, TEXT_OPTIONS
 
 _EXPERTS = ("mixtral", "qwen3_moe", "gpt_oss", "glm4_moe", "deepseek_v2", "deepseek_v3")
 _WINDOWED = ("mistral", "gemma2", "gemma3_text", "olmo3", "starcoder2", "phi3", "gpt_oss", "qwen2", "qwen3")
@@ -25,9 +27,15 @@ _ONE_KV_EACH = (
 FAMILIES = tuple(
     dict.fromkeys(("llama", "granite", "gemma", "olmo2", "glm", "glm4", *_WINDOWED, *_ONE_KV_EACH, *_EXPERTS))
 )
+ALL_FAMILIES = (*FAMILIES, *TEXT_OPTIONS, *MULTIMODAL)
 
 
 def draw_config(family, rng):
+    if family in MULTIMODAL:
+        text_types, options, towers = MULTIMODAL[family]
+        text = draw_config(rng.choice(text_types), rng)
+        top = {"model_type": family, "tie_word_embeddings": rng.random() < 0.5}
+        return top | {"text_config": text | options(rng, text)} | towers(rng)
     heads, head_dim = rng.choice([2, 4, 8]), rng.choice([16, 32])
     hidden, ffn = heads * head_dim, 16 * rng.randint(4, 32)
     config = {
@@ -51,10 +59,12 @@ def draw_config(family, rng):
         config |= {"num_local_experts": count, "num_experts_per_tok": rng.randint(1, 3), "intermediate_size": ffn}
         config |= {"moe_intermediate_size": 16 * rng.randint(2, 8), "n_group": 1, "topk_group": 1}
         config |= {"first_k_dense_replace": rng.randint(0, 1), "n_shared_experts": rng.randint(1, 2)}
-    if family.startswith("deepseek"):
+    if family in ("deepseek_v2", "deepseek_v3"):
         config |= {"n_routed_experts": config.pop("num_local_experts"), "num_key_value_heads": heads}
         config |= {"kv_lora_rank": 32, "q_lora_rank": rng.choice([None, 48]), "v_head_dim": rng.choice([16, 32])}
         config |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 16}
+    if family in TEXT_OPTIONS:
+        return config | TEXT_OPTIONS[family](rng, config)
     return config | _options(family, rng, config, ffn)
 
 
@@ -120,11 +130,16 @@ def real_model(config, workload, layout, **options):
     import torch
     import transformers
 
+    from shardwise.modeling.lora import unadaptable
+    from tests.tiny import model_class
+
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(**config, use_cache=workload.task == "generate"),
+    built = transformers.AutoConfig.for_model(**copy.deepcopy(config))
+    built.get_text_config().use_cache = workload.task == "generate"
+    model = model_class(config).from_config(
+        built,
         dtype=getattr(torch, workload.weight_dtype),
-        attn_implementation=workload.attention,
+        attn_implementation=None if workload.attention == "sdpa" else workload.attention,
         **options,
     )
     if layout.recompute == "full":
@@ -134,14 +149,18 @@ def real_model(config, workload, layout, **options):
         import peft
 
         targets = list(workload.lora.targets) or "all-linear"
-        model = peft.get_peft_model(model, peft.LoraConfig(r=workload.lora.rank, target_modules=targets))
+        lora = peft.LoraConfig(r=workload.lora.rank, target_modules=targets, exclude_modules=unadaptable(model))
+        model = peft.get_peft_model(model, lora)
+    if shape := model_from_config(config).shape:
+        for name, parameter in model.named_parameters():  # or Adagrad would keep state for what gets no gradient
+            parameter.requires_grad &= not shape.modules.is_untrained(name)
     return model.train(workload.task == "train")
 
 
 def plain_loop(model, workload, layout, mark=lambda phase: None):
     import torch
 
-    ids = torch.randint(3, model.config.vocab_size, (layout.batch, workload.seq))
+    ids = torch.randint(3, model.config.get_text_config().vocab_size, (layout.batch, workload.seq))
     autocast = torch.autocast("cpu", torch.bfloat16, enabled=workload.autocast)
     if workload.task != "train":
         length = {"min_new_tokens": workload.new_tokens, "max_new_tokens": workload.new_tokens}

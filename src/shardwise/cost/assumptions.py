@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from shardwise.cost.family_notes import family_notes
 from shardwise.cost.kernel_notes import kernel_notes, padding_notes
 from shardwise.cost.memory.model_state import model_state
 from shardwise.cost.segments import Profile
@@ -28,8 +29,7 @@ def workload_notes(shape: Shape, workload: Workload, split: Layout | Placement, 
     if any(layer.adaptable and layer.copies > 1 for block in blocks for layer in block.linears()):
         text = "peft adapts fused experts by making a whole copy of their weights in each pass"
         yield assumption("lora-on-experts", text)
-    if shape.other_parameters:
-        yield assumption("text-only", "The input is text alone: the vision tower is held, but neither run nor trained")
+    yield from family_notes(shape, workload, kind)
     if training and implementation(workload.optimizer, workload.optimizer_impl, kind) != workload.optimizer_impl:
         yield assumption("unfused-optimizer", f"torch has no fused {workload.optimizer} here, so it runs as foreach")
     if workload.task not in stack.tasks:

@@ -47,6 +47,7 @@ class Segment(Record, frozen=True, kw_only=True, eq=False):
     backward_kernels: tuple[Kernel, ...] = ()  # with any recomputation
     output_bytes: int = 0  # what it hands to the next segment
     keeps_input: bool = False  # whether it saves what it was handed for backward
+    largest_bytes: int = 0  # the largest tensor so far; the embedding, whose backward is last, has the whole pass's
 
     __hash__ = object.__hash__
 

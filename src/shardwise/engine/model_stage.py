@@ -95,13 +95,16 @@ class ModelStage(Stage):
 
 
 class _Earlier(nn.Module):
-    """This stands in for an earlier stage's block. Its output can be indexed, as some model families expect."""
+    """This stands in for an earlier stage's block. Its output can be indexed or unpacked, as some families expect."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Self:
         return self
 
     def __getitem__(self, index: int) -> Self:
         return self
+
+    def __iter__(self) -> Iterator[Self | None]:
+        return iter((self, None))
 
 
 class _Later(nn.Module):

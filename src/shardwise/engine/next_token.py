@@ -31,12 +31,12 @@ class NextTokenLoss(Objective):
             vocab=model.config.get_text_config().vocab_size,
             shift=int(structure.predicts_next_token),
             length_multiple=layout.tp if layout.sequence_parallel else 1,
-            masks_padding=RouterLoss.applies_to(model),
+            masks_padding=bool(getattr(model.config.get_text_config(), "output_router_logits", False)),
         )
         self._options: dict[str, Any] = {}
         if "use_cache" in inspect.signature(model.forward).parameters:
             self._options["use_cache"] = False
-        self._router = RouterLoss(model, mesh) if shape and RouterLoss.applies_to(model) else None
+        self._router = RouterLoss(model, shape, mesh) if shape and shape.router_loss else None
         if self._router:
             self._options["output_router_logits"] = False
         self._vocabulary = Vocabulary(mesh.tp.part(shape.vocab).start, mesh.tp) if shape else Vocabulary()
@@ -44,12 +44,11 @@ class NextTokenLoss(Objective):
         self._chunking: dict[str, Any] = {}
         if layout.loss == "chunked":
             assert shape is not None
-            self._head = structure.head
+            self._head, text_config = structure.head, model.config.get_text_config()
             self._chunking = {
                 "rows": LOSS_CHUNK_ROWS["gpu" if mesh.device.type == "cuda" else "cpu"],
-                # The top-level config: a vision-language model does not apply its text model's soft cap.
-                "logit_divisor": getattr(model.config, "logits_scaling", 1.0) if shape.logits == "scaled" else 1.0,
-                "softcap": getattr(model.config, "final_logit_softcapping", None) if shape.logits == "capped" else None,
+                "logit_divisor": text_config.logits_scaling if shape.logits == "scaled" else 1.0,
+                "softcap": text_config.final_logit_softcapping if shape.logits == "capped" else None,
                 "vocabulary": self._vocabulary,
                 "defer": layout.pp > 1 and layout.schedule == "gpipe",  # or each micro-batch holds a head's gradient
             }

@@ -11,13 +11,15 @@ from torch import Tensor, nn
 
 from shardwise.parallel.mesh import Mesh
 from shardwise.parallel.pipeline.stage import MicroBatch
+from shardwise.spec.shape import Experts, Shape
 
 
 class RouterLoss:
-    def __init__(self, model: Any, mesh: Mesh) -> None:
+    def __init__(self, model: Any, shape: Shape, mesh: Mesh) -> None:
         self._mesh = mesh
-        self._coefficient = model.router_aux_loss_coef * model.num_experts
-        self._top_k, self._experts = model.num_experts_per_tok, model.num_experts
+        experts = next(block.mlp for block in shape.blocks if isinstance(block.mlp, Experts))
+        self._coefficient = model.config.get_text_config().router_aux_loss_coef * experts.count
+        self._top_k, self._experts = experts.active, experts.count
         self._weights: Tensor | None = None  # of the tokens of the running micro-batch
         self._tally: Tensor | None = None  # assignments and probabilities by expert, while they are being counted
         self._slope: Tensor | None = None  # of the loss, in one token's probabilities
@@ -26,11 +28,6 @@ class RouterLoss:
         assert routers, f"{type(model).__name__} has a router loss and no routers"
         for router in routers:
             router.register_forward_hook(torch.compiler.disable(self._on_routing))
-
-    @staticmethod
-    def applies_to(model: Any) -> bool:
-        """Say whether the model has a router loss. As in transformers, the config switches it on."""
-        return hasattr(model, "router_aux_loss_coef") and bool(getattr(model.config, "output_router_logits", False))
 
     def begin(self) -> None:
         """Count the forward passes from here to `settle`."""

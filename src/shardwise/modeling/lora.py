@@ -11,6 +11,12 @@ from shardwise.spec.errors import InputError, unknown
 from shardwise.spec.lora_targets import EXPERT_NAMES, matches
 from shardwise.spec.workload import Lora
 
+# Mamba's fused kernels read these matrices without calling their modules, and these routers return several tensors.
+_UNADAPTABLE = {
+    **dict.fromkeys(("mamba", "mamba2", "nemotron_h"), ("out_proj", "dt_proj")),
+    **dict.fromkeys(("llama4", "llama4_text", "phimoe"), ("router",)),
+}
+
 
 def add_lora(model: Any, lora: Lora) -> Any:
     """Put adapters into `model`, without values, and freeze the rest. Returns peft's config."""
@@ -19,7 +25,12 @@ def add_lora(model: Any, lora: Lora) -> Any:
     targets = list(lora.targets) or "all-linear"
     transposed = any(isinstance(module, Conv1D) for module in model.modules())
     config = peft.LoraConfig(
-        r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, lora_dropout=lora.dropout, fan_in_fan_out=transposed
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules=targets,
+        exclude_modules=unadaptable(model),
+        lora_dropout=lora.dropout,
+        fan_in_fan_out=transposed,
     )
     kinds = nn.Linear | Conv1D | nn.Embedding
     choices = sorted({name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, kinds)})
@@ -37,6 +48,15 @@ def add_lora(model: Any, lora: Lora) -> Any:
         if not (found or (target in EXPERT_NAMES and has_experts)) and target in config.target_modules:
             raise unknown("LoRA target", target, choices)
     return adapted.peft_config["default"]
+
+
+def unadaptable(model: Any) -> list[str] | None:
+    """Return the ends of the names of modules on which an adapter would fail, or never run."""
+    model_type = model.config.model_type
+    if model_type == "gemma4":  # its towers' layers have the text model's names, and a class that peft does not know
+        towers = ("model.vision_tower.", "model.audio_tower.", "model.embed_vision.", "model.embed_audio.")
+        return [name for name, _ in model.named_modules() if name.startswith(towers)] or None
+    return list(_UNADAPTABLE.get(model_type, ())) or None
 
 
 def is_adapter(name: str) -> bool:

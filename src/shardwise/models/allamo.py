@@ -62,15 +62,14 @@ def to_transformers(config: Mapping[str, Any], args: Config | None = None) -> di
 
 def with_options(shape: Shape, args: Config) -> Shape:
     """Add what allamo has beyond Llama. transformers cannot then build the model."""
-    from shardwise.models.parts import with_head_norms
+    from shardwise.models.parts import with_head_norms, with_output_gate
 
     block = shape.blocks[0]
     attention = shape.attentions[0].replace(window=args.optional("sliding_window"))
     if args.flag("qk_norm"):
         attention = with_head_norms(attention)
     if args.flag("attn_output_gate"):
-        query, *others = attention.projections
-        attention = attention.replace(projections=(query.replace(outputs=2 * query.outputs), *others), gated=True)
+        attention = with_output_gate(attention)
     mlp: Any = block.mlp
     if not args.flag("gated_mlp", True):
         mlp = mlp.replace(inputs=mlp.inputs[1:], gated=False)

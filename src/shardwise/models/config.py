@@ -1,10 +1,26 @@
 """Gives checked access to a config's values, with transformers' defaults for absent keys."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from shardwise.spec.errors import InputError, shown
 from shardwise.spec.limits import MAX_DIMENSION, MAX_LAYERS
+
+# Keys with an entry for each layer.
+_PER_LAYER_KEYS = (
+    "layer_types",
+    "layers_block_type",
+    "hybrid_override_pattern",
+    "mlp_layer_types",
+    "indexer_types",
+    "index_topk_pattern",
+    "no_rope_layers",
+)
+_OLD_LAYER_TYPES = {
+    "mamba": "linear_attention",
+    "attention": "full_attention",
+    "deepseek_sparse_attention": "indexed_attention",
+}
 
 
 class NotDescribedError(Exception):
@@ -25,6 +41,14 @@ def with_values(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[s
     return changed
 
 
+def per_layer_lists(config: Mapping[str, Any], key: str, value: object) -> dict[str, Any]:
+    """Return the lists with an entry for each layer, cut or repeated to follow a change of the config's depth."""
+    if key != "num_hidden_layers" or type(value) is not int or not 0 < value <= MAX_LAYERS:
+        return {}
+    lists = {name: config.get(name) for name in _PER_LAYER_KEYS}
+    return {name: (kinds * value)[:value] for name, kinds in lists.items() if kinds and isinstance(kinds, list | str)}
+
+
 class Config:
     """A config checks values as they are read. `assumed` gathers the defaults used, and `read` the keys asked for."""
 
@@ -35,17 +59,30 @@ class Config:
         self.defaults = defaults
         self.origin = origin
         self.assumed: dict[str, Any] = {}
+        self.prefix = ""  # of its keys in `assumed`
         self.read: set[str] = set(aliases)
         for alias, key in aliases.items():  # as in transformers, the other spelling wins
             if values.get(alias) is not None:
                 self.values[key] = values[alias]
 
-    def nested(self, key: str, defaults: Mapping[str, Any]) -> "Config":
+    def nested(self, key: str, defaults: Mapping[str, Any], aliases: Mapping[str, str] | None = None) -> "Config":
         values = self.values.get(key) or {}
         if not isinstance(values, dict):
             raise self.fault(key, values, "an object")
-        inner = Config(values, defaults, {}, f"`{key}` of {self.origin}")
+        inner = Config(values, defaults, aliases or {}, f"`{key}` of {self.origin}")
         inner.assumed, inner.read = self.assumed, self.read
+        return inner
+
+    def text_model(self, defaults: Mapping[str, Any], aliases: Mapping[str, str] | None = None) -> "Config":
+        """Return `text_config`, in a model whose top level alone says whether the head is tied."""
+        inner = self.nested("text_config", defaults, aliases)
+        inner.values["tie_word_embeddings"] = False
+        return inner
+
+    def tower(self, key: str, defaults: Mapping[str, Any], aliases: Mapping[str, str] | None = None) -> "Config":
+        """Return the config of a vision or audio tower, whose keys are spelled like the text model's."""
+        inner = self.nested(key, defaults, aliases)
+        inner.prefix = f"{key}."
         return inner
 
     def fault(self, key: str, value: object, expected: str) -> InputError:
@@ -64,7 +101,7 @@ class Config:
         if value is None:
             return None
         if key not in self.values:
-            self.assumed[key] = value
+            self.assumed[self.prefix + key] = value
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         if type(value) is not int or value < least:
@@ -85,11 +122,39 @@ class Config:
             )
         if derived < least:
             raise self.fault(key, derived, f"a whole number of at least {least}")
-        self.assumed[key] = derived
+        self.assumed[self.prefix + key] = derived
         return derived
 
     def depth(self, key: str) -> int:
         return self.size(key, most=MAX_LAYERS)
+
+    def numbers(self, key: str) -> list[int] | None:
+        """Return a list of whole numbers, such as those of some layers, or None where there is none."""
+        value = self.get(key)
+        if value is not None and not (isinstance(value, list) and all(isinstance(item, int) for item in value)):
+            raise self.fault(key, value, "a list of whole numbers")
+        return value
+
+    def layer_kinds(self, key: str, depth: int | None, known: Collection[str]) -> list[str] | None:
+        """Return the kind of each layer under its present name, or None where the config lists none."""
+        listed = self.get(key)
+        if listed is None:
+            return None
+        if not isinstance(listed, list) or not 0 < len(listed) <= MAX_LAYERS or len(listed) != (depth or len(listed)):
+            raise self.fault(key, listed, f"a list with an entry for each of the {f'{depth} ' if depth else ''}layers")
+        kinds = [_OLD_LAYER_TYPES.get(str(kind), str(kind)) for kind in listed]
+        if not set(kinds) <= set(known):
+            raise NotDescribedError(key)
+        return kinds
+
+    def spelled_kinds(self, key: str, letters: Mapping[str, str]) -> list[str] | None:
+        """Return the kind of each layer from a string with a letter for each, or None where there is none."""
+        pattern = self.get(key)
+        if pattern is None:
+            return None
+        if not isinstance(pattern, str) or not 0 < len(pattern) <= MAX_LAYERS or not set(pattern) <= set(letters):
+            raise self.fault(key, pattern, f"a string with one of {' '.join(letters)} for each layer")
+        return [letters[letter] for letter in pattern]
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from shardwise.models.config import Config, NotDescribedError
 from shardwise.spec.quirks import Quirks
-from shardwise.spec.shape import Activation, Attention, Block, Linear, Mixer, Mlp, Norm, Shape
+from shardwise.spec.shape import Activation, Attention, Block, Experts, Linear, Mixer, Mlp, Norm, Shape
 
 _ACTIVATIONS = {"swish": "silu", "gelu_pytorch_tanh": "gelu"}  # the same single kernel, as memory and time go
 
@@ -72,6 +72,35 @@ def fused_mlp(mlp: Mlp, name: str = "gate_up_proj") -> Mlp:
     return mlp.replace(inputs=fuse(mlp.inputs, name))
 
 
+def stacked(linear: Linear, count: int, *, adaptable: bool) -> Linear:
+    """Describe a matrix that all experts hold in one tensor."""
+    return linear.replace(copies=count, module=False, adaptable=adaptable)
+
+
+def routed(
+    config: Config,
+    count_key: str,
+    mlp: Mlp,
+    *,
+    router: str = "gate",
+    adaptable: bool = True,
+    active_key: str = "num_experts_per_tok",
+    **changes: Any,
+) -> Experts:
+    """Describe a mixture of copies of `mlp`. They are `adaptable` in the families that peft has a rule for."""
+    count, hidden = config.size(count_key), config.size("hidden_size")
+    up, down = (
+        stacked(linear, count, adaptable=adaptable) for linear in (fused_mlp(mlp) if mlp.gated else mlp).linears()
+    )
+    return Experts(
+        count=count,
+        active=config.size(active_key, most=count),
+        router=Linear(name=router, inputs=hidden, outputs=count, bias=down.bias, module=False, adaptable=adaptable),
+        mlp=mlp.replace(inputs=(up,), output=down),
+        **changes,
+    )
+
+
 def heads(hidden: int, count: int, kv_count: int, head_dim: int, *, bias: bool, output_bias: bool) -> Attention:
     """Describe attention with a matrix each for queries, keys and values, and no rotary positions."""
     widths = {"q_proj": count * head_dim, "k_proj": kv_count * head_dim, "v_proj": kv_count * head_dim}
@@ -114,6 +143,11 @@ def with_head_norms(attention: Attention, kind: Any = "rms") -> Attention:
     return attention.replace(norms=(Norm(kind=kind, width=attention.head_dim),) * 2)
 
 
+def with_output_gate(attention: Attention) -> Attention:
+    query, *others = attention.projections
+    return attention.replace(projections=(query.replace(outputs=2 * query.outputs), *others), gated=True)
+
+
 def with_quirks(shape: Shape, **quirks: Any) -> Shape:
     return shape.replace(quirks=shape.quirks.replace(**quirks))
 
@@ -128,13 +162,8 @@ def repeated(config: Config, block: Block, key: str = "num_hidden_layers") -> tu
 
 def windowed(config: Config, block: Block, window: int | None, slides: Callable[[int], bool]) -> Shape:
     """Describe a model with sliding-window and full attention, as `layer_types` or else the family's rule says."""
-    depth, listed = config.depth("num_hidden_layers"), config.get("layer_types")
-    kinds = ("full_attention", "sliding_attention")
-    if listed is not None:
-        if not isinstance(listed, list) or len(listed) != depth:
-            raise config.fault("layer_types", listed, f"a list with an entry for each of the {depth} layers")
-        if any(kind not in kinds for kind in listed):
-            raise NotDescribedError("layer_types")
+    depth, kinds = config.depth("num_hidden_layers"), ("full_attention", "sliding_attention")
+    listed = config.layer_kinds("layer_types", depth, kinds)
     sliding = block.replace(mixer=block.mixer.replace(window=window))
     blocks = tuple(sliding if (listed[i] == kinds[1] if listed else slides(i)) else block for i in range(depth))
     return decoder(config, blocks, block.norms[0], quirks=Quirks(mask_windows=(None, window)))
@@ -142,7 +171,7 @@ def windowed(config: Config, block: Block, window: int | None, slides: Callable[
 
 def decoder(config: Config, blocks: tuple[Block, ...], final_norm: Norm, **changes: Any) -> Shape:
     """Describe a whole model that uses Llama's config keys and module names."""
-    rotary_dim = next((block.mixer.rotary_dim for block in blocks if isinstance(block.mixer, Attention)), 0)
+    rotary_dim = max((block.mixer.rotary_dim for block in set(blocks) if isinstance(block.mixer, Attention)), default=0)
     rotary_tables = 2 * 4 * (rotary_dim // 2)  # fp32 frequencies, and their original copy
     shape = Shape(
         model_type="",

@@ -8,12 +8,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardwise.models import allamo
-from shardwise.models.config import Config, NotDescribedError, with_values
+from shardwise.models.config import Config, NotDescribedError, per_layer_lists, with_values
 from shardwise.models.locate import ConfigSource, find_source
-from shardwise.models.quantization import read_quantization
-from shardwise.models.registry import families
+from shardwise.models.registry import FINGERPRINTED_BY_SHAPE, families
+from shardwise.models.stored import as_stored, size_notes
 from shardwise.spec.errors import InputError, nearest, shown
-from shardwise.spec.limits import MAX_LAYERS
 from shardwise.spec.model import Model
 from shardwise.spec.notes import Note, assumption
 from shardwise.spec.prediction import ModelId
@@ -64,6 +63,8 @@ def _model(source: ConfigSource, ref: ModelRef) -> Model:
     if shape and not shape.native:
         text = "This model runs on code of its own: its weights are counted exactly, its activations closely"
         notes.append(assumption("own-code", text))
+    file_bytes = None if overrides else source.file_bytes  # with other values, it is another model
+    notes += size_notes(shape, file_bytes)
     blocks = len(shape.blocks) if shape else _depth(config)
     return Model(
         id=ModelId(
@@ -76,6 +77,7 @@ def _model(source: ConfigSource, ref: ModelRef) -> Model:
         overrides={} if args else overrides,
         trust_remote_code=ref.trust_remote_code,
         defaults=defaults,
+        file_bytes=file_bytes,
         notes=tuple(notes),
     )
 
@@ -103,12 +105,8 @@ def _describe(values: dict[str, Any], origin: str) -> tuple[Shape | None, Config
     except NotDescribedError as option:
         note = assumption("not-described", f"`{option}` is outside the description of {family.title}")
         return None, Config(values, {}, {}, origin), [note]
-    quantization = read_quantization(values, origin)
-    return (
-        shape.replace(model_type=model_type, quantization=quantization, tensor_parallel=family.tensor_parallel),
-        config,
-        [],
-    )
+    shape = shape.replace(model_type=model_type, tensor_parallel=family.tensor_parallel)
+    return as_stored(shape, values, origin), config, []
 
 
 def _overridden(original: dict[str, Any], changes: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -128,15 +126,7 @@ def _overridden(original: dict[str, Any], changes: Mapping[str, Any]) -> tuple[d
                 raise InputError(f"cannot set `{key}`: `{parent}` is not an object in the config")
         holder[name] = value
         holder.update({alias: value for alias in holder if aliases.get(alias) == aliases.get(name, name)})
-        kinds = holder.get("layer_types")
-        if (
-            name == "num_hidden_layers"
-            and kinds
-            and isinstance(kinds, list)
-            and type(value) is int
-            and value <= MAX_LAYERS
-        ):
-            holder["layer_types"] = [kinds[index % len(kinds)] for index in range(value)]
+        holder.update(per_layer_lists(holder, name, value))
     return values, {key: value for key, value in values.items() if key not in original or original[key] != value}
 
 
@@ -170,7 +160,7 @@ def _depth(config: Config) -> int:
 def _fingerprint(shape: Shape | None, values: dict[str, Any]) -> str:
     """Hash the architecture's main sizes. Stored plans hold the hash, so how it is computed must not change."""
     facts: object
-    if shape:
+    if shape and shape.model_type in FINGERPRINTED_BY_SHAPE:
         heads = shape.attentions[0].heads if shape.attentions else 0
         facts = [shape.model_type, len(shape.blocks), shape.hidden, heads, shape.vocab, shape.parameters]
     else:

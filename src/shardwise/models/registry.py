@@ -22,6 +22,14 @@ class Family(NamedTuple):
 
 _FAMILIES: dict[str, Family] = {}
 
+# Plans name these by a hash of their shape, and all others by one of their config. Describing a model that used to be
+# traced must not orphan its plans, so this set never grows.
+FINGERPRINTED_BY_SHAPE = frozenset(
+    "bloom chatglm deepseek_v2 deepseek_v3 falcon gemma gemma2 gemma3 gemma3_text glm glm4 glm4_moe gpt2 gpt_bigcode "  # noqa: SIM905
+    "gpt_neox gpt_oss gptj granite llama mistral mixtral mpt olmo2 olmo3 opt phi3 qwen qwen2 qwen3 qwen3_moe "
+    "starcoder2".split()
+)
+
 
 def family(
     model_type: str,

@@ -31,3 +31,4 @@ class Quirks(Record, frozen=True, kw_only=True, cache_hash=True):
     dense_experts: bool = False  # every expert runs on every token, and those not chosen see zeros
     fp32_residual: bool = False  # the stream between blocks
     fp32_logits: bool = False
+    keeps_lookup: bool = False  # the rows of the per-layer table, until all blocks are done

@@ -7,13 +7,15 @@ from shardwise.cost.replay.autograd.allocator import TEMPORARIES, Interval
 from shardwise.cost.replay.autograd.tape import FP32, Node, Tensor
 from shardwise.cost.replay.config import PassConfig, Replay
 from shardwise.cost.replay.layers.blocks import block
-from shardwise.cost.replay.layers.embedding import embed, token_table
+from shardwise.cost.replay.layers.embedding import embed, per_layer_inputs, token_table
 from shardwise.cost.replay.layers.head import finish, head
 from shardwise.cost.replay.layers.linear import is_adapted
 from shardwise.cost.replay.layers.positions import Positions, make_positions
+from shardwise.cost.replay.layers.untrained import hold
 from shardwise.cost.segments import Segment, Weight
 from shardwise.cost.spans import Span
-from shardwise.spec.shape import Attention, Block, Mixer, Mlp, Shape
+from shardwise.spec.lora_targets import narrowed
+from shardwise.spec.shape import Attention, Block, Experts, Mixer, Shape
 
 
 class BlockKind(NamedTuple):
@@ -59,6 +61,7 @@ def replay(shape: Shape, kinds: Sequence[BlockKind], config: PassConfig) -> list
                 backward_kernels=backward.kernels,
                 output_bytes=piece.output_bytes,
                 keeps_input=piece.keeps_input,
+                largest_bytes=run.allocator.largest_bytes,
             )
         )
     return segments[::-1]
@@ -75,24 +78,40 @@ def _forward(run: Replay, shape: Shape, kinds: Sequence[BlockKind]) -> tuple[lis
         run.weights.clear()
         first_node = len(run.nodes)
 
-    table = token_table(run, shape)
-    x, named = embed(run, shape, table, recomputing=any(kind.recomputed for kind in kinds))
-    if shape.other_parameters:
-        run.weights.append(_idle(shape.other_parameters, run.config.itemsize))
+    table, recomputing = token_table(run, shape, shape.extra_rows), any(kind.recomputed for kind in kinds)
+    x, named = embed(run, shape, table, recomputing=recomputing)
+    targeted = narrowed(shape, run.config.lora.targets) if run.config.lora else shape
+    per_layer = per_layer_inputs(run, x, targeted.per_layer, named) if targeted.per_layer else None
+    hold(run, shape.other_parameters, targeted.other_linears)
     cut(x.size_bytes)
 
     attentions = [kind.block.mixer for kind in kinds if isinstance(kind.block.mixer, Attention)]
     positions = make_positions(run, shape, attentions, x.itemsize)
+    if per_layer:
+        positions = {window: made._replace(per_layer=per_layer) for window, made in positions.items()}
     shared = Node(0, 0, None, ())  # frees what the blocks save of these after all their backward passes
     run.nodes.append(shared)
     cut()
 
     returned: list[Tensor] = []
-    for kind in kinds:
-        x, returned, keeps_input = _step(run, x, kind, _positions_of(kind.block.mixer, positions))
+    whole_pass = run.config
+    for kind, following in zip(kinds, (*kinds[1:], None), strict=True):
+        x, returned, keeps_input = _step(run, x, kind, _positions_of(run, whole_pass, kind.block.mixer, positions))
+        if following and _skips_prompt(run.config, following.block.mixer):
+            run.config = whole_pass._replace(tokens=1, past=whole_pass.past + whole_pass.tokens - 1)
+            x = run.new(x.count // whole_pass.tokens, x.itemsize)
         cut(x.size_bytes, keeps_input)
     context = [tensor for made in positions.values() for tensor in made.tensors()]
     shared.saved = [tensor.storage for tensor in context if tensor.storage and tensor.storage.saved]
+    # What all blocks read is saved by them, and has one gradient, which the last of them makes.
+    read = [*filter(None, [per_layer]), *(run.lent or ())]
+    shared.saved += [tensor.storage for tensor in read if run.recording and (tensor.node or recomputing)]
+    _start_gradients(
+        run, read if any(attention.kv == "borrowed" for attention in attentions) else read[: bool(per_layer)]
+    )
+    context += read
+    run.lent = None
+    del read, per_layer
 
     last = x.storage
     x = finish(run, shape, x)
@@ -112,16 +131,47 @@ def _forward(run: Replay, shape: Shape, kinds: Sequence[BlockKind]) -> tuple[lis
     return pieces, outputs
 
 
-def _positions_of(mixer: Mixer, positions: dict[int | None, Positions]) -> Positions:
-    return positions[mixer.window] if isinstance(mixer, Attention) else Positions()
+def _start_gradients(run: Replay, tensors: Sequence[Tensor]) -> None:
+    nodes = [tensor.node for tensor in tensors if tensor.node]
+
+    def start() -> None:
+        for node in nodes:
+            node.gradient = run.new(node.count, node.itemsize)
+
+    if nodes:
+        run.on_backward(start)
+
+
+def _skips_prompt(config: PassConfig, mixer: Mixer) -> bool:
+    """Say whether prefill runs only its last token from this block on, as it may once no block adds to the cache."""
+    is_prefill = config.cached and config.tokens > 1 and config.attention != "flash"
+    return is_prefill and isinstance(mixer, Attention) and mixer.kv == "borrowed"
+
+
+def _positions_of(
+    run: Replay, whole_pass: PassConfig, mixer: Mixer, positions: dict[int | None, Positions]
+) -> Positions:
+    if not isinstance(mixer, Attention):
+        return Positions()
+    if run.config is whole_pass:
+        return positions[mixer.window]
+    made = Positions(
+        *(tensor and tensor.view(count=tensor.count // whole_pass.tokens) for tensor in positions[mixer.window])
+    )
+    return made._replace(mask=made.mask and made.mask.view(count=run.config.batch * run.config.visible(mixer.window)))
 
 
 def _step(run: Replay, x: Tensor, kind: BlockKind, positions: Positions) -> tuple[Tensor, list[Tensor], bool]:
     """Replay one block, and return its output, what else it returns, and whether it saved its input."""
     returned: list[Tensor] = []
+    if kind.block.other_parameters:
+        hold(run, kind.block.other_parameters, kind.block.other_linears)
+        return x, [], False
     if kind.recomputed:
         # Sizes only: the checkpoint's own hold on the real ones must be the only one.
         sizes = Positions(*(tensor and Tensor(None, tensor.count, tensor.itemsize) for tensor in positions))
+        if positions.per_layer and sizes.per_layer:
+            sizes.per_layer.node = positions.per_layer.node
         out = run.checkpoint(
             lambda again: block(run, again, kind.block, sizes, [] if run.recording else returned),
             (x,),
@@ -140,9 +190,9 @@ def _early_bytes(config: PassConfig, spec: Block, x: Tensor) -> int:
 
     An adapter on the block's last matrix splits and scales the gradient before it needs anything saved.
     """
-    if not isinstance(spec.mlp, Mlp) or spec.wiring not in ("pre", "parallel") or spec.residual_dropout:
+    if isinstance(spec.mlp, Experts) or spec.wiring not in ("pre", "parallel") or spec.residual_dropout:
         return 0
-    if not is_adapted(spec.mlp.output, config.lora):
+    if not is_adapted(spec.mlp.output if spec.mlp else spec.mixer.linears()[-1], config.lora):
         return 0
     if config.autocast:
         return x.count * 2 * config.compute_itemsize
@@ -151,8 +201,3 @@ def _early_bytes(config: PassConfig, spec: Block, x: Tensor) -> int:
         + (config.itemsize if spec.residual_scaled else 0)
         + (config.itemsize if config.itemsize != config.adapter_itemsize else 0)
     )
-
-
-def _idle(count: int, itemsize: int) -> Weight:
-    """Describe the parameters that text never reaches. They get no gradient and no optimizer state."""
-    return Weight(count, count, count * itemsize, False, itemsize)

@@ -2,16 +2,15 @@
 
 from typing import Any
 
-from shardwise.models import parts
+from shardwise.models import parts, towers
 from shardwise.models.config import Config
 from shardwise.models.parts import decoder, gated_mlp, pre_norm, rms, rotary_attention, sizes, windowed
 from shardwise.models.registry import family
-from shardwise.spec.shape import Attention, Block, Modules, Shape
+from shardwise.spec.shape import Attention, Block, Shape
 
 _COMMON = {"head_dim": 256, "tie_word_embeddings": True, "sliding_window": 4096}
 _GEMMA2 = sizes(256000, 2304, 9216, 26, 8, 4, 8192) | _COMMON
 _GEMMA3 = sizes(262208, 2304, 9216, 26, 8, 4, 131072) | _COMMON
-_SIGLIP = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "image_size": 224, "patch_size": 16}
 
 
 def _block(config: Config, activation_key: str, **attention: Any) -> Block:
@@ -53,36 +52,9 @@ def gemma3_text(config: Config) -> Shape:
     return _sandwiched(config, block, config.optional("sliding_window_pattern") or 6).replace(rotary_per_window=True)
 
 
-@family("gemma3", "Gemma 3 with vision", {})
+@family("gemma3", "Gemma 3 with vision", {}, tensor_parallel=True)
 def gemma3(config: Config) -> Shape:
     text = gemma3_text(config.nested("text_config", _GEMMA3))
-    language = "model.language_model"
-    return text.replace(
-        tied=config.flag("tie_word_embeddings", True),
-        logits="plain",
-        other_parameters=_vision_parameters(config.nested("vision_config", _SIGLIP), text.hidden),
-        modules=Modules(
-            before=(
-                f"{language}.embed_tokens",
-                f"{language}.rotary_emb",
-                "model.vision_tower",
-                "model.multi_modal_projector",
-            ),
-            blocks=f"{language}.layers",
-            after=(f"{language}.norm", "lm_head"),
-            untrained=("vision_tower", "multi_modal_projector"),
-        ),
-    )
-
-
-def _vision_parameters(config: Config, text_hidden: int) -> int:
-    """Count the parameters of the SigLIP vision tower, and of its projection to the text model."""
-    hidden, patch = config.size("hidden_size"), config.size("patch_size")
-    attention = parts.heads(hidden, 1, 1, hidden, bias=True, output_bias=True)
-    mlp = parts.plain_mlp(("fc1", "fc2"), hidden, config.size("intermediate_size"), "gelu")
-    block = pre_norm(attention, mlp, parts.layer_norm(hidden)).parameters
-    patches = ((config.optional("num_channels") or 3) * patch**2 + 1) * hidden
-    positions = (config.size("image_size") // patch) ** 2 * hidden
-    pooling = block - hidden if config.flag("vision_use_head", True) else 0  # a block with one norm, and a probe
-    final_norm, projection = 2 * hidden, hidden * (text_hidden + 1)
-    return patches + positions + config.depth("num_hidden_layers") * block + final_norm + pooling + projection
+    tower, width = towers.image_encoder(config, "siglip_vision_model")
+    tower.vectors += width * (text.hidden + 1)  # the projection to the text model, and its norm
+    return towers.beside(text, tower, tied=config.flag("tie_word_embeddings", True)).replace(logits="plain")

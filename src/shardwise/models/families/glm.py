@@ -11,14 +11,14 @@ _GLM = parts.sizes(151552, 4096, 13696, 40, 32, 2, 131072) | {"head_dim": 128}
 _NAMES = ("query_key_value", "dense")
 
 
-@family("glm", "GLM-4", _GLM)
+@family("glm", "GLM-4", _GLM, tensor_parallel=True)
 def glm(config: Config) -> Shape:
     attention = parts.rotary_attention(config, bias=config.flag("attention_bias", True), output_bias=False)
     block = pre_norm(parts.partly_rotated(config, attention, 0.5), parts.fused_mlp(gated_mlp(config)), rms(config))
     return decoder(config, repeated(config, block), rms(config), quirks=Quirks(rotary="joined"))
 
 
-@family("glm4", "GLM-4-0414", _GLM)
+@family("glm4", "GLM-4-0414", _GLM, tensor_parallel=True)
 def glm4(config: Config) -> Shape:
     shape = glm(config)
     return shape.replace(blocks=repeated(config, shape.blocks[0].replace(wiring="sandwich", norms=(rms(config),) * 4)))

@@ -94,7 +94,7 @@ def gpt_bigcode(config: Config) -> Shape:
 _GPTJ = {"vocab_size": 50400, "n_positions": 2048, "n_embd": 4096, "n_layer": 28, "n_head": 16, "rotary_dim": 64}
 
 
-@family("gptj", "GPT-J", _GPTJ, aliases=_GPT2_ALIASES)
+@family("gptj", "GPT-J", _GPTJ, aliases=_GPT2_ALIASES, tensor_parallel=True)
 def gptj(config: Config) -> Shape:
     attention = _attention(config, ("n_embd", "n_head"), bias=False)
     rotated = config.size("rotary_dim", attention.head_dim, most=attention.head_dim)
@@ -143,6 +143,7 @@ def gpt_neox(config: Config) -> Shape:
     "opt",
     "OPT",
     parts.sizes(50272, 768, 3072, 12, 12, None, 2048) | {"ffn_dim": 3072, "dropout": 0.1, "tie_word_embeddings": True},
+    tensor_parallel=True,
 )
 def opt(config: Config) -> Shape:
     hidden, bias = config.size("hidden_size"), config.flag("enable_bias", True)
@@ -187,6 +188,7 @@ def opt(config: Config) -> Shape:
     "BLOOM",
     {"vocab_size": 250880, "hidden_size": 64, "n_layer": 2, "n_head": 8, "tie_word_embeddings": True},
     aliases={"n_embed": "hidden_size", "num_hidden_layers": "n_layer", "num_attention_heads": "n_head"},
+    tensor_parallel=True,
 )
 def bloom(config: Config) -> Shape:
     hidden = config.size("hidden_size")
@@ -209,7 +211,7 @@ _FALCON = {"vocab_size": 65024, "hidden_size": 4544, "num_hidden_layers": 32, "n
 _FALCON |= {"max_position_embeddings": 2048, "tie_word_embeddings": True}
 
 
-@family("falcon", "Falcon", _FALCON, aliases={"n_embed": "hidden_size"})
+@family("falcon", "Falcon", _FALCON, aliases={"n_embed": "hidden_size"}, tensor_parallel=True)
 def falcon(config: Config) -> Shape:
     hidden, bias, alibi = config.size("hidden_size"), config.flag("bias"), config.flag("alibi")
     grouped, single = config.flag("new_decoder_architecture"), config.flag("multi_query", True)
@@ -255,6 +257,7 @@ def falcon(config: Config) -> Shape:
         "tie_word_embeddings": True,
     },
     aliases={"num_attention_heads": "n_heads", "hidden_size": "d_model", "num_hidden_layers": "n_layers"},
+    tensor_parallel=True,
 )
 def mpt(config: Config) -> Shape:
     hidden, dropout = config.size("d_model"), config.nested("attn_config", {}).fraction("attn_pdrop")

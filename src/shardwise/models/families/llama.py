@@ -34,6 +34,11 @@ def mistral(config: Config) -> Shape:
     return decoder(config, repeated(config, pre_norm(attention, gated_mlp(config), rms(config))), rms(config))
 
 
+@family("ministral3", "Ministral 3", sizes(131072, 4096, 14336, 34, 32, 8, 262144) | {"head_dim": 128})
+def ministral3(config: Config) -> Shape:
+    return parts.with_quirks(mistral(config), scaled_query=True)
+
+
 _QWEN = sizes(151936, 4096, 22016, 32, 32, 32, 32768) | {"sliding_window": 4096, "max_window_layers": 28}
 
 
@@ -54,7 +59,7 @@ def qwen3(config: Config) -> Shape:
     return _qwen(config, parts.with_head_norms(rotary_attention(config, bias=config.flag("attention_bias"))))
 
 
-@family("phi3", "Phi-3 and Phi-4", sizes(32064, 3072, 8192, 32, 32, None, 4096))
+@family("phi3", "Phi-3 and Phi-4", sizes(32064, 3072, 8192, 32, 32, None, 4096), tensor_parallel=True)
 def phi3(config: Config) -> Shape:
     attention = parts.partly_rotated(config, rotary_attention(config, window=config.optional("sliding_window")), 1.0)
     block = pre_norm(
@@ -75,14 +80,14 @@ def _olmo_block(config: Config) -> Block:
     return pre_norm(attention.replace(norms=norms), gated_mlp(config), rms(config, "rms-late"), wiring="post")
 
 
-@family("olmo2", "OLMo 2", _OLMO)
+@family("olmo2", "OLMo 2", _OLMO, tensor_parallel=True)
 def olmo2(config: Config) -> Shape:
     return decoder(
         config, repeated(config, _olmo_block(config)), rms(config, "rms-late"), quirks=Quirks(rotary="halves-fp32")
     )
 
 
-@family("olmo3", "OLMo 3", _OLMO | {"sliding_window": 4096})
+@family("olmo3", "OLMo 3", _OLMO | {"sliding_window": 4096}, tensor_parallel=True)
 def olmo3(config: Config) -> Shape:
     shape = windowed(config, _olmo_block(config), config.optional("sliding_window"), lambda index: index % 4 != 3)
     return parts.with_quirks(shape.replace(rotary_per_window=True), rotary="halves-fp32")

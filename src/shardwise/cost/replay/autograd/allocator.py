@@ -27,6 +27,7 @@ class SimulatedAllocator:
         self.releases: dict[int, list[int]] | None = None
         self.live = list(ZERO)
         self.total = 0
+        self.largest_bytes = 0  # of one tensor: the real allocator's holes are as large
         self._begin()
 
     def _begin(self) -> None:
@@ -91,6 +92,8 @@ class Storage:
         self.allocator, self.part, self.interval, self.saved = allocator, part, allocator.interval, False
         self.size_bytes = size_bytes = size_bytes + -size_bytes % allocator.block_bytes
         allocator.take(part, size_bytes)
+        if size_bytes > allocator.largest_bytes:
+            allocator.largest_bytes = size_bytes
 
     def __del__(self) -> None:
         allocator = self.allocator

@@ -27,6 +27,7 @@ class Ops(Tape):
         super().__init__(cuda=cuda, recording=recording)
         self.autocast = autocast
         self.cached_casts: list[Tensor] | None = []  # autocast keeps its copies of trained weights until it exits
+        self.lent: list[Tensor] | None = []  # what blocks leave for later ones, until the last has run
 
     def cast(self, x: Tensor, itemsize: int) -> Tensor:
         if x.itemsize == itemsize:
@@ -112,6 +113,21 @@ class Ops(Tape):
         self.record(out, (a, b), backward, (b if a.node else None, a if b.node else None))
         self.last_save = saved_at
         return out
+
+    def subtract(self, a: Tensor, b: Tensor) -> Tensor:
+        negates = b.node is not None
+        return self.record(
+            self._binary(a, b), (a, b), lambda gradient: (gradient, self.map(gradient) if negates else None)
+        )
+
+    def exp(self, x: Tensor) -> Tensor:
+        return self.unary(x, saves_output=True)
+
+    def pad(self, x: Tensor, count: int) -> Tensor:
+        """Pad with zeros. Like its gradient, that is a copy even where nothing is added."""
+        inner = x.count
+        out = self.map(Tensor(None, count, x.itemsize))
+        return self.record(out, (x,), lambda gradient: (self.map(gradient.view(count=inner)),))
 
     def reduce(self, x: Tensor, count: int, *, mean: bool = False) -> Tensor:
         """Replay a sum or a mean. A sum's gradient is only a view."""

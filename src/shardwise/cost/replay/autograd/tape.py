@@ -1,6 +1,7 @@
 """Defines stand-in tensors, and a backward pass over them that allocates and frees as torch's autograd does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from shardwise.cost.replay.autograd.allocator import ACTIVATIONS, TEMPORARIES, SimulatedAllocator, Storage
@@ -83,6 +84,34 @@ class Tape:
 
     def tracks(self, *tensors: Tensor | None) -> bool:
         return self.recording and any(tensor is not None and tensor.node is not None for tensor in tensors)
+
+    @contextmanager
+    def no_grad(self, enabled: bool = True) -> Iterator[None]:
+        recording, self.recording = self.recording, self.recording and not enabled
+        try:
+            yield
+        finally:
+            self.recording = recording
+
+    def on_backward(self, action: Callable[[], object]) -> Node:
+        """Have the backward pass call `action` when it comes by here."""
+
+        def backward(_: Tensor) -> InputGradients:
+            action()
+            return ()
+
+        node = Node(0, 0, backward, ())
+        node.gradient = Tensor(None, 0, 0)
+        self.nodes.append(node)
+        return node
+
+    def outside(self, count: int, itemsize: int, order: int = BY_TOKEN, *, tracked: bool = True) -> Tensor:
+        """Stand in for a tensor that another segment holds. Its gradient is added to one held there, and freed."""
+        made = Tensor(None, count, itemsize, order)
+        if self.recording and tracked:
+            made.node = Node(count, itemsize, lambda _: (), ())
+            self.nodes.append(made.node)
+        return made
 
     def record(
         self, out: Tensor, inputs: Sequence[Tensor | None], backward: Backward, saved: Sequence[Tensor | None] = ()

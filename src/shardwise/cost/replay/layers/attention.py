@@ -1,8 +1,9 @@
 """Replays the attention half of a block: projections, rotary positions, the KV cache and the output."""
 
 from shardwise.cost.replay.autograd.allocator import CACHE
-from shardwise.cost.replay.autograd.tape import BY_HEAD, BY_TOKEN, Tensor
+from shardwise.cost.replay.autograd.tape import BY_HEAD, BY_TOKEN, FP32, Tensor
 from shardwise.cost.replay.config import PassConfig, Replay, share
+from shardwise.cost.replay.layers.indexer import pick_keys, selection_mask
 from shardwise.cost.replay.layers.linear import copy_to_tp_region, joined, linear, reduce_from_tp_region
 from shardwise.cost.replay.layers.norms import norm
 from shardwise.cost.replay.layers.positions import Positions, rotate
@@ -26,7 +27,10 @@ def cached_bytes(spec: Attention, config: PassConfig) -> tuple[int, int]:
 
 def kv_cache_bytes(spec: Attention, config: PassConfig, positions: int) -> int:
     """Return what one sequence's keys and values take in this layer, on one rank."""
-    return positions * sum(cached_bytes(spec, config))
+    if spec.kv == "borrowed":
+        return 0
+    index_bytes = spec.indexer.head_dim * config.itemsize if spec.indexer and spec.indexer.projections else 0
+    return positions * (sum(cached_bytes(spec, config)) + index_bytes)
 
 
 def attention(run: Replay, x: Tensor, spec: Attention, positions: Positions) -> tuple[Tensor, Tensor | None]:
@@ -41,62 +45,111 @@ def attention(run: Replay, x: Tensor, spec: Attention, positions: Positions) -> 
     )
     x = copy_to_tp_region(run, x)
     qkv, named = (_latent if spec.latent else _grouped)(run, x, heads, positions)
+    mask = positions.mask
+    if spec.indexer:
+        assert positions.table
+        named.append(pick_keys(run, x, named[0], spec, positions.table))
+        if config.layers.own_attention:  # its kernel reads only the keys that were picked
+            heads = heads._replace(spec=spec.replace(window=spec.indexer.top_k))
+        else:
+            mask = selection_mask(run, named[-1], qkv[0].itemsize)
     if config.recompute_attention and config.attention != "flash":
-        held = [positions.mask] if positions.mask else []
-        mask = positions.mask and positions.mask.view()
+        held = [mask] if mask else []
+        mask = mask and mask.view()
         out, weights = run.checkpoint(lambda *again: attend(run, again, mask, heads)[0], qkv, held), None
     else:
-        out, weights = attend(run, qkv, positions.mask, heads)
+        out, weights = attend(run, qkv, mask, heads)
+    if spec.gated:
+        out = run.mul(out, run.unary(named[0], saves_output=True))
     out = reduce_from_tp_region(run, linear(run, out, spec.output))
     del named
     return out, weights
 
 
 def _grouped(run: Replay, x: Tensor, heads: Heads, positions: Positions) -> tuple[tuple[Tensor, ...], list[Tensor]]:
-    """Return queries, keys and values, and what else the family's code keeps in variables until attention returns."""
-    spec, named = heads.spec, []
+    """Return queries, keys and values, and what else the family's code keeps in variables until attention returns.
+
+    Of those, the first is the output's gate, if there is one.
+    """
+    spec, named = heads.spec, list[Tensor]()
     widths = [heads.q_count * spec.head_dim, heads.kv_count * spec.head_dim, heads.kv_count * spec.value_dim]
-    if len(spec.projections) == 1 or run.config.layers.packed_projections:
-        packed = linear(run, x, joined(spec.projections), sum(widths))
-        qkv = run.split(packed, [run.config.rows * itemsize for itemsize in widths])
-        if run.quirks.packing == "by-group" and 1 < heads.kv_count < heads.q_count:
-            qkv[0] = run.copy(qkv[0])
-        if (
-            run.quirks.rotary == "joined"
-            or run.quirks.packing != "by-role"
-            or run.quirks.mask != "when-needed"
-            or run.quirks.scores == "filled"
-        ):
-            named.append(packed)
-        del packed
-        for index, head_norm in enumerate(spec.norms):
-            qkv[index] = norm(run, qkv[index], head_norm)
-    else:
-        qkv = []
-        for index, matrix in enumerate(spec.projections):
-            # An unsharded query projection keeps its own width, which may include a gate.
-            outputs = None if index == 0 and run.config.tp == 1 else widths[index]
-            qkv.append(linear(run, x, matrix, outputs))
-            qkv[index] = (
-                qkv[index] if qkv[index].count == run.config.rows * widths[index] else _gated(run, qkv[index], named)
-            )
-            if index < len(spec.norms):
-                qkv[index] = norm(run, qkv[index], spec.norms[index])
-            if index == 0 and run.quirks.scaled_query:
-                qkv[0] = run.scale(qkv[0])
-    if positions.table:
+    widths = widths[: 1 if spec.kv == "borrowed" else 2 if spec.values_are_keys else 3]
+    widths[0] *= 2 if spec.gated else 1
+    is_packed = len(spec.projections) < len(widths) or run.config.layers.packed_projections
+    qkv = (_packed if is_packed else _separate)(run, x, heads, widths, named)
+    if positions.table and spec.rotary_dim:
         if run.quirks.rotary == "pairs":
             named += qkv[:2]
         qkv[:2] = [rotate(run, tensor, positions.table, spec, spec.head_dim) for tensor in qkv[:2]]
-    if run.config.cached:
+    if run.quirks.late_head_norms:
+        for index in range(len(spec.norms)):
+            qkv[index] = _head_norm(run, qkv[index], spec, index)
+    if spec.temperature:
+        qkv[0] = run.cast(run.mul(qkv[0], Tensor(None, run.config.tokens, FP32)), qkv[0].itemsize)
+    if spec.kv == "borrowed":
+        count, order = (
+            heads.batch * heads.keys * heads.kv_count * spec.head_dim,
+            BY_HEAD if run.config.cached else BY_TOKEN,
+        )
+        qkv += [run.outside(count, size, order) for size in (qkv[0].itemsize, run.config.compute_itemsize)]
+    elif run.config.cached:
         qkv[1:] = _through_cache(run, qkv[1:], spec)
+    elif spec.kv == "lent" and run.lent is not None:
+        run.lent += qkv[1:]
     return tuple(qkv), named
 
 
-def _gated(run: Replay, both: Tensor, named: list[Tensor]) -> Tensor:
+def _packed(run: Replay, x: Tensor, heads: Heads, widths: list[int], named: list[Tensor]) -> list[Tensor]:
+    spec, quirks = heads.spec, run.quirks
+    packed = linear(run, x, joined(spec.projections), sum(widths))
+    qkv = run.split(packed, [run.config.rows * width for width in widths])
+    if spec.gated:
+        qkv[0] = _gated(run, qkv[0], heads, named)
+    if quirks.packing == "by-group" and 1 < heads.kv_count < heads.q_count:
+        qkv[0] = run.copy(qkv[0])
+    if (
+        quirks.rotary == "joined"
+        or quirks.packing != "by-role"
+        or quirks.mask != "when-needed"
+        or quirks.scores == "filled"
+    ):
+        named.append(packed)
+    del packed
+    if spec.values_are_keys and len(qkv) == 2:
+        qkv.append(qkv[1])
+    for index in range(0 if quirks.late_head_norms else len(spec.norms)):
+        qkv[index] = _head_norm(run, qkv[index], spec, index)
+    return qkv
+
+
+def _separate(run: Replay, x: Tensor, heads: Heads, widths: list[int], named: list[Tensor]) -> list[Tensor]:
+    spec, qkv = heads.spec, []
+    for index, (matrix, width) in enumerate(zip(spec.projections, widths, strict=True)):
+        qkv.append(linear(run, x, matrix, width))
+        if index == 0 and spec.gated:
+            qkv[0] = _gated(run, qkv[0], heads, named)
+        if index == 1 and spec.values_are_keys:
+            qkv.append(_head_norm(run, qkv[1], spec, 2))
+        if index < len(spec.norms) and not run.quirks.late_head_norms:
+            qkv[index] = _head_norm(run, qkv[index], spec, index)
+        if index == 0 and run.quirks.scaled_query:
+            qkv[0] = run.scale(qkv[0])
+    return qkv
+
+
+def _head_norm(run: Replay, x: Tensor, spec: Attention, index: int) -> Tensor:
+    """Replay the norm of queries, keys or values. One over all heads is cut with them, and sums over the ranks."""
+    head_norm, config = spec.norms[index], run.config
+    if config.tp > 1 and head_norm.width > spec.head_dim:
+        run.communicate("all_reduce", config.rows * FP32)
+        head_norm = head_norm.replace(width=x.count // config.rows)
+    return norm(run, x, head_norm)
+
+
+def _gated(run: Replay, both: Tensor, heads: Heads, named: list[Tensor]) -> Tensor:
     """Split the output of a query projection that also yields a gate for attention's output, and return the query."""
     query, gate = run.split(both, (both.count // 2,) * 2)
-    named.append(gate)
+    named.append(run.copy(gate) if heads.q_count > 1 else gate)
     return query
 
 
@@ -120,9 +173,10 @@ def _latent(run: Replay, x: Tensor, heads: Heads, positions: Positions) -> tuple
     assert spec.latent
     assert positions.table
     *query_path, down, up = spec.projections
-    query = linear(run, x, query_path[0])
+    query, named = linear(run, x, query_path[0]), []
     if spec.latent.query_rank:
         query = norm(run, query, spec.norms[0])
+        named = [query] if spec.indexer else []  # which reads the queries' latent
         query = linear(run, query, query_path[1])
     plain = spec.head_dim - spec.rotary_dim
     query_plain, query_turned = run.split(query, [rows * heads.q_count * size for size in (plain, spec.rotary_dim)])
@@ -142,4 +196,4 @@ def _latent(run: Replay, x: Tensor, heads: Heads, positions: Positions) -> tuple
         (key_plain, key_turned),
         lambda gradient: (run.map(gradient).view(count=positions_in_all * plain), gradient),
     )
-    return (whole_query, key, value), [query, compressed, latent, query_turned, key_turned]
+    return (whole_query, key, value), [*named, query, compressed, latent, query_turned, key_turned]

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 
-from shardwise.cost.replay.autograd.tape import Tensor
+from shardwise.cost.replay.autograd.tape import FP32, Tensor
 from shardwise.cost.replay.config import Replay
-from shardwise.cost.replay.layers.experts import experts
+from shardwise.cost.replay.layers.experts import experts, normed_branches
+from shardwise.cost.replay.layers.linear import linear
 from shardwise.cost.replay.layers.mixers import MIXERS
-from shardwise.cost.replay.layers.mlp import mlp
+from shardwise.cost.replay.layers.mlp import activate, mlp
 from shardwise.cost.replay.layers.norms import norm
 from shardwise.cost.replay.layers.positions import Positions
-from shardwise.spec.shape import Block, Experts
+from shardwise.spec.shape import Block, Experts, Mlp, NoMixer, Norm
 
 
 def block(run: Replay, x: Tensor, spec: Block, positions: Positions, returned: list[Tensor]) -> Tensor:
@@ -37,7 +38,11 @@ def _wired(run: Replay, x: Tensor, spec: Block, positions: Positions, returned: 
         return experts(run, hidden, spec.mlp) if isinstance(spec.mlp, Experts) else mlp(run, hidden, spec.mlp)
 
     def half(residual: Tensor, layer: Callable[[Tensor], Tensor]) -> Tensor:
-        normed = norm(run, residual, next(norms)) if spec.wiring in ("pre", "sandwich") else residual
+        narrow = run.cast(residual, run.config.itemsize) if run.quirks.fp32_residual else residual
+        normed = norm(run, narrow, next(norms)) if spec.wiring in ("pre", "sandwich") else residual
+        del narrow
+        if run.quirks.fp32_residual:
+            residual = run.cast(residual, FP32)
         out = layer(normed)
         if run.quirks.keeps == "nothing":
             del normed
@@ -51,8 +56,24 @@ def _wired(run: Replay, x: Tensor, spec: Block, positions: Positions, returned: 
         out = run.add(residual, out)
         return norm(run, out, next(norms)) if spec.wiring == "after-sum" else out
 
+    def branches(residual: Tensor, mixture: Experts) -> Tensor:
+        assert mixture.shared
+        out = mlp(run, norm(run, residual, next(norms)), mixture.shared)
+        out = normed_branches(run, residual, out, mixture, named)
+        out = norm(run, out, next(norms))
+        return run.add(residual, out)
+
     if spec.wiring != "parallel":
-        return half(half(x, mix), feed)
+        if not isinstance(spec.mixer, NoMixer):
+            x = half(x, mix)
+        if isinstance(spec.mlp, Experts) and spec.mlp.norms:
+            named.append(x)
+            x = branches(x, spec.mlp)
+        elif spec.mlp:
+            x = half(x, feed)
+        if spec.per_layer and positions.per_layer:
+            x = run.add(x, _per_layer(run, x, spec.per_layer, positions.per_layer, next(norms)))
+        return _scaled_in_place(run, x) if spec.output_scaled else x
     first = norm(run, x, next(norms))
     mixed = _dropped(run, mix(first), spec)
     if run.quirks.keeps == "everything" or len(spec.norms) == 1:
@@ -60,6 +81,19 @@ def _wired(run: Replay, x: Tensor, spec: Block, positions: Positions, returned: 
     second = first if len(spec.norms) == 1 else norm(run, x, next(norms))
     del first
     return run.add(run.add(_dropped(run, feed(second), spec), mixed), x)
+
+
+def _per_layer(run: Replay, x: Tensor, spec: Mlp, inputs: Tensor, after: Norm) -> Tensor:
+    """Replay the part that a block's own input gates. That is a slice of `inputs`, which holds those of all blocks."""
+    whole = run.outside(inputs.count, inputs.itemsize, tracked=inputs.node is not None)
+    inner = activate(run, linear(run, x, spec.inputs[0]), spec)
+    inner = run.mul(inner, run.slice(whole, inner.count))
+    return norm(run, linear(run, inner, spec.output), after)
+
+
+def _scaled_in_place(run: Replay, x: Tensor) -> Tensor:
+    run.launch(2 * x.size_bytes, in_place=True)
+    return run.record(x.view(count=x.count), (x,), lambda gradient: (run.map(gradient),))
 
 
 def _dropped(run: Replay, x: Tensor, spec: Block) -> Tensor:

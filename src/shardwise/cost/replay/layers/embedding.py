@@ -5,11 +5,11 @@ from shardwise.cost.replay.config import Replay, share
 from shardwise.cost.replay.layers.linear import affine, factors, linear, reduce_from_tp_region
 from shardwise.cost.replay.layers.norms import norm
 from shardwise.spec.lora_targets import projection
-from shardwise.spec.shape import Shape
+from shardwise.spec.shape import PerLayerInputs, Shape
 
 
-def token_table(run: Replay, shape: Shape) -> Tensor:
-    return run.parameter(share(shape.vocab, run.config.tp), shape.embedding_dim or shape.hidden)
+def token_table(run: Replay, shape: Shape, extra_rows: int = 0) -> Tensor:
+    return run.parameter(share(shape.vocab + extra_rows, run.config.tp), shape.embedding_dim or shape.hidden)
 
 
 def embed(run: Replay, shape: Shape, table: Tensor, *, recomputing: bool) -> tuple[Tensor, list[Tensor]]:
@@ -39,6 +39,16 @@ def embed(run: Replay, shape: Shape, table: Tensor, *, recomputing: bool) -> tup
     if shape.embedding_norm:
         x = norm(run, x, shape.embedding_norm)
     return run.dropout(x, run.rate(shape.embedding_dropout), fused=config.layers.fused_elementwise), named
+
+
+def per_layer_inputs(run: Replay, x: Tensor, spec: PerLayerInputs, named: list[Tensor]) -> Tensor:
+    """Return the inputs of all blocks, side by side."""
+    width = spec.projection.outputs
+    found = run.scale(run.gather(run.parameter(spec.vocab, width), run.config.rows * width))
+    if run.quirks.keeps_lookup:
+        named.append(found)
+    projected = norm(run, run.scale(linear(run, x, spec.projection)), spec.norm)
+    return run.scale(run.add(projected, found))
 
 
 def _adapted(run: Replay, found: Tensor, entries: int, width: int, *, scaled: bool = False) -> Tensor:

@@ -2,37 +2,96 @@
 
 from shardwise.cost.replay.autograd.tape import FP32, InputGradients, Tensor
 from shardwise.cost.replay.config import Replay
-from shardwise.cost.replay.layers.grouped import expert_matrices, grouped_product, merged_with_adapter
-from shardwise.cost.replay.layers.linear import affine, copy_to_tp_region, reduce_from_tp_region
-from shardwise.cost.replay.layers.mlp import gate, mlp
-from shardwise.spec.shape import Experts
+from shardwise.cost.replay.layers.grouped import dispatched, expert_matrices, grouped_product, merged_with_adapter
+from shardwise.cost.replay.layers.linear import affine, copy_to_tp_region, linear, reduce_from_tp_region
+from shardwise.cost.replay.layers.mlp import activate, gate, local_mlp, mlp
+from shardwise.cost.replay.layers.norms import norm, normalized
+from shardwise.spec.shape import Experts, Linear
 
 _SUM_CHUNK_BYTES = 2**28  # `_weighted_sum` in transformers' integrations/moe.py
 _SORTING_KERNELS = 8  # sort, divide, cast, histogram, running sum and the inverse order
 
 
 def experts(run: Replay, x: Tensor, spec: Experts) -> Tensor:
+    """Replay a mixture. Its shared expert lies in the same tensor-parallel region, except in Megatron-LM."""
+    is_apart = run.config.layers.fused_tensor_parallel and spec.shared
     whole = copy_to_tp_region(run, x)
+    if run.quirks.dense_experts and not run.config.layers.fused_elementwise:
+        return reduce_from_tp_region(run, _all_experts(run, whole, spec))
+    shared = local_mlp(run, whole, spec.shared) if spec.shared and spec.shared_gate and not is_apart else None
     shares, chosen = _route(run, whole, spec)
-    out = reduce_from_tp_region(run, _mix(run, whole, shares, spec))
+    out = _mix(run, linear(run, whole, spec.latent[0]) if spec.latent else whole, shares, spec)
+    if spec.latent:
+        out = linear(run, out, spec.latent[1])
+    if is_apart:
+        out = reduce_from_tp_region(run, out)
     if spec.shared:
-        out = run.add(out, mlp(run, x, spec.shared))
+        shared = shared or (mlp(run, x, spec.shared) if is_apart else local_mlp(run, whole, spec.shared))
+        if spec.shared_gate:
+            shared = run.mul(
+                run.unary(linear(run, x if is_apart else whole, spec.shared_gate), saves_output=True), shared
+            )
+        out = run.add(out, shared)
     del chosen
-    return out
+    return out if is_apart else reduce_from_tp_region(run, out)
+
+
+def normed_branches(run: Replay, residual: Tensor, dense: Tensor, spec: Experts, named: list[Tensor | None]) -> Tensor:
+    """Replay Gemma 4's routed experts, which read the residual stream, and add them to the `dense` MLP's output."""
+    after_dense, in_router, before, after = spec.norms
+    named.append(first := norm(run, dense, after_dense))
+    routed = run.cast(normalized(run, residual, in_router.width), residual.itemsize)
+    routed = run.scale(run.mul(routed, run.parameter(in_router.width)))
+    shares, chosen = _route(run, routed, spec)
+    del routed
+    shares = run.mul(shares, run.gather(run.parameter(spec.count), shares.count))
+    second = _mix(run, copy_to_tp_region(run, norm(run, residual, before)), shares, spec)
+    second = norm(run, reduce_from_tp_region(run, second), after)
+    named += (second, *chosen)
+    return run.add(first, second)
+
+
+def _all_experts(run: Replay, x: Tensor, spec: Experts) -> Tensor:
+    """Replay Llama 4's mixture, which hands every expert a copy of every token, scaled by its share or by zero."""
+    assert spec.shared
+    logits = linear(run, x, spec.router)
+    shares = run.cast(run.unary(run.cast(run.copy(logits), FP32), saves_output=True), logits.itemsize)
+    copies = run.mul(run.copy(run.expand(x, x.count * spec.count)), run.copy(shares))
+
+    def product(rows: Tensor, matrix: Linear) -> Tensor:
+        (inputs, outputs), (weight, _) = run.sides(matrix), expert_matrices(run, matrix)
+        dims = (spec.count, x.count // spec.router.inputs, outputs, inputs)
+        return run.product(run.autocast_down(rows), run.autocast_weight(weight), dims)
+
+    both = product(copies, spec.mlp.inputs[0])
+    routed = product(gate(run, both, spec.mlp), spec.mlp.output)
+    del both
+    out, summed = local_mlp(run, x, spec.shared), run.reduce(routed, x.count)
+    run.launch(3 * out.size_bytes, in_place=True)
+    full = routed.count
+
+    def backward(gradient: Tensor) -> InputGradients:
+        return gradient, run.map(Tensor(None, full, gradient.itemsize))
+
+    del summed
+    return run.record(out.view(count=out.count), (out, routed), backward)
 
 
 def _route(run: Replay, x: Tensor, spec: Experts) -> tuple[Tensor, list[Tensor]]:
     """Replay the router. Return each token's routing weight for each of its experts, and what else it returns."""
     fp32, hidden = spec.routing.endswith("-fp32"), spec.router.inputs
     picks = x.count // hidden * spec.active
-    weight = run.parameter(spec.count, hidden, itemsize=FP32 if fp32 else 0)
-    bias = run.parameter(spec.count) if spec.router.bias else None
-    weight = merged_with_adapter(run, weight, spec.router)
-    logits = affine(run, run.cast(x, FP32) if fp32 else x, weight, bias, hidden)
+    if spec.router.module:
+        logits = linear(run, x, spec.router)
+    else:
+        weight = run.parameter(spec.count, hidden, itemsize=FP32 if fp32 else 0)
+        bias = run.parameter(spec.count) if spec.router.bias else None
+        weight = merged_with_adapter(run, weight, spec.router)
+        logits = affine(run, run.cast(x, FP32) if fp32 else x, weight, bias, hidden)
     scores = logits if spec.routing == "top-softmax" else run.softmax(logits, fp32=spec.routing != "sigmoid-fp32")
     chosen = run.indices(picks)
     shares = run.unary(run.gather(scores, picks, chosen), saves_output=True)
-    return shares, [logits, chosen]
+    return run.cast(shares, logits.itemsize) if spec.routing == "softmax-cast" else shares, [logits, chosen]
 
 
 def _mix(run: Replay, x: Tensor, shares: Tensor, spec: Experts) -> Tensor:
@@ -41,13 +100,15 @@ def _mix(run: Replay, x: Tensor, shares: Tensor, spec: Experts) -> Tensor:
     run.launch(0, _SORTING_KERNELS)
     sorted_ids, order = run.indices(picks), run.indices(picks)
     selected = run.gather(x, x.count * spec.active, run.indices(picks))
+    selected, copies = dispatched(run, selected, spec)
     up_weight, bias = expert_matrices(run, up)
     bias = bias and run.gather(bias, picks * run.sides(up)[1], sorted_ids)
     rows = grouped_product(run, selected, up_weight, bias, up)
-    rows = gate(run, rows, spec.mlp)
+    rows = (gate if spec.mlp.gated else activate)(run, rows, spec.mlp)
     down_weight, bias = expert_matrices(run, down)
     bias = bias and run.gather(bias, picks * down.outputs, sorted_ids)
     rows = grouped_product(run, rows, down_weight, bias, down)
+    del copies
     rows = run.record(run.map(rows), (rows,), lambda gradient: (run.map(gradient),), (order, rows))
     return run.cast(_weighted_sum(run, rows, shares, x.count), x.itemsize)
 

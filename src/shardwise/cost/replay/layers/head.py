@@ -13,6 +13,8 @@ from shardwise.spec.shape import Shape
 def finish(run: Replay, shape: Shape, x: Tensor) -> Tensor:
     if shape.final_norm:
         x = norm(run, x, shape.final_norm)
+    if run.quirks.fp32_residual:
+        x = run.cast(x, run.config.itemsize)
     if shape.embedding_dim:
         x = linear(run, x, projection(shape, "project_out", run.config.lora))
     return x
@@ -48,6 +50,8 @@ def head(run: Replay, shape: Shape, x: Tensor, table: Tensor) -> list[Tensor]:
     if shape.logits == "capped":
         logits = run.unary(logits, saves_output=True)
         logits = run.scale(logits)
+    if run.quirks.fp32_logits and not config.layers.in_place_loss:
+        logits = run.cast(logits, FP32)
     made = [logits]
     if config.training:
         made.append((_in_place_loss if config.tp > 1 or config.layers.in_place_loss else _plain_loss)(run, logits))

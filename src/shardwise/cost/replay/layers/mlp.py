@@ -10,7 +10,11 @@ _BLOOM_FORWARD, _BLOOM_BACKWARD = (9, 4), (18, 5)
 
 
 def mlp(run: Replay, x: Tensor, spec: Mlp) -> Tensor:
-    x = copy_to_tp_region(run, x)
+    return reduce_from_tp_region(run, local_mlp(run, copy_to_tp_region(run, x), spec))
+
+
+def local_mlp(run: Replay, x: Tensor, spec: Mlp) -> Tensor:
+    """Replay this rank's part of an MLP, with no collectives."""
     if len(spec.inputs) == 2 and not run.config.layers.packed_projections:
         inner = run.mul(activate(run, linear(run, x, spec.inputs[0]), spec), linear(run, x, spec.inputs[1]))
     elif not spec.gated:
@@ -18,7 +22,7 @@ def mlp(run: Replay, x: Tensor, spec: Mlp) -> Tensor:
     else:
         both = linear(run, x, joined(spec.inputs))
         inner = gate(run, both, spec)
-    return reduce_from_tp_region(run, linear(run, inner, spec.output))
+    return linear(run, inner, spec.output)
 
 
 def gate(run: Replay, both: Tensor, spec: Mlp) -> Tensor:
@@ -41,6 +45,8 @@ def activate(run: Replay, x: Tensor, spec: Mlp) -> Tensor:
         return run.unary(x)
     if spec.activation == "relu":
         return run.unary(x, saves_output=True)
+    if spec.activation == "relu2":
+        return run.power(run.unary(x, saves_output=True))
     if spec.activation == "gelu-bloom":
         out = _long_hand(run, x, *_BLOOM_FORWARD)
         return run.record(out, (x,), lambda gradient: _bloom_backward(run, gradient), (x,))

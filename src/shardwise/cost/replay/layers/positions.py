@@ -13,6 +13,7 @@ class Positions(NamedTuple):
     mask: Tensor | None = None
     table: Tensor | None = None  # stands for the cosines, and holds the memory of the sines too
     ids: Tensor | None = None
+    per_layer: Tensor | None = None  # all blocks' inputs of their own
 
     def tensors(self) -> list[Tensor]:
         return [tensor for tensor in self if tensor]
@@ -21,9 +22,10 @@ class Positions(NamedTuple):
 def make_positions(run: Replay, shape: Shape, kinds: list[Attention], itemsize: int) -> dict[int | None, Positions]:
     if not kinds:
         return {}
-    config, by_window = run.config, {attention.window: attention for attention in kinds}
-    rows = config.rows if config.cached else config.tokens  # generation gives each sequence positions of its own
-    ids = run.indices(rows)
+    config, by_window = run.config, {kind.window: kind for kind in sorted(kinds, key=lambda kind: kind.rotary_dim > 0)}
+    axes = run.quirks.position_axes
+    rows = config.rows if config.cached or axes > 1 else config.tokens  # generation gives each sequence its own
+    ids = run.indices(rows * (axes + 1 if config.cached and axes > 1 else 1))
     unused = {window: kinds[0].replace(window=window) for window in run.quirks.mask_windows}
     masks = {window: _mask(run, attention, itemsize) for window, attention in (unused | by_window).items()}
     if run.quirks.scores == "biased":
@@ -45,7 +47,7 @@ def _table(run: Replay, attention: Attention, rows: int, itemsize: int) -> Tenso
         itemsize = FP32
     if run.quirks.rotary in ("complex", "pairs") or attention.sinks:  # these keep each frequency once
         count //= 2
-    run.scratch(count * 4 * FP32)
+    run.scratch(count * max(4, 2 * run.quirks.position_axes) * FP32)
     run.launch(count * 8 * FP32, 8)
     return run.new(2 * count, itemsize).view(count=count)
 
@@ -53,7 +55,7 @@ def _table(run: Replay, attention: Attention, rows: int, itemsize: int) -> Tenso
 def _mask(run: Replay, attention: Attention, itemsize: int) -> Tensor | None:
     config = run.config
     keys = config.visible(attention.window)
-    if config.attention == "flash" or config.layers.own_attention:
+    if config.attention == "flash" or config.layers.own_attention or attention.indexer:
         return None
     is_plain = not (attention.window and keys >= attention.window) and (config.tokens == 1 or config.past == 0)
     if config.attention == "sdpa" and is_plain and run.quirks.mask == "when-needed" and not config.padded:
