@@ -14,6 +14,7 @@ from shardwise.engine.model_stage import ModelStage, Stream
 from shardwise.engine.next_token import NextTokenLoss
 from shardwise.engine.objective import MakeObjective
 from shardwise.engine.optimizers import MakeOptimizer, optimizer_maker
+from shardwise.modeling.kernels import choose_kernels, target_of
 from shardwise.modeling.lora import add_lora
 from shardwise.modeling.quantize import Quantizer
 from shardwise.modeling.skeleton import WeightSource, skeleton_for
@@ -117,6 +118,7 @@ class EngineBuilder:
         self._sharding = sharding_of(workload, layout)
         self._structure = structure = _structure(model, config)
 
+        choose_kernels(model, workload, target_of(device))
         apply_activation_checkpointing(structure, layout)
         self._quantizer = Quantizer(model, workload.quantize, self._compute_dtype) if workload.quantize else None
         self._lora_config = add_lora(model, workload.lora) if workload.lora else None

@@ -193,7 +193,8 @@ class StageMemory:
 
     def _gather(self, size_bytes: int) -> Span:
         """Return the span of an all-gather. fp32 shards are cast first, and gloo gathers into a buffer of its own."""
-        meanwhile = (size_bytes // self.sharding.weights if self._casts else 0) + (
+        is_narrow = self.workload.master_weights and self.workload.lora  # frozen weights need no master copy
+        meanwhile = (size_bytes // self.sharding.weights if self._casts and not is_narrow else 0) + (
             0 if self.profile.cuda else size_bytes
         )
         return _temporary(size_bytes).then(spike("temporaries", meanwhile))

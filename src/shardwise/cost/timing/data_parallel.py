@@ -120,11 +120,11 @@ def _whole_gradients(
     facts, shards = workload.facts.gradients, data.sharding.optimizer
     is_narrow = facts.reduces_in_16_bits and workload.compute_dtype == "float16"
     reduced = sizes.made_bytes if is_narrow else sizes.kept_bytes
-    launches, packing = min(sizes.trained_tensors, 1), 0.0
-    gathers = sizes.trained_tensors
+    launches, gathers, packing = float(min(sizes.trained_tensors, 1)), float(sizes.trained_tensors), 0.0
     if not facts.flat_buffers and data.whole.ranks > 1 and sizes.trained_tensors:
         load = bucket_load(segment, data.bucket_bytes, widened=workload.master_weights, pipelined=data.pipelined)
-        gathers = launches = load.large_tensors + min(load.small_tensors, 1)
+        buckets = min(load.total_bytes / max(data.bucket_bytes, 1), 1)  # small blocks share one
+        gathers = launches = load.large_tensors + (buckets if load.small_tensors else 0)
         packing = 2 * load.small_bytes / worker.speeds.stream_bytes_per_s
     if shards > 1:
         reduce = data.shard.seconds("reduce_scatter", reduced, launches)
