@@ -41,7 +41,7 @@ def test_fp8_is_unpacked_on_a_cpu_as_predicted(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "scale_name", "message"),
     [
-        (MODELOPT, "weight_scale", "cannot load modelopt's fp8 weights"),
+        (MODELOPT, "weight_scale", "cannot load fp8 weights that modelopt"),
         (FP8, "weight_scale", "would drop 28 tensors"),
         (None, "weight_scale", "weight_scale"),
     ],

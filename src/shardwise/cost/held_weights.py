@@ -20,6 +20,7 @@ class HeldWeights(NamedTuple):
     obstacle: Obstacle | None = None
     loads: bool = True  # if not, the figures are for what transformers would build, which the files cannot fill
     format: PackedFormat | None = None
+    scale_group: int = 0  # compressed-tensors keeps its scales beside the weights that it unpacks
 
 
 def held_weights(shape: Shape, workload: Workload, target: Target) -> HeldWeights:
@@ -32,7 +33,7 @@ def held_weights(shape: Shape, workload: Workload, target: Target) -> HeldWeight
     if trains_all:
         return HeldWeights(None, "full-training", format=known)
     if obstacle := _obstacle(known, stored, workload, target):
-        return HeldWeights(None, obstacle, known.unpacks, known)
+        return HeldWeights(None, obstacle, known.unpacks, known, stored.group if obstacle == "always" else 0)
     if known.experts == "packed" or not _has_packed_experts(shape, stored):
         return HeldWeights(stored, format=known)
     return HeldWeights(stored.replace(covers="linears"), "experts", known.experts == "unpacked", known)

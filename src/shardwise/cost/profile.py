@@ -53,7 +53,7 @@ def expert_kernels_of(shape: Shape, workload: Workload, target: Target, *, autoc
 
 
 def base_pass(shape: Shape, workload: Workload, target: Target, batch: int, tokens: int) -> PassConfig:
-    layers = workload.facts.layers
+    layers, held = workload.facts.layers, held_weights(shape, workload, target)
     return PassConfig(
         batch=batch,
         tokens=tokens,
@@ -67,7 +67,8 @@ def base_pass(shape: Shape, workload: Workload, target: Target, batch: int, toke
         expert_kernels=expert_kernels_of(shape, workload, target, autocast=workload.autocast),
         quirks=shape.quirks,
         lora=workload.lora,
-        quantization=quantization_of(shape, workload, target),
+        quantization=held.packed,
+        scale_group=held.scale_group,
     )
 
 

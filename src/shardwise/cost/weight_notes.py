@@ -51,7 +51,7 @@ def _not_as_stored(stored: Quantization, held: HeldWeights, workload: Workload) 
 def why_unpacked(stored: Quantization, held: HeldWeights) -> str:
     method, known = stored.method, held.format
     if known is None:
-        return f"transformers cannot load {stored.loader}'s {method} weights"
+        return f"transformers cannot load {method} weights that {stored.loader} wrote"
     least = f"compute capability {(known.least_capability or 0) / 10}"
     return {
         "experts": f"transformers {'unpacks' if held.loads else 'cannot load'} experts that are stored as {method}",

@@ -79,7 +79,7 @@ def _would_unpack(settings: dict[str, Any], device_map: Mapping[str, Place]) -> 
 def config_as_planned(config: Any, job: Job) -> Any:
     """Return transformers' config, set to unpack where the plan counts on that, as for a CPU beside a newer GPU."""
     held = job.model.shape and held_weights(job.model.shape, job.plan.workload, job.plan.cluster.target)
-    if not held or held.packed or not (held.format and held.format.unpacks):
+    if not (held and held.obstacle == "card"):
         return config
     config = copy.deepcopy(config)
     for holder in (config, config.get_text_config()):

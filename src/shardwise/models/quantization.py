@@ -84,7 +84,7 @@ def _grouped(method: str, loader: str, bits: int, group: int, per_group_bits: in
     plain = Quantization(method=method, bits=bits, covers="both", loader=loader)
     if group <= 0:
         return plain.replace(row_bytes=-(-per_group_bits // 8))
-    return plain.replace(overhead_bits=per_group_bits / group)
+    return plain.replace(overhead_bits=per_group_bits / group, group=group)
 
 
 def _block_size(config: Config, key: str) -> int:

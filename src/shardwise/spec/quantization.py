@@ -14,6 +14,7 @@ class Quantization(Record, frozen=True, kw_only=True):
     row_bytes: int = 0  # more of them, per output row
     column_bytes: int = 0  # and per input column
     covers: Literal["linears", "experts", "both"] = "linears"
+    group: int = 0  # weights to a scale, where a row has several
     loader: str = "bitsandbytes"  # the code that reads it, as a stack's `PackedFormat` names it
     dequantize: bool = False  # the config asks for the weights to be unpacked as they load
     checkpoint_bytes: int = 0  # of all the model's weights, as its config describes them

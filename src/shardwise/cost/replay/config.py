@@ -31,6 +31,7 @@ class PassConfig(NamedTuple):
     lora: Lora | None = None
     adapter_itemsize: int = FP32
     quantization: Quantization | None = None
+    scale_group: int = 0  # unpacked linear layers keep a scale for so many weights
     tp: int = 1
     sequence_parallel: bool = False
     # Training

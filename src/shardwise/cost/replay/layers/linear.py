@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from shardwise.cost.replay.autograd.tape import InputGradients, Tensor
 from shardwise.cost.replay.config import Replay, is_quantized
-from shardwise.cost.segments import Kernel
+from shardwise.cost.segments import Kernel, Weight
 from shardwise.spec.shape import Linear
 from shardwise.spec.workload import Lora
 
@@ -31,6 +31,9 @@ def linear(run: Replay, x: Tensor, spec: Linear, outputs: int | None = None) -> 
             run.parameter(outputs)
     else:
         weight = run.parameter(outputs, inputs)
+        if run.config.scale_group and spec.packed:
+            scales = weight.count // run.config.scale_group
+            run.weights.append(Weight(scales, scales, scales * weight.itemsize, False, weight.itemsize))
         bias = run.parameter(outputs) if spec.bias else None
         if run.quirks.bare_products and not run.config.layers.fused_elementwise:
             result = run.product(
