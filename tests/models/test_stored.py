@@ -54,7 +54,9 @@ def test_bitsandbytes_own_files_have_the_described_size(tmp_path, options):
 
     build(WIDE).bfloat16().save_pretrained(tmp_path / "plain")
     how = transformers.BitsAndBytesConfig(**options)
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "plain", quantization_config=how, device_map="cpu")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "plain", quantization_config=how, device_map="cpu"
+    )
     model.save_pretrained(tmp_path / "packed")
     ours, real = described_and_in_files(tmp_path / "packed")
     assert ours == pytest.approx(real, rel=0.001)
@@ -80,7 +82,6 @@ def test_bitsandbytes_own_files_have_the_described_size(tmp_path, options):
 def test_compressed_tensors_own_files_have_the_described_size_and_are_held_unpacked(tmp_path, schemes):
     library = pytest.importorskip("compressed_tensors.quantization")
     import torch
-
     from compressed_tensors.compressors import ModelCompressor
 
     from shardwise.meter.tensors import held_bytes
@@ -189,11 +190,17 @@ def test_files_give_the_size_unless_they_are_incomplete_or_the_config_is_changed
 
 @pytest.mark.parametrize(("quantization", "expected"), [(None, None), (GPTQ, 700)])
 def test_the_hub_is_asked_for_sizes_only_of_a_quantized_model(tmp_path, monkeypatch, quantization, expected):
-    sizes = {"model-00001-of-00002.safetensors": 300, "model-00002-of-00002.safetensors": 400, "consolidated.safetensors": 700}
+    sizes = {
+        "model-00001-of-00002.safetensors": 300,
+        "model-00002-of-00002.safetensors": 400,
+        "consolidated.safetensors": 700,
+    }
     files, asked = [SimpleNamespace(rfilename=name, size=size) for name, size in sizes.items()], []
     config = write_config(tmp_path, quantization_config=quantization) / "config.json"
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name, **__: asked.append(name) or config)
-    monkeypatch.setattr("huggingface_hub.model_info", lambda *_, **__: asked.append("sizes") or SimpleNamespace(siblings=files))
+    monkeypatch.setattr(
+        "huggingface_hub.model_info", lambda *_, **__: asked.append("sizes") or SimpleNamespace(siblings=files)
+    )
     assert read_model("someone/model").file_bytes == expected
     assert asked == ["config.json", "sizes"][: 2 if quantization else 1]
 

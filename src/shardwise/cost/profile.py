@@ -10,17 +10,11 @@ from shardwise.spec.architecture import Target
 from shardwise.spec.kernel_choice import ExpertKernels, expert_kernels, sdpa_kernel
 from shardwise.spec.layout import Layout
 from shardwise.spec.lora_targets import narrowed
-from shardwise.spec.quantization import Quantization
 from shardwise.spec.shape import Shape
 from shardwise.spec.sharding import sharding_of
 from shardwise.spec.workload import DTYPE_BYTES, AttentionImpl, Workload
 
 _CACHED_REPLAYS = 4096
-
-
-def quantization_of(shape: Shape, workload: Workload, target: Target = "gpu") -> Quantization | None:
-    """Return how the weights are quantized in memory, which is None where the stack unpacks them."""
-    return held_weights(shape, workload, target).packed
 
 
 def flash_obstacle(shape: Shape | None, workload: Workload, target: Target) -> str | None:

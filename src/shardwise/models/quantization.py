@@ -54,11 +54,6 @@ def _holders(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     return [holder for holder in (config, config.get("text_config")) if isinstance(holder, Mapping)]
 
 
-def read_quantization(values: Mapping[str, Any], origin: str) -> Quantization | None:
-    layers = read_quantized_layers(values, origin)
-    return layers.main if layers else None
-
-
 def read_quantized_layers(values: Mapping[str, Any], origin: str) -> QuantizedLayers | None:
     outer = Config({**values, "quantization_config": quantization_config(values)}, {}, {}, origin)
     if bits := outer.optional("quantization_bit", least=0, most=16):  # ChatGLM's own scheme

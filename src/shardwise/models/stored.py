@@ -16,6 +16,7 @@ _NOTED_GAP = 0.03  # between the files and the config's layout
 _OTHER_SPELLINGS = (
     ("model.language_model.", "language_model.model."),
     ("model.language_model.", "model."),
+    ("model.layers.", "backbone.layers."),
     (".mlp.experts.", ".block_sparse_moe.experts."),
 )
 
