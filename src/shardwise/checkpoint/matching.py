@@ -129,6 +129,17 @@ def _converted(recipe: _Derivation, model: nn.Module) -> dict[str, StoredTensor]
         raise BadFileError(
             first.file, f"the parts of {recipe.target} in {first.file} do not fit together: {error}", _RIGHT_CONFIG
         ) from error
+    step, *others = recipe.converter.operations
+    if not others and getattr(step, "check_dims", False):
+        # It transposes unless the shape is the model's. Settle that now: by the time of reading, the model may be cut.
+        [(name, made)] = shapes.items()
+        turned = Computed(
+            shape=tuple(made.shape),
+            dtype=made.dtype,
+            file=first.file,
+            compute=lambda: first.read().transpose(step.dim0, step.dim1),
+        )
+        return {name: first if turned.shape == first.shape else turned}
     if pieces := _stacked(recipe):
         return {
             name: Joined(shape=tuple(made.shape), dtype=made.dtype, file=first.file, pieces=pieces)

@@ -1,6 +1,7 @@
 """Reads transformers' `base_model_tp_plan`, and finds the modules and parameters of a block that its rules mean."""
 
 import copy
+from collections import Counter
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -80,9 +81,11 @@ def sites(module: nn.Module, block: Block, plan: FamilyRules) -> list[Site]:
     ]
     matrices = [site for site in found if site.rule.kind in ("columns", "rows") and not site.name.endswith("_bias")]
     # Which side of a bare parameter is which depends on how the family lays it out.
-    cut = {(site.name, site.rule.kind if isinstance(site.target, nn.Module) else None) for site in matrices}
-    described = {(each.name, each.split if each.module else None) for each in block.linears() if each.split != "none"}
-    if differing := sorted({name for name, _ in cut ^ described}):
+    cut: Counter[tuple[str, str | None]]
+    cut = Counter((site.name, site.rule.kind if isinstance(site.target, nn.Module) else None) for site in matrices)
+    divided = (linear for linear in block.linears() if linear.split != "none")
+    described = Counter((linear.name, linear.split if linear.module else None) for linear in divided)
+    if differing := sorted({name for name, _ in (cut - described) + (described - cut)}):
         raise InputError(
             f"transformers {transformers.__version__} and shardwise differ on how {type(module).__name__} divides "
             f"{', '.join(differing)} among tensor-parallel ranks",

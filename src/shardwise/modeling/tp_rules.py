@@ -58,6 +58,7 @@ def _experts(parent: str) -> dict[str, Rule]:
 USUAL_RULES = {
     **_attention("self_attn"),
     **_under("self_attn", q_b_proj=COLUMNS, kv_b_proj=COLUMNS),
+    **_under("mlp", gate_proj=COLUMNS, up_proj=COLUMNS, down_proj=ROWS),
     **_experts("mlp.experts"),
 }
 
@@ -100,13 +101,22 @@ def _mamba_channels(mixer: Any) -> tuple[int, ...]:
     return mixer.intermediate_size, state, state
 
 
-def _mamba2(parent: str, others: Mapping[str, Rule]) -> FamilyRules:
-    in_proj = Rule("columns", lambda mixer: (mixer.intermediate_size, *_mamba_channels(mixer), mixer.num_heads))
-    rules = _under(parent, in_proj=in_proj, conv1d=Rule("heads", _mamba_channels), out_proj=ROWS)
-    rules |= _under(parent, dt_bias=HEADS, A_log=HEADS, D=HEADS, norm=HEADS)  # the norm is over one group of heads
-    counts = _paths(parent, "num_heads n_groups intermediate_size conv_dim conv1d.groups")
-    return FamilyRules(rules={**rules, **others}, counts=counts)
-
+# Its blocks each have one `mixer`: Mamba 2, attention, an MLP or experts.
+_NEMOTRON = FamilyRules(
+    rules={
+        "mixer.in_proj": Rule(
+            "columns", lambda mixer: (mixer.intermediate_size, *_mamba_channels(mixer), mixer.num_heads)
+        ),
+        **_under("mixer", conv1d=Rule("heads", _mamba_channels), dt_bias=HEADS, A_log=HEADS, D=HEADS, out_proj=ROWS),
+        "mixer.norm": HEADS,  # it is over one group of heads
+        **_attention("mixer"),
+        **_under("mixer", up_proj=COLUMNS, down_proj=ROWS),
+        **_under("mixer.shared_experts", up_proj=COLUMNS, down_proj=ROWS),
+        **_experts("mixer.experts"),
+        "mixer.fc2_latent_proj.bias": Rule("addend"),
+    },
+    counts=_paths("mixer", "num_heads n_groups intermediate_size conv_dim conv1d.groups"),
+)
 
 # By the text model's type.
 FAMILY_RULES = {
@@ -127,20 +137,13 @@ FAMILY_RULES = {
             "mlp.experts.down_proj_bias": Rule("addend"),
         }
     ),
+    "qwen2_moe": FamilyRules(rules=_under("mlp.shared_expert", gate_proj=COLUMNS, up_proj=COLUMNS, down_proj=ROWS)),
+    "granitemoe": FamilyRules(rules=_experts("block_sparse_moe.experts")),
     "qwen3_next": _DELTA_NET,
     "qwen3_5_text": _DELTA_NET,
     "qwen3_5_moe_text": _DELTA_NET,
     "gemma4_text": FamilyRules(rules=_experts("experts")),
-    "nemotron_h": _mamba2(
-        "mixer",
-        {
-            **_attention("mixer"),
-            **_under("mixer", up_proj=COLUMNS, down_proj=ROWS),
-            **_under("mixer.shared_experts", up_proj=COLUMNS, down_proj=ROWS),
-            **_experts("mixer.experts"),
-            "mixer.fc2_latent_proj.bias": Rule("addend"),
-        },
-    ),
+    "nemotron_h": _NEMOTRON,
     "gptj": FamilyRules(
         rules=_attention("attn", "out_proj") | _under("mlp", fc_in=COLUMNS, fc_out=ROWS),
         counts=("attn.num_attention_heads",),

@@ -74,6 +74,8 @@ class TensorParallel:
             if plan.head_inputs and isinstance(block.mixer, Attention):
                 hook = partial(self._own_heads, plan.head_inputs, block.mixer.heads)
                 child.register_forward_pre_hook(torch.compiler.disable(hook), with_kwargs=True)
+        if block.per_layer and self._by_sequence:
+            module.register_forward_pre_hook(torch.compiler.disable(self._own_per_layer_input))
         fit_to_slices(module, plan, self._axis.size)
 
     def _make_region(self, child: nn.Module, inside: list[Site]) -> None:
@@ -166,6 +168,10 @@ class TensorParallel:
 
     def _own_positions(self, hidden: Tensor) -> Tensor:
         return hidden[:, self._axis.part(hidden.shape[1])].clone()
+
+    def _own_per_layer_input(self, block: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        hidden, per_layer, *others = args
+        return hidden, per_layer[:, self._axis.part(per_layer.shape[1])], *others
 
     def _whole(self, hidden: Tensor) -> Tensor:
         if not self._by_sequence:
