@@ -32,3 +32,4 @@ class Quirks(Record, frozen=True, kw_only=True, cache_hash=True):
     fp32_residual: bool = False  # the stream between blocks
     fp32_logits: bool = False
     keeps_lookup: bool = False  # the rows of the per-layer table, until all blocks are done
+    keeps_picks: bool = False  # each block hands the keys that its indexer picked to the next

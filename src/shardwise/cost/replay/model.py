@@ -89,8 +89,7 @@ def _forward(run: Replay, shape: Shape, kinds: Sequence[BlockKind]) -> tuple[lis
     positions = make_positions(run, shape, attentions, x.itemsize)
     if per_layer:
         positions = {window: made._replace(per_layer=per_layer) for window, made in positions.items()}
-    shared = Node(0, 0, None, ())  # frees what the blocks save of these after all their backward passes
-    run.nodes.append(shared)
+    run.nodes.append(run.shared)
     cut()
 
     returned: list[Tensor] = []
@@ -102,16 +101,17 @@ def _forward(run: Replay, shape: Shape, kinds: Sequence[BlockKind]) -> tuple[lis
             x = run.new(x.count // whole_pass.tokens, x.itemsize)
         cut(x.size_bytes, keeps_input)
     context = [tensor for made in positions.values() for tensor in made.tensors()]
-    shared.saved = [tensor.storage for tensor in context if tensor.storage and tensor.storage.saved]
+    saved = [tensor for tensor in context if tensor.storage and tensor.storage.saved]
     # What all blocks read is saved by them, and has one gradient, which the last of them makes.
     read = [*filter(None, [per_layer]), *(run.lent or ())]
-    shared.saved += [tensor.storage for tensor in read if run.recording and (tensor.node or recomputing)]
+    saved += [tensor for tensor in read if run.recording and (tensor.node or recomputing)]
+    run.shared.saved = [tensor.storage for tensor in saved]
     _start_gradients(
         run, read if any(attention.kv == "borrowed" for attention in attentions) else read[: bool(per_layer)]
     )
     context += read
-    run.lent = None
-    del read, per_layer
+    run.lent = run.picks = None
+    del read, saved, per_layer
 
     last = x.storage
     x = finish(run, shape, x)
@@ -175,7 +175,7 @@ def _step(run: Replay, x: Tensor, kind: BlockKind, positions: Positions) -> tupl
         out = run.checkpoint(
             lambda again: block(run, again, kind.block, sizes, [] if run.recording else returned),
             (x,),
-            positions.tensors(),
+            [*positions.tensors(), *filter(None, [run.picks])],
             _early_bytes(run.config, kind.block, x),
         )
     else:

@@ -144,7 +144,7 @@ def deepseek_v32(config: Config) -> Shape:
     aliases=_ROUTED_ALIASES,
 )
 def glm_moe_dsa(config: Config) -> Shape:
-    shape = _sparse(config)
+    shape = parts.with_quirks(_sparse(config), keeps_picks=True)
     attention = shape.attentions[0]
     assert attention.indexer
     reusing = attention.replace(indexer=attention.indexer.replace(projections=()))

@@ -28,6 +28,8 @@ class Ops(Tape):
         self.autocast = autocast
         self.cached_casts: list[Tensor] | None = []  # autocast keeps its copies of trained weights until it exits
         self.lent: list[Tensor] | None = []  # what blocks leave for later ones, until the last has run
+        self.shared = Node(0, 0, None, ())  # what it saves is freed after all the blocks' backward passes
+        self.picks: Tensor | None = None  # what the last indexer left for the next block
 
     def cast(self, x: Tensor, itemsize: int) -> Tensor:
         if x.itemsize == itemsize:

@@ -93,6 +93,16 @@ class Tape:
         finally:
             self.recording = recording
 
+    def saved_for(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """Return what is saved for backward by all the operations that led to `tensors`."""
+        seen: dict[Node, None] = {}
+        pending = [tensor.node for tensor in tensors]
+        while pending:
+            if (node := pending.pop()) and node not in seen:
+                seen[node] = None
+                pending += node.inputs
+        return [storage for node in seen for storage in node.saved]
+
     def on_backward(self, action: Callable[[], object]) -> Node:
         """Have the backward pass call `action` when it comes by here."""
 

@@ -62,6 +62,8 @@ def attention(run: Replay, x: Tensor, spec: Attention, positions: Positions) -> 
     if spec.gated:
         out = run.mul(out, run.unary(named[0], saves_output=True))
     out = reduce_from_tp_region(run, linear(run, out, spec.output))
+    if run.quirks.keeps_picks and run.lent is not None and named[-1].storage:
+        run.picks = named[-1]
     del named
     return out, weights
 
@@ -96,6 +98,8 @@ def _grouped(run: Replay, x: Tensor, heads: Heads, positions: Positions) -> tupl
         qkv[1:] = _through_cache(run, qkv[1:], spec)
     elif spec.kv == "lent" and run.lent is not None:
         run.lent += qkv[1:]
+    elif spec.kv == "lent":  # a recomputation leaves its own there, and they keep alive all that was saved to make them
+        run.shared.saved = [*run.shared.saved, *run.saved_for(qkv[1:])]
     return tuple(qkv), named
 
 

@@ -119,11 +119,13 @@ def _chunked(run: Replay, operands: list[Tensor], spec: GatedDeltaNet) -> tuple[
         key = run.mul(key, run.exp(run.subtract(summed, run.slice(summed, heads * chunks))))
         chunk_decay = run.exp(run.slice(summed, heads * chunks))
 
+    fresh = earlier = Tensor(None, 0, FP32)  # each outlives its turn
+
     def part(x: Tensor) -> Tensor:
         return run.slice(x, x.count // chunks)
 
     def turn(state: Tensor, is_last: bool) -> Tensor:
-        nonlocal out
+        nonlocal out, fresh, earlier
         reading = (heads, _CHUNK, values, keys)
         fresh = run.subtract(part(solved_value), batched(run, part(solved_key), state, reading))
         earlier = batched(run, part(query), state, reading)
@@ -135,6 +137,8 @@ def _chunked(run: Replay, operands: list[Tensor], spec: GatedDeltaNet) -> tuple[
 
     state: Tensor | None = loop(run, chunks, start.pop(), turn)
     state = state if config.cached else None
+    if chunks > 1:  # the solver lays its results out by column, so joining the chunks copies them
+        out = run.copy(out)
     return run.cast(run.slice(out, outputs), itemsize), state
 
 

@@ -16,7 +16,7 @@ def pick_keys(run: Replay, x: Tensor, query_latent: Tensor, spec: Attention, tab
     indexer, config, first = spec.indexer, run.config, len(run.weights)
     assert indexer
     if not indexer.projections:
-        return run.new(config.rows * indexer.top_k, _PICK_BYTES)
+        return Tensor(None, config.rows * indexer.top_k, _PICK_BYTES)
     with run.no_grad():
         picks = _pick(run, (x, query_latent, table), spec, indexer)
     run.weights[first:] = [weight._replace(trainable=False) for weight in run.weights[first:]]
