@@ -3,7 +3,7 @@
 import random
 
 from shardwise.spec.layout import Layout
-from shardwise.spec.workload import Workload
+from shardwise.spec.workload import Lora, Workload
 from tests.cost.cases import draw_config, predicted
 from tests.cost.ranks import draw_split, measured_on_ranks, rank_errors
 from tests.tiny import TINY_LLAMA
@@ -30,6 +30,21 @@ def test_pipelines_with_passes_in_a_row_and_large_tables_match_each_rank():
     ]
     for case, readings in zip(cases, measured_on_ranks(cases), strict=True):
         assert max(map(abs, rank_errors(predicted(*case, "4xcpu:1GiB"), readings))) <= 0.03, case
+
+
+def test_buckets_and_deferred_reductions_match_each_rank_where_gradients_set_the_peak():
+    workload, two = Workload(task="train", seq=4, precision="fp32", optimizer="sgd"), Layout(dp=2)
+    master, deferred = workload.replace(precision="bf16-master"), two.replace(grad_accum=3, defer_reduce=True)
+    cases = [
+        (TINY_LLAMA, workload, two),
+        (TINY_LLAMA, master, two.replace(shard="optimizer", grad_accum=2)),
+        (TINY_LLAMA | {"vocab_size": 4001}, workload, two.replace(shard="optimizer")),
+        (TINY_LLAMA, workload, deferred.replace(shard="full")),
+        (TINY_LLAMA, master, deferred.replace(shard="full")),
+        (TINY_LLAMA, master.replace(lora=Lora(rank=8)), deferred.replace(shard="gradients")),
+    ]
+    for case, readings in zip(cases, measured_on_ranks(cases), strict=True):
+        assert max(map(abs, rank_errors(predicted(*case, "2xcpu:1GiB"), readings))) <= 0.02, case
 
 
 def test_hsdp_matches_each_rank():
