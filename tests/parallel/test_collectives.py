@@ -5,6 +5,7 @@ import os
 import socket
 import struct
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -126,8 +127,8 @@ def test_a_deferred_reduction_runs_in_one_micro_batch_of_three():
 def received_bytes():
     """What this process's own TCP sockets have received: `tcpi_bytes_received` of Linux's `tcp_info`."""
     total = 0
-    for entry in os.scandir("/proc/self/fd"):
-        if os.path.exists(entry.path) and os.readlink(entry.path).startswith("socket:"):
+    for entry in list(Path("/proc/self/fd").iterdir()):
+        if entry.is_socket():
             with socket.socket(fileno=os.dup(int(entry.name))) as line:
                 if line.family in (socket.AF_INET, socket.AF_INET6):
                     total += struct.unpack_from("Q", line.getsockopt(socket.SOL_TCP, socket.TCP_INFO, 136), 128)[0]
