@@ -45,12 +45,15 @@ def test_flags_for_one_half_leave_the_other_alone(estimate):
         "--task forward --on rtx-4090",
     ],
 )
-def test_the_limits_fit_and_one_more_does_not(estimate, flags):
+def test_the_limits_are_safe_and_one_more_is_not(estimate, flags):
+    def is_safe(answer):
+        return answer["fits"] and not answer["tight"]
+
     flags = f"llama-3.1-8b {flags} --json"
     answer = estimate(flags).json
     for flag, limit in (("--batch", answer["max_batch"]), ("--seq", answer["max_seq"])):
-        assert limit == 0 or estimate(flags, flag, limit).status == 0
-        assert estimate(flags, flag, limit + 1).status == 1
+        assert limit == 0 or is_safe(estimate(flags, flag, limit).json)
+        assert not is_safe(estimate(flags, flag, limit + 1).json)
 
 
 def test_one_listed_device_offloads_nothing(estimate):

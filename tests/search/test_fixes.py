@@ -12,6 +12,10 @@ def answer(cli, command, *more):
     return result.status, result.json.get("prediction", result.json)
 
 
+def is_safe(prediction):
+    return prediction["fits"] and not prediction["tight"]
+
+
 @pytest.mark.parametrize(
     ("command", "expected"),
     [
@@ -74,8 +78,8 @@ def test_on_any_lists_the_fewest_of_each_card(cli, command):
 
     assert (status, prediction["peak_bytes"]) == (0, options[0]["peak_bytes"])
     assert options == sorted(options, key=lambda option: (option["count"], option["capacity_bytes"]))
-    assert answer(cli, command, "--on", last["on"])[0] == 0
-    assert answer(cli, command, "--on", f"{fewer}x{last['on'].partition('x')[2]}")[0] == 1
+    assert is_safe(answer(cli, command, "--on", last["on"])[1])
+    assert not is_safe(answer(cli, command, "--on", f"{fewer}x{last['on'].partition('x')[2]}")[1])
 
 
 @pytest.mark.parametrize("verb", ["estimate", "plan"])

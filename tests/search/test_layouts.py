@@ -34,16 +34,20 @@ def every_prediction(chosen):
                 loss=loss,
             )
             yield predict_training(MODEL, workload, layout, cluster)
+            if layout.can_defer_reduce:
+                yield predict_training(MODEL, workload, layout.replace(defer_reduce=True), cluster)
 
 
 @pytest.mark.parametrize("card", ["h100", "rtx-4090"])
 @pytest.mark.parametrize("gib", [2.5, 3, 4, 6, 9, 20])
-def test_no_layout_that_fits_is_faster(card, gib):
+def test_no_layout_that_fits_safely_is_faster(card, gib):
     result = plan(MODEL, TRAIN, f"2x{card}:{gib}GiB")
     fitting = [each for each in every_prediction(result.prediction) if each.fits]
+    safe = [each for each in fitting if not each.tight]
 
     assert result.fits or not fitting
-    assert result.prediction.tokens_per_second >= max((each.tokens_per_second for each in fitting), default=0)
+    assert not (safe and result.prediction.tight)
+    assert result.prediction.tokens_per_second >= max((each.tokens_per_second for each in safe), default=0)
     assert result.plan.global_batch == 8
     assert layout_problems(MODEL, result.plan.workload, result.plan.layout, result.plan.cluster, to_run=True) == []
 

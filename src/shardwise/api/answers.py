@@ -2,11 +2,12 @@
 
 from shardwise.api.predictors import predictor_for
 from shardwise.api.requests import wants_any
-from shardwise.search.advice.any_gpu import MOST_SPREAD, fewest_cards, option_of
+from shardwise.search.advice.any_gpu import option_of, smallest_setups
 from shardwise.search.advice.fixes import find_advice
+from shardwise.search.advice.limits import with_limits
 from shardwise.search.advice.notes import annotated
 from shardwise.search.defaults import least_devices
-from shardwise.search.estimator import Estimator, described_layout, with_limits
+from shardwise.search.estimator import Estimator, described_layout
 from shardwise.search.request import Request, Solver
 from shardwise.search.validity.problem import raise_first
 from shardwise.search.validity.runnable import length_problems, unsupported_layout, unsupported_workload
@@ -51,7 +52,7 @@ def plan_result(request: Request, *, limits: bool = True) -> PlanResult:
             prediction, alternatives = first_that_fits(request, predictor)
         else:
             prediction = Estimator(predictor).predict(request)
-    if predictor.QUICK and (limits or not prediction.fits):
+    if predictor.QUICK and (limits or prediction.tight or not prediction.fits):
         prediction = prediction.replace(fixes=find_advice(request, prediction, solver))
     if predictor.QUICK and limits and prediction.fits and prediction.placement:
         prediction = with_limits(request, prediction)
@@ -79,17 +80,9 @@ def _on_chosen_cards(request: Request, solver: Solver) -> tuple[Request, tuple[H
             f"--on any would need hundreds of traces of this {request.model.id.model_type} model",
             "ask with --on h100, and compare the peak with the cards of `shardwise hardware list`",
         )
-    cards = sorted(catalogue(), key=lambda card: -card.memory_bytes)
-    found: list[tuple[Request, HardwareOption]] = []
-    slow = solver.searches and request.task == "train"
-    with progress("Trying each card", len(cards), enabled=slow) as bar:
-        for card in cards:  # a smaller card needs at least as many
-            counts = range(found[-1][1].count, MOST_SPREAD * found[0][1].count + 1) if found else None
-            sized = fewest_cards(request, card, solver, counts)
-            if sized is None:
-                break
-            found.append((sized, option_of(sized, solver.predict(sized))))
-            bar.advance(note=card.id)
+    cards = sorted((card for card in catalogue() if card.scales), key=lambda card: -card.memory_bytes)
+    with progress("Trying each card", len(cards), enabled=solver.searches and request.task == "train") as bar:
+        found = list(smallest_setups(request, cards, solver, lambda card: bar.advance(note=card.id)))
     if not found:
         largest = request.changed(on=f"{least_devices(request.settings, request.task)}x{cards[0].id}")
         note = assumption("no-card-fits", "No number of any card does this job; this is the largest card")

@@ -85,17 +85,20 @@ def prepare(
                 say(note.text)
         for text in result.prediction.warnings:
             warn(text)
+        if result.prediction.tight:
+            safer = f"; {result.fixes[0].flags} would make it safe" if result.fixes else ""
+            warn(f"this fits, but is tight, so it may run out of memory{safer}")
     if not (result.fits or force):
         way = f"try {result.fixes[0].flags}" if result.fixes else "see `shardwise plan MODEL --on any`"
         raise DoesNotFitError("this would not fit, so nothing was started", f"{way}; --force runs it anyway", result)
     return Job(model=read, plan=result.plan, prediction=result.prediction)
 
 
-def leaner_flags(job: Job) -> list[str]:
+def leaner_flags(job: Job, least_reserve_bytes: int = 0) -> list[str]:
     """List the flags to try next, best first, for a job that ran out of memory on its own devices."""
     device = min(job.prediction.computing, key=lambda each: each.spare_bytes)
     saved = max(int(LEANER_BY * (device.peak_bytes - device.parts["weights"])), 1)
-    reserve = device.capacity_bytes - min(device.peak_bytes, device.usable_bytes) + saved
+    reserve = max(device.capacity_bytes - min(device.peak_bytes, device.usable_bytes) + saved, least_reserve_bytes)
     replanned = f"--reserve {-(-reserve // MiB)}MiB"
     if job.model.shape is None:
         return [replanned]
@@ -148,7 +151,7 @@ def planned_prediction(request: Request, plan: Plan, *, trace: bool = False, to_
         raise_first(placement_problems(model, workload, split.tp, cluster))
     with predictor_for(model, trace=trace) as predictor:
         prediction = predict(predictor, model, workload, split, cluster)
-    if predictor.QUICK and not prediction.fits:
+    if predictor.QUICK and (prediction.tight or not prediction.fits):
         prediction = prediction.replace(fixes=find_fixes(request, prediction, Estimator()))
     return annotated(request, prediction, searched=False)
 
@@ -160,9 +163,10 @@ def _checked(request: Request, plan: Plan) -> PlanResult:
 
 def _runnable(request: Request) -> Request:
     """Refuse what cannot run here, and return the request as it will run."""
+    request = request.with_own_allocator(to_run=True)
     model, workload = request.model, request.workload
     raise_first(unsupported_workload(model, workload, request.cluster, tp=request.settings.tp or 1))
-    raise_first((*length_problems(model, workload), *missing_packages(workload)))
+    raise_first((*length_problems(model, workload), *missing_packages(workload, model.shape)))
     if (
         request.task == "train"
         and model.shape
@@ -170,7 +174,8 @@ def _runnable(request: Request) -> Request:
         and not workload.facts.whole_batch_router_loss
     ):
         text = f"a run takes the router loss over the whole batch, so its stack is {SHARDWISE.name}"
-        return request.changed(stack=SHARDWISE.name).replace(notes=(*request.notes, warning("stack-replaced", text)))
+        notes = (*request.notes, warning("stack-replaced", text))
+        return request.replace(settings=request.settings.replace(stack=SHARDWISE.name), notes=notes)
     return request
 
 

@@ -1,9 +1,11 @@
 """Turns the arguments of a public function into a request."""
 
-from typing import Any
+import json
+from collections.abc import Mapping
+from typing import Any, Protocol, runtime_checkable
 
-from shardwise.hardware.cluster import resolve_cluster
-from shardwise.models.read import read_model
+from shardwise.hardware.cluster import resolve_cluster, unused_gpu_note
+from shardwise.models.read import model_from_config, read_model
 from shardwise.search.defaults import least_devices, with_default_stack, with_model_defaults
 from shardwise.search.request import Request, cluster_for
 from shardwise.spec.errors import InputError
@@ -13,11 +15,25 @@ from shardwise.spec.notes import Note, assumption
 from shardwise.spec.settings import Hardware, ModelRef, Settings
 from shardwise.spec.stack import SHARDWISE, TRANSFORMERS, Task
 
-ModelLike = PathLike | ModelRef | Model
+
+@runtime_checkable
+class TransformersConfig(Protocol):
+    model_type: str
+
+    def to_json_string(self, use_diff: bool = True) -> str: ...
+
+
+ModelLike = PathLike | ModelRef | Model | Mapping[str, Any] | TransformersConfig
 
 
 def model_of(model: ModelLike) -> Model:
-    return model if isinstance(model, Model) else read_model(model)
+    if isinstance(model, Model):
+        return model
+    if isinstance(model, Mapping):
+        return model_from_config(model)
+    if isinstance(model, TransformersConfig):
+        return model_from_config(json.loads(model.to_json_string(use_diff=False)))
+    return read_model(model)
 
 
 def settings_of(settings: Settings | None) -> Settings:
@@ -45,20 +61,25 @@ def make_request(
     model: Model, settings: Settings, hardware: Hardware, task: Task, *, searches: bool, to_run: bool = False
 ) -> Request:
     notes: tuple[Note, ...] = ()
+    merged = with_default_stack(with_model_defaults(model, settings), SHARDWISE if searches else TRANSFORMERS)
     if wants_any(hardware) and not to_run:  # any card will do until one is chosen
         cluster = resolve_cluster(hardware.replace(on="gpu:1GiB"), task)
     else:
         if hardware.on is None and hardware.num_gpus is None:
-            changes, notes = _this_machine(settings, task, searches)
+            runs = to_run or merged.stack == SHARDWISE.name
+            changes, notes = _this_machine(settings, task, searches, runs)
+            if runs and (unused := unused_gpu_note()):
+                changes, notes = changes or {"num_gpus": 0}, (*notes, unused)
             hardware = hardware.replace(**changes)
         cluster = cluster_for(model, hardware, task, to_run=to_run)
-    merged = with_default_stack(with_model_defaults(model, settings), SHARDWISE if searches else TRANSFORMERS)
     return Request(
         model=model, asked=settings, settings=merged, task=task, hardware=hardware, cluster=cluster, notes=notes
-    )
+    ).with_own_allocator()
 
 
-def _this_machine(settings: Settings, task: Task, searches: bool) -> tuple[dict[str, Any], tuple[Note, ...]]:
+def _this_machine(
+    settings: Settings, task: Task, searches: bool, runs: bool
+) -> tuple[dict[str, Any], tuple[Note, ...]]:
     """Choose how much of this machine to use from the parallel degrees, when no devices are listed."""
     training = task == "train"
     ranks = least_devices(settings, task)
@@ -67,7 +88,7 @@ def _this_machine(settings: Settings, task: Task, searches: bool) -> tuple[dict[
     whole = training and settings.dp and (not searches or (settings.tp and settings.pp))
     if ranks == 1 and not whole:
         return {}, ()
-    gpus = resolve_cluster(None, task).count("gpu")
+    gpus = resolve_cluster(None, task, to_run=runs).count("gpu")
     if not gpus and ranks > 1:
         text = f"{ranks:,} CPU processes on this machine, as no --on lists devices"
         return {"on": f"{ranks}xcpu"}, (assumption("default-devices", text),)

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from shardwise.cost.assumptions import layout_notes, workload_notes
 from shardwise.cost.flops import flops_per_token
 from shardwise.cost.memory import offload
+from shardwise.cost.memory.allowance import StepAllowance
+from shardwise.cost.memory.device import in_training
 from shardwise.cost.memory.inference import kv_cache_bytes, resident_memory, resident_timeline, shape_pieces
 from shardwise.cost.memory.training import RankMemory
 from shardwise.cost.predictor import ModelFigures, make_prediction, with_time
 from shardwise.cost.profile import training_profile
-from shardwise.cost.segments import Piece
+from shardwise.cost.segments import Piece, Profile
 from shardwise.cost.timing.inference import inference_time
 from shardwise.cost.timing.training import training_time
 from shardwise.spec.architecture import Target
@@ -27,14 +29,26 @@ def predict_training(model: Model, workload: Workload, layout: Layout, cluster: 
     shape, target = _shape(model), cluster.target
     profile = training_profile(shape, workload, layout, target)
     notes = (*model.notes, *layout_notes(profile, workload, layout), *workload_notes(shape, workload, layout, cluster))
-    devices = training_devices(shape, workload, layout, cluster)
-    prediction = make_prediction(_figures(model, workload), workload, layout, cluster, devices, notes)
+    devices = _ranks(profile, workload, layout, cluster)
+    allowance = step_allowance(shape, profile, workload, layout, cluster)
+    prediction = make_prediction(_figures(model, workload), workload, layout, cluster, devices, notes, allowance)
     return with_time(prediction, training_time(profile, workload, layout, cluster))
 
 
 def training_devices(shape: Shape, workload: Workload, layout: Layout, cluster: Cluster) -> tuple[DeviceMemory, ...]:
-    device = cluster.smallest
     profile = training_profile(shape, workload, layout, cluster.target)
+    allowance = step_allowance(shape, profile, workload, layout, cluster)
+    return in_training(_ranks(profile, workload, layout, cluster), allowance)
+
+
+def step_allowance(
+    shape: Shape, profile: Profile, workload: Workload, layout: Layout, cluster: Cluster
+) -> StepAllowance:
+    return StepAllowance(cluster.smallest, workload, layout, shape.tied, profile.embedding.largest_bytes)
+
+
+def _ranks(profile: Profile, workload: Workload, layout: Layout, cluster: Cluster) -> tuple[DeviceMemory, ...]:
+    device = cluster.smallest
     return tuple(
         RankMemory.of(profile, workload, layout, device.kind, rank).memory(device) for rank in range(layout.pp)
     )

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
+from shardwise.cost.memory.allowance import StepAllowance
+from shardwise.cost.memory.device import in_training
 from shardwise.cost.segments import Piece
 from shardwise.cost.timing import throughput
 from shardwise.spec.architecture import Target
@@ -56,11 +58,17 @@ def make_prediction(
     cluster: Cluster,
     devices: Sequence[DeviceMemory],
     notes: Iterable[Note] = (),
+    allowance: StepAllowance | None = None,
 ) -> Prediction:
     """Make a prediction without times. It fits if every pool of memory does; a disk has no part in its peak."""
+    if isinstance(split, Layout):
+        devices = in_training(devices, allowance or StepAllowance(cluster.smallest, workload, split))
+    fits = all(device.fits for device in devices)
     return Prediction(
         **figures._asdict(),
-        fits=all(device.fits for device in devices),
+        fits=fits,
+        tight=fits and any(device.safe_spare_bytes < 0 for device in devices),
+        device_weight_bytes=max((each.state["weights"] for each in devices if each.place == "device"), default=0),
         peak_bytes=max(device.peak_bytes for device in devices if device.place != "disk"),
         devices=tuple(devices),
         workload=workload,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardwise.console import warn
+from shardwise.spec.allowance import EXPANDABLE_SETTING
 from shardwise.spec.errors import InputError
 from shardwise.spec.optimizers import OPTIMIZERS
 from shardwise.spec.plan import GenerationPlan, Plan, TrainingPlan
@@ -19,6 +20,8 @@ def files(plan: Plan) -> dict[str, str]:
     """Return the text of each file by its name, and warn where the Trainer will differ from the plan."""
     if plan.workload.facts.exporter is None:
         warn(f"the plan is for the {plan.workload.stack} stack, and these files are for transformers, which needs more")
+    if (allowance := plan.cluster.main.allowance) and allowance.allocator == "expandable":
+        warn(f"the plan counts on expandable segments: set {EXPANDABLE_SETTING} for the run")
     return _generation_files(plan) if isinstance(plan, GenerationPlan) else _training_files(plan)
 
 
@@ -95,7 +98,7 @@ def accelerate_config(plan: TrainingPlan) -> dict[str, Any]:
         "distributed_type": "FSDP" if _sharded(plan) else replicated if plan.dp > 1 else "NO",
         "mixed_precision": _mixed(plan) or "no",
         "num_processes": plan.ranks,
-        "num_machines": 1 if on_cpu else -(-plan.ranks // cluster.gpus_per_node),
+        "num_machines": 1 if on_cpu else -(-plan.ranks // cluster.ranks_per_node),
         "machine_rank": 0,
         "use_cpu": on_cpu,
     }
@@ -105,7 +108,7 @@ def accelerate_config(plan: TrainingPlan) -> dict[str, Any]:
             "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
             "fsdp_reshard_after_forward": sharding_of(plan.workload, plan).reshards_after_forward,
             "fsdp_cpu_ram_efficient_loading": True,
-            "fsdp_state_dict_type": "SHARDED_STATE_DICT",
+            "fsdp_state_dict_type": "FULL_STATE_DICT",  # with a sharded one, `save_model` silently writes nothing
         }
         if plan.dp_replicate > 1:
             sizes = {"dp_replicate": plan.dp_replicate, "dp_shard": plan.dp_shard}
@@ -116,6 +119,8 @@ def accelerate_config(plan: TrainingPlan) -> dict[str, Any]:
 def training_arguments(plan: TrainingPlan) -> dict[str, Any]:
     """Return the keywords for `transformers.TrainingArguments`."""
     workload = plan.workload
+    # Left alone, the Trainer keeps whole gradients on each device while it accumulates.
+    reduces_each = _sharded(plan) and plan.grad_accum > 1 and not plan.defer_reduce
     fused = workload.optimizer == "adamw" and workload.optimizer_impl == "fused"
     return {
         "per_device_train_batch_size": plan.batch,
@@ -125,7 +130,7 @@ def training_arguments(plan: TrainingPlan) -> dict[str, Any]:
         "bf16": _mixed(plan) == "bf16",
         "fp16": _mixed(plan) == "fp16",
         "use_cpu": plan.cluster.compute_kind == "cpu",
-    }
+    } | ({"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}} if reduces_each else {})
 
 
 def lora_config(plan: TrainingPlan) -> dict[str, Any] | None:
@@ -142,16 +147,15 @@ def lora_config(plan: TrainingPlan) -> dict[str, Any] | None:
 
 def differences(plan: TrainingPlan) -> Iterator[str]:
     """Yield a warning for each way in which the Trainer will not do just what the plan says."""
+    allowance = plan.cluster.main.allowance
     if plan.loss == "chunked":
         yield "the Trainer has no chunked loss, so it will need more memory than this plan: plan with --loss plain"
     if plan.recompute not in ("none", "full"):
         yield "the Trainer will recompute every block, which takes less memory than this plan and more time"
     if _sharded(plan) and plan.shard == "optimizer":
         yield "accelerate has no ZeRO-1 of its own, so the export shards gradients too"
-    if plan.dp > 1 and not _sharded(plan):
+    if plan.dp > 1 and not _sharded(plan) and not (allowance and plan.workload.facts.gradients.copies_into_buckets):
         yield "torch's DistributedDataParallel keeps buckets as large as the gradients, which this plan does not count"
-    if _sharded(plan) and plan.grad_accum > 1:
-        yield "while it accumulates, the Trainer keeps whole gradients on each device, which this plan does not count"
     if plan.workload.master_weights and not _sharded(plan):
         yield "the Trainer has no master weights, so the export uses autocast: load the model in float32"
     if _sharded(plan) and plan.cluster.compute_kind == "cpu":

@@ -81,6 +81,7 @@ def add_figures(sheet: Sheet, prediction: Prediction, setup_label: str) -> None:
     sheet.labelled("Time", speed + aside, in_phrases(phrases.bottleneck_words(prediction)))
     if prediction.bill:
         sheet.labelled("Cost", phrases.bill_words(prediction.bill, prediction))
+    sheet.labelled("Tight", phrases.tight_words(prediction))
     sheet.labelled("Room for", phrases.limit_words(prediction))
 
 
@@ -91,7 +92,8 @@ def add_fixes(sheet: Sheet, prediction: Prediction) -> None:
         timed = any(fix.tokens_per_second for fix in fixes)
         heading = [phrases.fixes_heading(prediction), "peak", "speed" if timed else "", ""]
         sheet.columns([heading, *(_fix_row(fix, prediction) for fix in fixes)], right=(1, 2), heading=True)
-    if not prediction.fits and (not fixes or prediction.cluster.compute_kind == "cpu"):
+        sheet.aside(phrases.allocator_words(fixes))
+    if not (prediction.fits or prediction.cannot_load) and (not fixes or prediction.cluster.compute_kind == "cpu"):
         sheet.gap()
         sheet.line(_elsewhere(prediction))
 
@@ -116,7 +118,9 @@ def add_assumptions(sheet: Sheet, assumptions: Iterable[str]) -> None:
 
 
 def _verdict_style(prediction: Prediction) -> str:
-    return "bold green" if prediction.fits else "bold red"
+    if prediction.cannot_load or not prediction.fits:
+        return "bold red"
+    return "bold yellow" if prediction.tight else "bold green"
 
 
 def speed_change(fix: Fix, prediction: Prediction) -> str:
@@ -127,7 +131,7 @@ def speed_change(fix: Fix, prediction: Prediction) -> str:
 
 
 def _fix_row(fix: Fix, prediction: Prediction) -> Sequence[Cell]:
-    note = Text("alters result" if fix.changes_result else "", "dim")
+    note = Text(phrases.fix_caveats(fix), "dim")
     return fix.flags, format_bytes(fix.peak_bytes), speed_change(fix, prediction), note
 
 
@@ -160,6 +164,7 @@ def _summary(prediction: Prediction) -> list[str]:
     if prediction.fits:
         lines.append(phrases.speed_words(prediction) if prediction.timing else "")
         lines.append(phrases.bill_words(prediction.bill, prediction) if prediction.bill else "")
+        lines += [f"safe with {fix.flags}" for fix in prediction.fixes[:1] if prediction.tight]
         return [*lines, f"room for {limits}" if (limits := phrases.limit_words(prediction)) else ""]
     kept = {fix.changes_result: fix for fix in reversed(prediction.fixes)}  # the first of either kind
     fixes = [f"fits with {fix.flags} ({format_bytes(fix.peak_bytes)})" for fix in reversed(kept.values())]

@@ -3,8 +3,8 @@
 from rich.text import Text
 
 from shardwise.hardware.cluster import ANY_DISK_BYTES
-from shardwise.report.phrases import deciding_device
-from shardwise.report.sheet import Cell, Sheet, bar
+from shardwise.report.phrases import allowance_words, deciding_device
+from shardwise.report.sheet import Cell, Sheet, bar, in_phrases
 from shardwise.spec.prediction import PARTS, DeviceMemory, Prediction
 from shardwise.spec.units import format_bytes
 
@@ -48,6 +48,7 @@ def add_breakdown(sheet: Sheet, prediction: Prediction) -> None:
     left = f"leaves {format_bytes(device.usable_bytes)} of {format_bytes(device.capacity_bytes)} usable (│)"
     rows.append(["allowance", format_bytes(device.reserve_bytes), Text(left, "dim")])
     sheet.columns(rows, right=(1,))
+    sheet.aside(in_phrases(allowance_words(device)))
 
 
 def add_devices(sheet: Sheet, prediction: Prediction) -> None:

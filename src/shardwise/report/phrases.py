@@ -1,7 +1,11 @@
 """Words the sentences of an answer."""
 
+from collections.abc import Sequence
+
+from shardwise.search.advice.changes import PREFILL_CHUNK
 from shardwise.search.wording import layout_words
-from shardwise.spec.prediction import Bill, DeviceMemory, Prediction
+from shardwise.spec.allowance import EXPANDABLE_SETTING
+from shardwise.spec.prediction import Bill, DeviceMemory, Fix, Prediction
 from shardwise.spec.units import byte_unit, format_bytes, format_count, format_figure, format_seconds
 
 LEAST_SHARE = 0.02  # of the time, for a part to be named
@@ -12,7 +16,7 @@ def deciding_device(prediction: Prediction) -> DeviceMemory:
     """Return the device with the least spare memory. While all fit, offload RAM and disk do not count."""
     stores = offloaded(prediction).values() if prediction.fits else ()
     devices = [device for device in prediction.devices if not any(device is store for store in stores)]
-    return min(devices or prediction.devices, key=lambda device: device.spare_bytes)
+    return min(devices or prediction.devices, key=lambda device: (device.fits, device.safe_spare_bytes))
 
 
 def offloaded(prediction: Prediction) -> dict[str, DeviceMemory]:
@@ -23,10 +27,13 @@ def offloaded(prediction: Prediction) -> dict[str, DeviceMemory]:
 
 def verdict(prediction: Prediction, subject: str = "") -> str:
     """Word the verdict, as in `Does not fit: 40.1 GiB needed, 23.0 usable on RTX 4090`."""
+    if prediction.cannot_load:
+        stored = format_bytes(prediction.weight_bytes)
+        return f"Cannot run{f' {subject}' if subject else ''}: this stack cannot load these weights, {stored} as stored"
     device = deciding_device(prediction)
     stores = [name for name, store in offloaded(prediction).items() if store.parts["weights"]]
     answer = "does not fit" if not prediction.fits else f"fits with {' and '.join(stores)}" if stores else "fits"
-    answer = f"{subject} {answer}".strip()
+    answer = f"{subject} {answer}{', but tight' if prediction.tight else ''}".strip()
     needed, usable = _pair(device.peak_bytes, device.usable_bytes)
     return f"{answer[0].upper()}{answer[1:]}: {needed} needed, {usable} usable on {_where(prediction, device)}"
 
@@ -34,7 +41,30 @@ def verdict(prediction: Prediction, subject: str = "") -> str:
 def fixes_heading(prediction: Prediction) -> str:
     if not prediction.fits:
         return "What would fit"
-    return "To avoid offloading" if offloaded(prediction) else "To need less"
+    return "To avoid offloading" if offloaded(prediction) else "To be safe" if prediction.tight else "To need less"
+
+
+def fix_caveats(fix: Fix) -> str:
+    cost = "alters method" if fix.changes_method else "alters result" if fix.changes_result else ""
+    return ", ".join(filter(None, (cost, "tight" if fix.tight else "")))
+
+
+def allocator_words(fixes: Sequence[Fix]) -> str:
+    """Say how to switch on what `--allocator expandable` describes, if a fix has it."""
+    is_offered = any("--allocator" in fix.flags.split() for fix in fixes)
+    return f"--allocator expandable: run with {EXPANDABLE_SETTING}" if is_offered else ""
+
+
+def allowance_words(device: DeviceMemory) -> str:
+    return ", ".join(f"{cause} {format_bytes(size)}" for cause, size in device.allowance.items() if size)
+
+
+def tight_words(prediction: Prediction) -> str:
+    if not prediction.tight:
+        return ""
+    device = deciding_device(prediction)
+    spare, margin = format_bytes(device.spare_bytes), format_bytes(device.margin_bytes)
+    return f"{spare} is spare, and fragmentation can take {margin} more than it is allowed"
 
 
 def _pair(needed: int, usable: int) -> tuple[str, str]:
@@ -143,4 +173,7 @@ def limit_words(prediction: Prediction) -> str:
     noun = "a prompt" if prediction.workload.task == "generate" else "seq"
     whole = " (the model's limit)" if seq == prediction.model_max_seq else ""
     limits = (f"batch up to {batch:,}" if batch else "", f"{noun} up to {seq:,}{whole}" if seq else "")
-    return ", or ".join(filter(None, limits))
+    chunked = prediction.max_seq_chunked
+    return ", or ".join(filter(None, limits)) + (
+        f" ({chunked:,} with --prefill-chunk {PREFILL_CHUNK})" if chunked else ""
+    )

@@ -33,7 +33,7 @@ def plan_view(result: PlanResult) -> RenderableType:
 def _add_runners_up(sheet: Sheet, result: PlanResult) -> None:
     if not (result.fits and result.alternatives):
         return
-    rows: list[list[Cell]] = [[f"Runners-up, of {len(result.alternatives):,} tried", "peak", "why it lost"]]
+    rows: list[list[Cell]] = [[f"Runners-up, of {len(result.alternatives) + 1:,} tried", "peak", "why it lost"]]
     rows += [[in_phrases(each.summary), format_bytes(each.peak_bytes), each.reason] for each in _telling(result)]
     sheet.gap()
     sheet.columns(rows, right=(1,), heading=True)
@@ -41,9 +41,9 @@ def _add_runners_up(sheet: Sheet, result: PlanResult) -> None:
 
 def _telling(result: PlanResult) -> list[Alternative]:
     """Pick the runners-up to show: first the best of each mesh, then others, and the fastest that did not fit."""
-    fitting = [each for each in result.alternatives if each.fits]
+    fitting = [each for each in result.alternatives if each.fits and not each.tight]
     by_split = {(each.dp, each.dp_replicate, each.tp, each.pp): each for each in reversed(fitting)}
     chosen = sorted(fitting, key=lambda each: each not in by_split.values())[:RUNNERS_UP]
-    too_large = [each for each in result.alternatives if not each.fits]
+    too_large = [each for each in result.alternatives if each not in fitting]
     fastest = sorted(too_large, key=lambda each: -(each.tokens_per_second or 0))[:1]
     return [*(each for each in fitting if each in chosen), *fastest]

@@ -31,6 +31,11 @@ class Sheet:
     def line(self, text: str, style: str = "") -> None:
         self.lines += [Text(part, style) for part in _wrapped(text, self.width)]
 
+    def aside(self, text: str) -> None:
+        """Add a dim remark on the row above."""
+        margin = 2 * INDENT
+        self.lines += [Text(margin + part, "dim") for part in _wrapped(text, self.width - len(margin)) if part]
+
     def labelled(self, label: str, *paragraphs: str, style: str = "") -> None:
         parts = [part for text in paragraphs if text for part in _wrapped(text, self.width - LABEL_WIDTH)]
         for index, part in enumerate(parts):

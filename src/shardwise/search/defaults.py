@@ -124,8 +124,9 @@ def resolve_layout(model: Model, settings: Settings, cluster: Cluster) -> Layout
         stages = settings.virtual_stages or (DEFAULT_VIRTUAL_STAGES if schedule == "interleaved" else 1)
         if schedule == "interleaved" and stages == 1:  # one stage a rank leaves nothing to interleave
             schedule = "1f1b"
+    layout = layout.replace(shard=(settings.shard or "full") if layout.dp_shard > 1 else "none")
     return layout.replace(
-        shard=(settings.shard or "full") if layout.dp_shard > 1 else "none",
+        defer_reduce=layout.defer_reduce and layout.can_defer_reduce,
         sequence_parallel=layout.sequence_parallel and layout.tp > 1,
         schedule=schedule,
         virtual_stages=stages,

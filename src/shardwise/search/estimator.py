@@ -3,22 +3,17 @@
 from collections.abc import Sequence
 
 from shardwise.cost import predict as described
-from shardwise.cost.memory.offload import offloads
 from shardwise.cost.predictor import Predictor
 from shardwise.cost.segments import Piece
-from shardwise.search.advice.largest import largest
-from shardwise.search.defaults import length_limit, resolve_layout
+from shardwise.search.defaults import resolve_layout
 from shardwise.search.layouts.evaluate import LayoutEvaluator
 from shardwise.search.placement.device_map import fits, place, smallest_budget
 from shardwise.search.request import Request
 from shardwise.search.validity.layout import placement_problems, require_valid
 from shardwise.search.validity.problem import raise_first
 from shardwise.spec.layout import Layout, Place, Placement
-from shardwise.spec.limits import MAX_DIMENSION
 from shardwise.spec.plan_options import given_fields
 from shardwise.spec.prediction import Prediction
-
-MOST_PLACED_FOR_LIMITS = 16  # each try places the whole model anew, which takes long on more devices
 
 
 class Estimator:
@@ -26,22 +21,27 @@ class Estimator:
 
     searches = False
 
-    def __init__(self, predictor: Predictor = described) -> None:
+    def __init__(self, predictor: Predictor = described, *, safe: bool = True) -> None:
         self.predictor = predictor
+        self.safe = safe
+
+    def tolerant(self) -> "Estimator":
+        return Estimator(self.predictor, safe=False)
 
     def fits(self, request: Request) -> bool:
         if request.task == "train" or described_placement(request).device_map:
             return self.spare_bytes(request) >= 0
-        return fits(self._pieces(request), request.cluster, offload=request.offload)
+        return fits(self._pieces(request), request.cluster, offload=request.offload, safe=self.safe)
 
     def spare_bytes(self, request: Request) -> int:
         workload, cluster = request.workload, request.cluster
         if request.task == "train":
-            evaluator = LayoutEvaluator(request.shape, workload, cluster)
-            return evaluator.room_bytes - evaluator.peak_bytes(described_layout(request))
+            evaluator = LayoutEvaluator(request.shape, workload, cluster, safe=self.safe)
+            return evaluator.usage(described_layout(request)).spare_bytes
         if (bare := described_placement(request)).device_map:
-            return described.inference_devices(request.shape, workload, bare, cluster)[0].spare_bytes
-        needed = smallest_budget(self._pieces(request), cluster, offload=request.offload)
+            memory = described.inference_devices(request.shape, workload, bare, cluster)[0]
+            return memory.safe_spare_bytes if self.safe else memory.spare_bytes
+        needed = smallest_budget(self._pieces(request), cluster, offload=request.offload, safe=self.safe)
         return cluster.main.capacity_bytes - needed
 
     def predict(self, request: Request) -> Prediction:
@@ -73,22 +73,3 @@ def described_placement(request: Request) -> Placement:
     alone = tp > 1 or sum(group.count for group in cluster.groups) == 1
     device_map: dict[str, Place] = {"": 0 if cluster.compute_kind == "gpu" else "cpu"} if alone else {}
     return Placement(device_map=device_map, **given_fields(settings, "split", request.task))
-
-
-def with_limits(request: Request, prediction: Prediction) -> Prediction:
-    """Add the largest batch and the longest sequence that fit, each with all else as it is."""
-    split = prediction.layout or prediction.placement
-    assert split
-    if isinstance(split, Layout):
-        request = request.changed(batch=split.batch, grad_accum=split.grad_accum, global_batch=None)
-    elif split.tp == 1 and request.devices > MOST_PLACED_FOR_LIMITS:
-        return prediction
-    else:  # what stays on the devices should stay there
-        resident = prediction.fits and not offloads(split.device_map, request.cluster)
-        request = request.changed(prefill_chunk=split.prefill_chunk).replace(offload=request.offload and not resident)
-    spare, limit, seq = Estimator().spare_bytes, length_limit(request.model), prediction.workload.seq
-    return prediction.replace(
-        max_batch=largest(lambda batch: spare(request.changed(batch=batch)), split.batch, MAX_DIMENSION),
-        max_seq=largest(lambda seq: spare(request.changed(seq=seq)), seq, max(limit or MAX_DIMENSION, seq)),
-        model_max_seq=limit,
-    )

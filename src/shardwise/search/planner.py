@@ -19,16 +19,24 @@ RUNNERS_UP = 8
 class Planner:
     searches = True
 
-    def __init__(self, effort: Effort = "full") -> None:
+    def __init__(self, effort: Effort = "full", *, safe: bool = True) -> None:
         self.effort = effort
+        self.safe = safe
+
+    def tolerant(self) -> "Planner":
+        return Planner(self.effort, safe=False)
 
     def fits(self, request: Request) -> bool:
-        return self.spare_bytes(request) >= 0 if request.task == "train" else Estimator().fits(_chunked(request))
+        return (
+            self.spare_bytes(request) >= 0
+            if request.task == "train"
+            else Estimator(safe=self.safe).fits(_chunked(request))
+        )
 
     def spare_bytes(self, request: Request) -> int:
         if request.task == "train":
-            return LayoutSearch(request, self.effort).spare_bytes()
-        return Estimator().spare_bytes(_chunked(request))
+            return LayoutSearch(request, self.effort, safe=self.safe).spare_bytes()
+        return Estimator(safe=self.safe).spare_bytes(_chunked(request))
 
     def predict(self, request: Request) -> Prediction:
         if request.task == "train":

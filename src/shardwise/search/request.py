@@ -1,10 +1,13 @@
 """Defines a request, which is a question about one model on some devices, and the interface of its two solvers."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from shardwise.hardware.cluster import resolve_cluster
+from shardwise.hardware.reserve import can_expand_segments, configured_allocator, with_allocator
 from shardwise.search.defaults import resolve_workload
 from shardwise.search.host_reserve import with_host_reserve
+from shardwise.spec.allowance import Allocator
+from shardwise.spec.errors import InputError
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.model import Model
 from shardwise.spec.notes import Note
@@ -40,13 +43,34 @@ class Request(Record, frozen=True, kw_only=True):
         """Count the devices that compute."""
         return self.cluster.count(self.cluster.compute_kind)
 
-    def changed(self, *, on: str | None = None, **settings: Any) -> "Request":
+    def changed(self, *, on: str | None = None, allocator: Allocator | None = None, **settings: Any) -> "Request":
         """Return the same request with more flags."""
         request = self.replace(settings=self.settings.replace(**settings)) if settings else self
-        if on is None:
-            return request
-        hardware = self.hardware.replace(on=on, num_gpus=None)
-        return request.replace(hardware=hardware, cluster=cluster_for(self.model, hardware, self.task))
+        if allocator:
+            request = request.replace(hardware=request.hardware.replace(allocator=allocator))
+        if on is not None:
+            hardware = request.hardware.replace(on=on, num_gpus=None)
+            request = request.replace(hardware=hardware, cluster=cluster_for(self.model, hardware, self.task))
+        return request.with_own_allocator() if on or allocator or "stack" in settings else request
+
+    def with_own_allocator(self, *, to_run: bool = False) -> "Request":
+        """Return the request with the allocator that its run will have."""
+        if self.cluster.compute_kind != "gpu":
+            return self
+        asked, by_stack = self.hardware.allocator, self.workload.facts.expandable_segments
+        here: Allocator = "expandable" if can_expand_segments() else "default"
+        if to_run and asked not in (None, here):
+            raise InputError(
+                f"--allocator {asked} describes a run, and this one has the {here} allocator",
+                "leave out --allocator; PYTORCH_CUDA_ALLOC_CONF sets it, and only Linux has expandable segments",
+            )
+        if to_run:
+            allocator = here
+        elif chosen := asked or configured_allocator():
+            allocator = cast(Allocator, chosen)
+        else:  # listed cards are taken to run under Linux
+            allocator = "default" if not by_stack else here if self.hardware.on is None else "expandable"
+        return self.replace(cluster=with_allocator(self.cluster, allocator))
 
 
 def cluster_for(model: Model, hardware: Hardware, task: Task, *, to_run: bool = False) -> Cluster:
@@ -61,6 +85,10 @@ class Solver(Protocol):
     """
 
     searches: bool
+    safe: bool  # `fits` and `spare_bytes` keep each device's margin free
+
+    def tolerant(self) -> "Solver":
+        """Return the solver for which a tight fit will do."""
 
     def fits(self, request: Request) -> bool:
         """Say whether the request fits. This is much quicker than `predict`."""

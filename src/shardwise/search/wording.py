@@ -14,6 +14,7 @@ def layout_words(layout: Layout, *, with_accumulation: bool = False) -> str:
         " × ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1),
         _SHARDS[layout.shard] if layout.dp_shard > 1 else "",
         f"HSDP in {layout.dp_replicate:,} groups of {layout.dp_shard:,}" if is_hybrid else "",
+        "one reduction a step" if layout.defer_reduce else "",
         "SP" if layout.sequence_parallel else "",
         f"{layout.virtual_stages} virtual stages" if layout.virtual_stages > 1 else "",
         "gpipe" if layout.pp > 1 and layout.schedule == "gpipe" else "",

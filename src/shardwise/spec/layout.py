@@ -41,6 +41,11 @@ class Layout(Record, frozen=True, kw_only=True):
         return self.dp // self.dp_replicate
 
     @property
+    def can_defer_reduce(self) -> bool:
+        """Say whether it reduce-scatters in each of several micro-batches, unless that is deferred."""
+        return self.dp_shard > 1 and self.shard in ("gradients", "full") and self.grad_accum > 1
+
+    @property
     def mesh(self) -> dict[MeshAxis, int]:
         """Return the degree of each mesh axis, in the order in which `init_device_mesh` takes them."""
         return {axis: getattr(self, axis) for axis in MESH_AXES}

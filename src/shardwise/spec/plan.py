@@ -50,6 +50,7 @@ class Alternative(Record, frozen=True, kw_only=True):
     batch: int
     grad_accum: int
     fits: bool
+    tight: bool = False
     peak_bytes: int
     tokens_per_second: float | None
     reason: str  # why it lost
@@ -62,7 +63,7 @@ class PlanResult(Document, frozen=True, kw_only=True, tag="plan-result"):
     stack: str = ""  # the prediction's
     plan: Plan
     prediction: Prediction
-    alternatives: tuple[Alternative, ...] = ()  # those that fit first, fastest first
+    alternatives: tuple[Alternative, ...] = ()  # those that fit safely first, fastest first
     fixes: tuple[Fix, ...] = ()
 
     def __post_init__(self) -> None:

@@ -4,6 +4,7 @@ from typing import Literal, Self, get_args
 
 from msgspec.structs import force_setattr
 
+from shardwise.spec.allowance import Cause
 from shardwise.spec.documents import Document
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout, Placement
@@ -41,6 +42,8 @@ class DeviceMemory(Record, frozen=True, kw_only=True):
     state: dict[str, int]  # weights, gradients and optimizer at their full size
     reserve_bytes: int
     capacity_bytes: int
+    allowance: dict[Cause, int] = {}  # a GPU's reserve by cause, unless `--reserve` gave it
+    margin_bytes: int = 0  # what must be spare beyond the reserve, for a fit to be safe
     peak_phase: str = ""
     phases: dict[str, int] = {}  # the peak within each phase
     ranks: int = 1  # how many devices this stands for
@@ -58,6 +61,16 @@ class DeviceMemory(Record, frozen=True, kw_only=True):
     @property
     def fits(self) -> bool:
         return self.spare_bytes >= 0
+
+    @property
+    def safe_spare_bytes(self) -> int:
+        return self.spare_bytes - self.margin_bytes
+
+    @property
+    def transient_bytes(self) -> int:
+        """Return the bytes of the peak that are made and freed again in every step."""
+        resting = self.parts.get("weights", 0) + self.parts.get("optimizer", 0) + self.staging_bytes
+        return self.peak_bytes - resting
 
 
 class Timing(Record, frozen=True, kw_only=True):
@@ -95,6 +108,8 @@ class Fix(Record, frozen=True, kw_only=True):
     peak_bytes: int
     tokens_per_second: float | None = None
     changes_result: bool = False  # whether what is learnt or generated changes too
+    changes_method: bool = False  # it trains adapters in place of the model, or on a shorter context
+    tight: bool = False
 
 
 class HardwareOption(Record, frozen=True, kw_only=True):
@@ -112,11 +127,14 @@ class Prediction(Document, frozen=True, kw_only=True, tag="prediction"):
     """A prediction says what memory and time one set-up takes under one stack."""
 
     fits: bool
+    tight: bool = False  # it fits, but by less than a device's margin
     peak_bytes: int  # on the fullest device
     stack: str = ""  # the workload's
     parameters: int
     active_parameters: int
     flops_per_token: int
+    weight_bytes: int = 0  # all weights, as they are stored
+    device_weight_bytes: int = 0  # as they are held, on the computing device that has the most
     kv_cache_bytes: int = 0
     step_seconds: float | None = None
     tokens_per_second: float | None = None
@@ -125,8 +143,9 @@ class Prediction(Document, frozen=True, kw_only=True, tag="prediction"):
     bottleneck: str | None = None
     timing: Timing | None = None
     bill: Bill | None = None
-    max_batch: int | None = None  # the largest that fits, all else equal; 0 if none does
+    max_batch: int | None = None  # the largest that fits safely, all else equal; 0 if none does
     max_seq: int | None = None
+    max_seq_chunked: int | None = None  # with the prompt read in chunks, where that reaches much further
     model_max_seq: int | None = None  # the longest that the model was made for, where `max_seq` stops
     devices: tuple[DeviceMemory, ...]
     fixes: tuple[Fix, ...] = ()  # what would fit; if this fits already, what would avoid offloading or save much
@@ -152,6 +171,11 @@ class Prediction(Document, frozen=True, kw_only=True, tag="prediction"):
             assumptions=tuple(note.text for note in joined if note.level == "assumption"),
             warnings=tuple(note.text for note in joined if note.level == "warning"),
         )
+
+    @property
+    def cannot_load(self) -> bool:
+        """Say whether the stack cannot load the stored weights, whatever the memory."""
+        return any(note.code == "cannot-load" for note in self.notes)
 
     @property
     def computing(self) -> tuple[DeviceMemory, ...]:

@@ -163,7 +163,8 @@ class _PlacedPieces:
                 "add it to --on, or make the plan again",
             )
         parts = self.parts(place)
-        parts["temporaries"] = staging = self.staging_bytes(place, device.usable_bytes - sum(parts.values()))
+        room = device_memory(device, parts, {}).safe_spare_bytes
+        parts["temporaries"] = staging = self.staging_bytes(place, room)
         numbered = isinstance(place, int) and self.cluster.count("gpu") > 1
         return device_memory(
             device,

@@ -84,6 +84,9 @@ def _predicted(prediction: Prediction, chart_data: ChartData, result: Record) ->
         "Set-up": phrases.describe_setup(prediction),
         "Time": phrases.speed_words(prediction) + aside,
         "Cost": phrases.bill_words(prediction.bill, prediction) if prediction.bill else "",
+        "Allowance": phrases.allowance_words(phrases.deciding_device(prediction)),
+        "Tight": phrases.tight_words(prediction),
+        "Allocator": phrases.allocator_words(prediction.fixes),
         "Room for": phrases.limit_words(prediction),
         "Smallest set-ups": ", ".join(option.on for option in prediction.options[:8]),
         "Warning": " ".join(prediction.warnings),
@@ -91,7 +94,7 @@ def _predicted(prediction: Prediction, chart_data: ChartData, result: Record) ->
     subject = {"train": "training", "generate": "generation"}.get(prediction.workload.task, "inference")
     return Section(
         headline=phrases.verdict(prediction, subject if isinstance(result, Overview) else ""),
-        tone="good" if prediction.fits else "bad",
+        tone="good" if prediction.fits and not prediction.cannot_load else "bad",
         subtitle=f"{phrases.model_words(prediction)}: {phrases.task_words(prediction)}",
         facts=[(name, words) for name, words in facts.items() if words],
         fixes_heading=phrases.fixes_heading(prediction),
@@ -99,7 +102,7 @@ def _predicted(prediction: Prediction, chart_data: ChartData, result: Record) ->
             (
                 fix.flags,
                 format_bytes(fix.peak_bytes),
-                speed_change(fix, prediction) + (", alters result" if fix.changes_result else ""),
+                ", ".join(filter(None, (speed_change(fix, prediction), phrases.fix_caveats(fix)))),
             )
             for fix in prediction.fixes
         ],

@@ -4,19 +4,23 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from shardwise.hardware.cluster import describe
+from shardwise.hardware.reserve import has_expandable_segments
 from shardwise.search.request import Request
 from shardwise.search.validity.problem import divisors
-from shardwise.spec.layout import Layout
+from shardwise.spec.allowance import EXPANDABLE_SETTING
+from shardwise.spec.architecture import CAPABILITY
+from shardwise.spec.lora_targets import narrowed
+from shardwise.spec.plan_options import OPTIONS
 from shardwise.spec.prediction import Part, Prediction
-from shardwise.spec.units import GiB, KiB, MiB, format_bytes
+from shardwise.spec.shape import Shape
+from shardwise.spec.stack import SHARDWISE
+from shardwise.spec.workload import Lora
 
 LORA_RANK = 16  # a common choice; the rank hardly moves the peak
 PREFILL_CHUNK = 512
 SHORTEST_SEQ = 16
 MOST_HALVINGS = 6  # a context that is shorter still is another job
-MOST_DOUBLINGS = 10
-MOST_CARDS = 16_384  # the cluster that trained Llama 3.1 405B
-ROUNDED_UNITS = 20  # a size is rounded up to a unit that it holds this many times
+_TRANSFORMERS_TRAPS = {"math-attention", "expert-copies"}  # the codes of their notes
 
 
 class Change(NamedTuple):
@@ -25,11 +29,25 @@ class Change(NamedTuple):
     changes_result: bool = False
     part: Part | None = None  # the part of the peak that it acts on
     shrinks_weights: bool = False  # so it is worth trying on more devices too
+    changes_method: bool = False
+    adds_cards: bool = False
+
+    @property
+    def is_searched(self) -> bool:
+        """Say whether `plan` chooses this setting for itself, where it is not given."""
+        return any(name in OPTIONS and OPTIONS[name].searched for name in self.values)
 
 
 def free_changes(request: Request, current: Prediction) -> Iterator[Change]:
     """Yield the changes that leave what is learnt or generated alone, from the least costly in speed to the most."""
     workload, layout, placement = current.workload, current.layout, current.placement
+    codes = {note.code for note in current.notes}
+    if _could_expand(request):
+        yield Change(f"set {EXPANDABLE_SETTING}", {"allocator": "expandable"})
+    if "torch-recurrence" in codes and current.cluster.target in CAPABILITY:
+        yield Change("run recurrent layers in fused kernels", {"recurrence": "fused"}, part="activations")
+    if codes & _TRANSFORMERS_TRAPS and not workload.facts.engine_limits:
+        yield Change("run it with shardwise, which picks leaner kernels", {"stack": SHARDWISE.name})
     if workload.attention == "eager" and request.shape.quirks.has_sdpa:
         yield Change("use SDPA attention", {"attention": "sdpa"}, part="activations")
     if placement and workload.task == "generate" and (placement.prefill_chunk or workload.seq) > PREFILL_CHUNK:
@@ -38,6 +56,8 @@ def free_changes(request: Request, current: Prediction) -> Iterator[Change]:
         return
     if workload.optimizer_impl == "foreach":
         yield Change("fuse the optimizer", {"optimizer_impl": "fused"}, part="temporaries")
+    if layout.defer_reduce:
+        yield Change("reduce gradients in every micro-batch", {"defer_reduce": False}, part="gradients")
     if layout.pp > 1 and layout.schedule == "gpipe":
         yield Change("use the 1F1B schedule", {"schedule": "1f1b"}, part="activations")
     if layout.tp > 1 and not layout.sequence_parallel:
@@ -51,6 +71,14 @@ def free_changes(request: Request, current: Prediction) -> Iterator[Change]:
         yield Change("shard weights, gradients and optimizer", {"shard": "full"}, part="optimizer")
     if layout.recompute != "full":
         yield Change("recompute every block", {"recompute": "full"}, part="activations")
+
+
+def _could_expand(request: Request) -> bool:
+    """Say whether expandable segments are off only for want of asking. A stack that asks for them has its reasons."""
+    device = request.cluster.main
+    is_off = device.allowance is not None and device.allowance.allocator == "default"
+    is_left_off = request.hardware.allocator is not None or not request.workload.facts.expandable_segments
+    return is_off and is_left_off and has_expandable_segments(device)
 
 
 def smaller_batches(request: Request, current: Prediction) -> list[Change]:
@@ -72,6 +100,8 @@ def major_changes(request: Request, current: Prediction) -> Iterator[list[Change
     """Yield the changes that are not in `free_changes`, but for more GPUs. Each is a ladder, mildest step first."""
     workload, cluster = current.workload, current.cluster
     plain_weights = not (workload.quantize or request.shape.quantization)
+    if workload.compute_dtype == "bfloat16" and not cluster.main.has_bf16:
+        yield [Change("work in fp16, which this GPU has", {"precision": workload.precision.replace("bf", "fp")}, True)]
     if workload.precision == "fp32" and cluster.main.has_bf16:
         yield [Change("work in 16 bits", {"precision": "bf16-true"}, True)]
     if current.layout is None:
@@ -83,7 +113,7 @@ def major_changes(request: Request, current: Prediction) -> Iterator[list[Change
     else:
         yield from _training_ladders(request, current, plain_weights)
     lengths = [1 << (workload.seq - 1).bit_length() - halving for halving in range(1, _halvings(workload.seq) + 1)]
-    yield [Change(f"shorten the context to {seq:,}", {"seq": seq}, True) for seq in lengths]
+    yield [Change(f"shorten the context to {seq:,}", {"seq": seq}, True, changes_method=True) for seq in lengths]
 
 
 def _halvings(seq: int) -> int:
@@ -99,13 +129,38 @@ def _training_ladders(request: Request, current: Prediction, plain_weights: bool
             yield [Change("keep the frozen weights in 16 bits", short, True)]
         elif request.settings.precision:
             adapters |= short
+    if workload.lora and (targets := _targets_but_experts(request.shape, workload.lora)):
+        yield [Change("put no adapters on the routed experts", {"lora_targets": targets}, True, shrinks_weights=True)]
     if not workload.lora:
-        if workload.optimizer in ("adamw", "adam") and current.cluster.compute_kind == "gpu":
-            yield [Change("keep the optimizer's state in 8 bits", {"optimizer": "adamw-8bit"}, True)]
-        yield [Change("train LoRA adapters", adapters, True, shrinks_weights=True)]
+        if targets := _targets_but_experts(request.shape, Lora(rank=LORA_RANK)):
+            adapters["lora_targets"] = targets
+        yield from ([change] for change in _leaner_full_training(current))
+        yield [Change("train LoRA adapters", adapters, True, shrinks_weights=True, changes_method=True)]
     if plain_weights or workload.quantize == "int8":
         summary = "quantize to 4 bits" if workload.lora else "train LoRA adapters on 4-bit weights"
-        yield [Change(summary, adapters | {"quantize": "nf4"}, True, shrinks_weights=True)]
+        values = adapters | {"quantize": "nf4"}
+        yield [Change(summary, values, True, shrinks_weights=True, changes_method=not workload.lora)]
+
+
+def _targets_but_experts(shape: Shape, lora: Lora) -> tuple[str, ...]:
+    """Return the mixers' layers, if adapters are on routed experts: peft copies all of those in every pass."""
+    blocks = dict.fromkeys(narrowed(shape, lora.targets).blocks)
+    if not any(layer.adaptable and layer.copies > 1 for block in blocks for layer in block.linears()):
+        return ()
+    mixers = (block.mixer for block in blocks if block.mixer)
+    return tuple(dict.fromkeys(layer.name for mixer in mixers for layer in mixer.linears() if layer.adaptable))
+
+
+def _leaner_full_training(current: Prediction) -> Iterator[Change]:
+    """Yield the ways to hold less state while every weight is still trained: each alone, and then both."""
+    workload, changes = current.workload, []
+    if workload.optimizer in ("adamw", "adam") and current.cluster.compute_kind == "gpu":
+        changes.append(Change("keep the optimizer's state in 8 bits", {"optimizer": "adamw-8bit"}, True))
+    if workload.precision in ("bf16-mixed", "bf16-master"):  # fp16 has too little range to hold Adam's state
+        changes.append(Change("keep weights, gradients and state in 16 bits", {"precision": "bf16-true"}, True))
+    yield from changes
+    if len(changes) == 2:
+        yield Change("train in 16 bits, with an 8-bit optimizer", changes[1].values | changes[0].values, True)
 
 
 def _generation_ladders(request: Request, current: Prediction) -> Iterator[list[Change]]:
@@ -115,57 +170,11 @@ def _generation_ladders(request: Request, current: Prediction) -> Iterator[list[
     yield [Change(f"take {size} at a time", {"batch": size}) for size in sizes]
     if request.offload and (request.settings.tp or 1) == 1:
         absent = [kind for kind in ("cpu", "disk") if not cluster.count(kind)]
+        if cluster.main.unified_bytes:  # its RAM is the GPU's already
+            absent = [kind for kind in absent if kind != "cpu"]
         tiers = [absent[: count + 1] for count in range(len(absent))]
         listed = request.hardware.on or describe(cluster)
         yield [
             Change(f"offload to {'RAM' if more[-1] == 'cpu' else 'disk'}", {"on": ",".join([listed, *more])})
             for more in tiers
         ]
-
-
-def larger_cap(request: Request, capacity_bytes: int) -> Change | None:
-    """Return the change to a larger SIZE in `--on`, where the user chose one for a CPU or a nameless GPU."""
-    first, *rest = request.cluster.groups
-    capped = ":" in (request.hardware.on or "").partition(",")[0]
-    if not (capped and first.device.id in ("cpu", "gpu") and first.count == request.devices):
-        return None
-    unit = next((unit for unit in (GiB, MiB, KiB) if capacity_bytes >= ROUNDED_UNITS * unit), 1)
-    device = first.device.replace(capacity_bytes=-(-capacity_bytes // unit) * unit)
-    on = describe(request.cluster.replace(groups=(first.replace(device=device), *rest)))
-    return Change(f"allow {format_bytes(device.capacity_bytes)}", {"on": on})
-
-
-def larger_clusters(request: Request, current: Prediction, *, searches: bool) -> list[Change]:
-    """List the changes to more of the same GPUs, the fewest first."""
-    cluster = current.cluster
-    gpus = [index for index, group in enumerate(cluster.groups) if group.device.kind == "gpu"]
-    if not gpus:
-        return []
-    count = request.devices
-    counts = [count << doubling for doubling in range(1, MOST_DOUBLINGS + 1) if count << doubling <= MOST_CARDS]
-    if current.layout is None and (request.settings.tp or 1) == 1:
-        counts = sorted({*range(count + 1, cluster.gpus_per_node + 1), *counts})
-    changes = []
-    for total in counts:
-        groups = list(cluster.groups)
-        groups[gpus[0]] = groups[gpus[0]].replace(count=groups[gpus[0]].count + total - count)
-        on = describe(cluster.replace(groups=tuple(groups)))
-        splits = _wider_splits(request, current.layout, total // count, searches=searches)
-        changes += [Change(f"use {total:,} GPUs", {"on": on, **split}) for split in splits]
-    return changes
-
-
-def _wider_splits(request: Request, layout: Layout | None, factor: int, *, searches: bool) -> list[dict[str, Any]]:
-    """List the sets of flags that put `factor` times as many devices to use."""
-    settings = request.settings
-    if layout is None:
-        return [{"tp": settings.tp * factor} if (settings.tp or 1) > 1 and settings.tp else {}]
-    replicas: dict[str, Any] = {"dp": layout.dp * factor} if settings.dp else {}
-    if searches:
-        return [replicas if settings.tp and settings.pp else {}]
-    if settings.shard not in (None, "full"):
-        replicas["shard"] = "full"
-    stages: dict[str, Any] = {"pp": layout.pp * factor}
-    if layout.dp > 1 and request.workload.quantize:
-        stages["shard"] = "none"
-    return [replicas, stages] if stages["pp"] <= request.model.id.blocks else [replicas]

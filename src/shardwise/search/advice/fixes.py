@@ -1,45 +1,51 @@
-"""Finds the smallest changes to a request that make it fit, and estimates each anew."""
+"""Finds the changes to a request that make it fit safely, and estimates each anew."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import combinations
+from itertools import combinations, islice
 from typing import Any
 
 from shardwise.cost.memory.offload import offloads
 from shardwise.search.advice.changes import (
     Change,
     free_changes,
-    larger_cap,
-    larger_clusters,
     major_changes,
     smaller_batches,
 )
+from shardwise.search.advice.more_devices import larger_cap, larger_clusters, planned_splits
+from shardwise.search.advice.ranking import Offer, offer_of, ranked
 from shardwise.search.defaults import resolve_layout
 from shardwise.search.request import Request, Solver
-from shardwise.search.validity.runnable import unsupported_layout
+from shardwise.search.validity.runnable import unsupported_layout, unsupported_workload
 from shardwise.spec.errors import InputError
 from shardwise.spec.options import as_flags
 from shardwise.spec.prediction import Fix, Prediction
 
 WORTHWHILE = 0.1  # the share of the peak that a change must save to be suggested for a run that fits already
+# A change joins a fix that does not need it, if it saves this share of the peak for that share of the speed at most.
+BARGAIN_SAVING, BARGAIN_COST = 0.05, 0.02
 MOST_CAP_ROUNDS = 12
+MOST_HARMLESS = 3
 
 Changes = tuple[Change, ...]
 
 
 def find_fixes(request: Request, current: Prediction, solver: Solver, *, same_devices: bool = False) -> tuple[Fix, ...]:
-    """Find the changes that make the request fit. Those that leave what is learnt or generated alone come first."""
+    """Find the changes that make the request fit, in the order in which they are worth trying."""
     fixer = _Fixer(request, current, solver)
-    found = (each for each in fixer.fitting() if not (same_devices and "on" in _merged(each)))
-    fixes = {fix.flags: fix for changes in found if (fix := fixer.estimated(changes))}
-    return tuple(sorted(fixes.values(), key=lambda fix: fix.changes_result))
+    found = (changes for changes in fixer.fitting() if not (same_devices and "on" in _merged(changes)))
+    offers = {offer.fix.flags: offer for changes in found if (offer := fixer.estimated(changes))}
+    return ranked(list(offers.values()))
 
 
 def find_advice(request: Request, current: Prediction, solver: Solver) -> tuple[Fix, ...]:
-    """Find the changes that would help: to fit at all, to do without offloading, or else to need less memory."""
+    """Find the changes that would help: to fit safely, to do without offloading, or else to need less memory."""
+    if current.cannot_load:
+        return ()
+    streams = current.placement is not None and offloads(current.placement.device_map, current.cluster)
+    if current.tight or (current.fits and streams):
+        return find_fixes(request.replace(offload=False), current, solver)
     if not current.fits:
         return find_fixes(request, current, solver)
-    if current.placement and offloads(current.placement.device_map, current.cluster):
-        return find_fixes(request.replace(offload=False), current, solver)
     return () if solver.searches else _savings(request, current, solver)
 
 
@@ -48,7 +54,7 @@ def _savings(request: Request, current: Prediction, solver: Solver) -> tuple[Fix
     fixer, device = _Fixer(request, current, solver), current.tightest
     least = WORTHWHILE * device.peak_bytes
     changes = [change for change in fixer.free if change.part and device.parts.get(change.part, 0) > least]
-    fixes = [fix for change in changes if fixer.fits((change,)) and (fix := fixer.estimated((change,)))]
+    fixes = [offer.fix for change in changes if fixer.fits((change,)) and (offer := fixer.estimated((change,)))]
     return tuple(sorted((f for f in fixes if f.peak_bytes <= current.peak_bytes - least), key=lambda f: f.peak_bytes))
 
 
@@ -62,23 +68,50 @@ class _Fixer:
         self.free = tuple(
             change
             for change in free_changes(request, current)
-            if not solver.searches or next(iter(change.values)) in given
+            if not (solver.searches and change.is_searched) or next(iter(change.values)) in given
         )
-        self._fits: dict[str, bool] = {}
+        self._fits: dict[tuple[str, bool], bool] = {}
+        self._offers: dict[str, Offer | None] = {}
         self._must_run = self._runs(request)
 
     def fitting(self) -> Iterator[Changes]:
-        harmless = list(self._fewest_free())
+        harmless = [self._with_bargains(changes) for changes in islice(self._fewest_free(), MOST_HARMLESS)]
         yield from harmless
+        if harmless and self.current.tight:
+            return
+        if not harmless and self._fits_tightly(self.free):
+            yield self.free
         yield from self._more_memory()
-        helpers = () if harmless else self.free
         clusters = larger_clusters(self.request, self.current, searches=self.solver.searches)
-        for ladder in (clusters, *major_changes(self.request, self.current)):
-            found = self._first_fitting(((step,) for step in ladder), helpers)
-            if not (found or harmless) and len(ladder) == 1 and ladder[0].shrinks_weights:
-                found = self._first_fitting(((ladder[0], step) for step in clusters), helpers)
+        if more := self._fewest_cards((), clusters, () if harmless else self.free):
+            yield more
+        elif not (harmless or self.solver.searches) and self.current.layout:
+            yield from islice(((step,) for step in planned_splits(self.request, clusters) if self.fits((step,))), 1)
+        kept: list[Change] = []
+        for ladder in major_changes(self.request, self.current):
+            if len(ladder) == 1 and any(_includes(ladder[0], milder) for milder in kept):
+                continue
+            found = self._first_fitting(((step,) for step in ladder), self.free)
+            if found and not found[0].shrinks_weights:
+                kept.append(found[0])
+            if not (found or harmless) and len(ladder) == 1:
+                found = self._last_resort(ladder[0], clusters)
             if found:
-                yield found
+                yield self._with_bargains(found)
+
+    def _last_resort(self, step: Change, clusters: list[list[Change]]) -> Changes:
+        """Return a change that does not fit safely here, if it fits tightly, or is worth having on more cards."""
+        if self._fits_tightly(everything := (step, *self._usable((step,), self.free))):
+            return everything
+        return self._fewest_cards((step,), clusters, self.free) if step.shrinks_weights else ()
+
+    def _fewest_cards(self, base: Changes, clusters: list[list[Change]], helpers: Changes) -> Changes:
+        """Find the first cluster that fits. Each run of clusters ends at a doubling, which is tried before the rest."""
+        for run in clusters:
+            largest = [step for step in run if step.values["on"] == run[-1].values["on"]]
+            if any(self.fits((*base, step, *self._usable((*base, step), helpers))) for step in largest):
+                return self._first_fitting(((*base, step) for step in run), helpers)
+        return ()
 
     def _more_memory(self) -> Iterator[Changes]:
         """Yield the smallest memory cap that works. The reserve grows with the cap, so it takes a few rounds."""
@@ -97,7 +130,7 @@ class _Fixer:
     def _fewest_free(self) -> Iterator[Changes]:
         """Yield every minimal set of changes that fits, among those that leave the result alone."""
         found: list[Changes] = []
-        for size in range(1, len(self.free) + 1):
+        for size in range(1, len(self.free) + 1) if self.fits(self.free) or self._changed(self.free) is None else ():
             for changes in combinations(self.free, size):
                 if not any(all(part in changes for part in fewer) for fewer in found) and self.fits(changes):
                     found.append(changes)
@@ -106,13 +139,32 @@ class _Fixer:
     def _first_fitting(self, ladder: Iterable[Changes], helpers: Changes) -> Changes:
         """Return the first step of the ladder that fits, with only the helpers that it needs."""
         for step in ladder:
-            usable = tuple(helper for helper in helpers if self._changed((*step, helper)))
-            if self.fits((*step, *usable)):
-                for helper in reversed(usable):
-                    fewer = tuple(other for other in usable if other is not helper)
-                    usable = fewer if self.fits((*step, *fewer)) else usable
-                return self._largest_batch((*step, *usable))
+            if self.fits((*step, *(usable := self._usable(step, helpers)))):
+                return self._largest_batch(self._without_spares((*step, *usable), reversed(usable)))
         return ()
+
+    def _usable(self, step: Changes, helpers: Changes) -> Changes:
+        return tuple(helper for helper in helpers if self._changed((*step, helper)))
+
+    def _without_spares(self, changes: Changes, spares: Iterable[Change]) -> Changes:
+        for spare in spares:
+            fewer = tuple(other for other in changes if other is not spare)
+            changes = fewer if self.fits(fewer) else changes
+        return changes
+
+    def _with_bargains(self, changes: Changes) -> Changes:
+        """Add the harmless changes that save much memory for next to no speed, and drop those that they replace."""
+        if self.solver.searches or not self.fits(changes):
+            return changes
+        joined = changes
+        for change in self.free:
+            if change.part and change not in joined and self.fits((*joined, change)):
+                without, added = self.estimated(joined), self.estimated((*joined, change))
+                if without and added and _is_bargain(without.fix, added.fix):
+                    joined = (*joined, change)
+        if joined is not changes:
+            joined = self._without_spares(joined, [each for each in reversed(self.free) if each in changes])
+        return tuple(sorted(joined, key=lambda change: self.free.index(change) if change in self.free else -1))
 
     def _largest_batch(self, changes: Changes) -> Changes:
         """Ease a change to a micro-batch of 1 into one to the largest micro-batch that fits."""
@@ -122,35 +174,40 @@ class _Fixer:
         options = (tuple(batch if change == batches[-1] else change for change in changes) for batch in batches)
         return next(option for option in options if self.fits(option))
 
-    def fits(self, changes: Changes) -> bool:
-        key = as_flags(_merged(changes))
+    def fits(self, changes: Changes, *, safe: bool = True) -> bool:
+        key = as_flags(_merged(changes)), safe
         if key not in self._fits:
-            request = self._changed(changes)
+            request, solver = self._changed(changes), self.solver if safe else self.solver.tolerant()
             try:
-                self._fits[key] = request is not None and self.solver.fits(request)
+                self._fits[key] = request is not None and solver.fits(request)
             except InputError:  # such as a global batch that more devices cannot share
                 self._fits[key] = False
         return self._fits[key]
 
-    def estimated(self, changes: Changes) -> Fix | None:
-        request = self._changed(changes)
-        if request is None or not (prediction := self.solver.predict(request)).fits:
-            return None
-        return Fix(
-            summary=", ".join(change.summary for change in changes),
-            flags=as_flags(_merged(changes)),
-            fits=True,
-            peak_bytes=prediction.peak_bytes,
-            tokens_per_second=prediction.tokens_per_second,
-            changes_result=any(change.changes_result for change in changes),
-        )
+    def _fits_tightly(self, changes: Changes) -> bool:
+        """Say whether changes that are not safe are worth offering, which they are only where nothing runs yet."""
+        has_margin = any(device.margin_bytes for device in self.current.devices)
+        return bool(changes) and has_margin and not self.current.fits and self.fits(changes, safe=False)
+
+    def estimated(self, changes: Changes) -> Offer | None:
+        flags = as_flags(_merged(changes))
+        if flags not in self._offers:
+            request = self._changed(changes)
+            prediction = request and self.solver.predict(request)
+            self._offers[flags] = offer_of(changes, flags, prediction) if prediction and prediction.fits else None
+        return self._offers[flags]
 
     def _changed(self, changes: Changes) -> Request | None:
         """Return the changed request, or None if it passes a limit or turns a runnable set-up into one that isn't."""
         try:
-            request = self.request.changed(**_merged(changes))
+            request = self.request.changed(**(values := _merged(changes)))
         except InputError:
             return None
+        if "stack" in values:  # the engine refuses what it cannot run
+            refusals = unsupported_workload(
+                request.model, request.workload, request.cluster, tp=request.settings.tp or 1
+            )
+            return request if not any(refusals) and self._runs(request) else None
         return request if self.solver.searches or not self._must_run or self._runs(request) else None
 
     def _runs(self, request: Request) -> bool:
@@ -165,3 +222,14 @@ class _Fixer:
 
 def _merged(changes: Sequence[Change]) -> dict[str, Any]:
     return {name: value for change in changes for name, value in change.values.items()}
+
+
+def _includes(change: Change, other: Change) -> bool:
+    return other.values.items() <= change.values.items()
+
+
+def _is_bargain(without: Fix, added: Fix) -> bool:
+    if not (without.tokens_per_second and added.tokens_per_second):
+        return False
+    saves = added.peak_bytes <= (1 - BARGAIN_SAVING) * without.peak_bytes
+    return saves and added.tokens_per_second >= (1 - BARGAIN_COST) * without.tokens_per_second

@@ -6,7 +6,7 @@ from shardwise.cost.timing.training import training_time
 from shardwise.search import wording
 from shardwise.search.layouts.branch_and_bound import Trial
 from shardwise.search.layouts.candidates import hybrids
-from shardwise.search.layouts.evaluate import LayoutEvaluator
+from shardwise.search.layouts.evaluate import LayoutEvaluator, Usage
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout
 from shardwise.spec.options import as_flags
@@ -18,11 +18,14 @@ from shardwise.spec.units import format_bytes
 _TIE = 0.0005  # a loss of speed that would print as 0.0%
 
 
-def alternative(layout: Layout, peak_bytes: int, cluster: Cluster, reason: str = "") -> Alternative:
-    """Describe a layout that lost. `reason` is for one that fits."""
-    room_bytes = cluster.smallest.usable_bytes
+def alternative(layout: Layout, usage: Usage, cluster: Cluster, reason: str = "") -> Alternative:
+    """Describe a layout that lost. `reason` is for one that fits safely."""
     values = layout_values(layout) | ({"dp_replicate": 1} if hybrids(layout, cluster) else {})
-    fits = peak_bytes <= room_bytes
+    if layout.can_defer_reduce:
+        values["defer_reduce"] = layout.defer_reduce
+    if usage.spare_bytes < 0:
+        lacking = f"needs {format_bytes(-usage.spare_bytes)} more"
+        reason = f"tight: {lacking} to be safe" if usage.fits else lacking
     return Alternative(
         summary=wording.layout_words(layout),
         flags=as_flags(values),
@@ -32,10 +35,11 @@ def alternative(layout: Layout, peak_bytes: int, cluster: Cluster, reason: str =
         pp=layout.pp,
         batch=layout.batch,
         grad_accum=layout.grad_accum,
-        fits=fits,
-        peak_bytes=peak_bytes,
+        fits=usage.fits,
+        tight=usage.fits and usage.spare_bytes < 0,
+        peak_bytes=usage.peak_bytes,
         tokens_per_second=None,
-        reason=reason if fits else f"needs {format_bytes(peak_bytes - room_bytes)} more",
+        reason=reason,
     )
 
 
@@ -56,7 +60,7 @@ def alternatives(
 
     rate = chosen.tokens_per_second
     return tuple(
-        alternative(trial.layout, trial.peak_bytes, evaluator.cluster, reason(trial) if trial.fits else "").replace(
+        alternative(trial.layout, trial.usage, evaluator.cluster, reason(trial) if trial.fits else "").replace(
             tokens_per_second=rate and rate * (best.seconds / trial.seconds)
         )
         for trial in others

@@ -14,20 +14,21 @@ from typing import Literal, NamedTuple, get_args
 from shardwise.cost.timing.overlap import DATA_PARALLEL, PIPELINE_BUBBLE
 from shardwise.search.advice.largest import largest
 from shardwise.search.layouts.bounds import LowerBounds
-from shardwise.search.layouts.candidates import HYBRID_SHARDS, Candidates, hybrids
-from shardwise.search.layouts.evaluate import LayoutEvaluator
+from shardwise.search.layouts.candidates import HYBRID_SHARDS, VIRTUAL_STAGES, Candidates
+from shardwise.search.layouts.evaluate import LayoutEvaluator, Usage
 from shardwise.search.request import Request
 from shardwise.spec.layout import Layout, Loss, Recompute, Shard
 
-# Recomputing just enough blocks would fill the device to its last byte. This share stays free, for the model's error.
+# Recomputing just enough blocks would fill the device to its last byte. Where the device has no margin of
+# its own, this share stays free for the model's error.
 PARTIAL_HEADROOM = 0.03
 # In a pipeline each count of blocks means a new cut into stages, so only the most promising pipelines try it.
 PARTIAL_PIPELINES = 6
 EVALUATIONS_PER_RUNNER_UP = 4  # at a layout's memory, once the best is known
 # Where memory is very tight the bounds say little. The search then stops after so many evaluations.
 MOST_EVALUATIONS = {"full": 150, "quick": 6}
-MOST_HYBRID_EVALUATIONS = 60
-_MOVED_BY_HSDP = (DATA_PARALLEL, PIPELINE_BUBBLE)  # a stage that waits for its gathers lengthens the bubble too
+MOST_QUIETER_EVALUATIONS = 60
+_MOVED_BY_TRAFFIC = (DATA_PARALLEL, PIPELINE_BUBBLE)  # a stage that waits for its gathers lengthens the bubble too
 QUICK_STAGES = 16
 LEAN_FAMILIES = 4  # the ways of dividing the weights that are tried for whether anything fits at all
 # A CPU's RAM is shared with all else on the machine, and its times are rough: so near the fastest, the leanest wins.
@@ -39,16 +40,23 @@ Effort = Literal["full", "quick"]  # a quick search also leaves out the refineme
 
 class Trial(NamedTuple):
     layout: Layout
-    peak_bytes: int
-    fits: bool
+    usage: Usage
     seconds: float  # for each sequence, so that layouts compare even where their global batch follows dp
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.usage.peak_bytes
+
+    @property
+    def fits(self) -> bool:
+        return self.usage.spare_bytes >= 0
 
 
 class LayoutSearch:
-    def __init__(self, request: Request, effort: Effort = "full") -> None:
+    def __init__(self, request: Request, effort: Effort = "full", *, safe: bool = True) -> None:
         self.effort = effort
         self.candidates = Candidates(request)
-        self.evaluator = LayoutEvaluator(request.shape, request.workload, request.cluster)
+        self.evaluator = LayoutEvaluator(request.shape, request.workload, request.cluster, safe=safe)
         self.base_layouts = self.candidates.base_layouts()
         if effort == "quick":
             plain = [f for f in self.base_layouts if f.virtual_stages == 1 and f.sequence_parallel == (f.tp > 1)]
@@ -68,7 +76,7 @@ class LayoutSearch:
         spares = []
         for candidate in leanest:
             if self.bounds.state_bytes(candidate) <= room:
-                spares.append(room - self.evaluator.fitted(self._lean(candidate))[1])
+                spares.append(self.evaluator.fitted(self._lean(candidate))[1].spare_bytes)
                 if spares[-1] >= 0:
                     break
         return max(spares, default=room - self.bounds.state_bytes(leanest[0]))
@@ -84,8 +92,8 @@ class LayoutSearch:
                     *_, last = self._refinements(candidate)
                     fitting.append(last if isinstance(last, Trial) else lean)
         too_large = [trial for trial in self._trials.values() if not trial.fits]
-        if fitting and self.effort == "full" and not self.candidates.settings.dp_replicate:
-            fitting += self._faster_hybrid(min(trial.seconds for trial in fitting))
+        if fitting and self.effort == "full":
+            fitting += self._faster_quieter(min(trial.seconds for trial in fitting))
         trials = sorted({*fitting, *too_large}, key=_rank)
         pick = self._lean_tie(trials)
         return [pick, *(trial for trial in trials if trial is not pick)]
@@ -118,26 +126,24 @@ class LayoutSearch:
                 heapq.heappush(queue, (max(refined, candidates[index][0]), True, simplicity, index))
         return settled
 
-    def _faster_hybrid(self, to_beat: float) -> list[Trial]:
-        """Search the HSDP forms of the candidates, with the best layout so far as the bound."""
-        cluster = self.evaluator.cluster
-        if cluster.count("gpu") <= cluster.gpus_per_node:
-            return []
+    def _faster_quieter(self, to_beat: float) -> list[Trial]:
+        """Search the candidates' HSDP and deferred forms, with the best layout so far as the bound."""
         forms = []
         for base in self.base_layouts:
-            if (bound := self._hybrid_bound(base, to_beat)) < to_beat:
-                forms += [(bound, form) for form in hybrids(base, cluster)]
+            quieter = self.candidates.quieter_forms(base) if base.shard in HYBRID_SHARDS else []
+            if quieter and (bound := self._quieter_bound(base, to_beat)) < to_beat:
+                forms += [(bound, form) for form in quieter]
         self._partial_pipelines = PARTIAL_PIPELINES
-        return self._branch_and_bound(forms, 0, MOST_HYBRID_EVALUATIONS, to_beat)
+        return self._branch_and_bound(forms, 0, MOST_QUIETER_EVALUATIONS, to_beat)
 
-    def _hybrid_bound(self, base: Layout, to_beat: float) -> float:
-        """Bound the time of a layout's HSDP forms. They need more memory than it, and save at most its traffic."""
-        if base.shard not in HYBRID_SHARDS or (bound := self.bounds.seconds(base)) >= to_beat:
+    def _quieter_bound(self, base: Layout, to_beat: float) -> float:
+        """Bound the time of a layout's quieter forms. They need more memory than it, and save at most its traffic."""
+        if (bound := self.bounds.seconds(base)) >= to_beat:
             return math.inf
         if bound + (added := self.bounds.recompute_seconds(base, self._open_savings(base)[1])) >= to_beat:
             return math.inf
         parts = self.evaluator.step_parts(self.evaluator.balanced(base))
-        unavoidable = sum(seconds for name, seconds in parts.items() if name not in _MOVED_BY_HSDP)
+        unavoidable = sum(seconds for name, seconds in parts.items() if name not in _MOVED_BY_TRAFFIC)
         return unavoidable / base.global_batch + added
 
     def _lean_tie(self, trials: list[Trial]) -> Trial:
@@ -207,7 +213,13 @@ class LayoutSearch:
         smallest = order[:LEAN_FAMILIES]
         # One large micro-batch can be leaner than several small ones, as no gradients wait beside its activations.
         whole = [f.replace(batch=f.batch * f.grad_accum, grad_accum=1) for f in smallest if f.pp == 1 < f.grad_accum]
-        return smallest + [candidate for candidate in whole if candidate in self.base_layouts]
+        # Autocast keeps a 16-bit copy of a stage's weights through its pass, so smaller stages can be leaner too.
+        woven = [
+            f.replace(schedule="interleaved", virtual_stages=VIRTUAL_STAGES[1])
+            for f in smallest
+            if f.pp > 1 and self.evaluator.workload.autocast
+        ]
+        return smallest + [candidate for candidate in whole + woven if candidate in self.base_layouts]
 
     def _lean(self, candidate: Layout) -> Layout:
         losses, recomputes = self._open_savings(candidate)
@@ -215,18 +227,20 @@ class LayoutSearch:
 
     def _fewest_recomputed(self, whole: Trial) -> Trial:
         layout, blocks = whole.layout, len(self.evaluator.shape.blocks)
-        room = int(self.evaluator.room_bytes * (1 - PARTIAL_HEADROOM))
+        has_margin = self.evaluator.cluster.smallest.allowance is not None
+        headroom = 0 if has_margin else int(self.evaluator.room_bytes * PARTIAL_HEADROOM)
 
         def spare(kept: int) -> int:
-            return room - self.evaluator.peak_bytes(self.evaluator.balanced(layout.replace(recompute=blocks - kept)))
+            partial = self.evaluator.balanced(layout.replace(recompute=blocks - kept))
+            return self.evaluator.usage(partial).spare_bytes - headroom
 
-        kept = largest(spare, blocks // 2, blocks - 1) if whole.peak_bytes < room else 0
+        kept = largest(spare, blocks // 2, blocks - 1) if whole.usage.spare_bytes > headroom else 0
         return min(whole, self._try(layout.replace(recompute=blocks - kept)), key=_rank) if kept else whole
 
     def _try(self, candidate: Layout) -> Trial:
         if candidate not in self._trials:
-            layout, peak = self.evaluator.fitted(candidate)
-            self._trials[candidate] = Trial(layout, peak, peak <= self.evaluator.room_bytes, self._seconds(layout))
+            layout, usage = self.evaluator.fitted(candidate)
+            self._trials[candidate] = Trial(layout, usage, self._seconds(layout))
         return self._trials[candidate]
 
     def _seconds(self, layout: Layout) -> float:
@@ -246,9 +260,10 @@ def _simplicity(layout: Layout) -> tuple[int, ...]:
         layout.sequence_parallel,
         -layout.batch,
         layout.dp_replicate,
+        layout.defer_reduce,
     )
 
 
-def _rank(trial: Trial) -> tuple[bool, float, float, tuple[int, ...]]:
-    first, second = (trial.seconds, 0) if trial.fits else (trial.peak_bytes, trial.seconds)
-    return not trial.fits, first, second, _simplicity(trial.layout)
+def _rank(trial: Trial) -> tuple[bool, bool, float, float, tuple[int, ...]]:
+    first, second = (trial.seconds, 0) if trial.fits else (-trial.usage.spare_bytes, trial.seconds)
+    return not trial.fits, not trial.usage.fits, first, second, _simplicity(trial.layout)

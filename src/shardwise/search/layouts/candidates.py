@@ -12,6 +12,7 @@ from shardwise.search.validity.runnable import even_degrees, unsupported_layout
 from shardwise.spec.errors import InputError
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout, Loss, Recompute, Schedule, Shard
+from shardwise.spec.sharding import sharding_of
 
 # With no global batch given, each device gets about this many tokens a step: eight sequences of the default length
 # on a GPU, as in transformers' Trainer, and one on a CPU.
@@ -22,7 +23,7 @@ MOST_STEP_TOKENS = 2**22  # 4M tokens, the batch that Llama 2 was pre-trained wi
 MOST_MICRO_BATCH_TOKENS = 2**18  # kernels gain nothing from more
 VIRTUAL_STAGES = (2, 4, 8)
 HYBRID_SHARDS = ("gradients", "full")  # they talk in every micro-batch, so HSDP has the most to save
-_SET_LATER = ("batch", "grad_accum", "shard", "sequence_parallel", "schedule", "virtual_stages")
+_SET_LATER = ("batch", "grad_accum", "shard", "defer_reduce", "sequence_parallel", "schedule", "virtual_stages")
 
 
 class Candidates:
@@ -50,6 +51,7 @@ class Candidates:
         return not (
             (candidate.dp_shard == 1 and settings.shard not in (None, "none"))
             or (candidate.dp_replicate > 1 and candidate.shard == "none" and settings.shard is None)
+            or (settings.defer_reduce and not candidate.defer_reduce)
             or (candidate.tp == 1 and settings.sequence_parallel)
             or (candidate.pp == 1 and (settings.schedule not in (None, "1f1b") or (settings.virtual_stages or 1) > 1))
         )
@@ -63,6 +65,13 @@ class Candidates:
             [candidate.recompute, *(what for what in recomputes if self.allows(candidate.replace(recompute=what)))],
         )
 
+    def quieter_forms(self, base: Layout) -> list[Layout]:
+        """Return the forms of a ZeRO-2 or ZeRO-3 layout that trade memory for traffic: HSDP, and deferred reduction."""
+        forms = [base, *([] if self.settings.dp_replicate else hybrids(base, self.request.cluster))]
+        if self.settings.defer_reduce is None and base.can_defer_reduce and sharding_of(self.workload, base).fsdp:
+            forms += [form.replace(defer_reduce=True) for form in forms]
+        return forms[1:]
+
     def allows(self, layout: Layout) -> bool:
         return not self.workload.facts.runs_here or not any(
             unsupported_layout(self.request.model, self.workload, layout)
@@ -72,7 +81,7 @@ class Candidates:
         request, settings = self.request, self.settings
         shape, devices = request.model.shape, request.devices
         # Tensor parallelism talks in every layer, which only the links within a node can bear.
-        degrees = [tp for tp in even_degrees(shape) if tp <= request.cluster.gpus_per_node] if shape else [1]
+        degrees = [tp for tp in even_degrees(shape) if tp <= request.cluster.ranks_per_node] if shape else [1]
         if settings.dp and settings.pp:
             degrees = divisors(devices)
         # What is not searched stays as it was given. The rest is set further on.
@@ -94,9 +103,10 @@ class Candidates:
             if self.allows(split):
                 for batch, grad_accum in self._batches(mesh.dp):
                     for schedule, virtual in self._schedules(mesh.pp, grad_accum):
-                        yield split.replace(
+                        whole = split.replace(
                             batch=batch, grad_accum=grad_accum, schedule=schedule, virtual_stages=virtual
                         )
+                        yield whole.replace(defer_reduce=whole.can_defer_reduce) if settings.defer_reduce else whole
 
     def _batches(self, dp: int) -> list[tuple[int, int]]:
         batch, grad_accum = self.settings.batch, self.settings.grad_accum
@@ -142,7 +152,7 @@ def hybrids(layout: Layout, cluster: Cluster) -> list[Layout]:
     if layout.shard not in HYBRID_SHARDS or layout.dp_replicate > 1 or cluster.compute_kind != "gpu":
         return []
     forms = (layout.replace(dp_replicate=groups) for groups in divisors(layout.dp)[1:-1])
-    return [form for form in forms if form.stride("dp_replicate") % cluster.gpus_per_node == 0]
+    return [form for form in forms if form.stride("dp_replicate") % cluster.ranks_per_node == 0]
 
 
 def choose_global_batch(request: Request) -> int | None:

@@ -1,10 +1,15 @@
 """Evaluates the memory, time and stage cuts of training layouts, for one model, workload and cluster."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from shardwise.cost.memory.training import rank_memory, stage_peak
+from shardwise.cost.memory.allowance import StepAllowance
+from shardwise.cost.memory.stage import StageMemory
+from shardwise.cost.memory.training import RankMemory
+from shardwise.cost.predict import step_allowance
 from shardwise.cost.profile import training_profile
 from shardwise.cost.segments import Profile, Segment
+from shardwise.cost.spans import INDEX
 from shardwise.cost.timing.constants import fitted
 from shardwise.cost.timing.training import segment_seconds, step_parts
 from shardwise.search.layouts.partition import Fits, balance, balance_within
@@ -14,28 +19,49 @@ from shardwise.spec.shape import Shape
 from shardwise.spec.workload import Workload
 
 
+class Usage(NamedTuple):
+    """A usage says how full a layout makes the devices."""
+
+    peak_bytes: int  # of the fullest rank
+    spare_bytes: int  # on the tightest, beside its allowance and, in a safe search, its margin
+    fits: bool  # whether safely or not
+
+
 class LayoutEvaluator:
-    def __init__(self, shape: Shape, workload: Workload, cluster: Cluster) -> None:
+    def __init__(self, shape: Shape, workload: Workload, cluster: Cluster, *, safe: bool = True) -> None:
+        self.safe = safe
         self.shape = shape
         self.workload = workload
         self.cluster = cluster
         self.kind = cluster.compute_kind
         self.target = cluster.target
-        self.room_bytes = cluster.smallest.usable_bytes
+        self.room_bytes = cluster.smallest.usable_bytes  # no layout leaves more for tensors
         self._parts: dict[Layout, dict[str, float]] = {}
         self._cuts: dict[tuple[int, Profile], tuple[int, ...]] = {}
 
     def profile(self, layout: Layout) -> Profile:
         return training_profile(self.shape, self.workload, layout, self.target)
 
-    def peak_bytes(self, layout: Layout) -> int:
-        """Return the peak memory of the fullest rank."""
+    def usage(self, layout: Layout) -> Usage:
         profile = self.profile(layout)
         stages = [profile.blocks[blocks.start : blocks.stop] for blocks in layout.stage_blocks(len(profile.blocks))]
         # Of the inner ranks that hold the same blocks, the earliest has the most micro-batches in flight.
         inner = {tuple(stages[rank :: layout.pp]): rank for rank in range(layout.pp - 2, 0, -1)}
         ranks = {0, layout.pp - 1, *inner.values()}
-        return max(sum(rank_memory(profile, self.workload, layout, self.kind, rank).peak) for rank in ranks)
+        allowance = step_allowance(self.shape, profile, self.workload, layout, self.cluster)
+        peaks, spares, fits = zip(
+            *(self._usage(allowance, RankMemory.of(profile, self.workload, layout, self.kind, rank)) for rank in ranks),
+            strict=True,
+        )
+        return Usage(max(peaks), min(spares), all(fits))
+
+    def _usage(self, allowance: StepAllowance, memory: RankMemory) -> Usage:
+        parts = memory.peak()
+        peak = sum(parts)
+        transient = peak - parts[INDEX["weights"]] - parts[INDEX["optimizer"]]
+        reserve, _, margin = allowance.of(memory.rank, peak, transient, memory.state["gradients"])
+        spare = allowance.device.capacity_bytes - reserve - peak
+        return Usage(peak, spare - margin if self.safe else spare, spare >= 0)
 
     def seconds(self, layout: Layout) -> float:
         """Return the time of one step. A typical GPU stands in for one of unknown speed, so there it only ranks."""
@@ -56,19 +82,19 @@ class LayoutEvaluator:
             self._cuts[key] = self._sizes(balance(self.costs(layout), layout.pp))
         return layout.replace(stages=_interleaved(self._cuts[key], layout.virtual_stages))
 
-    def fitted(self, layout: Layout) -> tuple[Layout, int]:
-        """Return the layout with its fastest cut that fits, or else its fastest cut, and the peak under that cut."""
+    def fitted(self, layout: Layout) -> tuple[Layout, Usage]:
+        """Return the layout with its fastest cut that fits, or else its fastest cut, and its usage under that cut."""
         layout = self.balanced(layout)
-        peak = self.peak_bytes(layout)
-        if peak <= self.room_bytes or layout.pp == 1 or layout.virtual_stages > 1:
-            return layout, peak
+        usage = self.usage(layout)
+        if usage.spare_bytes >= 0 or layout.pp == 1 or layout.virtual_stages > 1:
+            return layout, usage
         fits, middle = self._stage_fits(layout), len(self.shape.blocks) // 2 + 1
         # No cut helps if one block is too much even for the stages with the fewest micro-batches in flight.
         hopeful = any(fits(stage, range(middle, middle + 1)) for stage in (layout.pp - 2, layout.pp - 1))
         if hopeful and (cut := balance_within(self.costs(layout), layout.pp, fits)):
             layout = layout.replace(stages=self._sizes(cut))
-            return layout, self.peak_bytes(layout)
-        return layout, peak
+            return layout, self.usage(layout)
+        return layout, usage
 
     def costs(self, layout: Layout) -> list[float]:
         """Return the seconds of the embedding, each block and the head. A heavy head may get a stage to itself."""
@@ -78,13 +104,15 @@ class LayoutEvaluator:
 
     def _stage_fits(self, layout: Layout) -> Fits:
         profile = self.profile(layout)
+        allowance = step_allowance(self.shape, profile, self.workload, layout, self.cluster)
         known: dict[tuple[int, tuple[Segment, ...]], bool] = {}
 
         def fits(stage: int, items: range) -> bool:
             blocks = self._blocks(items)
             key = (stage, profile.blocks[blocks.start : blocks.stop])
             if key not in known:
-                known[key] = stage_peak(profile, self.workload, layout, self.kind, stage, blocks) <= self.room_bytes
+                alone = RankMemory([StageMemory(profile, self.workload, layout, stage, blocks)], stage, self.kind)
+                known[key] = self._usage(allowance, alone).spare_bytes >= 0
             return known[key]
 
         return fits

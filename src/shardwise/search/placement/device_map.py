@@ -6,7 +6,9 @@ the least is copied to the GPU.
 """
 
 from collections.abc import Callable, Sequence
+from math import ceil
 
+from shardwise.cost.memory.allowance import HOLES, MARGIN_SHARE, inference_overhead
 from shardwise.cost.memory.offload import STAGINGS, device_at, offloads, streamed_bytes
 from shardwise.cost.segments import Piece
 from shardwise.search.placement import packing
@@ -26,21 +28,26 @@ CHUNK_GAIN = 0.05
 
 
 def place(pieces: Sequence[Piece], cluster: Cluster, *, offload: bool = True) -> dict[str, Place]:
-    """Find the best device map, as transformers takes it. If none fits, return the one that overflows least."""
-    return _DeviceMapSearch(pieces, cluster, offload).device_map()
+    """Find the best device map, as transformers takes it. If none fits, return the one that overflows least.
+
+    A model that fits its devices only tightly stays on them.
+    """
+    safe, tolerant = (_DeviceMapSearch(pieces, cluster, offload, safe=safe) for safe in (True, False))
+    is_safe = safe.is_resident(0) or (not tolerant.is_resident(0) and safe.fits(0))
+    return (safe if is_safe else tolerant).device_map()
 
 
-def fits(pieces: Sequence[Piece], cluster: Cluster, *, offload: bool = True) -> bool:
-    """Say whether `place` would find a map that fits. This is much quicker than making the map."""
-    return _DeviceMapSearch(pieces, cluster, offload).fits(0)
+def fits(pieces: Sequence[Piece], cluster: Cluster, *, offload: bool = True, safe: bool = False) -> bool:
+    """Say whether some map fits. This is much quicker than making the map."""
+    return _DeviceMapSearch(pieces, cluster, offload, safe=safe).fits(0)
 
 
-def smallest_budget(pieces: Sequence[Piece], cluster: Cluster, *, offload: bool = True) -> int:
+def smallest_budget(pieces: Sequence[Piece], cluster: Cluster, *, offload: bool = True, safe: bool = False) -> int:
     """Find the least capacity of the first computing device that works, its reserve included, by bisection.
 
     With several GPUs, the others grow or shrink by as much.
     """
-    return cluster.main.capacity_bytes + _DeviceMapSearch(pieces, cluster, offload).shortfall_bytes()
+    return cluster.main.capacity_bytes + _DeviceMapSearch(pieces, cluster, offload, safe=safe).shortfall_bytes()
 
 
 def prefill_chunks(workload: Workload) -> list[int]:
@@ -57,13 +64,16 @@ def choose_placement(
     prefill_chunk: int | None = None,
     offload: bool = True,
 ) -> Placement:
-    """Choose the prefill chunk and the device map together. `pieces_for` gives the pieces under a chunk."""
+    """Choose the prefill chunk and the device map together. `pieces_for` gives the pieces under a chunk.
+
+    The choice is a safe one if there is any, and otherwise the leanest.
+    """
     best: Placement | None = None
     best_traffic = closest_chunk = 0
     closest: _DeviceMapSearch | None = None
     for chunk in prefill_chunks(workload) if prefill_chunk is None else [prefill_chunk]:
         pieces = pieces_for(chunk)
-        planner = _DeviceMapSearch(pieces, cluster, offload)
+        planner = _DeviceMapSearch(pieces, cluster, offload, safe=True)
         if not planner.fits(0):
             if closest is None or planner.whole_bytes < closest.whole_bytes:
                 closest, closest_chunk = planner, chunk
@@ -78,24 +88,28 @@ def choose_placement(
     if best is not None:
         return best
     assert closest is not None
-    return Placement(device_map=closest.device_map(), batch=batch, prefill_chunk=closest_chunk)
+    device_map = place(pieces_for(closest_chunk), cluster, offload=offload)
+    return Placement(device_map=device_map, batch=batch, prefill_chunk=closest_chunk)
 
 
 class _DeviceMapSearch:
     """This search packs pieces with `extra` bytes added to every computing device. Below zero, that is headroom."""
 
-    def __init__(self, pieces: Sequence[Piece], cluster: Cluster, offload: bool) -> None:
-        self.table = PieceTable(pieces)
+    def __init__(self, pieces: Sequence[Piece], cluster: Cluster, offload: bool, *, safe: bool) -> None:
+        self.devices = [(place, _with_fixed_overhead(each, safe)) for place, each in _computing(cluster, len(pieces))]
+        self.table = PieceTable(_with_holes(pieces, cluster, safe))
         self.whole_bytes = self.table.need_bytes(BOTH, 0, self.table.count, StreamedLoad())
         self.has_gpus = cluster.compute_kind == "gpu"
-        self.devices = _computing(cluster, most=len(pieces))
         self.largest_bytes = max(device.usable_bytes for _, device in self.devices)
         ram, disk = device_at("cpu", cluster), device_at("disk", cluster)
         self.ram_bytes, self.disk_bytes = (device.usable_bytes if device else None for device in (ram, disk))
         self.may_offload = offload and (disk is not None or (self.has_gpus and ram is not None))
 
+    def is_resident(self, extra: int) -> bool:
+        return packing.resident(self.table, _bins(self.devices, extra)) is not None
+
     def fits(self, extra: int) -> bool:
-        if packing.resident(self.table, _bins(self.devices, extra)) is not None:
+        if self.is_resident(extra):
             return True
         least = STAGINGS[-1]
         return self.may_offload and any(packing.offloaded(self.table, self._tiers(extra), least, least))
@@ -140,6 +154,22 @@ class _DeviceMapSearch:
         best = ample if packed(ample) else _least(range(ample, extra + 1), packed)
         tolerated = min(extra, best + int(ORDER_ROOM * self.largest_bytes))
         return in_order(_least(range(best, tolerated + 1), in_order)) or packed(best)
+
+
+def _with_fixed_overhead(device: Device, safe: bool) -> Device:
+    overhead = inference_overhead(device, 0, 0)
+    return device.replace(reserve_bytes=overhead.reserve_bytes + (overhead.margin_bytes if safe else 0))
+
+
+def _with_holes(pieces: Sequence[Piece], cluster: Cluster, safe: bool) -> Sequence[Piece]:
+    """Grow each piece's transient bytes by the holes that they leave in the default allocator."""
+    if not any(each.allowance and each.allowance.allocator == "default" for each in cluster.computing):
+        return pieces
+    factor = 1 + HOLES + (MARGIN_SHARE if safe else 0)
+    return [
+        piece.replace(cache_bytes=ceil(factor * piece.cache_bytes), working_bytes=ceil(factor * piece.working_bytes))
+        for piece in pieces
+    ]
 
 
 def _computing(cluster: Cluster, most: int) -> list[tuple[Place, Device]]:

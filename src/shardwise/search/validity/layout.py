@@ -75,6 +75,12 @@ def _stage_problems(model: Model, layout: Layout) -> Iterator[Problem]:
             message=f"--pp {layout.pp} needs the layers of {model.id.model_type} models, which shardwise has to trace",
             hint="use --pp 1, with --shard full to divide the model",
         )
+    elif layout.pp > 1 and model.shape and not model.shape.blocks_are_chained:
+        yield Problem(
+            message=f"--pp {layout.pp} needs blocks that read nothing but the block before them, "
+            f"and those of this {model.id.model_type} model share inputs or are skipped",
+            hint="use --pp 1, with --shard full to divide the model",
+        )
     elif stages > max(blocks, 1):
         virtual = f" × {layout.virtual_stages} virtual stages" if layout.virtual_stages > 1 else ""
         most = f"--virtual-stages {blocks // layout.pp}" if layout.pp <= blocks else f"--pp {blocks}"

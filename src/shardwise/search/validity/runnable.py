@@ -5,15 +5,20 @@ from functools import lru_cache
 from importlib.util import find_spec
 from math import gcd
 
+from shardwise.cost.profile import flash_obstacle
 from shardwise.search.validity.problem import Problem, divisors, either
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout
 from shardwise.spec.lora_targets import matches, tables
 from shardwise.spec.model import Model
 from shardwise.spec.optimizers import OPTIMIZERS
+from shardwise.spec.recurrent import GatedDeltaNet, Recurrent
 from shardwise.spec.shape import Experts, Shape
 from shardwise.spec.sharding import sharding_of
 from shardwise.spec.workload import Workload
+
+_MODULES = {"flash-linear-attention": "fla"}
+_GROUPED_ROW_BYTES = 16  # `torch.nn.functional.grouped_mm` takes only rows of a multiple of this
 
 
 def unsupported_workload(model: Model, workload: Workload, cluster: Cluster, *, tp: int = 1) -> Iterator[Problem]:
@@ -30,6 +35,10 @@ def unsupported_workload(model: Model, workload: Workload, cluster: Cluster, *, 
         )
     if workload.attention == "flash" and cluster.compute_kind != "gpu":
         yield Problem(message="--attention flash runs only on GPUs", hint="use --attention sdpa")
+    if workload.attention == "flash" and (obstacle := flash_obstacle(model.shape, workload, cluster.target)):
+        yield Problem(message=f"--attention flash cannot run, as {obstacle}", hint="use --attention sdpa")
+    if workload.recurrence == "fused" and cluster.compute_kind != "gpu":
+        yield Problem(message="--recurrence fused runs only on GPUs", hint="use --recurrence torch")
     if workload.task == "train" and model.shape and model.shape.quantization:
         yield Problem(
             message=f"shardwise does not train weights that are stored as {model.shape.quantization.method}",
@@ -50,16 +59,21 @@ def length_problems(model: Model, workload: Workload, *, exact: bool = False) ->
         )
 
 
-def missing_packages(workload: Workload) -> Iterator[Problem]:
+def missing_packages(workload: Workload, shape: Shape | None = None) -> Iterator[Problem]:
     """Yield a problem for each package that the workload needs and lacks here. Plans for other machines skip this."""
     optimizer_package = OPTIMIZERS[workload.optimizer].package
+    fused = {type(block.mixer) for block in shape.blocks} if shape and workload.recurrence == "fused" else ()
+    recurrent = {kind for kind in fused if issubclass(kind, Recurrent)}
     needs = (
         (workload.quantize, f"--quantize {workload.quantize}", "bitsandbytes"),
         (optimizer_package, f"--optimizer {workload.optimizer}", optimizer_package or ""),
         (workload.attention == "flash", "--attention flash", "flash-attn"),
+        (GatedDeltaNet in recurrent, "--recurrence fused", "flash-linear-attention"),
+        (recurrent - {GatedDeltaNet}, "--recurrence fused", "mamba-ssm"),
+        (recurrent, "--recurrence fused", "causal-conv1d"),
     )
     for needed, flag, package in needs:
-        if needed and find_spec(package.replace("-", "_")) is None:
+        if needed and find_spec(_MODULES.get(package, package.replace("-", "_"))) is None:
             yield Problem(message=f"{flag} needs {package}, which is not installed", hint=f"pip install {package}")
 
 
@@ -71,7 +85,7 @@ def unsupported_layout(model: Model, workload: Workload, layout: Layout) -> Iter
     for flag, plain in _needs_structure(layout):
         if not (shape and shape.native):
             yield Problem(message=f"{flag} is not tested on {model.id.model_type} models", hint=f"use {plain}")
-    if layout.recompute == "attention" and shape and not shape.quirks.attention_interface:
+    if layout.recompute == "attention" and shape and not (shape.quirks.attention_interface and shape.attentions):
         yield Problem(
             message=f"--recompute attention is not available for {model.id.model_type} models",
             hint="use --recompute full, or a number of blocks",
@@ -118,6 +132,16 @@ def _tensor_problems(shape: Shape, workload: Workload, layout: Layout) -> Iterat
             yield Problem(
                 message=f"{size:,} {what} cannot be shared evenly by {tp} tensor-parallel ranks",
                 hint=f"use {either('--tp', even_degrees(shape), tp)}",
+            )
+    step = _GROUPED_ROW_BYTES // (4 if workload.precision == "fp32" else 2)
+    for width in {
+        block.mlp.mlp.output.inputs for block in dict.fromkeys(shape.blocks) if isinstance(block.mlp, Experts)
+    }:
+        if width % tp == 0 and width % step == 0 and width // tp % step:
+            yield Problem(
+                message=f"--tp {tp} leaves each rank {width // tp} of an expert's {width:,} units, and torch's grouped "
+                f"matmul needs a multiple of {step}",
+                hint=f"use {either('--tp', [n for n in even_degrees(shape) if width // n % step == 0], tp)}",
             )
     if layout.sequence_parallel and workload.seq % tp:
         yield Problem(

@@ -1,0 +1,84 @@
+"""Warns of flags that do not do what they seem to, and of set-ups that will disappoint."""
+
+from collections.abc import Iterator
+
+from shardwise.search.defaults import length_limit
+from shardwise.search.request import Request
+from shardwise.search.validity.runnable import unsupported_workload
+from shardwise.spec.layout import Layout
+from shardwise.spec.lora_targets import adaptable_layers, idle_targets
+from shardwise.spec.notes import Note, warning
+from shardwise.spec.options import flag_of
+from shardwise.spec.plan_options import UNUSED
+from shardwise.spec.prediction import Prediction
+from shardwise.spec.workload import Workload
+
+_TINY_LORA_SCALE = 0.25  # recipes commonly use 0.5 to 2
+_NO_EFFECT = (None, False, 1, "none", "plain")  # a flag with such a value asks for nothing
+SERVING_BATCH = 32  # so many prompts at once are a server's load
+
+
+def warnings_of(request: Request, prediction: Prediction, searched: bool) -> Iterator[Note]:
+    asked, workload = request.asked, prediction.workload
+    if unused := [flag_of(name) for name in UNUSED[request.task] if getattr(asked, name) not in _NO_EFFECT]:
+        yield warning("no-effect", f"{', '.join(unused)}: no effect on --task {request.task}")
+    yield from _adapter_warnings(request, workload)
+    if prediction.layout:
+        yield from _layout_warnings(request, prediction.layout)
+    yield from _length_warnings(request, workload)
+    yield from _serving_warnings(prediction)
+    if asked.tokens and prediction.tokens_per_second is None:
+        yield warning("no-bill", "--tokens needs a speed, and that of these devices is unknown")
+    if searched:
+        other = "trainer" if request.task == "train" else "engine"
+        for problem in unsupported_workload(request.model, workload, request.cluster, tp=request.settings.tp or 1):
+            text = f"this plan is for another {other}, and shardwise will not run it: {problem.message}"
+            yield warning("does-not-run-here", text)
+
+
+def _adapter_warnings(request: Request, workload: Workload) -> Iterator[Note]:
+    asked, shape = request.asked, request.model.shape
+    lora = workload.lora
+    if lora and workload.task == "train" and asked.lora_alpha is None and lora.scale <= _TINY_LORA_SCALE:
+        text = (
+            f"peft's default alpha of {lora.alpha} scales adapters of rank {lora.rank} by only {lora.scale:.3g}, "
+            f"so they learn slowly; --lora-alpha {lora.rank} makes the scale 1"
+        )
+        yield warning("small-lora-scale", text)
+    if shape and workload.lora and workload.lora.targets and (idle := idle_targets(shape, workload.lora.targets)):
+        names = ",".join(shape.modules.experts)
+        can_adapt = any(".experts." in layer[0] for layer in adaptable_layers(shape))
+        way = f"these experts go by {names}" if can_adapt else "it adapts none of these experts by name"
+        yield warning("idle-targets", f"--lora-targets {','.join(idle)} train nothing, as in peft: {way}")
+
+
+def _layout_warnings(request: Request, layout: Layout) -> Iterator[Note]:
+    if (groups := request.asked.dp_replicate or 1) > 1 and layout.shard == "none":
+        why = "each group has one rank" if layout.dp_shard == 1 else "--shard is none"
+        yield warning("nothing-sharded", f"--dp-replicate {groups} shards nothing, as {why}")
+    if request.asked.defer_reduce and not layout.defer_reduce:
+        yield warning("no-effect", "--defer-reduce: no effect without --grad-accum and ZeRO-2 or ZeRO-3")
+
+
+def _length_warnings(request: Request, workload: Workload) -> Iterator[Note]:
+    asked, shape = request.asked, request.model.shape
+    limit = length_limit(request.model)
+    # The default prompt is the model's limit at most, and that is no fault of the user's.
+    length = workload.seq + (workload.new_tokens if asked.seq or asked.new_tokens else 0)
+    if limit and length > limit:
+        outcome = (
+            "it has no position embeddings for the rest" if shape and shape.hard_limit else "its output may suffer"
+        )
+        yield warning("past-length-limit", f"{length:,} tokens are past the model's limit of {limit:,}: {outcome}")
+
+
+def _serving_warnings(prediction: Prediction) -> Iterator[Note]:
+    placement = prediction.placement
+    if prediction.workload.task != "generate" or placement is None or placement.batch < SERVING_BATCH:
+        return
+    if placement.tp == 1 and len(prediction.computing) > 1:
+        text = (
+            "this is transformers' `generate`, split by layers, so one GPU works at a time: a serving engine such as "
+            "vLLM uses them all at once. `estimate` with --tp describes that split"
+        )
+        yield warning("not-a-server", text)
