@@ -1,5 +1,7 @@
 """Published GPU runs, and how predictions are scored against them. Shared by the speed benchmark and the fit."""
 
+import contextlib
+import io
 import json
 import os
 import statistics
@@ -7,6 +9,8 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
+
+from shardwise.cli.main import main as shardwise
 
 
 class Run(NamedTuple):
@@ -25,6 +29,15 @@ def reference_folder() -> Path:
         print("Skipped: SHARDWISE_REFERENCE_DATA does not name the folder that holds gpu-runs/.")
         sys.exit(0)
     return Path(folder)
+
+
+def ask(config: dict, flags: str, folder: Path, command: str = "estimate") -> dict | None:
+    """Return the command's JSON answer, or None if it refuses the question."""
+    (folder / "config.json").write_text(json.dumps(config))
+    out = io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(io.StringIO()):
+        status = shardwise([command, str(folder), *flags.split(), "--json"])
+    return json.loads(out.getvalue()) if status in (0, 1) else None
 
 
 def read_runs() -> list[Run]:

@@ -4,26 +4,13 @@ SHARDWISE_REFERENCE_DATA=DIR python benchmarks/published_speed.py [--worst N]
 """
 
 import argparse
-import contextlib
-import io
-import json
 import os
 import tempfile
 from pathlib import Path
 
-from published_runs import Run, print_scores, read_runs
-
-from shardwise.cli.main import main as shardwise
+from published_runs import ask, print_scores, read_runs
 
 THUMB_MFU = 0.4
-
-
-def estimate(run: Run, folder: Path) -> dict | None:
-    (folder / "config.json").write_text(json.dumps(run.config))
-    out = io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(io.StringIO()):
-        status = shardwise(["estimate", str(folder), *run.flags.split(), "--json"])
-    return json.loads(out.getvalue()) if status in (0, 1) else None
 
 
 def rule_of_thumb(answer: dict) -> float:
@@ -41,7 +28,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["SHARDWISE_HOME"] = folder  # no calibration, and no devices of the user's
-        answers = [(run, estimate(run, Path(folder))) for run in read_runs()]
+        answers = [(run, ask(run.config, run.flags, Path(folder))) for run in read_runs()]
     print(f"shardwise ({sum(answer is None for _, answer in answers)} refused)")
     print_scores([(run, answer["tokens_per_second"] if answer else 0) for run, answer in answers], args.worst)
     print("\nRule of thumb")

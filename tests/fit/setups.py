@@ -8,11 +8,13 @@ import shardwise
 from shardwise.engine.build import EngineConfig, build_engine
 from shardwise.engine.micro_batches import Batch
 from shardwise.measuring import random_model
+from shardwise.modeling.kernels import choose_kernels
 from shardwise.models.read import read_model
 from shardwise.spec.engine import LOSS_CHUNK_ROWS
 from shardwise.tracing.dispatch import torch_private
 from shardwise.tracing.dispatch.tracer import tracing
 from shardwise.tracing.training import _as_rank, traced_micro_batches
+from tests.fit.caching_allocator import peak_reserved
 
 SMALL = ("smollm2-135m", "qwen2.5-0.5b", "qwen3-0.6b", "llama-3.2-1b", "gemma-3-1b", "qwen3-1.7b", "gemma-2-2b")
 MIDDLE = ("llama-3.2-3b", "qwen2.5-3b", "phi-3-mini", "mistral-7b", "qwen2.5-7b", "llama-3.1-8b", "llama-2-7b")
@@ -48,27 +50,39 @@ def draw_setup(rng):
 def record(name, prediction):
     """Trace the whole run from its first allocation, at full depth. Return each allocation's size and death."""
     model, workload, layout = read_model(name), prediction.workload, prediction.layout
-    with tracing("gpu") as tracer, mock.patch.dict(LOSS_CHUNK_ROWS, cpu=LOSS_CHUNK_ROWS["gpu"]):
+    target = prediction.cluster.target
+    with tracing(target) as tracer, mock.patch.dict(LOSS_CHUNK_ROWS, cpu=LOSS_CHUNK_ROWS["gpu"]):
         if layout:
-            _train(model, workload, layout.replace(grad_accum=traced_micro_batches(layout)))
+            _train(model, workload, layout.replace(grad_accum=traced_micro_batches(layout)), target)
         else:
-            _generate(model, workload, prediction.placement)
+            _generate(model, workload, prediction.placement, target)
     return [(block.size_bytes, block.died) for block in tracer.allocations.blocks]
 
 
-def _train(model, workload, layout):
+def outcome(prediction, lifetimes):
+    """Replay a trace in what the card leaves to PyTorch. Return the most bytes in use, or None if it runs out."""
+    device = prediction.devices[0]
+    outside = sum(size for cause, size in device.allowance.items() if cause != "fragmentation")
+    expandable = prediction.cluster.main.allowance.allocator == "expandable"
+    reserved = peak_reserved(lifetimes, device.capacity_bytes - outside, expandable=expandable)
+    return reserved and reserved + outside
+
+
+def _train(model, workload, layout, target):
     with _as_rank(layout, 0):
         config = EngineConfig(model=model, workload=workload, layout=layout, weights="blank")
         engine = build_engine(config, torch.device("cpu"))
+        choose_kernels(engine.model, workload, target)
         with torch_private.untraced():
             batch = Batch(input_ids=random_model.random_tokens(engine.model, layout.global_batch, workload.seq))
         for _ in range(STEPS):
             engine.step(batch)
 
 
-def _generate(model, workload, placement):
+def _generate(model, workload, placement, target):
     module = random_model.skeleton(model, workload)
     random_model.fill(module, workload, torch.device("cpu"))
+    choose_kernels(module, workload, target)
     with random_model.transformers_quiet():
         for _ in range(2):
             tokens = random_model.random_tokens(module, placement.batch, workload.seq)

@@ -97,8 +97,8 @@ def test_the_allowance():
     def reserve(on, task="train", **options):
         return resolve_cluster(Hardware(on=on, **options), task).main.reserve_bytes
 
-    assert reserve("4090") == reserve("2x4090", "generate") == 512 * MiB
-    assert reserve("2x4090") > reserve("4090")  # NCCL
+    assert reserve("4090") == reserve("2x4090", "generate") == (512 + 32) * MiB  # communicators follow the layout
+    assert reserve("t4") < reserve("4090") < reserve("h100")  # their contexts
     assert reserve("2x4090", reserve="0") == reserve("cpu", reserve=0) == 0
     assert reserve("cpu:8GiB", reserve="1g") == GiB
     assert reserve("cpu:256MiB") < 32 * MiB

@@ -109,3 +109,15 @@ def test_accelerates_launcher_passes_hsdp_on(tmp_path):
     environment = prepare_extend_env_parallelism_config(arguments, {})
     assert arguments.use_parallelism_config
     assert [environment[f"PARALLELISM_CONFIG_DP_{axis}_SIZE"] for axis in ("REPLICATE", "SHARD")] == ["2", "8"]
+
+
+def test_an_fsdp_export_saves_its_model_and_reduces_each_micro_batch(tmp_path):
+    from accelerate.commands.config.config_args import load_config_from_file
+    from transformers.trainer_pt_utils import AcceleratorConfig
+
+    export_plan(plan("tiny-llama", TRAIN.replace(shard="full", defer_reduce=False), "2xh100"), tmp_path)
+    accelerator = AcceleratorConfig(**keywords(tmp_path, "training_arguments")["accelerator_config"])
+    config = load_config_from_file(str(tmp_path / "accelerate.yaml"))
+
+    assert accelerator.gradient_accumulation_kwargs == {"sync_each_batch": True}
+    assert config.fsdp_config["fsdp_state_dict_type"] == "FULL_STATE_DICT"

@@ -18,6 +18,7 @@ from shardwise.hardware.catalogue import (
 from shardwise.hardware.cluster import card_device, describe, resolve_cluster, usual_gpus_per_node, why_unrunnable
 from shardwise.hardware.gpus import find_gpus, find_unrunnable_gpus
 from shardwise.hardware.host import disk_bytes, find_host
+from shardwise.hardware.reserve import with_reserve
 from shardwise.spec.architecture import Architecture, Vendor
 from shardwise.spec.calibration import Calibrations
 from shardwise.spec.commands.catalogue import Card, Catalogue, ListedDevice
@@ -99,7 +100,7 @@ def calibrate_hardware(*, disk: PathLike | None = None, seconds: float = 20) -> 
 
 
 def _listed(card: Card) -> ListedDevice:
-    device = card_device(card)
+    device = with_reserve(card_device(card).replace(architecture=card.architecture))
     return ListedDevice(
         id=card.id,
         name=device.name,

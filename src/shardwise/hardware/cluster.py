@@ -9,7 +9,7 @@ from shardwise.hardware.device_list import Item, parse_listing
 from shardwise.hardware.gpus import find_gpus, find_unrunnable_gpus
 from shardwise.hardware.host import disk_bytes, find_host
 from shardwise.hardware.rates import with_known_rates
-from shardwise.hardware.reserve import gpu_reserve, with_reserves
+from shardwise.hardware.reserve import with_reserves
 from shardwise.hardware.unified import ram_beside
 from shardwise.spec.commands.catalogue import Card
 from shardwise.spec.commands.detection import FoundGpu
@@ -51,7 +51,7 @@ def resolve_cluster(on: str | Hardware | None, task: Task, *, to_run: bool = Fal
     if to_run and hardware.on is not None:
         cluster = check_runnable(cluster)
     reserve = None if hardware.reserve is None else parse_bytes(hardware.reserve, "--reserve", least=0)
-    return with_known_rates(with_reserves(cluster, reserve, task))
+    return with_reserves(with_known_rates(cluster), reserve)
 
 
 def check_runnable(cluster: Cluster) -> Cluster:
@@ -114,7 +114,7 @@ def usual_gpus_per_node(devices: Sequence[Device]) -> int:
 
 
 def card_device(card: Card, size_bytes: int | None = None) -> Device:
-    """Turn a catalogue entry and its `:SIZE` into a device, with the reserve of a card that works alone."""
+    """Turn a catalogue entry and its `:SIZE` into a device, which has no reserve yet."""
     # An upload within one pool is a copy, which reads and writes each byte.
     upload = card.host_gb_per_s or (card.memory_gb_per_s / 2 if card.unified and card.memory_gb_per_s else None)
 
@@ -127,7 +127,7 @@ def card_device(card: Card, size_bytes: int | None = None) -> Device:
         kind="gpu",
         capacity_bytes=card.capacity_bytes(size_bytes),
         unified_bytes=(size_bytes or card.listed_bytes) if card.unified else None,
-        reserve_bytes=gpu_reserve(card.memory_bytes),
+        reserve_bytes=0,
         fp32_flops=scaled(card.tflops.get("fp32"), 1e12),
         fp16_flops=scaled(card.tflops.get("fp16", card.tflops.get("bf16")), 1e12),
         bf16_flops=scaled(card.tflops.get("bf16"), 1e12),

@@ -37,10 +37,6 @@ HOST_MOST_BYTES = 512 * MiB
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # in torch's order
 
 
-def gpu_reserve(_capacity_bytes: int) -> int:
-    return USUAL_CONTEXT_BYTES + USUAL_WORKSPACE_BYTES
-
-
 def cpu_reserve(capacity_bytes: int) -> int:
     return min(HOST_MOST_BYTES, int(HOST_SHARE * capacity_bytes))
 
@@ -61,11 +57,9 @@ def with_reserve(device: Device, given_bytes: int | None = None) -> Device:
     return device.replace(reserve_bytes=allowance.context_bytes + allowance.workspace_bytes, allowance=allowance)
 
 
-def with_reserves(cluster: Cluster, given_bytes: int | None, _task: object = None) -> Cluster:
-    from shardwise.hardware.rates import with_known_rates
-
-    groups = with_known_rates(cluster).groups
-    return cluster.replace(groups=tuple(each.replace(device=with_reserve(each.device, given_bytes)) for each in groups))
+def with_reserves(cluster: Cluster, given_bytes: int | None) -> Cluster:
+    groups = (each.replace(device=with_reserve(each.device, given_bytes)) for each in cluster.groups)
+    return cluster.replace(groups=tuple(groups))
 
 
 def has_expandable_segments(device: Device) -> bool:

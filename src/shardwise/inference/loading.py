@@ -211,7 +211,7 @@ def _target(job: Job, plan: GenerationPlan) -> LoadTarget:
         raise InputError(
             "the plan uses a GPU, and this build of torch has no CUDA", "install one that has, or use --on cpu"
         )
-    rooms = {place: memory.staging_bytes + max(memory.spare_bytes, 0) for place, memory in places.items()}
+    rooms = {place: memory.staging_bytes + max(memory.safe_spare_bytes, 0) for place, memory in places.items()}
     return LoadTarget(plan.device_map, gpus or {"cpu": _CPU}, main, rooms)
 
 

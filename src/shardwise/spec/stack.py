@@ -50,6 +50,7 @@ class Stack(Record, frozen=True, kw_only=True, cache_hash=True):
     widens_fp16_update: bool = False  # the optimizer steps fp16 weights in fp32, a slice at a time
     whole_batch_router_loss: bool = False  # which takes one more forward pass where the batch is cut
     expandable_segments: bool = False  # it has CUDA's allocator grow its segments, which leaves few holes
+    fsdp_fragments: bool = True  # under FSDP, published runs lose far more to the default allocator's holes
     runs_here: bool = False  # `train`, `generate`, `measure` and the trace can run it
     engine_limits: bool = False  # it has only the splits that shardwise's engine has
     exporter: str | None = None  # the module under `shardwise.export` that writes its plans
@@ -99,6 +100,7 @@ MEGATRON = Stack(
     ),
     gradients=MEGATRON_GRADIENTS,
     scatters_pipeline_sends=True,
+    fsdp_fragments=False,
 )
 
 STACKS = {stack.name: stack for stack in (TRANSFORMERS, SHARDWISE, MEGATRON, TRANSFORMERS_5_17)}

@@ -85,9 +85,11 @@ class StepAllowance(NamedTuple):
             made = made._replace(bucket_bytes=gradient_bytes)
         if allowance.allocator == "expandable":
             return _overhead(allowance, made, PAGE_HOLES.on(device), TRAINING_PAGE_MARGIN.on(device))
-        share = FSDP_HOLES if sharding_of(self.workload, self.layout).fsdp else HOLES
+        fsdp = sharding_of(self.workload, self.layout).fsdp
+        share = FSDP_HOLES if fsdp and self.workload.facts.fsdp_fragments else HOLES
         holes = _holes(device, made, share, peak_bytes, transient_bytes)
         worse = MARGIN_SHARE * transient_bytes if largest is None else LARGEST_TENSORS * largest
+        worse = max(worse, FSDP_HOLES * transient_bytes - holes) if fsdp else worse
         return _overhead(allowance, made, holes, min(worse, max(MOST_HOLES_OF_PEAK * peak_bytes - holes, 0)))
 
 

@@ -148,14 +148,3 @@ class RankMemory:
     def memory(self, device: Device) -> DeviceMemory:
         blocks = sum(run.repeats for stage in self.stages for run in stage.blocks)
         return highest_phase(device, self.peaks(), self.state, blocks=blocks, ranks=self.layout.ranks_per_stage)
-
-
-def rank_memory(profile: Profile, workload: Workload, layout: Layout, kind: DeviceKind, rank: int) -> Span:
-    return Span(RankMemory.of(profile, workload, layout, kind, rank).peak())
-
-
-def stage_peak(
-    profile: Profile, workload: Workload, layout: Layout, kind: DeviceKind, stage: int, blocks: range
-) -> int:
-    """Return the peak of a rank that held only this stage. With virtual stages, that is this stage's part of it."""
-    return sum(RankMemory([StageMemory(profile, workload, layout, stage, blocks)], stage % layout.pp, kind).peak())

@@ -1,0 +1,55 @@
+"""The verdict of `estimate` on published training runs that completed, and on those that ran out of memory.
+
+SHARDWISE_REFERENCE_DATA=DIR python benchmarks/published_verdicts.py [--list]
+
+A run under a trainer that shardwise does not describe is asked about under the nearest one.
+"""
+
+import argparse
+import json
+import os
+import re
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from published_runs import ask, reference_folder
+
+from shardwise.spec.stack import STACKS
+
+NEAREST = {"liger": "transformers --loss chunked", "deepspeed": "transformers", "torchtitan": "transformers"}
+
+
+def verdict(row: dict, folder: Path) -> str:
+    def nearest(found: re.Match) -> str:
+        return found[0] if found[1] in STACKS else f"--stack {NEAREST[found[1]]}"
+
+    answer = ask(row["config"], re.sub(r"--stack ([\w.]+)\S*", nearest, row["flags"]), folder)
+    if answer is None:
+        return "not expressible"
+    return "does not fit" if not answer["fits"] else "tight" if answer["tight"] else "fits"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--list", action="store_true", help="list the runs whose verdict is wrong")
+    args = parser.parse_args()
+    counts: Counter[tuple[str, str]] = Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["SHARDWISE_HOME"] = folder
+        for name in ("memory", "speed", "layouts", "trainers"):
+            for row in map(json.loads, (reference_folder() / "gpu-runs" / f"{name}.jsonl").read_text().splitlines()):
+                if "caveat" in row:
+                    continue
+                outcome, said = "out of memory" if row.get("out_of_memory") else "completed", verdict(row, Path(folder))
+                counts[outcome, said] += 1
+                if args.list and said in (("fits", "tight") if row.get("out_of_memory") else ("does not fit",)):
+                    print(f"{outcome}, {said}: {name}/{row['set']} {row['model']} {row['flags']}")
+    verdicts = ("fits", "tight", "does not fit", "not expressible")
+    print(f"{'':16}" + "".join(f"{said:>17}" for said in verdicts))
+    for outcome in ("completed", "out of memory"):
+        print(f"{outcome:16}" + "".join(f"{counts[outcome, said]:17}" for said in verdicts))
+
+
+if __name__ == "__main__":
+    main()
