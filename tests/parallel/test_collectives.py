@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 
+from shardwise.cost.memory.allowance import communicators
 from shardwise.engine.build import build_engine
 from shardwise.launcher.launch import LaunchConfig, launch
 from shardwise.parallel import data_parallel
@@ -36,6 +37,7 @@ CASES = {
     "zero-3, deferred": Case({"dp": 2, **DEFERRED}, SHORT, rows=6),
     "hsdp, deferred": Case({**HSDP, **DEFERRED}, SHORT),
     "hsdp, zero-1": Case({**HSDP, "shard": "optimizer"}, SHORT, rows=4),
+    "hsdp, nothing sharded": Case(HSDP, SHORT, rows=4),
     "dp × tp": Case({"dp": 2, "tp": 2}, SHORT, rows=4),
     "pp 4": Case({"pp": 4}),
     "pp 3, gpipe, lora": Case({"pp": 3, "schedule": "gpipe"}, workload=LORA, rows=4),
@@ -98,6 +100,17 @@ def test_every_communicator_is_used_before_weights_are_allocated(name):
         assert {each.communicator for each in early} == {each.communicator for each in later}
         directions = [{each.kind for each in part if isinstance(each.kind, tuple)} for part in (early, later)]
         assert directions[0] == directions[1]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_allowance_counts_the_communicators_that_each_rank_uses(name):
+    setup = CASES[name].setup()
+    trains_tied = CASES[name].config.get("tie_word_embeddings", False) and setup.workload.lora is None
+    for rank, log in enumerate(logs(name)):
+        used = {each.communicator for each in log.operations}
+        pairs = sum(pair is not None for _, pair in used)
+        counted = communicators(setup.layout, rank // setup.layout.stride("pp"), trains_tied=trains_tied)
+        assert (counted.groups, counted.pairs) == (len(used) - pairs, pairs), f"rank {rank}"
 
 
 @pytest.mark.parametrize(("name", "kind"), [("ddp", "all_reduce"), ("zero-1", "reduce_scatter")])

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from shardwise.checkpoint.matching import match_weights
 from shardwise.checkpoint.weights import open_weights
-from shardwise.launcher.rank import host_group
+from shardwise.launcher.rank import backend_for, group_timeout
 from shardwise.modeling import compat
 from shardwise.modeling.lora import fresh_adapter, is_adapter
 from shardwise.modeling.skeleton import WeightSource
@@ -38,11 +38,13 @@ def from_tensors(tensors: Mapping[str, Tensor]) -> WeightSource:
 def copy_from_first_rank(model: nn.Module, device: torch.device) -> None:
     """Give every rank rank 0's weights, in case they were drawn from different seeds."""
     if dist.is_initialized() and dist.get_world_size() > 1:
-        group = host_group() if device.type == "cpu" else None
+        # No step uses a communicator of all ranks, so this one gives its memory back before weights are allocated.
+        group = dist.new_group(backend=backend_for(device.type), timeout=group_timeout())
         for tensor in chain(model.parameters(), model.buffers()):
             sent = tensor.detach().to(device).contiguous()
             dist.broadcast(sent, 0, group=group)
             tensor.detach().copy_(sent)
+        dist.destroy_process_group(group)
 
 
 def with_fresh_adapters(base: WeightSource, shapes: Mapping[str, torch.Size], seed: int) -> WeightSource:
