@@ -40,8 +40,8 @@ def rocm_smi_gpus() -> list[FoundGpu]:
         report, _ = json.JSONDecoder().raw_decode(text, text.index("{"))  # warnings may come first
     except ValueError:
         return []
-    # Before ROCm 6 the keys had other capitals.
-    cards = [{key.lower(): value for key, value in card.items()} for name, card in report.items() if name[:4] == "card"]
+    entries = (entry for name, entry in report.items() if name.startswith("card") and isinstance(entry, dict))
+    cards = [{key.lower(): value for key, value in entry.items()} for entry in entries]  # capitals vary by release
     cards.sort(key=lambda card: _number(card, "node id"))
     for variable in ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):  # the second chooses among those of the first
         if re.fullmatch(r"[\d\s,-]*", setting := os.environ.get(variable, "all")):
