@@ -1,9 +1,10 @@
 """`shardwise.train` beside transformers' Trainer: the same model, global batch and tokens, each in a fresh process.
 
-    python benchmarks/beside_trainer.py [--quick] [--rounds N] [--steps N]
+    python benchmarks/beside_trainer.py [--quick] [--rounds N] [--steps N] [--model MODEL]
 
-On a CPU: SmolLM2-135M's shape at 2 × 1,024 tokens in fp32. With CUDA: Llama-3.2-1B's at 4 × 2,048, where Trainer also
-runs with bf16=True. Weights and tokens are random, which changes neither speed nor memory. Neither side saves.
+On a CPU: SmolLM2-135M's shape at 2 × 1,024 tokens in fp32. With CUDA: Llama-3.2-1B's at 4 × 2,048, where Trainer runs
+with bf16=True, and with its defaults, which an 80 GB card may not hold.
+Weights and tokens are random, which changes neither speed nor memory. Neither side saves.
 Peak memory is live tensor bytes, taken by one meter on a step that is not timed. RSS is the process's own peak.
 """
 
@@ -13,6 +14,7 @@ import resource
 import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -117,22 +119,24 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="fewer steps and contenders; on a CPU, shorter sequences")
     parser.add_argument("--rounds", type=int, default=1, help="take turns this many times")
     parser.add_argument("--steps", type=int, help="timed steps in each turn")
+    parser.add_argument("--model", help="another preset, or a folder with a config")
     args = parser.parse_args()
     contenders = {"Trainer, defaults": run_trainer, "shardwise, as planned": run_shardwise}
     if torch.cuda.is_available():
         case = Case("llama-3.2-1b", batch=4, seq=2048, steps=4 if args.quick else 20, device="cuda")
-        contenders["Trainer, bf16=True"] = partial(run_trainer, bf16=True)
+        contenders = {"Trainer, bf16=True": partial(run_trainer, bf16=True), "shardwise, as planned": run_shardwise}
         if not args.quick:
+            contenders["Trainer, defaults"] = run_trainer
             contenders["shardwise --compile"] = partial(run_shardwise, compile=True)
     else:
         case = Case("smollm2-135m", batch=2, seq=128 if args.quick else 1024, steps=3, device="cpu")
         contenders["shardwise --batch 2"] = partial(run_shardwise, batch=2)
-    case = replace(case, steps=args.steps or case.steps)
+    case = replace(case, steps=args.steps or case.steps, preset=args.model or case.preset)
 
     turns: dict[str, list[Figures]] = {name: [] for name in contenders}
     for _ in range(args.rounds):
         for name, run in contenders.items():
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool, suppress(torch.OutOfMemoryError):
                 turns[name].append(pool.submit(run, case).result())
 
     machine = describe_machine([case.device])
@@ -140,6 +144,9 @@ def main() -> None:
     print(f"{'':24}{'tokens/s':>10}{'ratio':>7}{'peak GiB':>10}{'ratio':>7}{'RSS GiB':>9}{'ratio':>7}")
     peer = None
     for name, figures in turns.items():
+        if not figures:
+            print(f"{name:24}out of memory")
+            continue
         rate = case.batch * case.seq / statistics.median(s for turn in figures for s in turn.step_seconds)
         peak, rss = max(turn.peak_bytes for turn in figures) / GIB, max(turn.rss_bytes for turn in figures) / GIB
         peer = peer or (rate, peak, rss)

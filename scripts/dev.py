@@ -2,7 +2,7 @@
 
 python scripts/dev.py demo    estimate, plan, train and generate, on a built-in tiny model
 python scripts/dev.py test    lint, types, the import contract and the tests; more arguments go to pytest
-python scripts/dev.py gpu     the GPU tests and benchmarks, with this Python's own packages and no network
+python scripts/dev.py gpu     the checks on a real GPU, with this Python's own packages and no network; see --help
 """
 
 import argparse
@@ -10,7 +10,6 @@ import hashlib
 import os
 import subprocess
 import sys
-import time
 import venv
 from pathlib import Path
 
@@ -18,9 +17,6 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
 PINS, TEST_REQUIREMENTS = ROOT / "requirements/pins.txt", ROOT / "requirements/test.txt"
-
-GPU_SECONDS = 8 * 60
-GPU_BENCHMARKS = ("gpu_memory.py", "beside_trainer.py", "offload.py")
 
 
 def run(*command: object) -> None:
@@ -57,41 +53,16 @@ def test(arguments: list[str]) -> None:
 
 
 def gpu(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(prog="dev.py gpu")
-    parser.add_argument("--wheels", type=Path, help="a folder of wheels for the packages that this Python lacks")
-    parser.add_argument("--out", type=Path, default=ROOT / "build/gpu", help="where logs and measurements go")
-    options = parser.parse_args(arguments)
-    out, extra = options.out.resolve(), ROOT / "build/gpu-packages"
-    out.mkdir(parents=True, exist_ok=True)
-    if options.wheels:
-        wheels = options.wheels.resolve().glob("*.whl")
+    parser = argparse.ArgumentParser(prog="dev.py gpu", add_help=False)  # the package takes the other arguments
+    parser.add_argument("--wheels", type=Path)
+    folder, extra = parser.parse_known_args(arguments)[0].wheels, ROOT / "build" / f"gpu-{sys.implementation.cache_tag}"
+    if folder:
+        if not (wheels := sorted(folder.resolve().glob("*.whl"))):
+            parser.error(f"there are no wheels in {folder}")
         run(sys.executable, "-m", "pip", "install", "-qU", "--no-index", "--no-deps", "--target", extra, *wheels)
-    paths = [ROOT / "src", extra, *filter(None, [os.environ.get("PYTHONPATH")])]
-    os.environ.update(PYTHONPATH=os.pathsep.join(map(str, paths)), HF_HUB_OFFLINE="1", PYTHONUNBUFFERED="1")
-    run(sys.executable, "-c", "import shardwise.api.planning, torch; torch.cuda.is_available() or exit('no GPU here')")
-    jobs = {"tests": ["-m", "pytest", "-q", "-m", "gpu"]}
-    jobs |= {Path(name).stem: [str(ROOT / "benchmarks" / name), "--quick"] for name in GPU_BENCHMARKS}
-    deadline = time.monotonic() + GPU_SECONDS
-    failed = [name for name, command in jobs.items() if not _logged(command, out / f"{name}.log", deadline)]
-    sys.exit(f"failed or out of time: {', '.join(failed)}" if failed else 0)
-
-
-def _logged(command: list[str], log: Path, deadline: float) -> bool:
-    with log.open("w") as file:
-        try:
-            status = subprocess.run(
-                [sys.executable, *command],
-                cwd=ROOT,
-                env=os.environ | {"SHARDWISE_RESULTS": str(log.parent)},
-                stdout=file,
-                stderr=subprocess.STDOUT,
-                timeout=max(deadline - time.monotonic(), 0),
-                check=False,
-            ).returncode
-        except subprocess.TimeoutExpired:
-            status = 1
-    print(log.read_text(), flush=True)
-    return status == 0
+    paths = [ROOT, extra, *filter(None, [os.environ.get("PYTHONPATH")])]
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, paths))
+    os.execv(sys.executable, [sys.executable, "-m", "gpu_checks", *arguments])
 
 
 if __name__ == "__main__":
