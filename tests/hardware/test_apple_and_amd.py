@@ -66,7 +66,7 @@ def test_a_mac_is_estimated_on_its_gpu_and_runs_on_its_cpu(mac, cli, tmp_path):
     assert answer.devices[0].name == "M4 Max"
     assert "unified-memory" in [note.code for note in answer.notes]
     planned = cli("plan", folder, "--task", "train", "--seq", 16, "-o", plan)
-    assert "does not run on the Apple M4 Max" in " ".join(planned.out.split())
+    assert "does not run on the Apple M4 Max" in planned.err
     assert cli("measure", folder, "--plan", plan, "--steps", 1).status == 0
     ran = cli("measure", folder, "--task", "generate", "--seq", 8, "--new-tokens", 2, "--steps", 1, "--json")
     assert ran.json["prediction"]["devices"][0]["name"] == "CPU"

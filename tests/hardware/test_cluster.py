@@ -44,6 +44,8 @@ def test_lists_as_people_type_them(typed, meant):
         (Hardware(on="h100", pcie="16"), "--pcie"),
         (Hardware(on="h100", ram_bandwidth="0GB/s"), "--ram-bandwidth"),
         ("h10", "did you mean `h100-sxm`"),
+        ("5060", "did you mean `rtx-5060-ti`"),
+        ("macbook", "`shardwise hardware list macbook` shows the"),
         ("h100x8", "8xh100-sxm"),
         ("0xh100", "at least 1"),
         ("1.5xh100", "whole number"),

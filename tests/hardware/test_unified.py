@@ -26,6 +26,19 @@ def test_a_mac_gives_its_gpu_what_metal_does(on, logged_mb):
     assert resolve_cluster(on, "generate").main.capacity_bytes == pytest.approx(logged_mb * 1e6, rel=1e-5)
 
 
+def test_ram_is_taken_in_the_gigabytes_in_which_it_is_sold():
+    assert resolve_cluster("m3-pro:36GB", "generate") == resolve_cluster("m3-pro:36GiB", "generate")
+    assert resolve_cluster("4090:16GB", "generate").main.capacity_bytes == 16 * 10**9  # a cap is what it says
+
+
+def test_more_ram_than_was_sold_is_answered_with_a_warning():
+    def warns(on):
+        notes = shardwise.estimate("llama-3.2-1b", Settings(task="generate"), on).notes
+        return any(note.code == "memory-not-sold" for note in notes)
+
+    assert warns("m4-max:256GiB") and not warns("m4-max:128GiB")
+
+
 def test_a_user_can_state_the_share(home):
     (home / "devices.json").write_text('{"devices": [{"id": "m4-max", "gpu_share": 0.875}]}')
     assert resolve_cluster("m4-max:64GiB", "generate").main.capacity_bytes == 56 * GiB

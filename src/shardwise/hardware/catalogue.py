@@ -22,6 +22,7 @@ _BUILT_IN = Path(__file__).with_name("devices.json")
 _VENDOR_WORDS = re.compile(r"^(?:(?:nvidia|tesla|geforce|amd|instinct|radeon(?:\(tm\))?|apple)[\s_-]+)+")
 # NVIDIA's is not among these: its driver calls some variants by a bare name, such as "NVIDIA H100".
 _OPTIONAL_WORDS = re.compile(r"^(?:(?:amd|radeon|apple)[\s_-]+)+")
+_MAC = re.compile(r"i?mac")  # the catalogue lists chips, and people know the computers
 _EXAMPLE = 'write it like {"devices": [{"id": "my-card", "memory": "48GiB", "tflops": {"bf16": 150}}]}'
 
 
@@ -85,9 +86,8 @@ def is_called(card: Card, text: str) -> bool:
     """Say whether `text` begins at a word of one of a card's names, or is its vendor or architecture."""
     names = (card.id, card.name, *card.aliases, *card.driver_names)
     tails = (_plain(name[word.start() :]) for name in names for word in re.finditer(r"[^\s_-]+", name))
-    return text.strip().lower() in (card.vendor, card.architecture) or any(
-        tail.startswith(_plain(text)) for tail in tails
-    )
+    kind = "apple" if _MAC.match(_plain(text)) else text.strip().lower()
+    return kind in (card.vendor, card.architecture) or any(tail.startswith(_plain(text)) for tail in tails)
 
 
 def parse_memory(text: str, what: str) -> int:

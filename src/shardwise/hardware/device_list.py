@@ -3,15 +3,16 @@
 import re
 from typing import NamedTuple
 
-from shardwise.hardware.catalogue import GENERIC_NAMES, catalogue, match_typed_name, parse_memory
+from shardwise.hardware.catalogue import GENERIC_NAMES, catalogue, is_called, match_typed_name, parse_memory
 from shardwise.spec.commands.catalogue import Card
 from shardwise.spec.errors import InputError, nearest, shown
 from shardwise.spec.hardware import DeviceKind
 from shardwise.spec.limits import MAX_DEVICES
-from shardwise.spec.units import parse_count
+from shardwise.spec.units import GiB, parse_count
 
 _MAX_ITEMS = 1024
 _MAX_ITEM_LENGTH = 200
+_MOST_NAMED = 8  # a word that begins more names than this is a family's, and no typo
 _ITEM = re.compile(r"(?:(?P<count>[+-]?[\d.]+)\s*[x×*]\s*)?(?P<name>[^:]*)(?::(?P<size>.*))?", re.I | re.S)
 _FORM = "write it like 8xh100, 4xcpu, gpu:24GiB or rtx-4090,cpu:64GiB,disk"
 _KINDS: dict[str, DeviceKind] = {"gpu": "gpu", "cpu": "cpu", "ram": "cpu", "disk": "disk"}
@@ -51,6 +52,8 @@ def _item(text: str) -> Item:
     if card is None and name.lower() not in _KINDS:
         raise _unknown(name)
     cap = None if match["size"] is None else parse_memory(match["size"], f"the size in --on {shown(text)}")
+    if cap and card and card.unified and cap % 10**9 == 0 and cap % GiB:
+        cap = cap // 10**9 * GiB  # RAM is sold in binary gigabytes, so a Mac of "64GB" has 64 GiB
     return Item(_KINDS.get(name.lower(), "gpu"), card, copies, cap)
 
 
@@ -64,6 +67,11 @@ def _unknown(name: str) -> InputError:
         return InputError(message, f"the count comes first: {turned[2]}x{card.id}")
     spellings = {spelling: card.id for card in catalogue() for spelling in (card.id, *card.aliases)}
     bare = re.sub(r"(?i)^(?:nvidia|amd)[\s-]+", "", name)
+    begun = [card.id for card in catalogue() if is_called(card, bare)]
+    if len(begun) > _MOST_NAMED:
+        return InputError(message, f"`shardwise hardware list {bare}` shows the {len(begun)} that it could mean")
     close = nearest(bare, [*spellings, *GENERIC_NAMES])
+    if begun and not (close and spellings.get(close[0]) in begun):
+        close = begun
     guess = f"did you mean `{spellings.get(close[0], close[0])}`? " if close else ""
     return InputError(message, f"{guess}`shardwise hardware list` shows all; gpu:SIZE describes any other card")
