@@ -229,6 +229,7 @@ def gpu(root, args):
     if not torch.cuda.is_available():
         print("From RAM to a GPU: not run, as there is no GPU")
         return
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as shardwise does for itself, so that only the offloading differs
     model, rate, line = race(checkpoint(root, "dense"), args.tokens, gpu=True)
     print(f"From RAM to {torch.cuda.get_device_name()}:", line)
     source = torch.empty(256 * MiB, dtype=torch.uint8, pin_memory=True)

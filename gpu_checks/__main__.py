@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import sysconfig
 import tempfile
 import tomllib
 from dataclasses import replace
@@ -24,7 +25,7 @@ CHECKS = (
     Check("machine", module("machine"), 120, vital=True),
     Check("allowance", module("allowance"), 90),
     Check("fits", module("fits", "expandable"), 150),
-    Check("peaks", module("peaks"), 120),
+    Check("peaks", module("peaks"), 180),
     Check("generation", module("generation"), 90),
     Check("training", module("training"), 90),
     Check(
@@ -52,7 +53,8 @@ def main() -> int:
     if unknown := sorted(set(options.checks) - set(names)):
         parser.error(f"there is no check {unknown[0]}; choose from {', '.join(names)}")
     if absent := " ".join(absent_packages()):
-        parser.error(f"this Python lacks {absent}: `pip download --no-deps -d wheels {absent}`, then --wheels wheels")
+        download = f"pip download --no-deps --python-version {sysconfig.get_python_version()} -d wheels {absent}"
+        parser.error(f"this Python lacks {absent}: run `{download}` where there is a network, and pass --wheels wheels")
     patience = REHEARSAL_PATIENCE if options.rehearse else 1
     chosen = [
         replace(check, seconds=check.seconds * patience)

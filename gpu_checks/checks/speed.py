@@ -17,7 +17,8 @@ def main() -> None:
     scripts: dict[str, list[object]] = {"beside_trainer.py": [], "offload.py": []}
     if card.REHEARSING:
         models = Path(tempfile.mkdtemp())
-        small = TINY_LLAMA | {"vocab_size": 32000, "intermediate_size": 1024, "num_hidden_layers": 8}
+        # The benchmark allows a quarter of its size, which must hold a few blocks.
+        small = TINY_LLAMA | {"vocab_size": 32000, "intermediate_size": 4096, "num_hidden_layers": 22}
         save(models / "dense", small)
         scripts = {
             "beside_trainer.py": ["--model", card.config_folder(TINY_LLAMA)],

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -278,7 +279,10 @@ def test_gpus_give_the_resident_models_logits(on, tmp_path):
     folder = save(tmp_path, TINY_LLAMA | {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 12})
     model, _ = shardwise.load(folder, SHORT, shardwise.Hardware(on=on, reserve=0), dtype="bfloat16")
     assert (len(set(model.hf_device_map.values())) > 1) == (on != "gpu")
-    assert torch.equal(logits_of(model), logits_of(reference(folder, dtype="bfloat16", device_map=0)))
+    # `load` leaves cuDNN's attention out, which rounds otherwise and is the default from Hopper on.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        expected = logits_of(reference(folder, dtype="bfloat16", device_map=0))
+    assert torch.equal(logits_of(model), expected)
 
 
 @pytest.mark.gpu
