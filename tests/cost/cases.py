@@ -27,7 +27,8 @@ _ONE_KV_EACH = (
 FAMILIES = tuple(
     dict.fromkeys(("llama", "granite", "gemma", "olmo2", "glm", "glm4", *_WINDOWED, *_ONE_KV_EACH, *_EXPERTS))
 )
-ALL_FAMILIES = (*FAMILIES, *TEXT_OPTIONS, *MULTIMODAL)
+UNUSUAL_FAMILIES = (*TEXT_OPTIONS, *MULTIMODAL)
+ALL_FAMILIES = (*FAMILIES, *UNUSUAL_FAMILIES)
 
 
 def draw_config(family, rng):
@@ -98,9 +99,9 @@ def _options(family, rng, config, ffn):
     }.get(family, {})
 
 
-def draw_case(family, rng):
+def draw_case(family, rng, tasks=("train", "train", "train", "forward", "generate")):
     """A config, a workload and a layout."""
-    config, task = draw_config(family, rng), rng.choice(["train", "train", "train", "forward", "generate"])
+    config, task = draw_config(family, rng), rng.choice(tasks)
     optimizer = rng.choice(["adamw", "adamw", "sgd", "rmsprop", "adagrad"])
     has_sdpa = model_from_config(config).shape.quirks.has_sdpa
     workload = Workload(

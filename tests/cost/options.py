@@ -141,6 +141,11 @@ def _rotary_sections(rng, config):
     return {"head_dim": 2 * half, "rope_parameters": {"rope_type": "default", "mrope_section": sections}}
 
 
+def _cross_attention(rng, config):
+    """Llama 3.2 Vision's heads divide its width."""
+    return {"cross_attention_layers": [1], "head_dim": config["hidden_size"] // config["num_attention_heads"]}
+
+
 def _nothing(rng, config):
     return {}
 
@@ -199,7 +204,7 @@ MULTIMODAL = {
         _encoders("clip_vision_model", "siglip_vision_model", "pixtral"),
     ),
     "mistral3": (["mistral", "ministral3"], _nothing, _encoders("pixtral")),
-    "mllama": (["mllama_text_model"], lambda rng, config: {"cross_attention_layers": [1]}, _vision(_MLLAMA)),
+    "mllama": (["mllama_text_model"], _cross_attention, _vision(_MLLAMA)),
     "qwen2_vl": (["qwen2_vl_text"], _rotary_sections, _vision(_QWEN | {"embed_dim": 16})),
     "qwen2_5_vl": (["qwen2_5_vl_text"], _rotary_sections, _vision(_QWEN)),
     "qwen3_vl": (["qwen3_vl_text"], _nothing, _vision(_QWEN3)),

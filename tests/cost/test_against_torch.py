@@ -9,7 +9,16 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from shardwise.spec.layout import Layout
 from shardwise.spec.workload import Lora, Workload
-from tests.cost.cases import FAMILIES, draw_case, draw_config, measured, predicted, real_model
+from tests.cost.cases import (
+    ALL_FAMILIES,
+    FAMILIES,
+    UNUSUAL_FAMILIES,
+    draw_case,
+    draw_config,
+    measured,
+    predicted,
+    real_model,
+)
 from tests.tiny import TINY_LLAMA
 
 
@@ -27,6 +36,17 @@ def test_drawn_cases_match_the_allocator():
     assert statistics.median(errors.values()) < 0.001
 
 
+@pytest.mark.pinned
+@pytest.mark.parametrize("task", ["train", "generate"])
+def test_hybrids_and_multimodal_models_match_the_allocator(task):
+    errors = {}
+    for family in UNUSUAL_FAMILIES:
+        config, workload, layout = draw_case(family, random.Random(f"test {family} {task}"), tasks=[task])
+        errors[family] = error(config, workload.replace(seq=min(workload.seq, 16)), layout)
+    assert {family: size for family, size in errors.items() if size > 0.05} == {}
+    assert statistics.median(errors.values()) < 0.002
+
+
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("precision", ["fp32", "bf16-mixed"])
 def test_each_phase_matches_under_accumulation(tied, precision):
@@ -35,8 +55,13 @@ def test_each_phase_matches_under_accumulation(tied, precision):
     assert predicted(*case).devices[0].phases == pytest.approx(measured(*case).phases, rel=0.005)
 
 
+def product_flops(counter):
+    """Leave out the recurrent mixers' depthwise convolutions, which are no matrix products."""
+    return sum(flops for op, flops in counter.get_flop_counts()["Global"].items() if "convolution" not in str(op))
+
+
 @pytest.mark.pinned
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_flops_equal_the_flop_counter(family):
     rng = random.Random(family)
     config = draw_config(family, rng)
@@ -45,11 +70,13 @@ def test_flops_equal_the_flop_counter(family):
     for task in ("train", "forward"):
         workload = Workload(task=task, seq=12, precision="fp32", attention="eager", lora=lora)
         model = real_model(config, workload, Layout(), experts_implementation="eager")
-        with FlopCounterMode(display=False) as counter, torch.set_grad_enabled(task == "train"):
+        if task != "train":  # under no_grad, the counter's hooks fail on a view of a parameter
+            model.requires_grad_(False)
+        with FlopCounterMode(display=False) as counter:
             loss = model(input_ids=ids, labels=ids).loss
             if task == "train":
                 loss.backward()
-        assert predicted(config, workload, Layout()).flops_per_token == round(counter.get_total_flops() / 12)
+        assert predicted(config, workload, Layout()).flops_per_token == round(product_flops(counter) / 12)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_bigcode", "falcon", "deepseek_v3", "gemma3_text"])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardwise.cost.replay.autograd.allocator import TEMPORARIES, Interval
-from shardwise.cost.replay.autograd.tape import FP32, Node, Tensor
+from shardwise.cost.replay.autograd.tape import FP32, Tensor
 from shardwise.cost.replay.config import PassConfig, Replay
 from shardwise.cost.replay.layers.blocks import block
 from shardwise.cost.replay.layers.embedding import embed, per_layer_inputs, token_table

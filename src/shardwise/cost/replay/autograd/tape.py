@@ -42,12 +42,13 @@ Backward = Callable[[Tensor], InputGradients]
 class Node:
     """A node is one recorded operation. Without a `backward`, it is a leaf whose gradient is stored."""
 
-    __slots__ = ("backward", "count", "gradient", "inputs", "itemsize", "saved", "uses")
+    __slots__ = ("backward", "count", "gradient", "inputs", "itemsize", "recomputed", "saved", "uses")
 
     def __init__(self, count: int, itemsize: int, backward: Backward | None, inputs: Sequence["Node | None"]) -> None:
         self.count, self.itemsize, self.backward, self.inputs = count, itemsize, backward, inputs
         self.saved: Sequence[Any] = ()
         self.gradient: Tensor | None = None
+        self.recomputed = False
         self.uses = 0  # of a leaf: how many gradients are still to come
 
 
@@ -154,6 +155,8 @@ class Tape:
             node.saved = ()
             return
         gradients = list(node.backward(node.gradient))
+        if node.recomputed:  # a checkpoint hands over what was saved, so that goes before the gradients are cast
+            node.saved = ()
         for index, target in enumerate(node.inputs):
             gradients[index] = self._conform(gradients[index], target)
         node.gradient, node.saved = None, ()
@@ -211,7 +214,10 @@ class Tape:
         def recompute(gradient: Tensor) -> InputGradients:
             early = self.scratch(early_bytes)
             self.allocator.part, self.last_save = ACTIVATIONS, self.allocator.bookmark()
+            first = len(self.nodes)
             again = function(*kept)
+            for node in self.nodes[first:]:
+                node.recomputed = True
             self.allocator.part = TEMPORARIES
             self.allocator.rewind(self.last_save)  # torch stops once it has all that was saved
             del early

@@ -60,11 +60,17 @@ def _one_token(run: Replay, operands: list[Tensor], spec: Mamba2) -> Tensor:
     return run.add(out, run.map(x))
 
 
+def _triangle(run: Replay, x: Tensor, length: int) -> Tensor:
+    """Replay `masked_fill` above the diagonal, which saves its mask."""
+    mask = run.new(length * length, 1)
+    return run.record(run.map(x), (x,), lambda gradient: (run.map(gradient),), (mask,))
+
+
 def _decays(run: Replay, x: Tensor, length: int) -> Tensor:
     """Replay `exp(segment_sum(x))`: the decay between each pair among `length` positions."""
-    masked = run.scale(run.expand(x, x.count * length))
+    masked = _triangle(run, run.expand(x, x.count * length), length)
     summed = run.record(run.map(masked), (masked,), lambda gradient: (run.map(run.map(run.map(gradient))),))
-    summed = run.scale(summed)
+    summed = _triangle(run, summed, length)
     del masked
     return run.exp(summed)
 
@@ -89,12 +95,13 @@ def _chunked(run: Replay, operands: list[Tensor], spec: Mamba2) -> tuple[Tensor,
     summed, decays = run.scale(rate), _decays(run, rate, chunk)
     # einsum moves the heads before the positions, which is a view only in a lone chunk.
     products, moves = heads * chunks, config.batch * chunks > 1 and spec.heads > 1
+    x_moves = moves and chunks > 1  # the convolution left it with the positions innermost
     scores = batched(run, reader, writer, (products, chunk, chunk, depth), "ab" * moves)
     weights = run.mul(scores, decays)
-    within = batched(run, weights, x, (products, chunk, size, chunk), "b" * moves)
+    within = batched(run, weights, x, (products, chunk, size, chunk), "b" * x_moves)
     left = run.exp(run.subtract(summed, run.slice(summed, products)))
     decayed = run.mul(writer, left)
-    states = batched(run, decayed, x, (products, depth, size, chunk), "ab" * moves)
+    states = batched(run, decayed, x, (products, depth, size, chunk), "a" * moves + "b" * x_moves)
     start = recurrent.cached_state(run, spec) or run.map(Tensor(None, heads * size * depth, states.itemsize))
     states = run.cat((run.cast(start, states.itemsize), states))
     between = _decays(run, run.pad(run.slice(summed, products), heads * (chunks + 1)), chunks + 1)
