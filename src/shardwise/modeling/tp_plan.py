@@ -82,6 +82,7 @@ def sites(module: nn.Module, block: Block, plan: FamilyRules) -> list[Site]:
     matrices = [site for site in found if site.rule.kind in ("columns", "rows") and not site.name.endswith("_bias")]
     # Which side of a bare parameter is which depends on how the family lays it out.
     cut: Counter[tuple[str, str | None]]
+    described: Counter[tuple[str, str | None]]
     cut = Counter((site.name, site.rule.kind if isinstance(site.target, nn.Module) else None) for site in matrices)
     divided = (linear for linear in block.linears() if linear.split != "none")
     described = Counter((linear.name, linear.split if linear.module else None) for linear in divided)

@@ -128,6 +128,7 @@ _INDEXER = {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 64}
     "DeepSeek V3.2",
     sizes(129280, 7168, 18432, 61, 128, 128, 163840) | _routed(2048, 256, 8, 1, 3) | _LATENT | _INDEXER,
     aliases=_ROUTED_ALIASES,
+    tensor_parallel=True,
 )
 def deepseek_v32(config: Config) -> Shape:
     return _sparse(config)
@@ -142,6 +143,7 @@ def deepseek_v32(config: Config) -> Shape:
     | _INDEXER
     | {"q_lora_rank": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256, "index_n_heads": 32},
     aliases=_ROUTED_ALIASES,
+    tensor_parallel=True,
 )
 def glm_moe_dsa(config: Config) -> Shape:
     shape = parts.with_quirks(_sparse(config), keeps_picks=True)

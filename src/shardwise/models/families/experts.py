@@ -46,6 +46,7 @@ def gpt_oss(config: Config) -> Shape:
     sizes(200064, 3072, 1536, 62, 48, 8, 196608)
     | {"head_dim": 128, "num_local_experts": 256, "num_experts_per_tok": 8},
     aliases={"num_experts": "num_local_experts"},
+    tensor_parallel=True,
 )
 def minimax_m2(config: Config) -> Shape:
     attention = rotary_attention(config)
@@ -66,6 +67,7 @@ def minimax_m2(config: Config) -> Shape:
     "phimoe",
     "Phi-3.5-MoE",
     sizes(32064, 4096, 6400, 32, 32, 8, 131072) | {"num_local_experts": 16, "num_experts_per_tok": 2},
+    tensor_parallel=True,
 )
 def phimoe(config: Config) -> Shape:
     attention = rotary_attention(config, bias=config.flag("attention_bias"), window=config.optional("sliding_window"))

@@ -104,7 +104,7 @@ def _with_per_layer_inputs(config: Config, shape: Shape, width: int) -> Shape:
     )
 
 
-@family("gemma4_text", "Gemma 4", _TEXT)
+@family("gemma4_text", "Gemma 4", _TEXT, tensor_parallel=True)
 def gemma4_text(config: Config) -> Shape:
     if config.get("use_bidirectional_attention") == "all":
         raise NotDescribedError("use_bidirectional_attention=all")
@@ -171,7 +171,7 @@ def _add_audio(tower: Tower, audio: Config, text_hidden: int) -> None:
     tower.modules += (path, "model.embed_audio")
 
 
-@family("gemma4", "Gemma 4 with vision and audio", {})
+@family("gemma4", "Gemma 4 with vision and audio", {}, tensor_parallel=True)
 def gemma4(config: Config) -> Shape:
     text, tower = gemma4_text(config.text_model(_TEXT)), Tower()
     if config.get("vision_config") is not None:

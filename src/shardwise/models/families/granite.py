@@ -41,7 +41,7 @@ def _granite(config: Config, mixers: Sequence[Mixer], mlp: Mlp | Experts) -> Sha
     )
 
 
-@family("granitemoe", "Granite MoE", _DEFAULTS)
+@family("granitemoe", "Granite MoE", _DEFAULTS, tensor_parallel=True)
 def granitemoe(config: Config) -> Shape:
     attention = rotary_attention(config, bias=config.flag("attention_bias"))
     return _granite(config, [attention] * config.depth("num_hidden_layers"), _experts(config))

@@ -34,7 +34,9 @@ def mistral(config: Config) -> Shape:
     return decoder(config, repeated(config, pre_norm(attention, gated_mlp(config), rms(config))), rms(config))
 
 
-@family("ministral3", "Ministral 3", sizes(131072, 4096, 14336, 34, 32, 8, 262144) | {"head_dim": 128})
+@family(
+    "ministral3", "Ministral 3", sizes(131072, 4096, 14336, 34, 32, 8, 262144) | {"head_dim": 128}, tensor_parallel=True
+)
 def ministral3(config: Config) -> Shape:
     return parts.with_quirks(mistral(config), scaled_query=True)
 

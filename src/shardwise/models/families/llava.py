@@ -37,7 +37,7 @@ def _tower(config: Config, default: str, text_hidden: int, *, bias: bool) -> tup
     return tower, width
 
 
-@family("llava", "LLaVA and Pixtral", {})
+@family("llava", "LLaVA and Pixtral", {}, tensor_parallel=True)
 def llava(config: Config) -> Shape:
     tied = config.flag("tie_word_embeddings")
     text = _text_model(config, "llama", {}, may_tie=True)
@@ -45,7 +45,7 @@ def llava(config: Config) -> Shape:
     return towers.beside(text, tower, tied=tied or text.tied)
 
 
-@family("mistral3", "Mistral 3", {"spatial_merge_size": 2})
+@family("mistral3", "Mistral 3", {"spatial_merge_size": 2}, tensor_parallel=True)
 def mistral3(config: Config) -> Shape:
     text = _text_model(config, "mistral", _MISTRAL_SMALL, may_tie=False)
     tower, width = _tower(config, "pixtral", text.hidden, bias=False)

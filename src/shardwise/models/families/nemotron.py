@@ -68,6 +68,7 @@ def _block(config: Config, kind: str) -> Block:
         "mamba_conv_bias": "use_conv_bias",
         "mamba_chunk_size": "chunk_size",
     },
+    tensor_parallel=True,
 )
 def nemotron_h(config: Config) -> Shape:
     config.get("num_hidden_layers")  # the list alone sets the depth, but `--set` cuts it by this key

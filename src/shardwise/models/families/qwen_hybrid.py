@@ -66,26 +66,27 @@ def _hybrid(config: Config, mlps: Sequence[Mlp | Experts], *, packed: bool = Fal
     "qwen3_next",
     "Qwen3-Next",
     sizes(151936, 2048, 5632, 48, 16, 2, 32768) | _MIXERS | _EXPERTS | {"num_experts": 512, "num_experts_per_tok": 10},
+    tensor_parallel=True,
 )
 def qwen3_next(config: Config) -> Shape:
     return _hybrid(config, qwen_mlps(config, shared=True), packed=True)
 
 
-@family("qwen3_5_text", "Qwen3.5", _DENSE)
+@family("qwen3_5_text", "Qwen3.5", _DENSE, tensor_parallel=True)
 def qwen3_5_text(config: Config) -> Shape:
     return _hybrid(config, [gated_mlp(config)] * config.depth("num_hidden_layers"))
 
 
-@family("qwen3_5_moe_text", "Qwen3.5-MoE", _SPARSE)
+@family("qwen3_5_moe_text", "Qwen3.5-MoE", _SPARSE, tensor_parallel=True)
 def qwen3_5_moe_text(config: Config) -> Shape:
     return _hybrid(config, [qwen_experts(config, shared=True, adaptable=False)] * config.depth("num_hidden_layers"))
 
 
-@family("qwen3_5", "Qwen3.5 with vision", {})
+@family("qwen3_5", "Qwen3.5 with vision", {}, tensor_parallel=True)
 def qwen3_5(config: Config) -> Shape:
     return with_qwen3_tower(config, qwen3_5_text(config.text_model(_DENSE)), deepstack=False)
 
 
-@family("qwen3_5_moe", "Qwen3.5-MoE with vision", {})
+@family("qwen3_5_moe", "Qwen3.5-MoE with vision", {}, tensor_parallel=True)
 def qwen3_5_moe(config: Config) -> Shape:
     return with_qwen3_tower(config, qwen3_5_moe_text(config.text_model(_SPARSE)), deepstack=False)

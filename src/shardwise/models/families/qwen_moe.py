@@ -36,6 +36,7 @@ def qwen_mlps(config: Config, *, shared: bool, adaptable: bool = True) -> list[M
     sizes(151936, 2048, 5632, 24, 16, 16, 32768)
     | {"moe_intermediate_size": 1408, "shared_expert_intermediate_size": 5632, "num_experts": 60}
     | {"num_experts_per_tok": 4, "sliding_window": 4096, "max_window_layers": 28},
+    tensor_parallel=True,
 )
 def qwen2_moe(config: Config) -> Shape:
     window = config.optional("sliding_window") if config.flag("use_sliding_window") else None

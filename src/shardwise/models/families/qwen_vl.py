@@ -53,7 +53,7 @@ def _second_generation(config: Config, vision: Config, tower: Tower, hidden: int
     return _with_tower(shape, tower, tied=config.flag("tie_word_embeddings") or shape.tied)
 
 
-@family("qwen2_vl", "Qwen2-VL", _TEXT_2)
+@family("qwen2_vl", "Qwen2-VL", _TEXT_2, tensor_parallel=True)
 def qwen2_vl(config: Config) -> Shape:
     vision = config.tower("vision_config", _VISION_2, _DEPTH)
     hidden = vision.size("embed_dim")
@@ -61,7 +61,7 @@ def qwen2_vl(config: Config) -> Shape:
     return _second_generation(config, vision, tower, hidden, vision.size("hidden_size"), 2 * hidden)
 
 
-@family("qwen2_5_vl", "Qwen2.5-VL", _TEXT_2)
+@family("qwen2_5_vl", "Qwen2.5-VL", _TEXT_2, tensor_parallel=True)
 def qwen2_5_vl(config: Config) -> Shape:
     vision = config.tower("vision_config", _VISION_2_5, _DEPTH)
     hidden = vision.size("hidden_size")
@@ -84,7 +84,7 @@ def with_qwen3_tower(config: Config, text: Shape, *, deepstack: bool) -> Shape:
     return _with_tower(text, tower, tied=config.tied())
 
 
-@family("qwen3_vl", "Qwen3-VL", {})
+@family("qwen3_vl", "Qwen3-VL", {}, tensor_parallel=True)
 def qwen3_vl(config: Config) -> Shape:
     text = config.text_model(_TEXT_3)
     attention = parts.with_head_norms(rotary_attention(text, bias=text.flag("attention_bias")))
@@ -92,7 +92,7 @@ def qwen3_vl(config: Config) -> Shape:
     return with_qwen3_tower(config, shape, deepstack=True)
 
 
-@family("qwen3_vl_moe", "Qwen3-VL-MoE", {})
+@family("qwen3_vl_moe", "Qwen3-VL-MoE", {}, tensor_parallel=True)
 def qwen3_vl_moe(config: Config) -> Shape:
     text = config.text_model(_TEXT_3_MOE, {"num_local_experts": "num_experts"})
     shape = qwen3_with_experts(text, rotary_attention(text, bias=text.flag("attention_bias")), adaptable=False)
