@@ -20,7 +20,7 @@ from tests.fit.setups import draw_setup, outcome, record
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seed", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=3)
     parser.add_argument("--count", type=int, default=40)
     args = parser.parse_args()
     os.environ["SHARDWISE_HOME"] = tempfile.mkdtemp()
@@ -32,7 +32,7 @@ def main() -> None:
         lifetimes, device = record(name, prediction), prediction.devices[0]
         used, workload = outcome(prediction, lifetimes), prediction.workload
         unused = used and 1 - used / device.capacity_bytes
-        for key in ("all", workload.stack):
+        for key in ("all", workload.stack, "as planned" if prediction.max_batch is None else "at max_batch"):
             results[key].append((unused, peak_live(lifetimes) / device.capacity_bytes))
         split = prediction.layout or prediction.placement
         case = (

@@ -53,6 +53,15 @@ def test_the_largest_batch_runs(on, values):
 
 
 @pytest.mark.pinned
+def test_a_cache_that_fills_the_card_leaves_room_for_the_segments_that_it_pins():
+    settings = shardwise.Settings(task="generate", seq=256, new_tokens=2)
+    largest = shardwise.estimate("llama-2-7b", settings, "4090").max_batch
+    prediction = shardwise.estimate("llama-2-7b", settings.replace(batch=largest), "4090")
+
+    assert outcome(prediction, record("llama-2-7b", prediction)) is not None
+
+
+@pytest.mark.pinned
 def test_the_planners_choice_runs():
     settings = shardwise.Settings(task="train", seq=2048, global_batch=16)
     prediction = shardwise.plan("llama-3.2-1b", settings, "4090").prediction

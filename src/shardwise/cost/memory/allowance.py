@@ -17,6 +17,8 @@ from shardwise.spec.workload import Workload
 # stream caches blocks of its own.
 HOLES = 0.12
 FSDP_HOLES = 0.25
+# More of them, as a share of the KV cache: each layer's is cut from a freed activation's segment, and pins it.
+CACHE_HOLES = 0.25
 # At worst, a pass's largest tensor finds no hole to fit in, again and again.
 LARGEST_TENSORS = 1.5
 MOST_HOLES_OF_PEAK = 0.3
@@ -93,13 +95,17 @@ class StepAllowance(NamedTuple):
         return _overhead(allowance, made, holes, min(worse, max(MOST_HOLES_OF_PEAK * peak_bytes - holes, 0)))
 
 
-def inference_overhead(device: Device, peak_bytes: int, transient_bytes: int, *, tp: int = 1) -> Overhead:
+def inference_overhead(
+    device: Device, peak_bytes: int, transient_bytes: int, *, cache_bytes: int = 0, tp: int = 1
+) -> Overhead:
     if (allowance := device.allowance) is None:
         return Overhead(device.reserve_bytes, {})
     made = Communicators(groups=int(tp > 1))
     if allowance.allocator == "expandable":
         return _overhead(allowance, made, PAGE_HOLES.on(device), INFERENCE_PAGE_MARGIN.on(device))
-    holes = _holes(device, made, HOLES, peak_bytes, transient_bytes)
+    holes = _holes(
+        device, made, HOLES + CACHE_HOLES * cache_bytes / max(transient_bytes, 1), peak_bytes, transient_bytes
+    )
     return _overhead(allowance, made, holes, MARGIN_SHARE * transient_bytes)
 
 

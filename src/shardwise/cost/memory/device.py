@@ -23,8 +23,9 @@ def device_memory(device: Device, parts: dict[str, int], state: Mapping[str, int
         reserve_bytes=device.reserve_bytes,
         capacity_bytes=device.capacity_bytes,
     )
+    sizes = memory.peak_bytes, memory.transient_bytes
     return _with_overhead(
-        memory, inference_overhead(device, memory.peak_bytes, memory.transient_bytes, tp=memory.ranks)
+        memory, inference_overhead(device, *sizes, cache_bytes=parts.get("cache", 0), tp=memory.ranks)
     )
 
 

@@ -8,7 +8,7 @@ the least is copied to the GPU.
 from collections.abc import Callable, Sequence
 from math import ceil
 
-from shardwise.cost.memory.allowance import HOLES, MARGIN_SHARE, inference_overhead
+from shardwise.cost.memory.allowance import CACHE_HOLES, HOLES, MARGIN_SHARE, inference_overhead
 from shardwise.cost.memory.offload import STAGINGS, device_at, offloads, streamed_bytes
 from shardwise.cost.segments import Piece
 from shardwise.search.placement import packing
@@ -167,7 +167,7 @@ def _with_holes(pieces: Sequence[Piece], cluster: Cluster, safe: bool) -> Sequen
         return pieces
     factor = 1 + HOLES + (MARGIN_SHARE if safe else 0)
     return [
-        piece.replace(cache_bytes=ceil(factor * piece.cache_bytes), working_bytes=ceil(factor * piece.working_bytes))
+        piece.replace(cache_bytes=ceil((factor + CACHE_HOLES) * piece.cache_bytes), working_bytes=ceil(factor * piece.working_bytes))
         for piece in pieces
     ]
 
