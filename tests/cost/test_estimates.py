@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from shardwise.cost.predict import timeline
 from shardwise.cost.spans import ZERO, Span, change
 from shardwise.models.read import model_from_config
+from shardwise.spec.kernel_choice import MAX_COPIED_EXPERT_BYTES
 from shardwise.spec.layout import Layout
 from shardwise.spec.units import GiB, MiB
 from tests.cost.cases import FAMILIES, draw_case, predicted
@@ -126,9 +127,12 @@ def test_parts_sum_to_the_peak_and_none_is_negative(request):
 
 @given(requests())
 def test_more_batch_never_needs_less_memory(request):
+    """The exception is real: without gradients, a GPU copies each token's experts only while the batch is small."""
     config, workload, layout, on = request
-    larger = layout.replace(batch=layout.batch + 1)
-    assert predicted(config, workload, larger, on).peak_bytes >= predicted(*request).peak_bytes
+    smaller, larger = predicted(*request), predicted(config, workload, layout.replace(batch=layout.batch + 1), on)
+    may_copy = workload.task != "train" and "a100" in on and model_from_config(config).shape.has_experts
+    copies_bytes = min(smaller.tightest.parts["temporaries"], MAX_COPIED_EXPERT_BYTES) if may_copy else 0
+    assert larger.peak_bytes >= smaller.peak_bytes - copies_bytes
 
 
 @given(st.lists(st.integers(-50, 50), min_size=1, max_size=6), st.integers(0, 5))
