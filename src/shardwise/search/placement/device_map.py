@@ -167,7 +167,10 @@ def _with_holes(pieces: Sequence[Piece], cluster: Cluster, safe: bool) -> Sequen
         return pieces
     factor = 1 + HOLES + (MARGIN_SHARE if safe else 0)
     return [
-        piece.replace(cache_bytes=ceil((factor + CACHE_HOLES) * piece.cache_bytes), working_bytes=ceil(factor * piece.working_bytes))
+        piece.replace(
+            cache_bytes=ceil((factor + CACHE_HOLES) * piece.cache_bytes),
+            working_bytes=ceil(factor * piece.working_bytes),
+        )
         for piece in pieces
     ]
 
