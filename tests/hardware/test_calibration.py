@@ -25,8 +25,9 @@ def test_curves_interpolate_on_log_scales():
     assert [curve.at(size) for size in (0.1, 1, 10, 100, 1000)] == pytest.approx([2, 2, 20, 200, 200])
 
 
-def test_calibrate_measures_and_later_predictions_say_so(home, cli):
-    pytest.importorskip("torch")
+def test_calibrate_measures_and_later_predictions_say_so(home, cli, driver, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("torch").version, "cuda", None)
+    driver(("Tesla T4", 15, 14))  # which this torch cannot use, and which must not cost the CPU its calibration
     ask = ("estimate", write_config(home / "model"), "--task", "train", "--on", "2xcpu", "--json")
     before = cli(*ask).json
     assert "generic CPU rates" in " ".join(before["assumptions"])
@@ -34,6 +35,7 @@ def test_calibrate_measures_and_later_predictions_say_so(home, cli):
     result = cli("hardware", "calibrate", "--seconds", 0, "--disk", home)
     assert result.status == 0, result.err
     assert max(map(len, result.out.splitlines())) <= 80
+    assert "No GPU was measured" in result.out + result.err
     saved = json.loads(calibration_path(processor_name()).read_text())
     matmul = saved["rates"][0]["matmul_flops"]["float32"]["rates"]
     assert 1e7 < matmul[0] < max(matmul) < 1e13  # a single row cannot keep a core busy

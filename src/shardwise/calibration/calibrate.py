@@ -14,11 +14,13 @@ import torch.distributed as dist
 from shardwise.calibration.kernels import measure_rates, upload_rate
 from shardwise.console import progress
 from shardwise.hardware.catalogue import card_name
+from shardwise.launcher.gpu_support import require_usable_gpus
 from shardwise.launcher.launch import LaunchConfig, Rank, launch
 from shardwise.meter.clock import NOISY_SPREAD, sample
 from shardwise.spec.calibration import Calibration, Collectives, Rates
 from shardwise.spec.commands.detection import FoundGpu, FoundHost
 from shardwise.spec.drafts import scratch_folder
+from shardwise.spec.errors import InputError
 from shardwise.spec.units import MiB
 
 _SMALL_BYTES = 4096
@@ -32,10 +34,16 @@ def calibrate_machine(
     host: FoundHost, gpus: Sequence[FoundGpu], disk: Path, seconds: float
 ) -> tuple[list[Calibration], list[str]]:
     """Return a calibration for the processor and each model of GPU, and notes. `seconds` is for all the kernels."""
+    notes: list[str] = []
+    try:
+        if gpus:
+            require_usable_gpus(range(len(gpus)))
+    except InputError as error:
+        notes.append(f"No GPU was measured: {error.message}.")
+        gpus = ()
     models = {card_name(gpu): index for index, gpu in reversed(list(enumerate(gpus)))}
     threads = max(1, int(host.cores))
     each = seconds / ((2 if threads > 1 else 1) + 2 * len(models))
-    notes: list[str] = []
 
     with progress("Measuring two CPU ranks of one thread"):
         collectives, timed = launch(_cpu_pair, each, threads > 1, ranks=LaunchConfig(count=2, threads=1))[0]
