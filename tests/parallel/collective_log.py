@@ -75,7 +75,7 @@ def _log_of(case, rank):
         mock.patch.object(ShardAllocator, "allocate", noted),
         mock.patch("shardwise.parallel.flat_buffer.backend_of", return_value="nccl"),
     ):
-        engine = build_engine(case.setup(weights="random"), torch.device("cpu"))
+        engine = build_engine(case.setup(), torch.device("cpu"))
         for weight in engine.model.parameters():
             if weight.requires_grad and not weight.is_meta:
                 weight.register_hook(lambda _: gradients.append(len(operations)))
