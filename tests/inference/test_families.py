@@ -1,10 +1,11 @@
-"""Every family generates what transformers generates, with half of its blocks streamed from disk."""
+"""Hybrids and multimodal models generate what transformers does, with half of their blocks streamed from disk."""
 
 import pytest
 import torch
 
 import shardwise
 from shardwise.models.read import read_model
+from tests.cost.cases import UNUSUAL_FAMILIES
 from tests.inference.folders import PROMPT, SHORT, logits_of, save, streams
 from tests.parallel.reference import VOCAB
 from tests.parallel.test_families import CONFIGS
@@ -13,7 +14,7 @@ from tests.tiny import model_class
 IDS = PROMPT % VOCAB
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", [name for name in CONFIGS if CONFIGS[name]["model_type"] in UNUSUAL_FAMILIES])
 def test_logits_are_transformers_own(name, tmp_path):
     folder = save(tmp_path, CONFIGS[name])
     shape = read_model(folder).shape

@@ -8,6 +8,7 @@ import torch
 from shardwise.engine import optimizers
 from shardwise.engine.build import build_engine
 from shardwise.launcher.launch import LaunchConfig, launch
+from shardwise.modeling.lora import unadaptable
 from shardwise.spec.workload import Lora
 from tests.parallel.reference import (
     LLAMA,
@@ -97,8 +98,11 @@ def peft_loop(case, start):
     import peft
 
     lora = case.workload["lora"]
-    config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.targets) or "all-linear")
-    model = peft.get_peft_model(plain_model(case), config)
+    plain, targets = plain_model(case), list(lora.targets) or "all-linear"
+    config = peft.LoraConfig(
+        r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, exclude_modules=unadaptable(plain)
+    )
+    model = peft.get_peft_model(plain, config)
     adapters = {f"base_model.model.{name}": value for name, value in start.items() if ".lora_" in name}
     assert set(adapters) == set(peft.get_peft_model_state_dict(model, save_embedding_layers=False))
     peft.set_peft_model_state_dict(model, adapters)

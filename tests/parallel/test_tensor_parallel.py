@@ -52,6 +52,7 @@ ADAPTED = {f"{kind}: lora": Case(TP, config, **_LORA) for kind, config in KINDS.
 ADAPTED["experts: lora, fsdp"] = Case(
     {**SP, "dp": 2, "shard": "full", "recompute": "full"}, CONFIGS["mixtral"], **_LORA
 )
+ADAPTED |= {f"{name}: lora": Case(SP, CONFIGS[name], **_LORA) for name in ("qwen3_5", "nemotron_h")}
 ADAPTED["an MLP within the block: lora"] = Case(SP, CONFIGS["opt"], **_LORA)
 
 
@@ -112,7 +113,8 @@ def save_and_reload(rank, setups, folder):
 def test_what_two_ranks_save_loads_whole_and_exports(tmp_path):
     from transformers import AutoModelForCausalLM
 
-    setups = [Case(TP, config).setup() for config in KINDS.values()]
+    configs = [*KINDS.values(), CONFIGS["nemotron_h"], CONFIGS["qwen3_5_text"]]
+    setups = [Case(TP, config).setup() for config in configs]
     found = launch(save_and_reload, setups, tmp_path, ranks=LaunchConfig(count=2))[0]
     for index, (setup, (start, weights, losses)) in enumerate(zip(setups, found, strict=True)):
         assert losses[:2] == losses[2:]

@@ -49,7 +49,8 @@ def granitemoe(config: Config) -> Shape:
 
 def _mamba(config: Config) -> Mixer:
     width, heads = config.size("hidden_size") * config.size("mamba_expand"), config.size("mamba_n_heads")
-    config.require_multiple("mamba_expand × hidden_size", width, "mamba_n_heads", heads)
+    if width % heads:
+        raise config.fault("mamba_n_heads", heads, f"a divisor of `mamba_expand` × `hidden_size`, which is {width}")
     if (given := config.get("mamba_d_head", "auto")) not in ("auto", width // heads):
         raise config.fault(
             "mamba_d_head", given, f"`mamba_expand` × `hidden_size` ÷ `mamba_n_heads`, or {width // heads}"
