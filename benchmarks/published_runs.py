@@ -10,6 +10,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+from shardwise import Hardware, Settings
 from shardwise.cli.main import main as shardwise
 
 
@@ -38,6 +39,14 @@ def ask(config: dict, flags: str, folder: Path, command: str = "estimate") -> di
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(io.StringIO()):
         status = shardwise([command, str(folder), *flags.split(), "--json"])
     return json.loads(out.getvalue()) if status in (0, 1) else None
+
+
+def question(flags: str) -> tuple[Settings, Hardware]:
+    """Turn flags that each take a value into the arguments of `estimate`."""
+    words = flags.split()
+    values = {flag[2:].replace("-", "_"): value for flag, value in zip(words[::2], words[1::2], strict=True)}
+    hardware = {name: values.pop(name) for name in Hardware.__struct_fields__ if name in values}
+    return Settings(**values), Hardware(**hardware)
 
 
 def read_runs() -> list[Run]:

@@ -47,6 +47,7 @@ def plain(tmp_path_factory):
 
 def test_answers_need_no_torch_and_no_network(plain):
     assert plain("--version").stdout == f"shardwise {shardwise.__version__}\n"
+    assert "llama-server" in plain("plan", "qwen3-8b", "--stack", "llama.cpp", "--on", "rtx-3060").stdout
     answer = plain("estimate", "meta-llama/Llama-3.1-8B", "--task", "train", "--on", "rtx-4090", "--json")
     assert (answer.returncode, json.loads(answer.stdout)["parameters"]) == (1, 8_030_261_248)
     for command in ("plan llama-3.1-8b --task train --on 8xh100", "hardware list", "hardware detect", "models"):

@@ -36,6 +36,8 @@ _HOMES = {
     "Linear2D": "api.layers",
     "Linear2p5D": "api.layers",
     "Linear3D": "api.layers",
+    "LlamaCppPlan": "spec.llama_cpp",
+    "LlamaCppPrediction": "spec.llama_cpp",
     "Measurement": "spec.measurement",
     "ModelRef": "spec.settings",
     "Overview": "spec.prediction",
@@ -43,6 +45,7 @@ _HOMES = {
     "PlanResult": "spec.plan",
     "Prediction": "spec.prediction",
     "RunError": "spec.errors",
+    "ServerPlanResult": "spec.server_plan",
     "Settings": "spec.settings",
     "ShardwiseError": "spec.errors",
     "TrainOptions": "spec.commands.training",
@@ -58,6 +61,7 @@ _HOMES = {
     "generate": "api.generation",
     "launch": "api.parallel",
     "list_hardware": "api.hardware",
+    "list_models": "api.models",
     "load": "api.loading",
     "measure": "api.measuring",
     "parallelize": "api.parallel",
@@ -85,6 +89,8 @@ __all__ = [
     "Linear2D",
     "Linear2p5D",
     "Linear3D",
+    "LlamaCppPlan",
+    "LlamaCppPrediction",
     "Measurement",
     "ModelRef",
     "Overview",
@@ -92,6 +98,7 @@ __all__ = [
     "PlanResult",
     "Prediction",
     "RunError",
+    "ServerPlanResult",
     "Settings",
     "ShardwiseError",
     "TrainOptions",
@@ -108,6 +115,7 @@ __all__ = [
     "generate",
     "launch",
     "list_hardware",
+    "list_models",
     "load",
     "measure",
     "parallelize",
@@ -131,6 +139,7 @@ if TYPE_CHECKING:
     from shardwise.api.layers import Linear2D, Linear2p5D, Linear3D
     from shardwise.api.loading import load
     from shardwise.api.measuring import measure
+    from shardwise.api.models import list_models
     from shardwise.api.pages import write_html
     from shardwise.api.parallel import launch, parallelize, pipeline
     from shardwise.api.plan_files import read_plan, write_plan
@@ -143,9 +152,11 @@ if TYPE_CHECKING:
     from shardwise.spec.commands.training import TrainOptions, TrainResult
     from shardwise.spec.engine import Pipelining, Tuning
     from shardwise.spec.errors import DoesNotFitError, InputError, RunError, ShardwiseError
+    from shardwise.spec.llama_cpp import LlamaCppPlan, LlamaCppPrediction
     from shardwise.spec.measurement import Measurement
     from shardwise.spec.plan import GenerationPlan, PlanResult, TrainingPlan
     from shardwise.spec.prediction import Overview, Prediction
+    from shardwise.spec.server_plan import ServerPlanResult
     from shardwise.spec.settings import Hardware, ModelRef, Settings
 else:
 

@@ -122,3 +122,13 @@ def test_a_notebook_shows_the_answer_with_names_as_text(tmp_path):
     assert "&lt;b&gt;" in shown["text/html"]
     assert "<b>" not in shown["text/html"]
     assert Settings()._repr_mimebundle_() == {}
+
+
+@needs_browser
+def test_a_plan_for_llama_cpp_draws_the_placement_and_the_speeds(cli, tmp_path):
+    folder, page = write_config(tmp_path / HOSTILE), tmp_path / "plan.html"
+    assert cli("plan", folder, "--stack", "llama.cpp", "--on", "4090,3060", "--html", page).status == 0
+    titles, dom = drawn(page)
+
+    assert titles == ["Where the model lies", "Decoding speed against context", "Prompt speed against context"]
+    assert "llama-server -m" in dom and "Q4_K_M" in dom and "<img" not in dom

@@ -3,12 +3,14 @@
 import hashlib
 from pathlib import Path
 
-from shardwise.api.plan_files import PlanLike, plan_from
+from shardwise.api.plan_files import PlanLike, any_plan_from
+from shardwise.api.servers import server_named
 from shardwise.console import warn
 from shardwise.export.first_release import exported_files
 from shardwise.export.registry import exporter_of
 from shardwise.spec.files import PathLike, check_writable, write_whole
 from shardwise.spec.ledger import Ledger
+from shardwise.spec.server_plan import ServerPlan
 
 LEDGER = ".plan-files.json"
 _MOVE_AWAY = "move what you want to keep out of that folder, or export to another"
@@ -20,11 +22,15 @@ def export_plan(plan: PlanLike, folder: PathLike) -> list[Path]:
     Generation gives `device_map.json` for `from_pretrained`. Data-parallel training gives `accelerate.yaml`, and
     `training_arguments.json` with keywords for `TrainingArguments`; under LoRA also `lora_config.json`. Both give
     `from_pretrained.json`, with the keywords that load the model as planned. Warns where those tools will differ.
+    A server's plan gives the script that starts it, and llama.cpp's also a `Modelfile` for Ollama.
 
     The files of an earlier export go. Any other file stays, and one that is in the way raises `InputError`.
     """
-    chosen = plan_from(plan)
-    files = exporter_of(chosen.workload.stack).files(chosen)
+    chosen = any_plan_from(plan)
+    if isinstance(chosen, ServerPlan):
+        files = server_named(chosen.stack).files(chosen)
+    else:
+        files = exporter_of(chosen.workload.stack).files(chosen)
     ledger = _ledger_of(folder)
     coming = {name: hashlib.sha256(text.encode()).hexdigest() for name, text in files.items()}
     ledger.require_free(coming, _MOVE_AWAY, coming=coming)

@@ -3,15 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
+from shardwise.regression.llama_bench import is_llama_bench, read_llama_bench
 from shardwise.regression.reading import Recording, read_recording
 from shardwise.regression.verdict import judge
 from shardwise.spec.commands.gate import GateResult, GateRules
-from shardwise.spec.files import PathLike, read_json
+from shardwise.spec.errors import InputError
+from shardwise.spec.files import PathLike, read_json_values
 from shardwise.spec.limits import MAX_DOCUMENT_BYTES
-from shardwise.spec.outputs import GATE_SUMMARY, write_output
+from shardwise.spec.outputs import GATE_SUMMARY, SERVER_KINDS, write_output
 from shardwise.spec.record import Record
 
-Measured = PathLike | Record | Mapping[str, Any]
+Measured = PathLike | Record | Mapping[str, Any] | list[Any]
 
 
 def gate(
@@ -20,8 +22,9 @@ def gate(
     """Compare `run` with `golden`: each a measurement's file, the record itself, or its JSON as a dict.
 
     Figures are taken from `runs` alone. With `markdown`, a summary for a pull request is written to that file.
+    Both may be what a server's own benchmark saved. So may one, beside that server's plan or prediction.
     """
-    result = judge(_recording(golden, "golden measurement"), _recording(run, "new measurement"), rules or GateRules())
+    result = _judged([_values(golden, "golden measurement"), _values(run, "new measurement")], rules or GateRules())
     if markdown is not None:
         from shardwise.report.gate import gate_markdown
 
@@ -40,9 +43,29 @@ def assert_no_regression(
     return result
 
 
-def _recording(source: Measured, what: str) -> Recording:
-    if isinstance(source, Record):
-        return read_recording(source.to_dict(), f"the {what}")
-    if isinstance(source, Mapping):
-        return read_recording(source, f"the {what}")
-    return read_recording(read_json(source, what, limit_bytes=MAX_DOCUMENT_BYTES), f"the {what} {source}")
+def _values(source: Measured, what: str) -> tuple[list[Any], str]:
+    """Return the JSON values that a side holds, and its name for messages."""
+    if isinstance(source, Record | Mapping | list):
+        values = source if isinstance(source, list) else [source.to_dict() if isinstance(source, Record) else source]
+        return values, f"the {what}"
+    return read_json_values(source, what, limit_bytes=MAX_DOCUMENT_BYTES), f"the {what} {source}"
+
+
+def _recording(values: list[Any], origin: str) -> Recording:
+    if is_llama_bench(values):
+        return read_llama_bench(values, origin)
+    if len(values) != 1 or not isinstance(values[0], Mapping):
+        held = type(values[0]).__name__ if len(values) == 1 else "list"
+        raise InputError(
+            f"{origin} holds a JSON {held}", "it must be one object, or what llama-bench or vllm bench saves"
+        )
+    return read_recording(values[0], origin)
+
+
+def _judged(sides: list[tuple[list[Any], str]], rules: GateRules) -> GateResult:
+    for (values, origin), other in (sides, sides[::-1]):
+        if len(values) == 1 and isinstance(values[0], Mapping) and values[0].get("kind") in SERVER_KINDS:
+            from shardwise.api.servers import beside
+
+            return beside(dict(values[0]), origin, _recording(*other), rules)
+    return judge(_recording(*sides[0]), _recording(*sides[1]), rules)

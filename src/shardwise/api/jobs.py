@@ -128,7 +128,7 @@ def as_adapted(model: Model, hub: Mapping[str, Any]) -> Model:
 
 def planned_request(plan: Plan, model: Model, settings: Settings, hardware: Hardware) -> Request:
     """Rebuild the request that a plan answers. Raise if the model or a flag contradicts the plan."""
-    check_model(plan, model)
+    check_model(plan.model, model.id)
     check_flags(plan, model, settings, hardware)
     held = settings_in(plan).replace(tokens=settings.tokens, price=settings.price)
     return Request(

@@ -13,6 +13,7 @@ from shardwise.spec.model import Model
 from shardwise.spec.outputs import PAGE, write_output
 from shardwise.spec.prediction import Moment, Prediction
 from shardwise.spec.record import Record
+from shardwise.spec.server_plan import ServerPlanResult, ServerPrediction
 from shardwise.spec.shape import Shape
 
 MOST_MOMENTS = 600
@@ -27,10 +28,13 @@ def write_html(path: PathLike, result: Record, *, model: ModelLike | None = None
     is found without it. `command` is shown as the way to reproduce the page.
     """
     require_extra("report", "An HTML page")
-    from shardwise.report.page import page, predictions_in
+    from shardwise.report.page import page, predictions_in, server_page
 
     if not isinstance(result, Record):
         raise InputError(f"a page shows one of shardwise's results, not a {type(result).__name__}")
+    if isinstance(result, ServerPrediction | ServerPlanResult):
+        write_output(path, PAGE, server_page(result, command))
+        return
     chart_data = [_chart_data(prediction, model) for prediction in predictions_in(result)]
     write_output(path, PAGE, page(result, chart_data, command))
 

@@ -136,7 +136,7 @@ def _split(model: Model, settings: Settings, plan: PlanLike | None, device: "tor
         chosen = plan_from(plan)
         if not isinstance(chosen, TrainingPlan):
             raise InputError(f"the plan is for --task {chosen.workload.task}", "make one with --task train")
-        check_model(chosen, model)
+        check_model(chosen.model, model.id)
         check_flags(chosen, model, settings, Hardware())
         workload, layout = chosen.workload, chosen.layout
     require_valid(model, workload, layout, cluster, to_run=True)

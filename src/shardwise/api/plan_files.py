@@ -1,7 +1,7 @@
 """Reads and writes plans, and checks one against the model and the flags that come with it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from msgspec import structs
@@ -16,43 +16,54 @@ from shardwise.spec.hardware import Cluster, Device
 from shardwise.spec.limits import MAX_DEVICES, MAX_DOCUMENT_BYTES
 from shardwise.spec.model import Model
 from shardwise.spec.options import as_flags, flag_of
-from shardwise.spec.outputs import PLAN, write_output
+from shardwise.spec.outputs import PLAN, SERVER_PLAN_KINDS, write_output
 from shardwise.spec.plan import GenerationPlan, Plan, PlanResult, TrainingPlan
 from shardwise.spec.plan_options import OPTIONS, has_effect, setup_values, stored_values
+from shardwise.spec.prediction import ModelId
+from shardwise.spec.server_plan import ServerPlan, ServerPlanResult, setting_values
 from shardwise.spec.settings import Hardware, Settings
 from shardwise.spec.units import parse_bytes
 
-PlanLike = Plan | PlanResult | PathLike
+PlanLike = Plan | PlanResult | ServerPlan | ServerPlanResult | PathLike
 _LEAST_RATE, _MOST_RATE = 1e-9, 1e30  # far from any real one; beyond them the arithmetic overflows
 _RATE_FIELDS = {"network": "network_bytes_per_s", "ram_bandwidth": "ram_bytes_per_s", "pcie": "pcie_bytes_per_s"}
 
 _REMAKE = "make it with `shardwise plan MODEL -o plan.json`"
 
 
-def read_plan(path: PathLike) -> Plan:
+def read_plan(path: PathLike) -> Plan | ServerPlan:
     """Read the plan in a file that `shardwise plan` wrote, with `-o` or with `--json`."""
     origin = f"the plan {path}"
     data = read_json(path, "plan", limit_bytes=MAX_DOCUMENT_BYTES)
     if isinstance(inner := data.get("plan"), dict):
         decode_document({"schema": data.get("schema", 1)}, dict, origin)
         data = inner
-    if data.get("kind") not in ("training-plan", "generation-plan"):
+    if data.get("kind") not in ("training-plan", "generation-plan", *SERVER_PLAN_KINDS):
         decode_document({"schema": data.get("schema", 1)}, dict, origin)
         what = f"a {data['kind']}" if isinstance(data.get("kind"), str) else "something else"
         raise InputError(f"{path} holds {shown(what)[1:-1]}, not a plan", _REMAKE)
-    plan: Plan = decode_document(data, Plan, origin, strict=True)
+    plan: Plan | ServerPlan = decode_document(data, Plan | ServerPlan, origin, strict=True)
     return _sound(plan, origin)
 
 
-def write_plan(plan: Plan | PlanResult, path: PathLike) -> None:
+def write_plan(plan: Plan | PlanResult | ServerPlan | ServerPlanResult, path: PathLike) -> None:
     """Save a plan for `read_plan` and for `--plan`. A file that holds anything but a plan is not replaced."""
-    write_output(path, PLAN, to_json(plan_from(plan)) + "\n")
+    write_output(path, PLAN, to_json(any_plan_from(plan)) + "\n")
 
 
 def plan_from(plan: PlanLike) -> Plan:
-    if isinstance(plan, PlanResult):
+    """Return a plan that is for PyTorch's own loop."""
+    if isinstance(chosen := any_plan_from(plan), ServerPlan):
+        raise InputError(
+            f"the plan is for {chosen.stack}, which shardwise does not run", "start the line that `plan` printed"
+        )
+    return chosen
+
+
+def any_plan_from(plan: PlanLike) -> Plan | ServerPlan:
+    if isinstance(plan, PlanResult | ServerPlanResult):
         return plan.plan
-    if isinstance(plan, TrainingPlan | GenerationPlan):
+    if isinstance(plan, Plan | ServerPlan):
         return _sound(plan, "the plan")
     if not isinstance(plan, str | os.PathLike):
         raise InputError(f"a plan is what `plan` returns, or the path of its file, not a {type(plan).__name__}")
@@ -64,12 +75,17 @@ def settings_in(plan: Plan) -> Settings:
     return Settings(**setup_values(plan.workload, plan))
 
 
-def _sound(plan: Plan, origin: str) -> Plan:
+def _sound(plan: Plan | ServerPlan, origin: str) -> Plan | ServerPlan:
     """Give a plan's figures the checks that flags get, since people edit plans."""
-    if isinstance(plan, TrainingPlan) != (plan.workload.task == "train") or plan.cluster.gpus_per_node < 1:
+    if isinstance(plan, ServerPlan):
+        values, is_sound = setting_values(plan), f"{plan.stack.partition('@')[0]}-plan" == plan.__struct_config__.tag
+    else:
+        values = stored_values(plan.workload, plan) | {"global_batch": None}
+        is_sound = isinstance(plan, TrainingPlan) == (plan.workload.task == "train")
+    if not is_sound or plan.cluster.gpus_per_node < 1:
         raise InputError(f"{origin} contradicts itself", _REMAKE)
     try:
-        Settings(**stored_values(plan.workload, plan) | {"global_batch": None})
+        Settings(**values)
     except InputError as error:
         raise InputError(f"{origin} has a bad value: {error.message}", error.hint) from error
     groups = plan.cluster.groups
@@ -94,8 +110,7 @@ def _check_device_map(plan: GenerationPlan, origin: str) -> None:
             raise InputError(f"{origin} puts weights on GPU {place}, which is not among its devices", _REMAKE)
 
 
-def check_model(plan: Plan, model: Model) -> None:
-    made_for, given = plan.model, model.id
+def check_model(made_for: ModelId, given: ModelId) -> None:
     if made_for.fingerprint != given.fingerprint:
         raise InputError(
             f"the plan was made for another model: {shown(made_for.name)} ({made_for.model_type}, "
@@ -107,7 +122,12 @@ def check_model(plan: Plan, model: Model) -> None:
 
 def check_flags(plan: Plan, model: Model, settings: Settings, hardware: Hardware) -> None:
     """Raise if a flag contradicts the plan that it comes with. A flag may repeat the plan."""
-    for name, given, planned in (*_setting_clashes(plan, model, settings), *_hardware_clashes(plan.cluster, hardware)):
+    refuse_clashes(_setting_clashes(plan, model, settings), plan.cluster, hardware)
+
+
+def refuse_clashes(of_settings: Iterable[tuple[str, Any, Any]], cluster: Cluster, hardware: Hardware) -> None:
+    """Raise for the first clash, which is a flag's name with its given and its planned value."""
+    for name, given, planned in (*of_settings, *_hardware_clashes(cluster, hardware)):
         has = f"no {flag_of(name)}" if planned is None else as_flags({name: planned})
         raise InputError(
             f"{as_flags({name: given})} contradicts the plan, which has {has}",

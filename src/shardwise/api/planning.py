@@ -4,19 +4,22 @@ from typing import cast
 
 from shardwise.api.answers import estimate_of, plan_result
 from shardwise.api.jobs import planned_prediction, planned_request, prepare
-from shardwise.api.plan_files import PlanLike, plan_from
+from shardwise.api.plan_files import PlanLike, any_plan_from
 from shardwise.api.predictors import generates
 from shardwise.api.requests import ModelLike, hardware_of, make_request, model_of, settings_of
+from shardwise.api.servers import planned_estimate, server_named, server_stack
 from shardwise.export.registry import exporter_of
 from shardwise.search.advice.changes import LORA_RANK
 from shardwise.search.defaults import with_default_stack
 from shardwise.search.validity.problem import raise_first
 from shardwise.search.validity.runnable import length_problems
+from shardwise.spec.errors import InputError
 from shardwise.spec.model import Model
 from shardwise.spec.notes import assumption
 from shardwise.spec.plan import PlanResult
 from shardwise.spec.plan_options import ADAPTER_OPTIONS, UNUSED
 from shardwise.spec.prediction import Overview, Prediction
+from shardwise.spec.server_plan import ServerPlan, ServerPlanResult, ServerPrediction
 from shardwise.spec.settings import Hardware, Settings
 from shardwise.spec.stack import STACKS, TRANSFORMERS, Task
 
@@ -30,18 +33,29 @@ def estimate(
     *,
     plan: PlanLike | None = None,
     trace: bool = False,
-) -> Prediction | Overview:
+) -> Prediction | Overview | ServerPrediction:
     """Predict the memory, FLOPs and time of the set-up that `settings` and the defaults describe, or of a `plan`.
 
     With neither a task nor a plan, the answer is an `Overview` of generation and training. `trace` runs the real model
-    on hollow tensors in place of the cost model, and needs the `run` extra.
+    on hollow tensors in place of the cost model, and needs the `run` extra. An inference server's answer is a
+    `LlamaCppPrediction` or a `VllmPrediction`.
 
     >>> estimate("llama-3.1-8b", Settings(task="generate", seq="8k"), on="rtx-4090").fits
     True
     """
-    settings, hardware, read = settings_of(settings), hardware_of(on), model_of(model)
-    if plan is not None:
-        chosen = plan_from(plan)
+    settings, hardware = settings_of(settings), hardware_of(on)
+    chosen = None if plan is None else any_plan_from(plan)
+    stack = (
+        STACKS[chosen.stack] if isinstance(chosen, ServerPlan) else None if chosen else server_stack(model, settings)
+    )
+    if stack and trace:
+        raise InputError(f"--trace runs transformers' code, and this answer is for {stack.name}", "leave it out")
+    if isinstance(chosen, ServerPlan):
+        return planned_estimate(model, chosen, settings, hardware)
+    if stack:
+        return server_named(stack.name).estimate(model, settings.replace(stack=stack.name), hardware)
+    read = model_of(model)
+    if chosen is not None:
         return planned_prediction(planned_request(chosen, read, settings, hardware), chosen, trace=trace)
     if settings.task is None:
         return _overview(read, settings, hardware, trace)
@@ -56,17 +70,22 @@ def plan(
     *,
     offload: bool = True,
     exportable: bool = False,
-) -> PlanResult:
+) -> PlanResult | ServerPlanResult:
     """Find the fastest set-up that fits, with whatever `settings` gives held fixed.
 
     If none fits, `fits` is false and `fixes` lists the changes that would. With `offload=False`, a generation plan
     keeps every weight on the devices that compute. With `exportable`, a training plan keeps to what `export_plan` can
-    hand to the Trainer.
+    hand to the Trainer. For llama.cpp or vLLM the answer is a `ServerPlanResult`, with the `command` that starts it.
 
     >>> plan("llama-3.1-8b", Settings(task="train", global_batch=64), on="8xh100").plan.global_batch
     64
     """
-    settings, read = settings_of(settings), model_of(model)
+    settings = settings_of(settings)
+    if stack := server_stack(model, settings):
+        return server_named(stack.name).plan(
+            model, settings.replace(stack=stack.name), hardware_of(on), offload=offload
+        )
+    read = model_of(model)
     trains = settings.given().keys() & {*UNUSED["generate"], *ADAPTER_OPTIONS, "tokens"}
     only_trains = settings.stack is not None and STACKS[settings.stack].tasks == ("train",)
     task = cast(Task, settings.task or ("train" if trains or only_trains else _inference_task(read)))

@@ -12,6 +12,7 @@ Examples:
   shardwise estimate llama-3.1-8b --task train --on rtx-4090 --lora 16 --seq 4k
   shardwise estimate llama-3.1-70b --task generate --on any --seq 32k
   shardwise estimate ./config.json --task train --on 64xh100 --tp 8 --tokens 1T
+  shardwise estimate gemma-3-27b --stack llama.cpp --on m4-max:36GiB
 
 Exit status: 0 if it fits, and 1 if not. Without --task, both must fit."""
 
@@ -28,8 +29,8 @@ def command(
 ) -> int:
     """Memory, FLOPs and time of the set-up that you describe.
 
-    MODEL is a preset, a Hub id, a folder or a config file. Without --task, this shows generation and training.
-    --on any lists the smallest set-ups that would do.
+    MODEL is a preset, a Hub id, a folder, a config or a GGUF file. Without --task, this shows generation and
+    training. --on any lists the smallest set-ups that would do.
     """
     from shardwise.api.planning import estimate
     from shardwise.console import warn

@@ -16,7 +16,7 @@ Callback = Callable[..., Any]
 Decorator = Callable[[Callback], Callback]
 
 _UNPARSED_TYPES = {"N": int, "X": float}  # by metavar, for an option whose record has no parser for it
-_LAST_GROUPS = ("Workload", "Generation", "Training", "Split", "Cost", "Output")
+_LAST_GROUPS = ("Workload", "Generation", "Training", "Split", "Servers", "Cost", "Output")
 
 
 class Flag(click.Option):

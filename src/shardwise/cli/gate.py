@@ -53,7 +53,8 @@ _rule_flags = gathered(
 def command(golden: str, run: str, rules: GateRules, markdown: str | None, output: Output) -> int:
     """Say whether a run regressed in speed, memory or loss.
 
-    Compares two measurements from measure, bench or train.
+    Compares two measurements from measure, bench or train, or two files that llama-bench or vllm bench serve saved.
+    With a server's plan or estimate as GOLDEN.json, it shows the measured figures beside the predicted ones.
     """
     from shardwise.api.gating import gate
 

@@ -39,7 +39,7 @@ _prompting = functools.partial(flag, group="Prompts")
 @hardware_flags
 @flag("--no-offload", group="Hardware", is_flag=True, help="Refuse, in place of streaming weights.")
 @flag("--force", group="Hardware", is_flag=True, help="Run even if it is predicted not to fit.")
-@settings_flags(without=("task", "kernels", "Training", "Split", "Cost"))
+@settings_flags(without=("task", "kernels", "Training", "Split", "Servers", "Cost"))
 @output_flags()
 def command(
     model: ModelRef, hardware: Hardware, settings: Settings, decoding: Decoding, output: Output, **flags: Any

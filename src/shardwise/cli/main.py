@@ -24,7 +24,7 @@ COMMANDS = {
     "bench": "The two reference benchmarks",
     "gate": "Say whether a run regressed",
     "hardware": "The device catalogue, and this machine",
-    "models": "List the presets",
+    "models": "List the presets, and which of them run here",
     "demo": "The whole loop on a built-in tiny model",
 }
 
@@ -67,7 +67,11 @@ def cli() -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
-    if argv is None and sys.argv[1:2] in (["estimate"], ["plan"]):  # the process is ours, and ends in a moment
+    if argv is None and sys.argv[1:2] in (
+        ["estimate"],
+        ["plan"],
+        ["models"],
+    ):  # the process is ours, and ends in a moment
         gc.set_threshold(QUICK_COMMANDS_GC_THRESHOLD)
     with ignoring_hangup(), guarded_streams():
         return _run(list(sys.argv[1:] if argv is None else argv))

@@ -22,7 +22,7 @@ Examples:
 @flag("--steps", group="Measuring", metavar="N", default="3", help="Timed steps in each run. Default: 3.")
 @flag("--force", group="Measuring", is_flag=True, help="Run even if it is predicted not to fit.")
 @hardware_flags
-@settings_flags(without=("Cost",))
+@settings_flags(without=("Servers", "Cost"))
 @flag("-o", "--output", "file", group="Output", metavar="FILE", help="Also save the measurement, as JSON.")
 @output_flags(html=True)
 def command(

@@ -2,38 +2,28 @@
 
 import click
 
-from shardwise.cli.flags import Command
+from shardwise.cli.flags import Command, flag, option_flags
 from shardwise.cli.output import Output, output_flags
-from shardwise.spec.errors import unknown
+from shardwise.spec.settings import Hardware
 
 EXAMPLES = """\b
 Examples:
   shardwise models
-  shardwise models qwen"""
+  shardwise models qwen --on rtx-3060,cpu:32GiB
+  shardwise models --on m4-pro:24GiB --max-model-len 32k"""
 
 
 @click.command("models", cls=Command, epilog=EXAMPLES)
 @click.argument("word", required=False, default="")
+@option_flags("hardware", Hardware, without=("allocator", "gpus_per_node", "network", "peak_tflops"))
+@flag("--max-model-len", "context", group="Workload", metavar="N", help="The context that must fit. Default: 8k.")
 @output_flags()
-def command(word: str, output: Output) -> int:
-    """List the presets: models that need no network and no token. WORD keeps those whose name or Hub id has it."""
-    from shardwise.models.presets import presets
-    from shardwise.models.read import read_model
-    from shardwise.spec.commands.models import ListedModel, Listing
+def command(word: str, hardware: Hardware, context: str | None, output: Output) -> int:
+    """List the presets, which need no network and no token, and how llama.cpp would run each on this machine.
 
-    rows = [
-        ListedModel(
-            name=name,
-            model_type=shape.model_type,
-            parameters=shape.parameters,
-            active_parameters=shape.active_parameters,
-            max_seq=shape.max_seq,
-            hub=preset.hub,
-        )
-        for name, preset in presets().items()
-        if word.lower() in " ".join((name, *preset.hub)).lower() and (shape := read_model(name).shape)
-    ]
-    if not rows:
-        raise unknown("preset", word, presets(), "`shardwise models` lists them all")
-    output.emit(Listing(models=tuple(rows)))
+    WORD keeps those whose name or Hub id has it. --on keeps those that run on other devices.
+    """
+    from shardwise.api.models import list_models
+
+    output.emit(list_models(word, hardware, context=context))
     return 0

@@ -14,6 +14,7 @@ Examples:
   shardwise plan llama-3.1-70b --task train --on 64xh100 --global-batch 512
   shardwise plan llama-3.1-8b --task train --lora 16 --on any
   shardwise plan llama-3.1-8b --on rtx-3060,cpu:32GiB --seq 8k -o plan.json
+  shardwise plan qwen3-30b-a3b --quantize q4_k_m --on rtx-3060,cpu:32GiB
 
 Exit status: 0 if a set-up fits, and 1 if none does."""
 
@@ -29,7 +30,7 @@ Exit status: 0 if a set-up fits, and 1 if none does."""
     "folder",
     group="Output",
     metavar="DIR",
-    help="Plan for transformers and accelerate, and write their files.",
+    help="Write the plan's files: for transformers and accelerate, or for a server.",
 )
 @output_flags(html=True)
 def command(
@@ -43,13 +44,14 @@ def command(
 ) -> int:
     """Find the fastest set-up that fits. Any flag that you give is held fixed.
 
-    MODEL is a preset, a Hub id, a folder or a config file. Without --task, this plans generation, unless a flag
+    MODEL is a preset, a Hub id, a folder, a config or a GGUF file. Without --task, this plans generation, unless a flag
     speaks of training. --on any lists the smallest set-ups that would do.
     """
     from shardwise.api.export import check_export_folder, export_plan
     from shardwise.api.plan_files import write_plan
     from shardwise.api.planning import plan
     from shardwise.console import say, warn
+    from shardwise.spec.plan import PlanResult
 
     check_output_flag("file", PLAN)
     if folder is not None:
@@ -68,10 +70,12 @@ def command(
             warn("nothing fits, so no plan was written")
         return 1
     if file:
-        runner = {"train": "train", "generate": "generate", "forward": "measure"}[result.plan.workload.task]
-        if any(note.code == "does-not-run-here" for note in result.prediction.notes):
+        if not isinstance(result, PlanResult) or any(
+            note.code == "does-not-run-here" for note in result.prediction.notes
+        ):
             say(f"Saved the plan. `shardwise estimate` shows it with --plan {shlex.quote(file)}")
         else:
+            runner = {"train": "train", "generate": "generate", "forward": "measure"}[result.plan.workload.task]
             say(f"Saved the plan. `shardwise {runner}` runs it with --plan {shlex.quote(file)}")
     if exported:
         say(f"Wrote {', '.join(map(str, exported))}")

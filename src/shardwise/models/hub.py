@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from shardwise.spec.errors import InputError, nearest
 from shardwise.spec.model import Model
 
 _LISTING_SECONDS = 3
+_PATIENT_SECONDS = 20
+_RANGE_BYTES = 4 * 2**20
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja"]
 # In order of preference. Repositories often hold the same weights several times over.
 _WEIGHTS = [
@@ -38,15 +41,37 @@ def hub_file(hub_id: str, name: str, revision: str | None, **options: Any) -> Pa
 
 def hub_weight_bytes(hub_id: str, revision: str | None) -> int | None:
     """Return the size of a repository's safetensors files, from one request, or None if the Hub does not answer."""
-    from huggingface_hub import model_info
-
     try:
-        with _explained(hub_id, revision):
-            files = model_info(hub_id, revision=revision, files_metadata=True, timeout=_LISTING_SECONDS).siblings
+        sizes = hub_sizes(hub_id, revision, seconds=_LISTING_SECONDS)
     except InputError:  # the config is at hand, and gives the size too
         return None
-    sizes = {file.rfilename: file.size for file in files or () if file.size}
     return sum(sizes[name] for name in checkpoint_files(sizes)) or None
+
+
+def hub_sizes(hub_id: str, revision: str | None, *, seconds: float = _PATIENT_SECONDS) -> dict[str, int]:
+    """Return the size of each file in a repository."""
+    from huggingface_hub import model_info
+
+    with _explained(hub_id, revision):
+        files = model_info(hub_id, revision=revision, files_metadata=True, timeout=seconds).siblings
+    return {file.rfilename: file.size for file in files or () if file.size}
+
+
+def hub_chunks(hub_id: str, name: str, revision: str | None) -> Iterator[bytes]:
+    """Yield a file's bytes from its start, and ask for each range only once the one before has been used."""
+    from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    start, is_ranged = 0, True
+    while is_ranged:
+        with _explained(hub_id, revision):
+            headers = build_hf_headers() | {"Range": f"bytes={start}-{start + _RANGE_BYTES - 1}"}
+            url = hf_hub_url(hub_id, name, revision=revision)
+            with get_session().stream("GET", url, headers=headers, timeout=_PATIENT_SECONDS) as response:
+                hf_raise_for_status(response)
+                yield from response.iter_bytes()
+                is_ranged = response.status_code == HTTPStatus.PARTIAL_CONTENT
+        start += _RANGE_BYTES
 
 
 def fetch(model: Model, *, weights: bool, **options: Any) -> Path:

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardwise.models.gguf.names import names_gguf
 from shardwise.models.hub import hub_file, hub_weight_bytes, unknown_model
 from shardwise.models.presets import find_preset
 from shardwise.models.quantization import MODELOPT_FILE, quantization_config
@@ -30,6 +31,11 @@ class ConfigSource(NamedTuple):
 
 def find_source(name: str, revision: str | None, *, depth: int = 0) -> ConfigSource:
     """Find a config. An adapter's is its base's, and `depth` counts the adapters passed on the way there."""
+    if names_gguf(name):
+        raise InputError(
+            f"{shown(name)} is in GGUF, which llama.cpp runs and this stack does not",
+            "`shardwise plan` with no other --stack or --task prints llama.cpp's line; else name the original model",
+        )
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises on an unknown user)
     if name and os.path.exists(path):  # noqa: PTH110 (Path's own raises on a long name)
         return _from_folder(path, depth) if path.is_dir() else _from_file(path, depth)

@@ -13,7 +13,7 @@ from shardwise.spec.record import Record
 # Every run is paired with every run of the other side.
 MAX_RUNS = 2000
 # Wider than any real speed, and narrow enough that the ratio of two never overflows.
-_SPEED_RANGE = (1e-18, 1e18)
+SPEED_RANGE = (1e-18, 1e18)
 _PLANNED_COMMANDS = ("measure", "train", "generate")
 _RECORD_HINT = "record one with `shardwise measure MODEL --runs 10 -o FILE`, or with `bench` or `train`"
 
@@ -34,6 +34,7 @@ class Recording(Record, frozen=True, kw_only=True):
     device: dict[str, Any] = {}  # what ran it
     setting: dict[str, Any] = {}  # versions and the like, which may differ
     last_step: int | None = None  # of a training run
+    cases: dict[str, dict[str, Any]] = {}  # of a server's own benchmark: what each mode asked, and under which settings
 
 
 def read_recording(data: Mapping[str, Any], origin: str) -> Recording:
@@ -96,18 +97,18 @@ def _series(runs: object, path: str, origin: str) -> Series:
     for index, run in enumerate(runs):
         place = f"{path}[{index}]"
         if not isinstance(run, Mapping):
-            raise _nonsense(place, origin, "an object with `tokens_per_second` and `peak_bytes`", run)
+            raise nonsense(place, origin, "an object with `tokens_per_second` and `peak_bytes`", run)
         speed = run.get("tokens_per_second")
-        if not (_is_number(speed) and _SPEED_RANGE[0] <= speed <= _SPEED_RANGE[1]):
-            raise _nonsense(f"{place}.tokens_per_second", origin, "a positive, finite number", speed)
+        if not (is_number(speed) and SPEED_RANGE[0] <= speed <= SPEED_RANGE[1]):
+            raise nonsense(f"{place}.tokens_per_second", origin, "a positive, finite number", speed)
         speeds.append(float(speed))
         peaks.append(_peaks(run.get("peak_bytes"), f"{place}.peak_bytes", origin))
         if len(peaks[-1]) != len(peaks[0]):
             wanted = f"a list of {len(peaks[0])}, one for each device as in the first run"
-            raise _nonsense(f"{place}.peak_bytes", origin, wanted, run.get("peak_bytes"))
+            raise nonsense(f"{place}.peak_bytes", origin, wanted, run.get("peak_bytes"))
         if (loss := run.get("loss")) is not None:  # NaN is no nonsense here: a run can diverge
-            if not _is_number(loss):
-                raise _nonsense(f"{place}.loss", origin, "a number", loss)
+            if not is_number(loss):
+                raise nonsense(f"{place}.loss", origin, "a number", loss)
             losses.append(float(loss) if abs(loss) <= MAX_BYTES else math.inf)
     return Series(speeds=tuple(speeds), peaks=tuple(map(max, zip(*peaks, strict=True))), losses=tuple(losses))
 
@@ -116,15 +117,15 @@ def _peaks(value: Any, place: str, origin: str) -> list[float]:
     if value is None:
         return []
     sizes = list(value) if isinstance(value, list | tuple) else [value]
-    if not sizes or not all(_is_number(size) and (size == 0 or 1 <= size <= MAX_BYTES) for size in sizes):
-        raise _nonsense(place, origin, "a list of byte counts, one for each device", value)
+    if not sizes or not all(is_number(size) and (size == 0 or 1 <= size <= MAX_BYTES) for size in sizes):
+        raise nonsense(place, origin, "a list of byte counts, one for each device", value)
     return sizes
 
 
-def _is_number(value: object) -> TypeGuard[float]:
+def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _nonsense(place: str, origin: str, wanted: str, value: object) -> InputError:
+def nonsense(place: str, origin: str, wanted: str, value: object) -> InputError:
     found = "but it is missing" if value is None else f"not {shown(value)}"
     return InputError(f"`{place}` in {origin} must be {wanted}, {found}", "mend that entry, or record the file again")

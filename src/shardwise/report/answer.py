@@ -10,7 +10,7 @@ from shardwise.report import phrases
 from shardwise.report.memory import add_breakdown, add_devices, part_bars
 from shardwise.report.phrases import describe_setup, verdict
 from shardwise.report.sheet import Cell, Page, Sheet, in_phrases
-from shardwise.spec.prediction import PARTS, Fix, Overview, Prediction
+from shardwise.spec.prediction import PARTS, BasePrediction, Fix, Overview, Prediction
 from shardwise.spec.units import format_bytes, format_figure
 
 __all__ = ["describe_setup", "overview_view", "prediction_view", "verdict"]
@@ -85,20 +85,22 @@ def add_figures(sheet: Sheet, prediction: Prediction, setup_label: str) -> None:
     sheet.labelled("Room for", phrases.limit_words(prediction))
 
 
-def add_fixes(sheet: Sheet, prediction: Prediction) -> None:
-    fixes = prediction.fixes[:MOST_FIXES]
-    if fixes:
+def add_fix_rows(sheet: Sheet, title: str, fixes: Sequence[Fix], prediction: BasePrediction) -> None:
+    if shown := fixes[:MOST_FIXES]:
         sheet.gap()
-        timed = any(fix.tokens_per_second for fix in fixes)
-        heading = [phrases.fixes_heading(prediction), "peak", "speed" if timed else "", ""]
-        sheet.columns([heading, *(_fix_row(fix, prediction) for fix in fixes)], right=(1, 2), heading=True)
-        sheet.aside(phrases.allocator_words(fixes))
+        heading = [title, "peak", "speed" if any(fix.tokens_per_second for fix in shown) else "", ""]
+        sheet.columns([heading, *(_fix_row(fix, prediction) for fix in shown)], right=(1, 2), heading=True)
+        sheet.aside(phrases.allocator_words(shown))
+
+
+def add_fixes(sheet: Sheet, prediction: Prediction) -> None:
+    add_fix_rows(sheet, phrases.fixes_heading(prediction), fixes := prediction.fixes, prediction)
     if not (prediction.fits or prediction.cannot_load) and (not fixes or prediction.cluster.compute_kind == "cpu"):
         sheet.gap()
         sheet.line(_elsewhere(prediction))
 
 
-def add_options(sheet: Sheet, prediction: Prediction) -> None:
+def add_options(sheet: Sheet, prediction: BasePrediction) -> None:
     """Add the table of `--on any`: for each number of cards, the smallest cards that do the job."""
     by_count = [list(equal) for _, equal in groupby(prediction.options, key=lambda option: option.count)]
     each = max(OPTIONS_PER_COUNT if len(by_count) < 4 else 2, MOST_OPTIONS // len(by_count))
@@ -123,14 +125,14 @@ def _verdict_style(prediction: Prediction) -> str:
     return "bold yellow" if prediction.tight else "bold green"
 
 
-def speed_change(fix: Fix, prediction: Prediction) -> str:
+def speed_change(fix: Fix, prediction: BasePrediction) -> str:
     if not (fix.tokens_per_second and prediction.tokens_per_second):
         return ""
     ratio = fix.tokens_per_second / prediction.tokens_per_second
     return f"{ratio - 1:+z.0%}" if 0.1 <= ratio < 2 else f"×{format_figure(ratio)}"
 
 
-def _fix_row(fix: Fix, prediction: Prediction) -> Sequence[Cell]:
+def _fix_row(fix: Fix, prediction: BasePrediction) -> Sequence[Cell]:
     note = Text(phrases.fix_caveats(fix), "dim")
     return fix.flags, format_bytes(fix.peak_bytes), speed_change(fix, prediction), note
 

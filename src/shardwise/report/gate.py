@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shardwise.spec.commands.gate import Check, Difference, GateResult
-from shardwise.spec.units import format_bytes, format_figure
+from shardwise.spec.units import format_bytes, format_figure, format_seconds
 
 _TITLES = {
     "pass": ("Pass", "green"),
@@ -27,7 +27,7 @@ def gate_view(result: GateResult) -> RenderableType:
     for heading, columns, rows in _tables(result):
         table = Table(box=None, pad_edge=False, header_style="dim")
         for index, name in enumerate(columns):
-            numeric = columns == _CHECK_COLUMNS and 0 < index < len(columns) - 1
+            numeric = heading == "figure" and 0 < index < len(columns) - 1
             table.add_column(name or heading, justify="right" if numeric else "left", overflow="fold")
         for row in rows:
             table.add_row(*(Text(_plain(cell)) for cell in row))
@@ -52,7 +52,8 @@ def _tables(result: GateResult) -> list[tuple[str, tuple[str, ...], TableRows]]:
         ("must be equal", _DIFFERENCE_COLUMNS, _difference_rows(result.differences)),
         ("also changed", _DIFFERENCE_COLUMNS, _difference_rows(result.changes)),
     ]
-    return [table for table in tables if table[2]]
+    renamed = {"golden": "predicted"} if result.against == "prediction" else {}
+    return [(title, tuple(renamed.get(name, name) for name in names), rows) for title, names, rows in tables if rows]
 
 
 def _difference_rows(differences: tuple[Difference, ...]) -> TableRows:
@@ -61,6 +62,7 @@ def _difference_rows(differences: tuple[Difference, ...]) -> TableRows:
 
 def _check_row(check: Check) -> tuple[str, ...]:
     name = {"speed": "tokens/s", "memory": f"peak {'' if check.device is None else check.device}", "loss": "loss"}
+    name["latency"] = ""
     change = _signed(check.change)
     if check.interval:
         change += f" ({_signed(check.interval[0])} to {_signed(check.interval[1])})"
@@ -71,6 +73,8 @@ def _check_row(check: Check) -> tuple[str, ...]:
 def _figure(check: Check, value: float | None) -> str:
     if value is None:
         return "-"
+    if check.figure == "latency":
+        return format_seconds(value)
     if check.figure == "loss":
         return f"{value:.4f}"
     return format_bytes(value) if check.figure == "memory" else format_figure(value)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from shardwise.search.advice.changes import PREFILL_CHUNK
 from shardwise.search.wording import layout_words
 from shardwise.spec.allowance import EXPANDABLE_SETTING
-from shardwise.spec.prediction import Bill, DeviceMemory, Fix, Prediction
+from shardwise.spec.prediction import BasePrediction, Bill, DeviceMemory, Fix, Prediction
+from shardwise.spec.stack import STACKS
 from shardwise.spec.units import byte_unit, format_bytes, format_count, format_figure, format_seconds
 
 LEAST_SHARE = 0.02  # of the time, for a part to be named
@@ -34,7 +35,7 @@ def verdict(prediction: Prediction, subject: str = "") -> str:
     stores = [name for name, store in offloaded(prediction).items() if store.parts["weights"]]
     answer = "does not fit" if not prediction.fits else f"fits with {' and '.join(stores)}" if stores else "fits"
     answer = f"{subject} {answer}{', but tight' if prediction.tight else ''}".strip()
-    needed, usable = _pair(device.peak_bytes, device.usable_bytes)
+    needed, usable = size_pair(device.peak_bytes, device.usable_bytes)
     return f"{answer[0].upper()}{answer[1:]}: {needed} needed, {usable} usable on {_where(prediction, device)}"
 
 
@@ -67,7 +68,7 @@ def tight_words(prediction: Prediction) -> str:
     return f"{spare} is spare, and fragmentation can take {margin} more than it is allowed"
 
 
-def _pair(needed: int, usable: int) -> tuple[str, str]:
+def size_pair(needed: int, usable: int) -> tuple[str, str]:
     """Format the needed and usable sizes, with as many digits as it takes to show that the first is over."""
     (unit, size), (other, _) = byte_unit(needed), byte_unit(usable)
     if unit != other:
@@ -92,15 +93,15 @@ def _where(prediction: Prediction, device: DeviceMemory) -> str:
     return f"{'each' if len(prediction.computing) == 1 else 'the fullest'} of {count:,} {name}"
 
 
-def model_words(prediction: Prediction) -> str:
+def model_words(prediction: BasePrediction) -> str:
     name, total, active = prediction.model.name, prediction.parameters, prediction.active_parameters
     name = name if len(name) <= _LONGEST_NAME else "..." + name[3 - _LONGEST_NAME :]
     return f"{name} ({format_count(total)} parameters{f', {format_count(active)} active' if active < total else ''})"
 
 
-def stack_words(prediction: Prediction) -> str:
+def stack_words(prediction: BasePrediction) -> str:
     """Name the stack, and say whose code that is."""
-    return f"{prediction.stack} ({prediction.workload.facts.summary})"
+    return f"{prediction.stack} ({STACKS[prediction.stack].summary})"
 
 
 def task_words(prediction: Prediction) -> str:

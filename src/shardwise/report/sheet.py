@@ -31,6 +31,10 @@ class Sheet:
     def line(self, text: str, style: str = "") -> None:
         self.lines += [Text(part, style) for part in _wrapped(text, self.width)]
 
+    def verbatim(self, text: str, style: str = "") -> None:
+        """Add a line that is to be copied, and so is never wrapped."""
+        self.lines.append(Text(printable(text), style, no_wrap=True, overflow="ignore"))
+
     def aside(self, text: str) -> None:
         """Add a dim remark on the row above."""
         margin = 2 * INDENT
@@ -71,8 +75,9 @@ class Page:
         sheet = Sheet(max(options.max_width, 40))
         self.fill(sheet)
         for line in sheet.lines:
-            plain = line.plain.replace(NO_BREAK, " ")
-            line.plain = plain.translate(_ASCII) if options.ascii_only else plain
+            if not line.no_wrap:
+                plain = line.plain.replace(NO_BREAK, " ")
+                line.plain = plain.translate(_ASCII) if options.ascii_only else plain
             line.rstrip()
             yield line
 

@@ -23,6 +23,8 @@ VIEWS = {
     "GateResult": "gate:gate_view",
     "Generation": "generation:generation_view",
     "Placing": "generation:placing_view",
+    "LlamaCppPrediction": "server:server_view",
+    "ServerPlanResult": "server:server_view",
     "LmResult": "bench:lm_view",
     "TpResult": "bench:tp_view",
     "Measurement": "measured:measurement_view",
@@ -48,7 +50,7 @@ def _recorded(record: Any) -> Console:
     made = Console(
         file=io.StringIO(), record=True, width=WIDTH, markup=False, highlight=False, emoji=False, force_jupyter=False
     )
-    made.print(view(record))
+    made.print(view(record), crop=False)
     return made
 
 
@@ -69,7 +71,7 @@ def mime_bundle(record: Any) -> dict[str, str]:
 def show(record: Any, *, stderr: bool = False) -> None:
     out = rich_console(stderr=stderr)
     with out.capture() as captured:
-        out.print(view(record))
+        out.print(view(record), crop=False)
     text = "".join(line.rstrip() + "\n" for line in captured.get().splitlines())
     encoding = out.encoding or "utf-8"
     out.file.write(text.encode(encoding, "replace").decode(encoding))

@@ -6,8 +6,8 @@ from shardwise.spec.errors import InputError
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout
 from shardwise.spec.model import Model
-from shardwise.spec.options import flag_of
-from shardwise.spec.plan_options import ADAPTER_OPTIONS, given_fields
+from shardwise.spec.options import as_flags, flag_of
+from shardwise.spec.plan_options import ADAPTER_OPTIONS, given_fields, servers_with
 from shardwise.spec.settings import Settings
 from shardwise.spec.stack import BY_KERNELS, SHARDWISE, STACKS, Kernels, Stack, Task
 from shardwise.spec.workload import Lora, Precision, Workload
@@ -30,11 +30,26 @@ def with_model_defaults(model: Model, settings: Settings) -> Settings:
 def resolve_workload(model: Model, settings: Settings, cluster: Cluster, task: Task) -> Workload:
     """Return the workload that the settings describe, with every default filled in."""
     settings = with_model_defaults(model, settings)
+    _refuse_servers_flags(settings)
     fields: dict[str, Any] = {"seq": default_seq(model)} | given_fields(settings, "workload", task)
     if task == "generate":
         fields.setdefault("new_tokens", DEFAULT_NEW_TOKENS)
     fields |= {"task": task, "stack": _stack(settings, task), "precision": _precision(settings, cluster, task)}
     return Workload(**fields, lora=_lora(settings, task))
+
+
+def _refuse_servers_flags(settings: Settings) -> None:
+    if settings.stack and STACKS[settings.stack].server:
+        raise InputError(
+            f"shardwise describes {settings.stack}, and does not run it",
+            f"`shardwise plan MODEL --stack {settings.stack}` prints the line that does",
+        )
+    for name, value in settings.given().items():
+        if servers := servers_with(name, value):
+            raise InputError(
+                f"{as_flags({name: value})} goes with {' or '.join(servers)}, and not with this stack",
+                f"leave it out, or ask `estimate` or `plan` with --stack {servers[0]}",
+            )
 
 
 def _stack(settings: Settings, task: Task) -> str:

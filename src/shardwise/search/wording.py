@@ -8,7 +8,7 @@ _SHARDS = {"none": "", "optimizer": "ZeRO-1", "gradients": "ZeRO-2", "full": "Ze
 def layout_words(layout: Layout, *, with_accumulation: bool = False) -> str:
     """Return words such as `dp 4 × tp 2, ZeRO-1, batch 2, recompute full`."""
     degrees = {"dp": layout.dp, "tp": layout.tp, "pp": layout.pp}
-    recompute = f"{layout.recompute} blocks" if isinstance(layout.recompute, int) else layout.recompute
+    recompute = f"{count} block{'s' * (count > 1)}" if isinstance(count := layout.recompute, int) else count
     is_hybrid = layout.dp_replicate > 1 and layout.dp_shard > 1 and layout.shard != "none"
     words = (
         " × ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1),

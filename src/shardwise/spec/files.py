@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,28 @@ LFS_POINTER = b"version https://git-lfs"  # how the file begins that a clone wit
 
 def read_json(path: PathLike, what: str, *, limit_bytes: int) -> dict[str, Any]:
     """Read one JSON object, in UTF-8, UTF-16 or UTF-32, with or without a BOM."""
+    if not isinstance(value := _read_value(path, what, limit_bytes, json.loads), dict):
+        raise InputError(f"the {what} {path} holds a JSON {type(value).__name__}", "it must be one object: {...}")
+    return value
+
+
+def read_json_values(path: PathLike, what: str, *, limit_bytes: int) -> list[Any]:
+    """Read the JSON values that follow one another in a file, as in JSON Lines. An array gives its items."""
+    values: list[Any] = _read_value(path, what, limit_bytes, _values_in)
+    return [item for value in values for item in (value if isinstance(value, list) else [value])]
+
+
+def _values_in(data: bytes) -> list[Any]:
+    text, values, end = data.decode(json.detect_encoding(data)).rstrip(), list[Any](), 0
+    while not values or end < len(text):
+        while text[end : end + 1].isspace():
+            end += 1
+        value, end = json.JSONDecoder().raw_decode(text, end)
+        values.append(value)
+    return values
+
+
+def _read_value(path: PathLike, what: str, limit_bytes: int, parse: Callable[[bytes], Any]) -> Any:
     try:
         with Path(path).expanduser().open("rb") as file:
             data = file.read(limit_bytes + 1)
@@ -30,14 +53,11 @@ def read_json(path: PathLike, what: str, *, limit_bytes: int) -> dict[str, Any]:
         )
     refuse_lfs_pointer(path, data, what)
     try:
-        value = json.loads(data)
+        return parse(data)
     except json.JSONDecodeError as error:
         raise InputError(f"the {what} {path} {_fault(error)}", "mend it there, or fetch or save it again") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"the {what} {path} is not JSON text ({error})", "save it as JSON in UTF-8") from error
-    if not isinstance(value, dict):
-        raise InputError(f"the {what} {path} holds a JSON {type(value).__name__}", "it must be one object: {...}")
-    return value
 
 
 def refuse_lfs_pointer(path: PathLike, start: bytes, what: str) -> None:

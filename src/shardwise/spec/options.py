@@ -30,6 +30,7 @@ class Option(NamedTuple):
     multiple: bool = False  # the flag may repeat
     aliases: tuple[str, ...] = ()
     tasks: tuple[Task, ...] = get_args(Task)  # to which it means something
+    servers: tuple[str, ...] = ()  # the inference servers whose flag it is, if no other stack has it
     field: str = ""  # where a plan keeps it: `workload.NAME`, `workload.lora.NAME` or `split.NAME`
     searched: bool = False  # `plan` chooses it, unless it is given
     needs: str = ""  # the degree of a layout that must be above 1 for it to have an effect
@@ -70,5 +71,5 @@ def as_list(values: Mapping[str, Any]) -> str:
 def _flag(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return flag_of(name if value else f"no_{name}")
-    text = (",".join(value) or "all-linear") if isinstance(value, tuple) else str(value)
+    text = (",".join(map(str, value)) or "all-linear") if isinstance(value, tuple) else str(value)
     return f"{flag_of(name)} {shlex.quote(text)}"

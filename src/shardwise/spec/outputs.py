@@ -27,7 +27,9 @@ def _document(name: str, *kinds: str) -> OutputKind:
     return OutputKind(name, matches)
 
 
-PLAN = _document("a plan", "training-plan", "generation-plan", "plan-result")
+SERVER_PLAN_KINDS = ("llama.cpp-plan", "vllm-plan")
+SERVER_KINDS = (*SERVER_PLAN_KINDS, "server-plan-result", "llama.cpp-prediction", "vllm-prediction")
+PLAN = _document("a plan", "training-plan", "generation-plan", "plan-result", *SERVER_PLAN_KINDS, "server-plan-result")
 MEASUREMENT = _document("a measurement", "measurement", "tp-measurement")
 PAGE = OutputKind("a page that shardwise made", lambda data: b"<footer>Made by shardwise " in data)
 GATE_SUMMARY = OutputKind("a summary of the gate", lambda data: data.startswith(b"### Performance gate: "))

@@ -110,3 +110,28 @@ def amount(example: str, *, positive: bool = False, most: float = math.inf) -> P
         return parsed
 
     return parse
+
+
+def spelt(names: Sequence[str], aliases: dict[str, str]) -> Parser:
+    """Make the parser of a choice among names that have underscores."""
+
+    def parse(value: object, flag: str) -> str:
+        name = str(value).strip().lower().replace("-", "_")
+        if (name := aliases.get(name, name)) not in names:
+            raise unknown(f"{flag} value", value, names)
+        return name
+
+    return parse
+
+
+def gpu_layers(value: object, flag: str) -> int:
+    """Parse a number of layers as llama.cpp does, where `all`, -1 and any large number mean every layer."""
+    return MAX_LAYERS if str(value).strip().lower() in ("all", "-1") else parse_count(value, flag, least=0)
+
+
+def shares(value: Any, flag: str) -> tuple[float, ...]:
+    items = value if isinstance(value, list | tuple) else str(value).replace("/", ",").split(",")
+    parsed = [parse_number(item, flag, example="3,1") for item in items]
+    if not any(parsed):
+        raise InputError(f"{flag} gives no GPU a share", "write it like 3,1")
+    return tuple(int(share) if share.is_integer() else share for share in parsed)

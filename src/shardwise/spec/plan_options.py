@@ -2,10 +2,11 @@
 
 from typing import Any, get_args
 
+from shardwise.spec.gguf import QUANTS
 from shardwise.spec.layout import Layout, Placement
 from shardwise.spec.options import Option, options_of
 from shardwise.spec.settings import Settings
-from shardwise.spec.stack import Task
+from shardwise.spec.stack import LLAMA_CPP, Task
 from shardwise.spec.workload import Workload
 
 OPTIONS = options_of(Settings)
@@ -14,6 +15,13 @@ ADAPTER_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.field
 UNUSED: dict[Task, tuple[str, ...]] = {
     task: tuple(name for name, option in OPTIONS.items() if task not in option.tasks) for task in get_args(Task)
 }
+
+
+def servers_with(name: str, value: Any) -> tuple[str, ...]:
+    """Return the inference servers that take a setting, if no other stack does."""
+    if name == "quantize" and value in QUANTS:
+        return (LLAMA_CPP.name,)
+    return OPTIONS[name].servers
 
 
 def given_fields(settings: Settings, record: str, task: Task) -> dict[str, Any]:

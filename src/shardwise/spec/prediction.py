@@ -90,6 +90,15 @@ class Timing(Record, frozen=True, kw_only=True):
         return max(self.parts, key=self.parts.__getitem__)
 
 
+class Speed(Record, frozen=True, kw_only=True):
+    """A speed is one predicted figure of an inference server, with its range and what bounds it."""
+
+    value: float
+    low: float  # eight published runs in ten lie in the range
+    high: float
+    causes: dict[str, float]  # shares of the time, the largest first
+
+
 class Bill(Record, frozen=True, kw_only=True):
     """A bill gives the days, GPU-hours and cost of getting through a number of tokens."""
 
@@ -123,13 +132,13 @@ class HardwareOption(Record, frozen=True, kw_only=True):
     flags: str  # the set-up on these cards
 
 
-class Prediction(Document, frozen=True, kw_only=True, tag="prediction"):
-    """A prediction says what memory and time one set-up takes under one stack."""
+class BasePrediction(Document, frozen=True, kw_only=True):
+    """This record holds what the prediction of any stack says."""
 
     fits: bool
     tight: bool = False  # it fits, but by less than a device's margin
     peak_bytes: int  # on the fullest device
-    stack: str = ""  # the workload's
+    stack: str = ""
     parameters: int
     active_parameters: int
     flops_per_token: int
@@ -139,29 +148,15 @@ class Prediction(Document, frozen=True, kw_only=True, tag="prediction"):
     step_seconds: float | None = None
     tokens_per_second: float | None = None
     mfu: float | None = None
-    peak_flops: float | None = None  # per device: the peak behind `mfu`
     bottleneck: str | None = None
-    timing: Timing | None = None
-    bill: Bill | None = None
-    max_batch: int | None = None  # the largest that fits safely, all else equal; 0 if none does
-    max_seq: int | None = None
-    max_seq_chunked: int | None = None  # with the prompt read in chunks, where that reaches much further
-    model_max_seq: int | None = None  # the longest that the model was made for, where `max_seq` stops
     devices: tuple[DeviceMemory, ...]
     fixes: tuple[Fix, ...] = ()  # what would fit; if this fits already, what would avoid offloading or save much
     options: tuple[HardwareOption, ...] = ()  # under `--on any`, smallest first; the rest describes the first
     notes: tuple[Note, ...] = ()
     assumptions: tuple[str, ...] = ()  # the texts of the notes at each level
     warnings: tuple[str, ...] = ()
-    method: Literal["model", "trace"] = "model"
     model: ModelId
-    workload: Workload
-    layout: Layout | None = None
-    placement: Placement | None = None
     cluster: Cluster
-
-    def __post_init__(self) -> None:
-        force_setattr(self, "stack", self.workload.stack)
 
     def noted(self, *notes: Note, first: bool = False) -> Self:
         """Return a copy with more notes, after its own or `first`."""
@@ -173,11 +168,6 @@ class Prediction(Document, frozen=True, kw_only=True, tag="prediction"):
         )
 
     @property
-    def cannot_load(self) -> bool:
-        """Say whether the stack cannot load the stored weights, whatever the memory."""
-        return any(note.code == "cannot-load" for note in self.notes)
-
-    @property
     def computing(self) -> tuple[DeviceMemory, ...]:
         """Return the devices that run the model. In training there is one for each pipeline rank."""
         return tuple(device for device in self.devices if device.place == "device")
@@ -186,6 +176,30 @@ class Prediction(Document, frozen=True, kw_only=True, tag="prediction"):
     def tightest(self) -> DeviceMemory:
         """Return the device with the least memory to spare, which decides whether the run fits."""
         return min(self.devices, key=lambda device: device.spare_bytes)
+
+
+class Prediction(BasePrediction, frozen=True, kw_only=True, tag="prediction"):
+    """A prediction says what memory and time one set-up takes under a stack that runs on PyTorch's own loop."""
+
+    peak_flops: float | None = None  # per device: the peak behind `mfu`
+    timing: Timing | None = None
+    bill: Bill | None = None
+    max_batch: int | None = None  # the largest that fits safely, all else equal; 0 if none does
+    max_seq: int | None = None
+    max_seq_chunked: int | None = None  # with the prompt read in chunks, where that reaches much further
+    model_max_seq: int | None = None  # the longest that the model was made for, where `max_seq` stops
+    method: Literal["model", "trace"] = "model"
+    workload: Workload
+    layout: Layout | None = None
+    placement: Placement | None = None
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "stack", self.workload.stack)
+
+    @property
+    def cannot_load(self) -> bool:
+        """Say whether the stack cannot load the stored weights, whatever the memory."""
+        return any(note.code == "cannot-load" for note in self.notes)
 
 
 class Overview(Record, frozen=True, kw_only=True):

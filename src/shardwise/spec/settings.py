@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any, get_args
 
-from shardwise.spec import layout, parsers, workload
+from shardwise.spec import gguf, layout, parsers, workload
 from shardwise.spec.allowance import Allocator
 from shardwise.spec.limits import MAX_DEVICES, MAX_LAYERS
 from shardwise.spec.options import Option, Parser, parse_options
@@ -23,7 +23,8 @@ _SHARDS = get_args(layout.Shard)
 _SHARD_ALIASES = {"ddp": "none", "fsdp": "full"} | {
     f"{prefix}{stage}": name for stage, name in enumerate(_SHARDS) for prefix in ("", "zero", "zero-")
 }
-_QUANTIZE_ALIASES = {"4bit": "nf4", "4-bit": "nf4", "8bit": "int8", "8-bit": "int8"}
+_QUANTIZE_ALIASES = {"4bit": "nf4", "4_bit": "nf4", "8bit": "int8", "8_bit": "int8", **gguf.QUANT_ALIASES}
+_CACHE_ALIASES = {"fp16": "f16", "float16": "f16", "bfloat16": "bf16"}
 
 _COUNT, _DEGREE = parsers.count(), parsers.count(most=MAX_DEVICES)
 
@@ -33,6 +34,8 @@ _generation = partial(Option, "Generation", tasks=("generate",), on_resume="free
 _training = partial(Option, "Training", tasks=("train",))
 _adapters = partial(Option, "Training")
 _split = partial(Option, "Split", tasks=("train",), searched=True, on_resume="free")
+_server = partial(Option, "Servers", on_resume="free")
+_llama_cpp = partial(_server, servers=("llama.cpp",))
 _cost = partial(Option, "Cost", on_resume="free")
 
 
@@ -93,7 +96,7 @@ class Settings(Record, frozen=True, kw_only=True):
     """
 
     task: Annotated[
-        str | None, _workload("train|generate|forward", "", _one_of(Task), field="workload.task", on_resume="free")
+        str | None, _workload("|".join(get_args(Task)), "", _one_of(Task), field="workload.task", on_resume="free")
     ] = None
     stack: Annotated[
         str | None,
@@ -322,11 +325,36 @@ class Settings(Record, frozen=True, kw_only=True):
     quantize: Annotated[
         str | None,
         _workload(
-            "nf4|int8",
-            "Through bitsandbytes.",
-            _one_of(workload.Quantize, _QUANTIZE_ALIASES),
+            "nf4|int8|q4_k_m|q8_0",
+            "nf4 or int8, through bitsandbytes; any GGUF type for llama.cpp.",
+            parsers.spelt((*get_args(workload.Quantize), *gguf.QUANTS), _QUANTIZE_ALIASES),
             field="workload.quantize",
         ),
+    ] = None
+    max_model_len: Annotated[
+        int | None,
+        _server(
+            "N", "The context of each slot or request. Default: --seq + --new-tokens.", _COUNT, servers=("llama.cpp",)
+        ),
+    ] = None
+    cache_dtype: Annotated[
+        str | None,
+        _server(
+            "f16|q8_0|q4_0",
+            "The type of the KV cache.",
+            parsers.spelt(gguf.CACHE_TYPES, _CACHE_ALIASES),
+            servers=("llama.cpp",),
+        ),
+    ] = None
+    gpu_layers: Annotated[
+        int | None, _llama_cpp("N", "llama.cpp's -ngl: the last N layers, the head among them.", parsers.gpu_layers)
+    ] = None
+    cpu_moe: Annotated[
+        int | None,
+        _llama_cpp("N", "llama.cpp's --n-cpu-moe: the first N layers' experts stay in RAM.", parsers.count(0)),
+    ] = None
+    tensor_split: Annotated[
+        Sequence[float] | None, _llama_cpp("SHARES", "llama.cpp's -ts: each GPU's share of the layers.", parsers.shares)
     ] = None
     tokens: Annotated[
         int | None, _cost("N", "Tokens to train on, such as 1T: gives days and GPU-hours.", parse_tokens)

@@ -11,7 +11,7 @@ from shardwise.spec.gradients import ENGINE_GRADIENTS, MEGATRON_GRADIENTS, TRAIN
 from shardwise.spec.quantization import TRANSFORMERS_5_17_FORMATS, TRANSFORMERS_FORMATS, PackedFormat
 from shardwise.spec.record import Record
 
-Task = Literal["train", "generate", "forward"]
+Task = Literal["train", "generate", "forward", "serve"]
 Kernels = Literal["stock", "fused"]
 # When a GPU gives each token a copy of its experts' weights, in a pass without gradients.
 ExpertCopies = Literal["when-faster", "when-small", "in-decoding", "never"]
@@ -53,6 +53,7 @@ class Stack(Record, frozen=True, kw_only=True, cache_hash=True):
     fsdp_fragments: bool = True  # under FSDP, published runs lose far more to the default allocator's holes
     runs_here: bool = False  # `train`, `generate`, `measure` and the trace can run it
     engine_limits: bool = False  # it has only the splits that shardwise's engine has
+    server: str | None = None  # for an inference server, the module under `shardwise.api` that answers for it
     exporter: str | None = None  # the module under `shardwise.export` that writes its plans
 
 
@@ -102,8 +103,15 @@ MEGATRON = Stack(
     scatters_pipeline_sends=True,
     fsdp_fragments=False,
 )
+LLAMA_CPP = Stack(
+    name="llama.cpp",
+    summary="also under Ollama and LM Studio",
+    tasks=("generate",),
+    server="llama_cpp",
+)
 
-STACKS = {stack.name: stack for stack in (TRANSFORMERS, SHARDWISE, MEGATRON, TRANSFORMERS_5_17)}
+STACKS = {stack.name: stack for stack in (TRANSFORMERS, SHARDWISE, MEGATRON, TRANSFORMERS_5_17, LLAMA_CPP)}
+_SPELLINGS = dict.fromkeys(("llamacpp", "llama-cpp", "llama_cpp", "ollama", "lmstudio", "lm-studio"), LLAMA_CPP.name)
 BY_KERNELS: dict[Kernels, Stack] = {"stock": TRANSFORMERS, "fused": MEGATRON}
 
 
@@ -113,6 +121,7 @@ def parse_stack(value: object, flag: str = "--stack") -> str:
     A release between two that are described takes the older one's facts. Another major version is refused.
     """
     name, at, version = (part.strip() for part in str(value).lower().partition("@"))
+    name = _SPELLINGS.get(name, name)
     if name not in STACKS:
         raise unknown(f"{flag} value", value, STACKS)
     if not at:

@@ -28,5 +28,5 @@ class Constants:
 
 
 @functools.cache
-def fitted() -> Constants:
-    return Constants({name: float(entry["value"]) for name, entry in msgspec.json.decode(FILE.read_bytes()).items()})
+def fitted(file: Path = FILE) -> Constants:
+    return Constants({name: float(entry["value"]) for name, entry in msgspec.json.decode(file.read_bytes()).items()})

@@ -1,5 +1,5 @@
 """Renders a result as one self-contained HTML page."""
 
-from shardwise.report.page.document import page, predictions_in
+from shardwise.report.page.document import page, predictions_in, server_page
 
-__all__ = ["page", "predictions_in"]
+__all__ = ["page", "predictions_in", "server_page"]

@@ -1,6 +1,8 @@
 """Puts the page together. The verdict comes first."""
 
+import shlex
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,20 +10,25 @@ from jinja2 import Environment, StrictUndefined
 from plotly.offline import get_plotlyjs
 
 from shardwise import __version__
+from shardwise.console import WIDTH
 from shardwise.report import phrases
 from shardwise.report.answer import speed_change
 from shardwise.report.page.charts import Chart
 from shardwise.report.page.measured import measured_charts, mode_charts
 from shardwise.report.page.memory import memory_charts
 from shardwise.report.page.speed import layouts_chart, schedule_chart, time_chart
+from shardwise.report.server import words_of
+from shardwise.report.sheet import NO_BREAK, Sheet
 from shardwise.report.terminal import plain_text
 from shardwise.spec.commands.bench import TpResult
 from shardwise.spec.commands.charts import ChartData
 from shardwise.spec.errors import InputError
 from shardwise.spec.measurement import Measurement
 from shardwise.spec.plan import PlanResult
-from shardwise.spec.prediction import Overview, Prediction
+from shardwise.spec.prediction import BasePrediction, Overview, Prediction
 from shardwise.spec.record import Record
+from shardwise.spec.server_plan import ServerPlanResult, ServerPrediction
+from shardwise.spec.stack import STACKS
 from shardwise.spec.units import format_bytes
 
 
@@ -57,12 +64,38 @@ def page(result: Record, chart_data: Sequence[ChartData], command: str) -> str:
         headline, _, figures = plain_text(result).partition("\n\n")
         charts = mode_charts(result) if isinstance(result, TpResult) else measured_charts(result)
         sections.insert(0, Section(" ".join(headline.split()), figures=figures, charts=list(charts)))
+    return _rendered(sections, len(sections) if isinstance(result, Overview) else 1, command)
+
+
+def server_page(result: ServerPrediction | ServerPlanResult, command: str) -> str:
+    prediction = result.prediction if isinstance(result, ServerPlanResult) else result
+    words, table = words_of(prediction, WIDTH), Sheet(WIDTH)
+    lines = [shlex.join(result.command), ""] if isinstance(result, ServerPlanResult) and result.fits else []
+    for rows in filter(None, (words.choices, words.memory)):
+        table.gap()
+        table.columns([row[:-1] for row in rows], right=range(1, len(rows[0])), heading=True)
+    facts = {"Stack": phrases.stack_words(prediction), **words.facts, "Warning": " ".join(prediction.warnings)}
+    section = Section(
+        headline=words.verdict,
+        tone="good" if prediction.fits else "bad",
+        subtitle=f"{phrases.model_words(prediction)}: {words.task}",
+        facts=[(name, text.replace("\n", "; ")) for name, text in facts.items() if text],
+        fixes=_fix_rows(prediction),
+        fixes_heading=words.fixes_heading,
+        figures="\n".join([*lines, *(line.plain for line in table.lines)]).replace(NO_BREAK, " "),
+        charts=list(import_module(f"shardwise.report.page.{STACKS[prediction.stack].server}").charts(prediction)),
+        assumptions=prediction.assumptions,
+    )
+    return _rendered([section], 1, command)
+
+
+def _rendered(sections: list[Section], leading: int, command: str) -> str:
     template = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     ).from_string(Path(__file__).with_name("page.html.j2").read_text(encoding="utf-8"))
     return template.render(
         sections=sections,
-        lead=sections if isinstance(result, Overview) else sections[:1],
+        lead=sections[:leading],
         figures=[chart.figure for section in sections for chart in section.charts],
         command=command,
         version=__version__,
@@ -98,14 +131,15 @@ def _predicted(prediction: Prediction, chart_data: ChartData, result: Record) ->
         subtitle=f"{phrases.model_words(prediction)}: {phrases.task_words(prediction)}",
         facts=[(name, words) for name, words in facts.items() if words],
         fixes_heading=phrases.fixes_heading(prediction),
-        fixes=[
-            (
-                fix.flags,
-                format_bytes(fix.peak_bytes),
-                ", ".join(filter(None, (speed_change(fix, prediction), phrases.fix_caveats(fix)))),
-            )
-            for fix in prediction.fixes
-        ],
+        fixes=_fix_rows(prediction),
         charts=charts,
         assumptions=prediction.assumptions,
     )
+
+
+def _fix_rows(prediction: BasePrediction) -> list[tuple[str, str, str]]:
+    effects = (filter(None, (speed_change(fix, prediction), phrases.fix_caveats(fix))) for fix in prediction.fixes)
+    return [
+        (fix.flags, format_bytes(fix.peak_bytes), ", ".join(each))
+        for fix, each in zip(prediction.fixes, effects, strict=True)
+    ]

@@ -41,7 +41,7 @@ def larger_clusters(request: Request, current: Prediction, *, searches: bool) ->
     if not gpus:
         return []
     if cluster.main.unified_bytes:
-        return [[change] for change in _larger_machines(cluster.main)]
+        return [[change] for change in larger_machines(cluster.main)]
 
     def changes(total: int) -> list[Change]:
         groups = list(cluster.groups)
@@ -83,7 +83,7 @@ def planned_splits(request: Request, clusters: list[list[Change]]) -> Iterator[C
             yield Change(f"use {sized.devices:,} GPUs", {"on": on, **layout_values(layout)}, adds_cards=True)
 
 
-def _larger_machines(device: Device) -> list[Change]:
+def larger_machines(device: Device) -> list[Change]:
     """List the changes to the same chip with more unified memory."""
     card, own = card_by_id(device.id), device.unified_bytes or 0
     most = card.listed_bytes if card else 0

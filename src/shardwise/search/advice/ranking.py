@@ -5,7 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from shardwise.search.advice.changes import Change
-from shardwise.spec.prediction import Fix, Prediction
+from shardwise.spec.prediction import BasePrediction, Fix
 
 SAME_SPEED = 0.05  # fixes that are closer than this cost about the same
 
@@ -25,7 +25,7 @@ class Offer(NamedTuple):
     spare_share: float  # of the tightest device
 
 
-def offer_of(changes: Sequence[Change], flags: str, prediction: Prediction) -> Offer:
+def offer_of(changes: Sequence[Change], flags: str, prediction: BasePrediction) -> Offer:
     fix = Fix(
         summary=", ".join(change.summary for change in changes),
         flags=flags,

@@ -1,7 +1,7 @@
 """Defines the rules that the regression gate takes, and the records of its answer."""
 
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Literal
 
 from msgspec.structs import force_setattr
 
@@ -12,8 +12,8 @@ from shardwise.spec.record import Record
 from shardwise.spec.units import parse_number
 
 Verdict = Literal["pass", "regression", "inconclusive", "not-comparable"]
-Figure = Literal["speed", "memory", "loss"]
-FIGURES: tuple[Figure, ...] = get_args(Figure)
+Figure = Literal["speed", "memory", "loss", "latency"]
+FIGURES: tuple[Figure, ...] = ("speed", "memory", "loss")  # those that `--only` names; latency goes with speed
 SPEED_RULES = ("robust", "sigma")
 
 
@@ -59,7 +59,7 @@ class Check(Record, frozen=True, kw_only=True):
 
     figure: Figure
     verdict: Verdict
-    mode: str | None = None  # of `bench tp`
+    mode: str | None = None  # of `bench tp`, or a test of a server's own benchmark
     device: int | None = None  # its place in `peak_bytes`
     golden: float | None = None
     run: float | None = None
@@ -89,3 +89,4 @@ class GateResult(Document, frozen=True, kw_only=True, tag="gate"):
     changes: tuple[Difference, ...] = ()  # those that are shown and allowed, such as library versions
     notes: tuple[str, ...] = ()
     rules: GateRules = GateRules()
+    against: Literal["golden", "prediction"] = "golden"  # what the `golden` figures are

@@ -1,0 +1,1 @@
+"""Predicts the memory and the speed of llama.cpp."""

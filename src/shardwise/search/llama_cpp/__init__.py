@@ -1,0 +1,1 @@
+"""Chooses the placement, the micro-batch and the quant for llama.cpp."""

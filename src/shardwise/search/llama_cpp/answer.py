@@ -1,0 +1,136 @@
+"""Answers a question about llama.cpp: one quant's prediction, or the ladder of quants and the best of them."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from shardwise.cost.llama_cpp.predict import by_context, host_of, predict
+from shardwise.hardware.unified import pool_notes
+from shardwise.search.llama_cpp.placement import longest_context, placed
+from shardwise.search.llama_cpp.request import LlamaCppRequest, described_setup
+from shardwise.search.servers import defaults_note
+from shardwise.spec.gguf import GGML_TYPES, QUANTS, USUAL_QUANT
+from shardwise.spec.llama_cpp import MICRO_BATCH, LlamaCppPrediction, LlamaCppSetup, Rung
+from shardwise.spec.notes import Note, assumption, warning
+
+
+class Placed(NamedTuple):
+    prediction: LlamaCppPrediction
+    others: list[LlamaCppSetup]  # that fit too, the fastest first
+
+    @property
+    def is_safe(self) -> bool:
+        return self.prediction.fits and not self.prediction.tight
+
+    @property
+    def is_resident(self) -> bool:
+        return self.is_safe and not self.prediction.offloads
+
+
+def named_quant(request: LlamaCppRequest) -> str | None:
+    return (
+        request.source.own_quant
+        if request.settings.quantize is None
+        else request.source.named(request.settings.quantize)
+    )
+
+
+def solve(request: LlamaCppRequest, quant: str) -> Placed:
+    """Predict the best placement of a quant. If none fits safely, predict the one that the flags describe."""
+    best, *others = placed(request, quant) or [_closest(request, quant)]
+    return Placed(predict(request.source, best, request.cluster), others)
+
+
+def best_quant(request: LlamaCppRequest, quants: tuple[str, ...], known: dict[str, Placed]) -> str:
+    """Pick the largest quant that stays on the GPUs. Else pick the usual one, or the largest below it that fits.
+
+    `known` takes what is solved on the way.
+    """
+    cluster = request.cluster
+    on_gpus = sum(gpu.usable_bytes for gpu in cluster.devices("gpu"))
+    in_all = on_gpus + host_of(cluster).usable_bytes
+
+    def solved(quant: str, room_bytes: int) -> Placed | None:
+        if quant not in known and _least_bytes(request, quant) <= room_bytes:
+            known[quant] = solve(request, quant)
+        return known.get(quant)
+
+    for quant in quants:
+        if (found := solved(quant, on_gpus or in_all)) and found.is_resident:
+            return quant
+    usual = next((index for index, quant in enumerate(quants) if quant.endswith(USUAL_QUANT)), len(quants) // 2)
+    return next((each for each in quants[usual:] if (found := solved(each, in_all)) and found.is_safe), quants[usual])
+
+
+def answer(request: LlamaCppRequest) -> Placed:
+    source, ladder = request.source, list[Rung]()
+    if quant := named_quant(request):
+        chosen = solve(request, quant)
+    else:
+        known = {quant: solve(request, quant) for quant in source.quants}
+        chosen = known[best_quant(request, source.quants, known)]
+        ladder = [rung_of(request, each, chosen=each is chosen) for each in known.values()]
+    prediction = chosen.prediction
+    model, setup = source.at(prediction.setup.quantize), prediction.setup
+    longest = longest_context(model, setup, request.cluster)
+    curve = by_context(model, setup, request.cluster, max(longest, setup.max_model_len)) if prediction.decode else ()
+    prediction = prediction.replace(max_context=longest, by_context=curve, ladder=tuple(ladder))
+    return chosen._replace(prediction=prediction.noted(*_notes(request, prediction), first=True))
+
+
+def placement_values(setup: LlamaCppSetup, layers: int, gpus: int) -> dict[str, Any]:
+    """Return the settings in which a set-up differs from all on the GPUs, under llama.cpp's defaults."""
+    values = {
+        "gpu_layers": setup.gpu_layers if gpus and setup.gpu_layers <= layers else None,
+        "cpu_moe": setup.cpu_moe or None,
+        "tensor_split": setup.tensor_split,
+        "prefill_chunk": setup.prefill_chunk if setup.prefill_chunk != MICRO_BATCH else None,
+        "cache_dtype": setup.cache_dtype if setup.cache_dtype != "f16" else None,
+    }
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _closest(request: LlamaCppRequest, quant: str) -> LlamaCppSetup:
+    """Where the GPUs could be made to fit, fill them, so that the answer shows how much RAM is lacking."""
+    if request.may_offload and request.cluster.count("gpu"):
+        groups = [
+            group.replace(device=group.device.replace(capacity_bytes=2**50)) if group.device.kind == "cpu" else group
+            for group in request.cluster.groups
+        ]
+        if found := placed(request.replace(cluster=request.cluster.replace(groups=tuple(groups))), quant):
+            return found[0]
+    return described_setup(request, quant)
+
+
+def _least_bytes(request: LlamaCppRequest, quant: str) -> int:
+    """Return a size below that of a quant's layers, without giving each tensor its type."""
+    return GGML_TYPES[QUANTS[quant].base].size_bytes(request.source.layer_weights) * 7 // 8 if quant in QUANTS else 0
+
+
+def rung_of(request: LlamaCppRequest, solved: Placed, *, chosen: bool = False) -> Rung:
+    prediction = solved.prediction
+    model = request.source.at(prediction.setup.quantize)
+    setups = [prediction.setup]
+    if prediction.offloads and request.may_offload and request.settings.gpu_layers is None:  # more could go to RAM
+        setups.append(prediction.setup.replace(gpu_layers=0))
+    return Rung(
+        quantize=model.quant,
+        weight_bytes=model.weight_bytes,
+        fits=prediction.fits,
+        tight=prediction.tight,
+        offloads=prediction.offloads,
+        max_context=max(longest_context(model, setup, request.cluster) for setup in setups),
+        prefill_tokens_per_second=prediction.prefill_tokens_per_second,
+        decode_tokens_per_second=prediction.decode_tokens_per_second,
+        chosen=chosen,
+    )
+
+
+def _notes(request: LlamaCppRequest, prediction: LlamaCppPrediction) -> Iterator[Note]:
+    settings, setup = request.settings, prediction.setup
+    names = ("seq", "new_tokens", "max_model_len", "batch")
+    yield from defaults_note(settings, {name: getattr(setup, name) for name in names})
+    if settings.cache_dtype is None and setup.cache_dtype != "f16":
+        yield warning("cache-quantized", f"only a {setup.cache_dtype} cache fits, and it alters the result")
+    if prediction.ladder and len(request.source.files) > 1:
+        yield assumption("ladder-by-size", "Other quants are taken to be that one, scaled to the sizes of their files")
+    yield from pool_notes(request.cluster)
