@@ -65,7 +65,7 @@ def test_answers_need_no_torch_and_no_network(plain):
         ("hardware calibrate", "run"),
         ("demo", "run"),
         ("estimate tiny-llama --trace --task train", "run"),
-        ("estimate tiny-llama --set model_type=mamba --task train", "run"),
+        ("estimate tiny-llama --set model_type=rwkv --task train", "run"),
         ("estimate tiny-llama --html page.html", "report"),
     ],
 )

@@ -19,7 +19,9 @@ LOGGED = 0.02 * real.MiB  # the log rounds each buffer
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_quant_has_the_size_that_llama_quantize_gives(name, weightless, tmp_path):
     quants = [quant for quant in QUANTS if quant not in ("f32", "bf16")]
-    for quant in quants if name in ("dense", "8 experts") else ["q4_k_m", *random.Random(name).sample(quants, 4)]:
+    for quant in (
+        quants if name in ("dense", "8 experts") else ["q4_k_m", "iq2_m", *random.Random(name).sample(quants, 4)]
+    ):
         stored = sum(size for _, size in weightless.write(tmp_path / "m.gguf", CONFIGS[name], quant).values())
         from_config = shardwise.estimate(CONFIGS[name], Settings(quantize=quant), "cpu:8GiB")
         from_header = shardwise.estimate(tmp_path / "m.gguf", on="cpu:8GiB")

@@ -59,9 +59,10 @@ def quantized(tensors: Sequence[GgufTensor], architecture: GgufArchitecture, qua
     for name, layer, row, weights, _, _ in sorted(tensors, key=lambda tensor: tensor.layer or 0):
         role = _role(name) if weights > row else "f32"
         role = "head" if role == "table" and is_tied else role
-        # Without experts, a tensor's place is counted among those of its role.
-        index = layer or 0 if traits.experts and role != "v" else seen[role]
-        seen[role] += 1
+        # A tensor's place is its number among those of its role, but in most mixes of experts that of its layer.
+        counted = role.removesuffix(" experts")
+        index = (layer or 0) if traits.experts and role != "v" and quant not in _LOWEST else seen[counted]
+        seen[counted] += 1
         kind = _fitted(_chosen(quant, role, index, values if role == "v" else layers, traits), role, row, quant)
         found.append(GgufTensor(name, layer, row, weights, kind, GGML_TYPES[kind].size_bytes(weights)))
     return found

@@ -21,7 +21,7 @@ class LlamaCppRequest(ServerRequest, frozen=True, kw_only=True):
 
     @property
     def may_offload(self) -> bool:
-        """Say whether we may choose what stays in RAM. Like llama.cpp's `--fit`, `estimate` leaves a given placement."""
+        """Say whether we may move weights to RAM. Like llama.cpp's `--fit`, `estimate` keeps a given placement."""
         is_placed = any(getattr(self.settings, name) is not None for name in PLACEMENT)
         return self.offload and self.cluster.count("cpu") > 0 and (self.searches or not is_placed)
 
