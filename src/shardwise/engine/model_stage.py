@@ -51,9 +51,9 @@ class ModelStage(Stage):
         self.owned = nn.ModuleList(
             [*map(find, before if index == 0 else ()), *self.blocks, *map(find, names.after if self._is_last else ())]
         )
-        self._stand_ins[names.blocks] = nn.ModuleList(
-            [*(_Earlier() for _ in range(own.start)), *self.blocks, *(_Later() for _ in blocks[own.stop :])]
-        )
+        earlier = [_labelled(_Earlier(), block) for block in blocks[: own.start]]
+        later = [_labelled(_Later(), block) for block in blocks[own.stop :]]
+        self._stand_ins[names.blocks] = nn.ModuleList([*earlier, *self.blocks, *later])
         if index > 0:
             self._stand_ins |= {name: self._stand_in_before(find(name), structure.shape.hidden) for name in before}
         if not self._is_last:
@@ -94,6 +94,12 @@ class ModelStage(Stage):
             yield
 
 
+def _labelled(stand_in: nn.Module, block: nn.Module) -> nn.Module:
+    """Give a stand-in its block's text attributes, such as the `block_type` by which Nemotron-H picks a mask."""
+    vars(stand_in).update({name: value for name, value in vars(block).items() if isinstance(value, str)})
+    return stand_in
+
+
 class _Earlier(nn.Module):
     """This stands in for an earlier stage's block. Its output can be indexed or unpacked, as some families expect."""
 
@@ -120,6 +126,7 @@ class _Zeros(nn.Module):
     def __init__(self, stream: Stream, width: int | None) -> None:
         super().__init__()
         self._stream, self._width = stream, width
+        self.weight = torch.empty(0, device=stream.device)  # Llama 4 moves the ids to its device
 
     def forward(self, ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         zero = torch.zeros((), dtype=self._stream.dtype, device=self._stream.device)
