@@ -52,6 +52,8 @@ _HOMES = {
     "TrainResult": "spec.commands.training",
     "TrainingPlan": "spec.plan",
     "Tuning": "spec.engine",
+    "VllmPlan": "spec.vllm",
+    "VllmPrediction": "spec.vllm",
     "assert_no_regression": "api.gating",
     "calibrate_hardware": "api.hardware",
     "detect_hardware": "api.hardware",
@@ -105,6 +107,8 @@ __all__ = [
     "TrainResult",
     "TrainingPlan",
     "Tuning",
+    "VllmPlan",
+    "VllmPrediction",
     "assert_no_regression",
     "calibrate_hardware",
     "checkpoint",
@@ -158,6 +162,7 @@ if TYPE_CHECKING:
     from shardwise.spec.prediction import Overview, Prediction
     from shardwise.spec.server_plan import ServerPlanResult
     from shardwise.spec.settings import Hardware, ModelRef, Settings
+    from shardwise.spec.vllm import VllmPlan, VllmPrediction
 else:
 
     def __getattr__(name: str) -> Any:

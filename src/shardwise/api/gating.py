@@ -6,6 +6,7 @@ from typing import Any
 from shardwise.regression.llama_bench import is_llama_bench, read_llama_bench
 from shardwise.regression.reading import Recording, read_recording
 from shardwise.regression.verdict import judge
+from shardwise.regression.vllm_bench import is_vllm_bench, read_vllm_bench
 from shardwise.spec.commands.gate import GateResult, GateRules
 from shardwise.spec.errors import InputError
 from shardwise.spec.files import PathLike, read_json_values
@@ -54,6 +55,8 @@ def _values(source: Measured, what: str) -> tuple[list[Any], str]:
 def _recording(values: list[Any], origin: str) -> Recording:
     if is_llama_bench(values):
         return read_llama_bench(values, origin)
+    if is_vllm_bench(values):
+        return read_vllm_bench(values, origin)
     if len(values) != 1 or not isinstance(values[0], Mapping):
         held = type(values[0]).__name__ if len(values) == 1 else "list"
         raise InputError(

@@ -43,7 +43,7 @@ def estimate(
     >>> estimate("llama-3.1-8b", Settings(task="generate", seq="8k"), on="rtx-4090").fits
     True
     """
-    settings, hardware = settings_of(settings), hardware_of(on)
+    settings, hardware = settings_of(settings, may_serve=True), hardware_of(on)
     chosen = None if plan is None else any_plan_from(plan)
     stack = (
         STACKS[chosen.stack] if isinstance(chosen, ServerPlan) else None if chosen else server_stack(model, settings)
@@ -54,7 +54,7 @@ def estimate(
         return planned_estimate(model, chosen, settings, hardware)
     if stack:
         return server_named(stack.name).estimate(model, settings.replace(stack=stack.name), hardware)
-    read = model_of(model)
+    settings, read = settings_of(settings), model_of(model)
     if chosen is not None:
         return planned_prediction(planned_request(chosen, read, settings, hardware), chosen, trace=trace)
     if settings.task is None:
@@ -80,12 +80,12 @@ def plan(
     >>> plan("llama-3.1-8b", Settings(task="train", global_batch=64), on="8xh100").plan.global_batch
     64
     """
-    settings = settings_of(settings)
+    settings = settings_of(settings, may_serve=True)
     if stack := server_stack(model, settings):
         return server_named(stack.name).plan(
             model, settings.replace(stack=stack.name), hardware_of(on), offload=offload
         )
-    read = model_of(model)
+    settings, read = settings_of(settings), model_of(model)
     trains = settings.given().keys() & {*UNUSED["generate"], *ADAPTER_OPTIONS, "tokens"}
     only_trains = settings.stack is not None and STACKS[settings.stack].tasks == ("train",)
     task = cast(Task, settings.task or ("train" if trains or only_trains else _inference_task(read)))

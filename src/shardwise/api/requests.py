@@ -36,7 +36,7 @@ def model_of(model: ModelLike) -> Model:
     return read_model(model)
 
 
-def settings_of(settings: Settings | None) -> Settings:
+def settings_of(settings: Settings | None, *, may_serve: bool = False) -> Settings:
     if settings is None:
         return Settings()
     if not isinstance(settings, Settings):
@@ -44,7 +44,7 @@ def settings_of(settings: Settings | None) -> Settings:
             f"`settings` must be a Settings, not a {type(settings).__name__}",
             'write it like Settings(task="train", seq=4096), and give devices as on="8xh100"',
         )
-    if settings.price is not None and settings.tokens is None:
+    if settings.price is not None and settings.tokens is None and not may_serve:
         raise InputError("--price needs to know how many tokens to pay for", "add --tokens, such as --tokens 1B")
     return settings
 

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from statistics import fmean, median, stdev
+from statistics import NormalDist, fmean, median, stdev
 
+from shardwise.regression.reading import Series
 from shardwise.regression.shift import CONFIDENCE, MIN_RUNS, relative_shift
 from shardwise.spec.commands.gate import Check, Verdict
 
 # fairscale's benchmarks/pipe.py asserts a speed above the golden mean less three standard deviations.
 SIGMAS = 3
+_NORMAL_QUANTILE = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
 
 
 def robust_speed(golden: Sequence[float], run: Sequence[float], tolerance: float) -> Check:
@@ -99,3 +101,29 @@ def final_loss(golden: Sequence[float], run: Sequence[float], tolerance: float) 
 
 def _percent(fraction: float) -> str:
     return f"{fraction * 100:g}%"
+
+
+def served(golden: Series, run: Series, tolerance: float) -> Iterator[Check]:
+    """Judge a server's throughput and mean latencies. A latency regresses once its noise cannot explain the excess."""
+    old, new = golden.speeds[0], run.speeds[0]
+    reason = f"{new / old - 1:+.1%}" + (f", and {run.failed:,} requests failed" if run.failed > golden.failed else "")
+    passed = new >= old * (1 - tolerance) and run.failed <= golden.failed
+    verdict: Verdict = "pass" if passed else "regression"
+    yield Check(
+        figure="speed", verdict=verdict, golden=old, run=new, change=new / old - 1, limit=-tolerance, reason=reason
+    )
+    for name in (name for name in golden.latencies if name in run.latencies):
+        (old, old_error), (new, new_error) = golden.latencies[name], run.latencies[name]
+        change, noise = new / old - 1, _NORMAL_QUANTILE * math.hypot(old_error, new_error) / old
+        yield Check(
+            figure="latency",
+            name=name.upper(),
+            verdict="pass" if change <= tolerance else "regression" if change - noise > tolerance else "inconclusive",
+            golden=old,
+            run=new,
+            change=change,
+            interval=(change - noise, change + noise),
+            confidence=CONFIDENCE,
+            limit=tolerance,
+            reason=f"{change:+.1%}, give or take {noise:.1%}, against a tolerance of {_percent(tolerance)}",
+        )

@@ -7,8 +7,9 @@ from shardwise.spec.prediction import Speed
 from shardwise.spec.units import format_figure
 
 
-def against_range(mode: str, predicted: Speed, measured: float, figure: Figure = "speed") -> Check:
-    """Judge one figure. Only one that is worse than its whole range is a regression."""
+def against_range(mode: str, predicted: Speed, measured: float, name: str | None = None) -> Check:
+    """Judge a speed, or the latency of some `name`. It regresses if it is worse than its whole range."""
+    figure: Figure = "latency" if name else "speed"
     worst = predicted.high if figure == "latency" else predicted.low
     is_worse = measured > worst if figure == "latency" else measured < worst
     change = measured / predicted.value - 1
@@ -17,6 +18,7 @@ def against_range(mode: str, predicted: Speed, measured: float, figure: Figure =
         figure=figure,
         verdict="regression" if is_worse else "pass",
         mode=mode,
+        name=name,
         golden=predicted.value,
         run=measured,
         change=change,

@@ -24,6 +24,9 @@ class Series(Record, frozen=True, kw_only=True):
     speeds: tuple[float, ...] = ()
     peaks: tuple[float, ...] = ()  # per device, the highest of all runs
     losses: tuple[float, ...] = ()
+    # Of a server's benchmark, whose one speed is over many requests: each latency's mean, and its standard error.
+    latencies: dict[str, tuple[float, float]] = {}
+    failed: int = 0  # requests
 
 
 class Recording(Record, frozen=True, kw_only=True):

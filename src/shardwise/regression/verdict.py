@@ -56,7 +56,9 @@ def judge(golden: Recording, run: Recording, rules: GateRules) -> GateResult:
 
 
 def _checks(golden: Series, run: Series, rules: GateRules, with_loss: bool) -> Iterator[Check]:
-    if "speed" in rules.only and rules.rule == "sigma":
+    if "speed" in rules.only and golden.latencies:
+        yield from checks.served(golden, run, rules.tolerance)
+    elif "speed" in rules.only and rules.rule == "sigma":
         yield checks.sigma_speed(golden.speeds, run.speeds)
     elif "speed" in rules.only:
         yield checks.robust_speed(golden.speeds, run.speeds, rules.tolerance)

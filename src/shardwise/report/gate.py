@@ -62,7 +62,7 @@ def _difference_rows(differences: tuple[Difference, ...]) -> TableRows:
 
 def _check_row(check: Check) -> tuple[str, ...]:
     name = {"speed": "tokens/s", "memory": f"peak {'' if check.device is None else check.device}", "loss": "loss"}
-    name["latency"] = ""
+    name["latency"] = check.name or ""
     change = _signed(check.change)
     if check.interval:
         change += f" ({_signed(check.interval[0])} to {_signed(check.interval[1])})"

@@ -25,6 +25,7 @@ VIEWS = {
     "Placing": "generation:placing_view",
     "LlamaCppPrediction": "server:server_view",
     "ServerPlanResult": "server:server_view",
+    "VllmPrediction": "server:server_view",
     "LmResult": "bench:lm_view",
     "TpResult": "bench:tp_view",
     "Measurement": "measured:measurement_view",

@@ -44,6 +44,8 @@ def _refuse_servers_flags(settings: Settings) -> None:
             f"shardwise describes {settings.stack}, and does not run it",
             f"`shardwise plan MODEL --stack {settings.stack}` prints the line that does",
         )
+    if settings.task == "serve":
+        raise InputError("--task serve is for vLLM", "ask `estimate` or `plan`, and leave out --stack and --kernels")
     for name, value in settings.given().items():
         if servers := servers_with(name, value):
             raise InputError(
@@ -57,7 +59,7 @@ def _stack(settings: Settings, task: Task) -> str:
         return settings.stack or BY_KERNELS[cast(Kernels, settings.kernels)].name
     stack = STACKS[settings.stack] if settings.stack else SHARDWISE
     if task not in stack.tasks:
-        able = [name for name, other in STACKS.items() if task in other.tasks]
+        able = [name for name, other in STACKS.items() if task in other.tasks and "@" not in name]
         raise InputError(
             f"the {stack.name} stack does not {task if task != 'forward' else 'run a forward pass alone'}",
             f"use --task {' or '.join(stack.tasks)}, or --stack {' or '.join(able)}",

@@ -7,6 +7,7 @@ from shardwise.hardware.catalogue import catalogue
 from shardwise.hardware.cluster import describe, resolve_cluster
 from shardwise.search.advice.changes import Change
 from shardwise.search.advice.ranking import offer_of, ranked
+from shardwise.search.defaults import DEFAULT_NEW_TOKENS, DEFAULT_SEQ
 from shardwise.spec.commands.catalogue import Card
 from shardwise.spec.errors import InputError
 from shardwise.spec.hardware import Cluster
@@ -50,9 +51,19 @@ def refuse_other_flags(settings: Settings, server: str, own: Collection[str]) ->
         others = servers_with(name, value)
         if name in ("task", "stack") or (name in own and server in (others or (server,))):
             continue
-        if value not in _ASKS_NOTHING or name in ("lora", "tokens", "price"):
+        if value not in _ASKS_NOTHING or name in ("lora", "tokens", "price", "ttft", "tpot"):
             way = f", or use --stack {others[0]}" if others else ""
             raise InputError(f"{as_flags({name: value})} does not go with {server}", f"leave it out{way}")
+
+
+def default_lengths(settings: Settings, limit: int | None) -> tuple[int, int]:
+    """Return the lengths of the prompt and the answer. Those that are not given shrink to go into the context."""
+    room = settings.max_model_len or limit or DEFAULT_SEQ + DEFAULT_NEW_TOKENS
+    left = room - (settings.seq or room // 2)
+    new_tokens = settings.new_tokens or (
+        min(DEFAULT_NEW_TOKENS, left) if left > 0 else 1 if settings.max_model_len else DEFAULT_NEW_TOKENS
+    )
+    return settings.seq or max(min(DEFAULT_SEQ, room - new_tokens), 1), new_tokens
 
 
 def defaults_note(settings: Settings, values: dict[str, Any]) -> Iterator[Note]:

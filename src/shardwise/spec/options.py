@@ -71,5 +71,7 @@ def as_list(values: Mapping[str, Any]) -> str:
 def _flag(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return flag_of(name if value else f"no_{name}")
+    if name in ("ttft", "tpot"):
+        return f"{flag_of(name)} {value * 1000:g}ms"
     text = (",".join(map(str, value)) or "all-linear") if isinstance(value, tuple) else str(value)
     return f"{flag_of(name)} {shlex.quote(text)}"

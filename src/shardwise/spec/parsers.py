@@ -1,6 +1,7 @@
 """These parsers check the values of options, as people type them or as Python passes them."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -135,3 +136,12 @@ def shares(value: Any, flag: str) -> tuple[float, ...]:
     if not any(parsed):
         raise InputError(f"{flag} gives no GPU a share", "write it like 3,1")
     return tuple(int(share) if share.is_integer() else share for share in parsed)
+
+
+def seconds(value: object, flag: str) -> float:
+    """Parse a time such as `500ms` or `2s`. A bare number is seconds only from Python, since people mean either."""
+    found = re.fullmatch(r"(.*?)\s*(ms|s)", value.strip().lower()) if isinstance(value, str) else None
+    if isinstance(value, str) and not found:
+        raise InputError(f"{flag} needs a unit of time: {shown(value)}", "write it like 500ms or 2s")
+    number = amount("500ms or 2s", positive=True)(found[1] if found else value, flag)
+    return float(number / 1000 if found and found[2] == "ms" else number)

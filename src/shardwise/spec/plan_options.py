@@ -6,8 +6,8 @@ from shardwise.spec.gguf import QUANTS
 from shardwise.spec.layout import Layout, Placement
 from shardwise.spec.options import Option, options_of
 from shardwise.spec.settings import Settings
-from shardwise.spec.stack import LLAMA_CPP, Task
-from shardwise.spec.workload import Workload
+from shardwise.spec.stack import LLAMA_CPP, VLLM, Task
+from shardwise.spec.workload import SERVED_FORMATS, Workload
 
 OPTIONS = options_of(Settings)
 ADAPTER_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.field.startswith("workload.lora."))
@@ -21,7 +21,7 @@ def servers_with(name: str, value: Any) -> tuple[str, ...]:
     """Return the inference servers that take a setting, if no other stack does."""
     if name == "quantize" and value in QUANTS:
         return (LLAMA_CPP.name,)
-    return OPTIONS[name].servers
+    return (VLLM.name,) if name == "quantize" and value in SERVED_FORMATS else OPTIONS[name].servers
 
 
 def given_fields(settings: Settings, record: str, task: Task) -> dict[str, Any]:

@@ -8,9 +8,10 @@ from shardwise.spec.llama_cpp import LlamaCppPlan, LlamaCppPrediction
 from shardwise.spec.prediction import Fix
 from shardwise.spec.record import Record
 from shardwise.spec.settings import Settings
+from shardwise.spec.vllm import VllmPlan, VllmPrediction
 
-ServerPlan = LlamaCppPlan
-ServerPrediction = LlamaCppPrediction
+ServerPlan = LlamaCppPlan | VllmPlan
+ServerPrediction = LlamaCppPrediction | VllmPrediction
 
 
 class ServerPlanResult(Document, frozen=True, kw_only=True, tag="server-plan-result"):

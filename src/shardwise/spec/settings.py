@@ -24,7 +24,7 @@ _SHARD_ALIASES = {"ddp": "none", "fsdp": "full"} | {
     f"{prefix}{stage}": name for stage, name in enumerate(_SHARDS) for prefix in ("", "zero", "zero-")
 }
 _QUANTIZE_ALIASES = {"4bit": "nf4", "4_bit": "nf4", "8bit": "int8", "8_bit": "int8", **gguf.QUANT_ALIASES}
-_CACHE_ALIASES = {"fp16": "f16", "float16": "f16", "bfloat16": "bf16"}
+_CACHE_ALIASES = {"fp16": "f16", "float16": "f16", "bfloat16": "bf16", "fp8_e4m3": "fp8"}
 
 _COUNT, _DEGREE = parsers.count(), parsers.count(most=MAX_DEVICES)
 
@@ -36,6 +36,7 @@ _adapters = partial(Option, "Training")
 _split = partial(Option, "Split", tasks=("train",), searched=True, on_resume="free")
 _server = partial(Option, "Servers", on_resume="free")
 _llama_cpp = partial(_server, servers=("llama.cpp",))
+_vllm = partial(_server, servers=("vllm",))
 _cost = partial(Option, "Cost", on_resume="free")
 
 
@@ -101,8 +102,8 @@ class Settings(Record, frozen=True, kw_only=True):
     stack: Annotated[
         str | None,
         _workload(
-            "|".join(STACKS),
-            "Whose code runs. Default: transformers for estimate and --export, else shardwise.",
+            "|".join(name for name in STACKS if "@" not in name),
+            "Whose code runs, perhaps with @VERSION. Default: transformers for estimate and --export, else shardwise.",
             parse_stack,
             field="workload.stack",
             on_resume="keep",
@@ -325,25 +326,28 @@ class Settings(Record, frozen=True, kw_only=True):
     quantize: Annotated[
         str | None,
         _workload(
-            "nf4|int8|q4_k_m|q8_0",
-            "nf4 or int8, through bitsandbytes; any GGUF type for llama.cpp.",
-            parsers.spelt((*get_args(workload.Quantize), *gguf.QUANTS), _QUANTIZE_ALIASES),
+            "nf4|int8|q4_k_m|q8_0|fp8|awq",
+            "nf4 or int8, through bitsandbytes; any GGUF type for llama.cpp; fp8, awq, gptq or nvfp4 for vLLM.",
+            parsers.spelt((*get_args(workload.Quantize), *gguf.QUANTS, *workload.SERVED_FORMATS), _QUANTIZE_ALIASES),
             field="workload.quantize",
         ),
     ] = None
     max_model_len: Annotated[
         int | None,
         _server(
-            "N", "The context of each slot or request. Default: --seq + --new-tokens.", _COUNT, servers=("llama.cpp",)
+            "N",
+            "The context of each slot or request. Default: --seq + --new-tokens.",
+            _COUNT,
+            servers=("llama.cpp", "vllm"),
         ),
     ] = None
     cache_dtype: Annotated[
         str | None,
         _server(
-            "f16|q8_0|q4_0",
-            "The type of the KV cache.",
-            parsers.spelt(gguf.CACHE_TYPES, _CACHE_ALIASES),
-            servers=("llama.cpp",),
+            "f16|q8_0|q4_0|auto|fp8",
+            "The type of the KV cache: f16, q8_0 or q4_0 for llama.cpp, and auto or fp8 for vLLM.",
+            parsers.spelt((*gguf.CACHE_TYPES, "auto", "fp8"), _CACHE_ALIASES),
+            servers=("llama.cpp", "vllm"),
         ),
     ] = None
     gpu_layers: Annotated[
@@ -356,6 +360,18 @@ class Settings(Record, frozen=True, kw_only=True):
     tensor_split: Annotated[
         Sequence[float] | None, _llama_cpp("SHARES", "llama.cpp's -ts: each GPU's share of the layers.", parsers.shares)
     ] = None
+    concurrency: Annotated[int | None, _vllm("N", "Requests in flight, over all replicas. Default: 1.", _COUNT)] = None
+    ep: Annotated[int | None, _vllm("N", "Expert-parallel ranks: 1, or all of --tp.", _DEGREE)] = None
+    max_seqs: Annotated[int | None, _vllm("N", "vLLM's --max-num-seqs.", _COUNT)] = None
+    memory_utilization: Annotated[
+        float | None, _vllm("X", "vLLM's --gpu-memory-utilization.", parsers.amount("0.9", positive=True, most=1))
+    ] = None
+    ttft: Annotated[float | None, _vllm("TIME", "The most time to the first token, such as 2s.", parsers.seconds)] = (
+        None
+    )
+    tpot: Annotated[float | None, _vllm("TIME", "The most time per output token, such as 50ms.", parsers.seconds)] = (
+        None
+    )
     tokens: Annotated[
         int | None, _cost("N", "Tokens to train on, such as 1T: gives days and GPU-hours.", parse_tokens)
     ] = None

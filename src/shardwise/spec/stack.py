@@ -35,6 +35,16 @@ class LayerFacts(NamedTuple):
     own_grouped_matmul: bool = False  # one kernel for all experts, on any card
 
 
+class ServingFacts(NamedTuple):
+    """These facts say how a release of vLLM sizes its KV cache and runs its steps."""
+
+    utilization: float = 0.9  # the default of `--gpu-memory-utilization`
+    sorts_logits: bool = False  # its sampler does, in the step that is profiled
+    budgets_graphs: bool = True  # CUDA graphs count against the utilization
+    measures_memory: bool = False  # the cache takes what is free after warm-up, less some headroom
+    schedules_ahead: bool = True  # by default the host prepares a step while the GPU runs the last
+
+
 class Stack(Record, frozen=True, kw_only=True, cache_hash=True):
     """A stack is a record of separate facts about one trainer or engine."""
 
@@ -53,6 +63,7 @@ class Stack(Record, frozen=True, kw_only=True, cache_hash=True):
     fsdp_fragments: bool = True  # under FSDP, published runs lose far more to the default allocator's holes
     runs_here: bool = False  # `train`, `generate`, `measure` and the trace can run it
     engine_limits: bool = False  # it has only the splits that shardwise's engine has
+    serving: ServingFacts = ServingFacts()
     server: str | None = None  # for an inference server, the module under `shardwise.api` that answers for it
     exporter: str | None = None  # the module under `shardwise.export` that writes its plans
 
@@ -109,8 +120,27 @@ LLAMA_CPP = Stack(
     tasks=("generate",),
     server="llama_cpp",
 )
+VLLM = Stack(
+    name="vllm",
+    summary="0.35, which measures its memory after warm-up",
+    tasks=("serve",),
+    version="0.35",
+    server="vllm",
+    serving=ServingFacts(utilization=1.0, measures_memory=True),
+)
+OLDER_VLLM = tuple(
+    VLLM.replace(name=f"vllm@{version}", version=version, summary=f"as {span} size their cache", serving=facts)
+    for version, span, facts in (
+        ("0.21", "0.21 to 0.34", ServingFacts(utilization=0.92)),
+        ("0.17", "0.17 to 0.20", ServingFacts(budgets_graphs=False)),
+        ("0.14", "0.14 to 0.16", ServingFacts(budgets_graphs=False, sorts_logits=True)),
+        ("0.9", "0.9 to 0.13", ServingFacts(budgets_graphs=False, sorts_logits=True, schedules_ahead=False)),
+    )
+)
 
-STACKS = {stack.name: stack for stack in (TRANSFORMERS, SHARDWISE, MEGATRON, TRANSFORMERS_5_17, LLAMA_CPP)}
+STACKS = {
+    stack.name: stack for stack in (TRANSFORMERS, SHARDWISE, MEGATRON, TRANSFORMERS_5_17, LLAMA_CPP, VLLM, *OLDER_VLLM)
+}
 _SPELLINGS = dict.fromkeys(("llamacpp", "llama-cpp", "llama_cpp", "ollama", "lmstudio", "lm-studio"), LLAMA_CPP.name)
 BY_KERNELS: dict[Kernels, Stack] = {"stock": TRANSFORMERS, "fused": MEGATRON}
 

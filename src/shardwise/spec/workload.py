@@ -14,6 +14,7 @@ OptimizerImpl = Literal["fused", "foreach", "loop"]
 AttentionImpl = Literal["sdpa", "flash", "eager"]
 Recurrence = Literal["torch", "fused"]
 Quantize = Literal["nf4", "int8"]
+SERVED_FORMATS = ("fp8", "awq", "gptq", "nvfp4")  # what `--quantize` takes for vLLM
 
 DTYPE_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from itertools import groupby
 
+from shardwise.hardware.cluster import ANY_DISK_BYTES
 from shardwise.report.page import charts
 from shardwise.report.page.charts import INK, Chart, PlotlyFigure, bars, figure, rows_axis, rows_height, text, titled
 from shardwise.spec.commands.charts import ChartData, FitMap
-from shardwise.spec.prediction import PARTS, Moment, Prediction
+from shardwise.spec.prediction import PARTS, BasePrediction, Moment, Prediction
 from shardwise.spec.units import byte_unit, format_bytes
 
 _COLOURS = dict(
@@ -173,3 +174,20 @@ def _share_words(share: float) -> str:
         return f"{share:.0%}"
     digits = 2 if share < 1.1 else 1 if share < 10 else 0
     return f"{share:.{digits}f}×"
+
+
+def placement_chart(prediction: BasePrediction, parts: dict[str, tuple[str, str]]) -> Chart:
+    """Chart each device's memory. `parts` gives each part's name and colour."""
+    devices = prediction.devices
+    unit, size = byte_unit(max(device.peak_bytes for device in devices))
+    labels = [text(f"{device.name}: {device.blocks} layers") for device in devices]
+    traces = [
+        bars(name, labels, [device.parts.get(part, 0) / size for device in devices], colour)
+        for part, (name, colour) in parts.items()
+    ]
+    listed = [each for each in zip(labels, devices, strict=True) if each[1].capacity_bytes != ANY_DISK_BYTES]
+    marker = {"symbol": "line-ns-open", "size": 26, "color": INK, "line": {"width": 2}}
+    ends = {"x": [device.usable_bytes / size for _, device in listed], "y": [label for label, _ in listed]}
+    traces.append({"name": "usable", "mode": "markers", "marker": marker, **ends})
+    layout = figure(traces, x=titled(unit), y=rows_axis(), height=rows_height(len(devices), 44), barmode="stack")
+    return Chart("Where the model lies", "The mark is the memory that each device can give.", layout)

@@ -79,6 +79,6 @@ def _serving_warnings(prediction: Prediction) -> Iterator[Note]:
     if placement.tp == 1 and len(prediction.computing) > 1:
         text = (
             "this is transformers' `generate`, split by layers, so one GPU works at a time: a serving engine such as "
-            "vLLM uses them all at once. `estimate` with --tp describes that split"
+            "vLLM uses them all at once. --task serve describes that"
         )
         yield warning("not-a-server", text)

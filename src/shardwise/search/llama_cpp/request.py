@@ -2,8 +2,7 @@
 
 from shardwise.cost.llama_cpp.memory import slot_cells
 from shardwise.models.gguf.source import GgufSource
-from shardwise.search.defaults import DEFAULT_NEW_TOKENS, DEFAULT_SEQ
-from shardwise.search.servers import ServerRequest
+from shardwise.search.servers import ServerRequest, default_lengths
 from shardwise.spec.errors import InputError
 from shardwise.spec.gguf import CACHE_TYPES, FLOAT_TYPES, GGML_TYPES, GgufArchitecture
 from shardwise.spec.hardware import Cluster
@@ -30,11 +29,7 @@ def described_setup(request: LlamaCppRequest, quant: str) -> LlamaCppSetup:
     """Return the set-up that the flags describe, with every layer on the GPUs unless they say otherwise."""
     settings, architecture, cluster = request.settings, request.source.architecture, request.cluster
     _check_placement(request)
-    room = settings.max_model_len or architecture.max_seq or DEFAULT_SEQ + DEFAULT_NEW_TOKENS
-    new_tokens = settings.new_tokens or max(min(DEFAULT_NEW_TOKENS, room - (settings.seq or room // 2)), 1)
-    if not (settings.new_tokens or settings.max_model_len) and (settings.seq or 0) >= room:
-        new_tokens = DEFAULT_NEW_TOKENS
-    seq = settings.seq or max(min(DEFAULT_SEQ, room - new_tokens), 1)
+    seq, new_tokens = default_lengths(settings, architecture.max_seq)
     layers = len(architecture.states)
     setup = LlamaCppSetup(
         quantize=quant,

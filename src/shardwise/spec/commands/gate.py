@@ -60,6 +60,7 @@ class Check(Record, frozen=True, kw_only=True):
     figure: Figure
     verdict: Verdict
     mode: str | None = None  # of `bench tp`, or a test of a server's own benchmark
+    name: str | None = None  # of a latency
     device: int | None = None  # its place in `peak_bytes`
     golden: float | None = None
     run: float | None = None
@@ -71,7 +72,7 @@ class Check(Record, frozen=True, kw_only=True):
 
     @property
     def label(self) -> str:
-        words = (self.mode, self.figure, None if self.device is None else f"on device {self.device}")
+        words = (self.mode, self.name or self.figure, None if self.device is None else f"on device {self.device}")
         return " ".join(filter(None, words))
 
 

@@ -1,0 +1,1 @@
+"""Predicts the memory, the latency and the throughput of vLLM."""
