@@ -24,11 +24,13 @@ from shardwise.hardware.cluster import resolve_cluster
 from shardwise.models.read import model_from_config
 from shardwise.search.vllm.request import VllmRequest, described_setup
 from shardwise.spec.hardware import Cluster
+from shardwise.spec.units import GiB
 from shardwise.spec.vllm import VllmSetup
 
 MEMORY_PRIOR, TIME_PRIOR = 0.02, 0.4
 FIGURES = {"tpot_seconds": "tpot", "ttft_seconds": "ttft", "tokens_per_second": "throughput"}
 WEIGHTS = {"tpot": 1.0, "ttft": 0.4, "throughput": 1.0}  # the time to the first token is far noisier
+LOGGED = {"cache_bytes_per_gpu": "cache_bytes", "activation_gib": "transient_bytes", "non_torch_gib": "other_bytes"}
 LIMITS_MS = (10, 15, 20, 30, 50, 100)
 
 
@@ -62,22 +64,22 @@ def read_runs() -> list[Run]:
 
 def fit_memory(runs: list[Run], write: bool) -> None:
     table = Table(memory.FILE, MEMORY_PRIOR)
-    sized = [run for run in runs if "kv_cache_tokens" in run.row or "cache_bytes" in run.row["vllm"]]
+    logged = [(run, key) for run in runs for key in LOGGED if key in run.row["vllm"] and "caveat" not in run.row]
+
+    def misses(values: dict[str, float]) -> np.ndarray:
+        """Return each logged size's error, in tens of GiB. The parts are fitted too, lest they trade off."""
+        constants, found = Constants(values), []
+        for run, key in logged:
+            sizes = [getattr(budget, LOGGED[key]) for budget in run.budgets(constants)]
+            size = min(sizes) if key == "cache_bytes_per_gpu" else max(sizes)
+            found.append(size / GiB - run.row["vllm"][key] / (1 if key.endswith("_gib") else GiB))
+        return np.array(found) / 10
 
     def error(run: Run, constants: Constants) -> float:
-        budgets = run.budgets(constants)
-        if "kv_cache_tokens" not in run.row:
-            return np.log(max(budgets[0].cache_bytes, 1) / run.row["vllm"]["cache_bytes"])
-        return np.log(
-            max(memory.longest_requests(budgets, run.setup), 1e-3)
-            * run.setup.max_model_len
-            / run.row["kv_cache_tokens"]
-        )
+        requests = max(memory.longest_requests(run.budgets(constants), run.setup), 1e-3)
+        return np.log(requests * run.setup.max_model_len / run.row["kv_cache_tokens"])
 
-    used = np.array(["caveat" not in run.row for run in sized])
-    whole, without = table.left_out(
-        lambda values: np.array([error(run, Constants(values)) for run in sized]), used, [run.family for run in sized]
-    )
+    whole, without = table.left_out(misses, np.ones(len(logged), dtype=bool), [run.family for run, _ in logged])
     errors, verdicts = defaultdict(list), defaultdict(list)
     for run in (run for run in runs if "caveat" not in run.row):
         constants = Constants(without.get(run.family, whole))

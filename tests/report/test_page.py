@@ -132,3 +132,13 @@ def test_a_plan_for_llama_cpp_draws_the_placement_and_the_speeds(cli, tmp_path):
 
     assert titles == ["Where the model lies", "Decoding speed against context", "Prompt speed against context"]
     assert "llama-server -m" in dom and "Q4_K_M" in dom and "<img" not in dom
+
+
+@needs_browser
+def test_a_plan_for_vllm_draws_throughput_against_speed(cli, tmp_path):
+    folder, page = write_config(tmp_path / HOSTILE), tmp_path / "plan.html"
+    assert cli("plan", folder, "--task", "serve", "--on", "2xh100", "--html", page).status == 0
+    titles, dom = drawn(page)
+
+    assert titles == ["Throughput against speed for each user", "Where the model lies"]
+    assert "vllm serve" in dom and "2 replicas of 1 GPU" in dom and "<img" not in dom

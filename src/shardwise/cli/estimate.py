@@ -13,6 +13,7 @@ Examples:
   shardwise estimate llama-3.1-70b --task generate --on any --seq 32k
   shardwise estimate ./config.json --task train --on 64xh100 --tp 8 --tokens 1T
   shardwise estimate gemma-3-27b --stack llama.cpp --on m4-max:36GiB
+  shardwise estimate qwen3-32b --task serve --on 2xh100 --tp 2 --concurrency 64
 
 Exit status: 0 if it fits, and 1 if not. Without --task, both must fit."""
 

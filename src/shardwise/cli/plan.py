@@ -15,6 +15,7 @@ Examples:
   shardwise plan llama-3.1-8b --task train --lora 16 --on any
   shardwise plan llama-3.1-8b --on rtx-3060,cpu:32GiB --seq 8k -o plan.json
   shardwise plan qwen3-30b-a3b --quantize q4_k_m --on rtx-3060,cpu:32GiB
+  shardwise plan llama-3.3-70b --task serve --on 8xh100 --ttft 1s --tpot 40ms
 
 Exit status: 0 if a set-up fits, and 1 if none does."""
 

@@ -43,7 +43,7 @@ def _not_as_stored(stored: Quantization, held: HeldWeights, workload: Workload) 
     elif training:
         remedy = "" if held.loads else "; train from its 16-bit weights"
     else:
-        remedy = ", which vLLM can serve"
+        remedy = ", which vLLM can serve: see --task serve"
     text += f". As stored the model takes {format_bytes(stored.checkpoint_bytes)}{remedy}"
     return warning("unpacked" if held.loads else "cannot-load", text)
 

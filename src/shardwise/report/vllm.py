@@ -17,14 +17,12 @@ def words(prediction: VllmPrediction, width: int) -> ServerWords:
     setup, starts = prediction.setup, bool(prediction.running_requests)
     weights = f", {setup.quantize.upper()} weights" if setup.quantize else ""
     cache = ", FP8 cache" if setup.cache_dtype == "fp8" else ""
-    facts = {
-        "Set-up": f"{split_words(setup)}, {setup.prefill_chunk:,} tokens a step, up to {setup.max_seqs:,} sequences{cache}"
-    }
+    steps = f"{setup.prefill_chunk:,} tokens a step, up to {setup.max_seqs:,} sequences"
+    facts = {"Set-up": f"{split_words(setup)}, {steps}{cache}"}
     if starts:
         each = " on each replica" if setup.dp > 1 else ""
-        facts["Cache"] = (
-            f"{prediction.kv_cache_tokens:,} tokens{each}: {_counted(prediction.cached_requests, 'request')} of this length"
-        )
+        requests = _counted(prediction.cached_requests, "request")
+        facts["Cache"] = f"{prediction.kv_cache_tokens:,} tokens{each}: {requests} of this length"
     if prediction.ttft and prediction.tpot and prediction.throughput:
         each_user = f", so {format_figure(1 / prediction.tpot.value)} tokens/s for each user"
         each_gpu = f", {format_figure(prediction.throughput.value / setup.gpus)} for each GPU" if setup.gpus > 1 else ""
@@ -66,7 +64,8 @@ def _verdict(prediction: VllmPrediction) -> str:
         else f"{served:,} of {setup.concurrency:,} users"
     )
     room = f"room for {prediction.cached_requests * setup.dp:,}"
-    return f"Fits{', but tight' * prediction.tight}: {where} {'serves' if setup.gpus == 1 else 'serve'} {users} at once, with {room}"
+    verb = "serves" if setup.gpus == 1 else "serve"
+    return f"Fits{', but tight' * prediction.tight}: {where} {verb} {users} at once, with {room}"
 
 
 def _ranged(speed: Speed, spell: Callable[[float], str], unit: str = "") -> str:

@@ -60,8 +60,9 @@ def default_lengths(settings: Settings, limit: int | None) -> tuple[int, int]:
     """Return the lengths of the prompt and the answer. Those that are not given shrink to go into the context."""
     room = settings.max_model_len or limit or DEFAULT_SEQ + DEFAULT_NEW_TOKENS
     left = room - (settings.seq or room // 2)
+    is_filled = left == 0 and settings.max_model_len
     new_tokens = settings.new_tokens or (
-        min(DEFAULT_NEW_TOKENS, left) if left > 0 else 1 if settings.max_model_len else DEFAULT_NEW_TOKENS
+        left if 0 < left < DEFAULT_NEW_TOKENS else 1 if is_filled else DEFAULT_NEW_TOKENS
     )
     return settings.seq or max(min(DEFAULT_SEQ, room - new_tokens), 1), new_tokens
 

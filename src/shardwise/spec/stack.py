@@ -43,6 +43,7 @@ class ServingFacts(NamedTuple):
     budgets_graphs: bool = True  # CUDA graphs count against the utilization
     measures_memory: bool = False  # the cache takes what is free after warm-up, less some headroom
     schedules_ahead: bool = True  # by default the host prepares a step while the GPU runs the last
+    reads_mxfp4: bool = True
 
 
 class Stack(Record, frozen=True, kw_only=True, cache_hash=True):
@@ -128,13 +129,15 @@ VLLM = Stack(
     server="vllm",
     serving=ServingFacts(utilization=1.0, measures_memory=True),
 )
+_EARLY_VLLM = ServingFacts(budgets_graphs=False, sorts_logits=True, schedules_ahead=False)
 OLDER_VLLM = tuple(
     VLLM.replace(name=f"vllm@{version}", version=version, summary=f"as {span} size their cache", serving=facts)
     for version, span, facts in (
         ("0.21", "0.21 to 0.34", ServingFacts(utilization=0.92)),
         ("0.17", "0.17 to 0.20", ServingFacts(budgets_graphs=False)),
         ("0.14", "0.14 to 0.16", ServingFacts(budgets_graphs=False, sorts_logits=True)),
-        ("0.9", "0.9 to 0.13", ServingFacts(budgets_graphs=False, sorts_logits=True, schedules_ahead=False)),
+        ("0.10", "0.10 to 0.13", _EARLY_VLLM),
+        ("0.9", "0.9 and earlier", _EARLY_VLLM._replace(reads_mxfp4=False)),
     )
 )
 

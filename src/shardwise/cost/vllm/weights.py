@@ -55,7 +55,7 @@ def served(model: Model, quantize: str | None) -> Served:
     size = stored.checkpoint_bytes if stored else shape.parameters * float_bytes(model.config)
     if not size:
         size = round(stage_bytes(shape, range(len(shape.blocks)), 1, 1, with_tables=False))
-    inner = settings.get("quantization") if isinstance(settings.get("quantization"), dict) else settings
+    inner = nested if isinstance(nested := settings.get("quantization"), dict) else settings
     scheme = inner.get("kv_cache_scheme") or inner.get("kv_cache_quant_algo")
     return Served(
         shape,

@@ -82,18 +82,14 @@ def knows_speed(cluster: Cluster) -> bool:
 def pass_work(model: Served, setup: VllmSetup, cluster: Cluster) -> tuple[PassWork, dict[str, str]]:
     """Return the work, and the variant of each constant that has several."""
     lengths = setup.seq, setup.new_tokens
-    work, dense, experts = _pass_work(
-        model, cluster, (setup.tp, setup.pp, setup.ep), lengths, cache_item_bytes(model, setup)
-    )
+    work, *kinds = _pass_work(model, cluster, (setup.tp, setup.pp, setup.ep), lengths, cache_item_bytes(model, setup))
     generation = target if (target := _slowest(cluster).target) in ("hopper", "blackwell") else "other"
     host = "ahead" if STACKS[setup.stack].serving.schedules_ahead else "waiting"
+    # Marlin's kernels were written for Ampere, and leave the wider tensor cores of Hopper and Blackwell partly idle.
+    dense, experts = (f"{kind}-wide" if kind == "weight-only" and generation != "other" else kind for kind in kinds)
     variants = dict.fromkeys(("read", "cache", "layer_seconds"), generation) | {"matmul": dense}
-    return work, variants | {
-        "expert_read": experts,
-        "expert_matmul": experts,
-        "step_seconds": host,
-        "sequence_seconds": host,
-    }
+    variants |= dict.fromkeys(("expert_read", "expert_matmul"), experts)
+    return work, variants | dict.fromkeys(("step_seconds", "sequence_seconds"), host)
 
 
 def kernels_on(device: Device, arithmetic: Arithmetic) -> tuple[str, float]:

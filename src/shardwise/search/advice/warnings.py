@@ -7,7 +7,7 @@ from shardwise.search.request import Request
 from shardwise.search.validity.runnable import unsupported_workload
 from shardwise.spec.layout import Layout
 from shardwise.spec.lora_targets import adaptable_layers, idle_targets
-from shardwise.spec.notes import Note, warning
+from shardwise.spec.notes import Note, assumption, warning
 from shardwise.spec.options import flag_of
 from shardwise.spec.plan_options import UNUSED
 from shardwise.spec.prediction import Prediction
@@ -82,3 +82,6 @@ def _serving_warnings(prediction: Prediction) -> Iterator[Note]:
             "vLLM uses them all at once. --task serve describes that"
         )
         yield warning("not-a-server", text)
+    else:
+        text = "This is transformers' `generate` on one batch. For many users under vLLM, ask with --task serve"
+        yield assumption("not-a-server", text)

@@ -37,7 +37,7 @@ class VllmPlanner:
         self.limits = Limits(**{name: limit / spread(name, self.model.shape) for name, limit in given.items()})
 
     def ranked(self, gpus: int | None = None) -> list[Outcome]:
-        """Return the best set-up of each split that starts safely: those that carry the load first, the fastest first."""
+        """Return the best set-up of each split that starts: those that carry the load first, by their speed."""
         best = [max(found, key=self.merit) for split in self.splits(gpus) if (found := list(self._loaded(split)))]
         return sorted(best, key=self.merit, reverse=True)
 

@@ -69,7 +69,7 @@ def described_setup(request: VllmRequest) -> VllmSetup:
     if limit and length > limit:
         raise InputError(
             f"a request of {length:,} tokens is past the model's limit of {limit:,}, and vLLM refuses that",
-            f"keep --seq + --new-tokens and --max-model-len within {limit:,}, or --set a longer max_position_embeddings",
+            f"keep --seq + --new-tokens and --max-model-len within {limit:,}, or --set more max_position_embeddings",
         )
     if setup.cache_dtype not in ("auto", "fp8"):
         raise InputError(f"vLLM has no --cache-dtype {setup.cache_dtype}", "use auto or fp8")
@@ -142,10 +142,10 @@ def _check_model(request: VllmRequest, model: Served) -> None:
         raise InputError(
             f"this model is stored as {own.method} already", "leave out --quantize, or name the 16-bit model"
         )
-    least = _LEAST_CAPABILITY.get(
-        model.arithmetic,
-        LEAST_CAPABILITY if stored or STACKS[settings.stack or VLLM.name].serving.budgets_graphs else 0,
-    )
+    facts = STACKS[settings.stack or VLLM.name].serving
+    if model.arithmetic == "mxfp4" and not facts.reads_mxfp4:
+        raise InputError("this release of vLLM cannot read MXFP4 weights", "use --stack vllm@0.10 or later")
+    least = _LEAST_CAPABILITY.get(model.arithmetic, LEAST_CAPABILITY if stored or facts.budgets_graphs else 0)
     for gpu in cluster.computing:
         if CAPABILITY.get(gpu.target, least) < least:
             what = f"{stored.method} weights in vLLM need" if stored else "this release of vLLM needs"
