@@ -99,12 +99,12 @@ def test_a_broken_folder_is_named_before_any_weight_is_read(fault, tmp_path, cli
         assert named in result.err.partition("error:")[2]
 
 
-def test_experts_are_converted_once_and_the_user_is_told(tmp_path, monkeypatch, capsys):
+def test_experts_that_stream_with_their_block_are_converted_once_and_the_user_is_told(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("SHARDWISE_HOME", str(tmp_path / "home"))
     folder = save(tmp_path / "model", FAMILIES["mixtral"])
 
     def cached():
-        model, _ = shardwise.load(folder, SHORT, squeezed(folder))
+        model, _ = shardwise.load(folder, SHORT.replace(stack="transformers"), squeezed(folder))
         assert torch.equal(logits_of(model), logits_of(reference(folder)))
         return {file: file.stat().st_mtime_ns for file in (tmp_path / "home").rglob("weights")}
 

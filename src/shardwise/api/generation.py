@@ -228,7 +228,7 @@ class _Session:
         tokens = sum(len(output.token_ids) for output in outputs)
         decode_seconds = sum(batch.decode_seconds for batch in batches)
         seconds = decode_seconds + sum(batch.first_token_seconds for batch in batches)
-        places = [place for place in device_places(plan.device_map, plan.cluster) if place != "disk"]
+        places = [place for place in device_places(plan.weight_map, plan.cluster) if place != "disk"]
         peaks = tuple(self._peaks.get(place, 0) for place in places)
         longest = max(batches, key=lambda batch: max(each.prompt_tokens for each in batch.completions), default=None)
         return Generation(
@@ -243,7 +243,7 @@ class _Session:
             first_token_seconds=longest.first_token_seconds if longest else None,
             decode_tokens_per_second=(tokens - len(outputs)) / decode_seconds if decode_seconds else None,
             resident_bytes=self._resident_bytes,
-            reading=streamer.disk.reading if streamer and streamer.disk else None,
+            reading=streamer.reading if streamer else None,
         )
 
     def _overshoot(self) -> tuple[str, ...]:

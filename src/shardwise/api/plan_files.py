@@ -104,8 +104,10 @@ def _sound(plan: Plan | ServerPlan, origin: str) -> Plan | ServerPlan:
 def _check_device_map(plan: GenerationPlan, origin: str) -> None:
     if not plan.device_map:
         raise InputError(f"{origin} has an empty device map", _REMAKE)
+    if plan.dense_map and not plan.workload.facts.streams_experts:
+        raise InputError(f"{origin} streams experts, which the {plan.workload.facts.name} stack cannot do", _REMAKE)
     gpus = plan.cluster.count("gpu")
-    for place in plan.device_map.values():
+    for place in plan.weight_map.values():
         if isinstance(place, int) and not 0 <= place < gpus:
             raise InputError(f"{origin} puts weights on GPU {place}, which is not among its devices", _REMAKE)
 

@@ -38,7 +38,7 @@ def _own_gpus(job: Job) -> list[int]:
     """Return the GPUs of this process, or of the ranks that it will start."""
     plan = job.plan
     if isinstance(plan, GenerationPlan):
-        return [place for place in device_places(plan.device_map, plan.cluster) if isinstance(place, int)]
+        return [place for place in device_places(plan.weight_map, plan.cluster) if isinstance(place, int)]
     if plan.cluster.compute_kind != "gpu":
         return []
     return [local_index()] if torchrun_world() else list(range(plan.ranks))
@@ -67,7 +67,7 @@ def _predicted(error: GpuMemoryError, job: Job) -> DeviceMemory:
     if not isinstance(plan, GenerationPlan):
         by_rank = [device for device in prediction.devices for _ in range(device.ranks)]
         return by_rank[error.rank or 0]
-    by_place = dict(zip(device_places(plan.device_map, plan.cluster), prediction.devices, strict=True))
+    by_place = dict(zip(device_places(plan.weight_map, plan.cluster), prediction.devices, strict=True))
     gpus = [device for place, device in by_place.items() if isinstance(place, int)] or prediction.devices
     named = by_place.get(error.shortage.gpu) if error.shortage else None
     return named or min(gpus, key=lambda device: device.spare_bytes)

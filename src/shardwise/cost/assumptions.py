@@ -25,6 +25,9 @@ def workload_notes(shape: Shape, workload: Workload, split: Layout | Placement, 
     yield from weight_notes(shape, workload, cluster.target)
     if isinstance(split, Placement):
         yield from padding_notes(shape, workload, split, cluster)
+        if split.dense_map:
+            text = "Only picked experts are read, and spare room keeps the most used; routing is taken to be even"
+            yield assumption("streamed-experts", text)
     blocks = set(narrowed(shape, workload.lora.targets).blocks) if workload.lora else ()
     if any(layer.adaptable and layer.copies > 1 for block in blocks for layer in block.linears()):
         text = "peft adapts fused experts by making a whole copy of their weights in each pass"

@@ -73,7 +73,7 @@ def inference_devices(
     if device := _only_device(placement, cluster):
         return (resident_memory(shape, workload, placement, device),)
     table = shape_pieces(shape, workload, cluster.target, batch=placement.batch, prefill_chunk=placement.prefill_chunk)
-    return offload.device_memories(table, placement.device_map, cluster)
+    return offload.device_memories(table, placement.weight_map, cluster)
 
 
 def timeline(model: Model, prediction: Prediction) -> list[Moment]:

@@ -90,7 +90,7 @@ def with_time(prediction: Prediction, timing: Timing | None) -> Prediction:
     places = (
         split.ranks
         if isinstance(split, Layout)
-        else max(split.tp, len(set(split.device_map.values()) - {"cpu", "disk"}))
+        else max(split.tp, len(set(split.weight_map.values()) - {"cpu", "disk"}))
     )
     mfu = throughput.mfu(speed, prediction.flops_per_token, places, peak)
     return prediction.replace(

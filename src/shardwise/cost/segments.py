@@ -78,6 +78,18 @@ class Profile(Record, frozen=True, kw_only=True, eq=False):
     __hash__ = object.__hash__
 
 
+class ExpertSizes(Record, frozen=True, kw_only=True):
+    """These are the sizes of one block's routed experts."""
+
+    count: int
+    active: int  # for each token
+    expert_bytes: int  # of one expert's matrices
+
+    @property
+    def size_bytes(self) -> int:
+        return self.count * self.expert_bytes
+
+
 class Piece(Record, frozen=True, kw_only=True):
     """A piece is what a device map places as a whole, with the memory that it needs of the device that runs it."""
 
@@ -87,3 +99,8 @@ class Piece(Record, frozen=True, kw_only=True):
     tied_bytes: int = 0  # the part of a head that is the embedding's matrix
     cache_bytes: int = 0  # the most that its keys and values ever hold
     working_bytes: int = 0  # the most that is alive while it runs, beside weights and caches
+    experts: ExpertSizes | None = None  # among its weights; they may be placed apart from the rest
+
+    @property
+    def dense_bytes(self) -> int:
+        return self.weight_bytes - (self.experts.size_bytes if self.experts else 0)

@@ -30,6 +30,10 @@ def _generation_files(plan: GenerationPlan) -> dict[str, str]:
         raise InputError(f"a device map cannot express --tp {plan.tp}", "plan again without --tp")
     if plan.prefill_chunk:
         warn(f"the plan reads the prompt in chunks: pass prefill_chunk_size={plan.prefill_chunk} to `generate`")
+    if plan.dense_map:
+        warn(
+            "accelerate cannot stream single experts, so it offloads their whole blocks; plan with --stack transformers"
+        )
     if set(plan.device_map.values()) == {"disk"}:
         warn("transformers refuses a map that leaves the whole model on disk; `shardwise generate` runs it")
     keywords = _loading(plan) | {"device_map": plan.device_map}

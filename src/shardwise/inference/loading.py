@@ -1,6 +1,7 @@
 """Loads a transformers model from a folder, and places its weights as a plan says."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatch
 from importlib.metadata import version
@@ -19,10 +20,11 @@ from shardwise.console import progress, say, warn
 from shardwise.cost.memory.offload import device_places, main_place, offloads, place_of
 from shardwise.hardware.host import find_host
 from shardwise.inference.dispatch import home, prove, spread
+from shardwise.inference.experts.stack import expert_extents
 from shardwise.inference.offload import packed_linear
 from shardwise.inference.offload.disk import ReadMode, forced_reading
 from shardwise.inference.offload.disk_cache import cache_for, clear_leftovers, converted, with_extents
-from shardwise.inference.offload.files import Extent
+from shardwise.inference.offload.files import Extent, WeightFile
 from shardwise.inference.offload.lazy_tensor import OffloadedTensor
 from shardwise.inference.offload.streamer import LoadTarget, Streamer, complete, slots
 from shardwise.inference.offload.weight import SourcedWeight
@@ -37,7 +39,7 @@ from shardwise.modeling.skeleton import skeleton_for
 from shardwise.models.quantization import quantization_config
 from shardwise.spec.errors import InputError
 from shardwise.spec.files import read_json
-from shardwise.spec.layout import Place
+from shardwise.spec.layout import Place, experts_key
 from shardwise.spec.limits import MAX_CONFIG_BYTES
 from shardwise.spec.plan import GenerationPlan, Job
 from shardwise.spec.prediction import DeviceMemory
@@ -107,7 +109,7 @@ class _Loader(NamedTuple):
     def load(self, stored: dict[str, StoredTensor], target: LoadTarget, cache: Path) -> LoadedModel:
         method = self.job.plan.workload.quantize
         target = self._with_untied_tables_on_disk(target)
-        streams = any(place not in target.devices for place in target.device_map.values())
+        streams = bool(target.experts) or any(place not in target.devices for place in target.device_map.values())
         if (method or "quantization_config" in self.options) and not streams:
             return LoadedModel(self._quantized_by_transformers(stored, target), None, target)
         if "quantization_config" in self.options:
@@ -120,18 +122,25 @@ class _Loader(NamedTuple):
             stored = packed_linear.pack_blocks(model, stored, method, target.devices[target.main])
         weights = complete(model, with_extents(stored, {slot.name: slot.like.dtype for slot in slots(model)}), target)
         packed = {id(weight) for weight in weights.values() if method and weight.dtype == torch.uint8}
-        weights = converted(
-            weights, lambda name: place_of(name, target.device_map) == "disk" or id(weights[name]) in packed, cache
-        )
+        stacks = {name: block.place for block in target.parted(model) for name in block.names}
+        open_file = functools.cache(WeightFile)
+
+        def needs_file(name: str) -> bool:
+            if name in stacks:
+                return stacks[name] == "disk" and not expert_extents(weights[name], open_file)
+            return place_of(name, target.device_map) == "disk" or id(weights[name]) in packed
+
+        weights = converted(weights, needs_file, cache)
         streamer = Streamer(model, weights, target)
         with progress("Loading weights", unit="bytes", enabled=not self.quiet) as bar:
-            streamer.attach(forced_reading() or self._reading(weights, target), bar.advance)
+            streamer.attach(forced_reading() or self._reading(weights, {**target.device_map, **stacks}), bar.advance)
         if streams and target.main != "cpu":
             spread(model, target)
         elif len(target.devices) > 1:
             dispatch_model(model, dict(target.device_map), skip_keys=compat.unmoved_arguments(model))
         # `pipeline` takes the first entry for the device of its inputs.
         model.hf_device_map = {"": target.main, **target.device_map} if streams else dict(target.device_map)
+        model.hf_device_map |= {name.rpartition(".")[0]: place for name, place in stacks.items()}
         return LoadedModel(model, streamer, target)
 
     def _placeholders(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -186,33 +195,33 @@ class _Loader(NamedTuple):
         on_disk: dict[str, Place] = {name.rpartition(".")[0]: "disk" for name in names}
         return target._replace(device_map={**target.device_map, **on_disk})
 
-    def _reading(self, weights: Mapping[str, SourcedWeight], target: LoadTarget) -> ReadMode:
+    def _reading(self, weights: Mapping[str, SourcedWeight], places: Mapping[str, Place]) -> ReadMode:
         """Choose mmap if the RAM that this model leaves free can cache all that it streams, and else direct reads."""
-        extents = {
-            weight.source
-            for name, weight in weights.items()
-            if isinstance(weight.source, Extent) and place_of(name, target.device_map) == "disk"
-        }
+        sources = {weight.source for name, weight in weights.items() if place_of(name, places) == "disk"}
+        stored_bytes = sum(each.stop - each.offset if isinstance(each, Extent) else each.nbytes for each in sources)
         ram = _memories(self.job).get("cpu")
         free_bytes = find_host().free_bytes - (ram.peak_bytes + ram.reserve_bytes if ram else 0)
-        return "mmap" if sum(extent.stop - extent.offset for extent in extents) <= free_bytes else "direct"
+        return "mmap" if stored_bytes <= free_bytes else "direct"
 
 
 def _memories(job: Job) -> dict[Place, DeviceMemory]:
     assert isinstance(job.plan, GenerationPlan)
-    return dict(zip(device_places(job.plan.device_map, job.plan.cluster), job.prediction.devices, strict=True))
+    return dict(zip(device_places(job.plan.weight_map, job.plan.cluster), job.prediction.devices, strict=True))
 
 
 def _target(job: Job, plan: GenerationPlan) -> LoadTarget:
     places = _memories(job)
-    main = main_place(plan.device_map, plan.cluster)
+    main = main_place(plan.weight_map, plan.cluster)
     gpus: dict[Place, torch.device] = {place: torch.device("cuda", place) for place in places if isinstance(place, int)}
     if gpus and not torch.cuda.is_available():
         raise InputError(
             "the plan uses a GPU, and this build of torch has no CUDA", "install one that has, or use --on cpu"
         )
     rooms = {place: memory.staging_bytes + max(memory.safe_spare_bytes, 0) for place, memory in places.items()}
-    return LoadTarget(plan.device_map, gpus or {"cpu": _CPU}, main, rooms)
+    whole = plan.weight_map
+    experts = {block: whole.pop(experts_key(block)) for block in plan.dense_map if experts_key(block) in whole}
+    cached = {place: memory.cached_experts for place, memory in places.items()}
+    return LoadTarget(whole, gpus or {"cpu": _CPU}, main, rooms, experts, cached)
 
 
 def _quantizing(plan: GenerationPlan, target: LoadTarget) -> tuple[str, ...]:

@@ -144,7 +144,7 @@ def _infer(rank: Rank, job: Job, steps: int) -> _Report:
     plan = job.plan
     assert isinstance(plan, GenerationPlan)
     workload = plan.workload
-    places = [place for place in device_places(plan.device_map, plan.cluster) if place != "disk"]
+    places = [place for place in device_places(plan.weight_map, plan.cluster) if place != "disk"]
     devices = [torch.device("cuda", place) if isinstance(place, int) else torch.device("cpu") for place in places]
     with (
         random_model.transformers_quiet(),

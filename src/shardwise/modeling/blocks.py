@@ -7,8 +7,11 @@ from itertools import chain
 import torch
 from torch import nn
 
-from shardwise.cost.segments import Piece
+from shardwise.cost.segments import ExpertSizes, Piece
 from shardwise.spec.errors import InputError, unknown
+
+EXPERT_MATRICES = ("gate_up_proj", "up_proj", "down_proj")
+_ACTIVE_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")  # what configs call a token's experts
 
 
 def find_blocks(model: nn.Module, block_class: str | None = None) -> list[str]:
@@ -63,7 +66,7 @@ def weight_pieces(model: nn.Module, block_class: str | None = None) -> tuple[Pie
     first, last = (_distinct(part for _, part in end) for end in (before, after))
     pieces = [
         Piece(role="embedding", modules=tuple(name for name, _ in before), weight_bytes=sum(first.values())),
-        *(Piece(role="block", modules=(name,), weight_bytes=_size([model.get_submodule(name)])) for name in blocks),
+        *(_block_piece(model, name) for name in blocks),
         Piece(
             role="head",
             modules=tuple(name for name, _ in after),
@@ -72,6 +75,30 @@ def weight_pieces(model: nn.Module, block_class: str | None = None) -> tuple[Pie
         ),
     ]
     return tuple(piece for piece in pieces if piece.modules)
+
+
+def _block_piece(model: nn.Module, name: str) -> Piece:
+    block = model.get_submodule(name)
+    piece = Piece(role="block", modules=(name,), weight_bytes=_size([block]))
+    if not (matrices := list(expert_matrices(block).values())):
+        return piece
+    config = model.config.get_text_config()  # type: ignore[operator, union-attr]
+    count, active = len(matrices[0]), next(filter(None, (getattr(config, key, None) for key in _ACTIVE_KEYS)), None)
+    if not isinstance(active, int) or active >= count:
+        return piece
+    return piece.replace(experts=ExpertSizes(count=count, active=active, expert_bytes=_size(matrices) // count))
+
+
+def expert_matrices(block: nn.Module) -> dict[str, torch.Tensor]:
+    """Return by name the two stacks of matrices of a block's routed experts, if it has one such set in a stock form."""
+    stacks = {
+        f"{prefix}.{name}": stack
+        for prefix, module in block.named_modules()
+        if hasattr(module, "has_gate") or type(module).__name__ == "Llama4TextExperts"
+        for name, stack in module.named_parameters(recurse=False)
+        if name in EXPERT_MATRICES and stack.ndim == 3 and stack.is_floating_point()
+    }
+    return stacks if len(stacks) == 2 else {}
 
 
 def has_own_code(model: nn.Module) -> bool:

@@ -56,6 +56,11 @@ def experts_function(name: str) -> Any:
     return _EXPERTS_FUNCTIONS[name]
 
 
+def grouped_products() -> tuple[Any, ...]:
+    """Return the operators that `grouped_mm` multiplies with: torch's, and transformers' own where that cannot run."""
+    return torch._grouped_mm, torch.ops.transformers.grouped_mm_fallback
+
+
 def has_grouped_experts(module: Any) -> bool:
     """Say whether a module holds experts in floats, and runs them by one of transformers' two stock functions."""
     if not hasattr(module, "has_gate") or type(module).__module__.startswith("transformers.integrations"):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from shardwise.modeling import compat
+from shardwise.modeling.blocks import EXPERT_MATRICES
 from shardwise.spec.architecture import Target, architecture_of
 from shardwise.spec.kernel_choice import (
     MAX_FLASH_HEAD,
@@ -21,7 +22,6 @@ from shardwise.spec.kernel_choice import (
 from shardwise.spec.workload import Workload
 
 _BEST_KERNEL = "shardwise_sdpa_kernel"  # the attribute that marks an attention module as ours to steer
-_MATRICES = ("gate_up_proj", "up_proj", "down_proj")
 
 
 def target_of(device: torch.device) -> Target:
@@ -127,7 +127,7 @@ def _experts(
     inputs, facts = (hidden_states, top_k_index, top_k_weights), workload.facts.layers
     if not compat.has_grouped_experts(module):  # the caller has since chosen another implementation
         return type(module).forward(module, *inputs)
-    matrices = {name: getattr(module, name) for name in _MATRICES if hasattr(module, name)}
+    matrices = {name: getattr(module, name) for name in EXPERT_MATRICES if hasattr(module, name)}
     if facts.autocasts_experts and torch.is_autocast_enabled(kind := hidden_states.device.type):
         matrices = {name: matrix.to(torch.get_autocast_dtype(kind)) for name, matrix in matrices.items()}
     down, (tokens, active) = matrices["down_proj"], top_k_index.shape

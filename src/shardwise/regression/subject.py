@@ -37,7 +37,8 @@ def _settings(workload: Workload, split: Layout | Placement, cluster: Cluster) -
     values = workload.to_dict() | split.to_dict() | stored_values(workload, split)
     del values["stack"]  # like a library's version, it is what a comparison is made to judge
     if isinstance(split, Placement):
-        values["device_map"] = ",".join(map(str, device_places(split.device_map, cluster)))
+        values["device_map"] = ",".join(map(str, device_places(split.weight_map, cluster)))
+        del values["dense_map"]
     if workload.lora:
         values["lora_targets"] = ",".join(sorted(workload.lora.targets))
     return {name: str(value) if isinstance(value, list | tuple | dict) else value for name, value in values.items()}

@@ -38,6 +38,8 @@ def placing_view(placing: Placing) -> RenderableType:
         Text(f"Planned for {prompts} prompt tokens{chunks} and {workload.new_tokens:,} new ones."),
         Padding(table, (0, 0, 0, 2), expand=False),
     ]
+    if kept := [f"{each.name} keeps {each.cached_experts:,}" for each in prediction.devices if each.cached_experts]:
+        lines.append(Text(f"Experts are read as they are picked. Of the most used, {', and '.join(kept)}."))
     if (timing := prediction.timing) and timing.first_token_seconds and timing.decode_tokens_per_second:
         first, rate = format_seconds(timing.first_token_seconds), format_figure(timing.decode_tokens_per_second)
         lines.append(Text(f"Expect the first token after {first}, then {rate} tokens/s (by {timing.basis})."))

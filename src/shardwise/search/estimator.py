@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from shardwise.cost import predict as described
+from shardwise.cost.memory.expert_cache import as_placed
 from shardwise.cost.predictor import Predictor
 from shardwise.cost.segments import Piece
 from shardwise.search.defaults import resolve_layout
@@ -49,14 +50,14 @@ class Estimator:
         if request.task == "train":
             return self.predictor.predict_training(model, workload, described_layout(request), cluster)
         bare = described_placement(request)
-        device_map = bare.device_map or place(self._pieces(request), cluster, offload=request.offload)
-        return self.predictor.predict_inference(model, workload, bare.replace(device_map=device_map), cluster)
+        places = bare.device_map or place(self._pieces(request), cluster, offload=request.offload)
+        return self.predictor.predict_inference(model, workload, bare.with_weight_map(places), cluster)
 
     def _pieces(self, request: Request) -> Sequence[Piece]:
         bare, target = described_placement(request), request.cluster.target
-        return self.predictor.pieces(
-            request.model, request.workload, target, batch=bare.batch, prefill_chunk=bare.prefill_chunk
-        )
+        model, workload = request.model, request.workload
+        pieces = self.predictor.pieces(model, workload, target, batch=bare.batch, prefill_chunk=bare.prefill_chunk)
+        return as_placed(pieces, model, workload)
 
 
 def described_layout(request: Request) -> Layout:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from shardwise.cost import predict
+from shardwise.cost.memory.expert_cache import as_placed
 from shardwise.cost.memory.inference import shape_pieces
 from shardwise.cost.segments import Piece
 from shardwise.search.estimator import Estimator, described_placement
@@ -67,11 +68,12 @@ def _best_placement(request: Request) -> Prediction:
         return Estimator().predict(request)
 
     def pieces_for(chunk: int) -> Sequence[Piece]:
-        return shape_pieces(request.shape, workload, cluster.target, batch=bare.batch, prefill_chunk=chunk)
+        pieces = shape_pieces(request.shape, workload, cluster.target, batch=bare.batch, prefill_chunk=chunk)
+        return as_placed(pieces, request.model, workload)
 
     chunk = None if request.settings.prefill_chunk is None else bare.prefill_chunk
     best = choose_placement(
         pieces_for, workload, cluster, batch=bare.batch, prefill_chunk=chunk, offload=request.offload
     )
-    placement = bare.replace(device_map=best.device_map, prefill_chunk=best.prefill_chunk)
+    placement = bare.with_weight_map(best.weight_map).replace(prefill_chunk=best.prefill_chunk)
     return predict.predict_inference(request.model, workload, placement, cluster)

@@ -2,7 +2,7 @@
 
 from itertools import accumulate, pairwise
 from math import prod
-from typing import Literal
+from typing import Literal, Self
 
 from shardwise.spec.record import Record
 
@@ -100,3 +100,26 @@ class Placement(Record, frozen=True, kw_only=True):
     batch: int = 1
     prefill_chunk: int = 0  # 0 takes the prompt whole
     tp: int = 1  # above 1, every device holds a slice of every block: described, but not run
+    # A block whose experts are streamed one by one has their place in `device_map`, and here that of its other weights.
+    dense_map: dict[str, Place] = {}
+
+    @property
+    def weight_map(self) -> dict[str, Place]:
+        """Return the device map with each block of `dense_map` in two entries: its own, and its `experts_key`."""
+        parted = [block for block in self.dense_map if self.device_map.get(block) in ("cpu", "disk")]
+        experts = {experts_key(block): self.device_map[block] for block in parted}
+        return self.device_map | {block: self.dense_map[block] for block in parted} | experts
+
+    def with_weight_map(self, places: dict[str, Place]) -> Self:
+        """Return a copy whose `weight_map` is `places`."""
+        parted = {block: experts_key(block) for block in places if experts_key(block) in places}
+        keys = set(parted.values())
+        return self.replace(
+            device_map={name: places[parted.get(name, name)] for name in places if name not in keys},
+            dense_map={block: places[block] for block in parted},
+        )
+
+
+def experts_key(block: str) -> str:
+    """Return the key of a block's routed experts in a weight map, whatever their module is called."""
+    return f"{block}.*experts"

@@ -49,6 +49,8 @@ class DeviceMemory(Record, frozen=True, kw_only=True):
     ranks: int = 1  # how many devices this stands for
     place: MemoryPlace = "device"
     staging_bytes: int = 0  # of its temporaries: what streamed weights pass through
+    cached_experts: int = 0  # how many streamed experts it keeps, of all blocks together
+    expert_cache_bytes: int = 0  # what they take of its weights
 
     @property
     def usable_bytes(self) -> int:

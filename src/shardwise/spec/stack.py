@@ -60,6 +60,7 @@ class Stack(Record, frozen=True, kw_only=True, cache_hash=True):
     scatters_pipeline_sends: bool = False  # each tensor-parallel rank sends a slice, and the receivers gather
     widens_fp16_update: bool = False  # the optimizer steps fp16 weights in fp32, a slice at a time
     whole_batch_router_loss: bool = False  # which takes one more forward pass where the batch is cut
+    streams_experts: bool = False  # of an offloaded block it reads only the routed experts, and caches the most used
     expandable_segments: bool = False  # it has CUDA's allocator grow its segments, which leaves few holes
     fsdp_fragments: bool = True  # under FSDP, published runs lose far more to the default allocator's holes
     runs_here: bool = False  # `train`, `generate`, `measure` and the trace can run it
@@ -90,6 +91,7 @@ SHARDWISE = TRANSFORMERS.replace(
     version=None,
     layers=LayerFacts(keeps_sdpa_fused=True, cudnn_decoding=False, expert_copies="when-small", autocasts_experts=True),
     gradients=ENGINE_GRADIENTS,
+    streams_experts=True,
     expandable_segments=True,
     whole_batch_router_loss=True,
     engine_limits=True,

@@ -75,10 +75,10 @@ def predict_inference(model: Model, workload: Workload, placement: Placement, cl
         raise InputError(f"--task {workload.task} does not run under --tp, so it cannot be traced", "leave out --tp")
     case = InferenceCase(workload, cluster.target, placement.batch, placement.prefill_chunk)
     summary = _traced(model, case, trace_request)
-    places = offload.device_places(placement.device_map, cluster)
+    places = offload.device_places(placement.weight_map, cluster)
     streams = offload.offloads(placement.device_map, cluster)
     if len(places) > 1 or streams:
-        devices = offload.device_memories(summary.pieces, placement.device_map, cluster)
+        devices = offload.device_memories(summary.pieces, placement.weight_map, cluster)
     else:
         device = offload.device_at(places[0], cluster) if places else None
         devices = (_memory(summary, device or cluster.main, summary.counts["blocks"]),)

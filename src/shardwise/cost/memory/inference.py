@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from shardwise.cost.memory.device import highest_phase
 from shardwise.cost.profile import base_pass, profile_of
-from shardwise.cost.replay.config import PassConfig
+from shardwise.cost.replay.config import PassConfig, is_quantized
 from shardwise.cost.replay.layers.mixers import MIXERS
-from shardwise.cost.segments import Piece, Profile, Segment
+from shardwise.cost.segments import ExpertSizes, Piece, Profile, Segment
 from shardwise.cost.spans import INDEX, Bytes, Span, chain, change, named, plus
 from shardwise.spec.architecture import Target
 from shardwise.spec.hardware import Device
 from shardwise.spec.layout import Placement
 from shardwise.spec.prediction import DeviceMemory, Moment
-from shardwise.spec.shape import Mixer, Shape
+from shardwise.spec.shape import Block, Experts, Mixer, Shape
 from shardwise.spec.workload import Workload
 
 _CACHE = INDEX["cache"]
@@ -166,6 +166,7 @@ def shape_pieces(
     }
     profile, names = critical_passes[0].profile, shape.modules
     weights = {segment: segment.weight_bytes for segment in set(profile.blocks)}
+    experts = {block: _expert_sizes(block, critical_passes[0].config) for block in caches}
     blocks = (
         Piece(
             role="block",
@@ -173,6 +174,7 @@ def shape_pieces(
             weight_bytes=weights[segment],
             cache_bytes=caches[block],
             working_bytes=working[index + 1],
+            experts=experts[block],
         )
         for index, (block, segment) in enumerate(zip(shape.blocks, profile.blocks, strict=True))
     )
@@ -188,6 +190,15 @@ def shape_pieces(
             working_bytes=working[-1],
         ),
     )
+
+
+def _expert_sizes(block: Block, config: PassConfig) -> ExpertSizes | None:
+    """Return the sizes of a block's experts, unless there are none, or they are packed, or every token takes all."""
+    spec = block.mlp
+    if not isinstance(spec, Experts) or spec.active >= spec.count or is_quantized(spec.mlp.output, config.quantization):
+        return None
+    parameters = sum(linear.inputs * linear.outputs for linear in spec.mlp.linears())
+    return ExpertSizes(count=spec.count, active=spec.active, expert_bytes=parameters * config.itemsize)
 
 
 def _working_bytes(critical: _CriticalPass) -> list[int]:

@@ -3,11 +3,19 @@
 from collections import Counter
 from itertools import islice
 from math import sqrt
+from typing import NamedTuple
 
 from shardwise.cost.memory.inference import shape_pieces
-from shardwise.cost.memory.offload import Streamed, is_streamed, main_place, places_of, streamed_bytes
+from shardwise.cost.memory.offload import (
+    Streamed,
+    is_streamed,
+    main_place,
+    places_of,
+    streamed_bytes,
+    streamed_expert_bytes,
+)
 from shardwise.cost.profile import inference_profile
-from shardwise.cost.segments import Profile
+from shardwise.cost.segments import Piece, Profile
 from shardwise.cost.timing.constants import Constants, fitted
 from shardwise.cost.timing.overlap import PART_NAMES, KernelContext, Work, segment_work, worker_of
 from shardwise.cost.timing.throughput import basis_of, disk_bytes_per_s, speeds_are_known, upload_bytes_per_s
@@ -22,6 +30,12 @@ _GAUSS_POINTS = (0.5 - 0.5 / sqrt(3), 0.5 + 0.5 / sqrt(3))  # two samples give t
 _Sample = tuple[int, int, float]
 
 
+class _SampledPass(NamedTuple):
+    profile: Profile
+    times: float
+    experts: Streamed  # those that it picks, and no cache holds
+
+
 def inference_time(shape: Shape, workload: Workload, placement: Placement, cluster: Cluster) -> Timing | None:
     """Return the time of the whole request by cause, or None on a GPU of unknown speed."""
     if not speeds_are_known(cluster):
@@ -34,16 +48,18 @@ class InferenceTimer:
 
     def __init__(self, shape: Shape, workload: Workload, placement: Placement, cluster: Cluster) -> None:
         self.workload, self.cluster, self.placement = workload, cluster, placement
-        target = cluster.target
-        self.devices, self.streamed = _runners(shape, workload, placement, cluster)
+        target, batch, places = cluster.target, placement.batch, placement.weight_map
+        table = _placed_pieces(shape, workload, placement, cluster)
+        self.devices = _runners(shape, table, places, cluster)
+        self.streamed = streamed_bytes(table, places, cluster)
+        self.experts_share = _experts_share(table, placement)
         prefill, decode = _samples(workload, placement.prefill_chunk)
         self.prefill, self.decode = (
             [
-                (
-                    inference_profile(
-                        shape, workload, target, batch=placement.batch, tokens=n, past=past, tp=placement.tp
-                    ),
+                _SampledPass(
+                    inference_profile(shape, workload, target, batch=batch, tokens=n, past=past, tp=placement.tp),
                     count,
+                    streamed_expert_bytes(table, places, cluster, batch * n),
                 )
                 for n, past, count in samples
             ]
@@ -60,11 +76,11 @@ class InferenceTimer:
             decode_tokens_per_second=decoded / sum(decode.values()) if self.decode else None,
         )
 
-    def _parts(self, passes: list[tuple[Profile, float]], constants: Constants) -> dict[str, float]:
+    def _parts(self, passes: list[_SampledPass], constants: Constants) -> dict[str, float]:
         totals = dict.fromkeys((*PART_NAMES, "offload"), 0.0)
-        for profile, count in passes:
+        for profile, count, experts in passes:
             work = self._work(profile, constants)
-            for name, seconds in zip(totals, self._with_offload(work, constants), strict=True):
+            for name, seconds in zip(totals, self._with_offload(work, experts, constants), strict=True):
                 totals[name] += count * seconds
         return totals
 
@@ -78,27 +94,47 @@ class InferenceTimer:
             work = work.plus(segment_work(segment, worker_of(device, self.cluster, kind, constants))[0], count)
         return first.overlapped(work)
 
-    def _with_offload(self, work: Work, constants: Constants) -> tuple[float, ...]:
-        """Add the time of offloading. Reading, uploading and computing overlap, so the slowest takes the pass."""
-        traffic = max(
-            self.streamed.from_disk and self.streamed.from_disk / disk_bytes_per_s(self.cluster, constants),
-            self.streamed.to_gpu and self.streamed.to_gpu / upload_bytes_per_s(self.cluster.main, constants),
+    def _with_offload(self, work: Work, experts: Streamed, constants: Constants) -> tuple[float, ...]:
+        """Add the time of offloading. Reading, uploading and computing overlap, so the slowest takes the pass.
+
+        Experts cannot be fetched before their router has run, so only their own arithmetic hides their traffic.
+        """
+        both = Streamed(*map(sum, zip(self.streamed, experts, strict=True)))
+        traffic = self._seconds(both, constants)
+        waiting = max(self._seconds(experts, constants) - self.experts_share * sum(work), 0.0)
+        return (*Work(), traffic) if traffic > sum(work) + waiting else (*work, waiting)
+
+    def _seconds(self, streamed: Streamed, constants: Constants) -> float:
+        return max(
+            streamed.from_disk and streamed.from_disk / disk_bytes_per_s(self.cluster, constants),
+            streamed.to_gpu and streamed.to_gpu / upload_bytes_per_s(self.cluster.main, constants),
         )
-        return (*Work(), traffic) if traffic > sum(work) else (*work, 0.0)
 
 
-def _runners(shape: Shape, workload: Workload, placement: Placement, cluster: Cluster) -> tuple[list[Device], Streamed]:
-    """Return the devices that run the embedding, each block and the head, and the bytes streamed in each pass."""
-    device_map = placement.device_map
-    used = set(device_map.values())
+def _placed_pieces(shape: Shape, workload: Workload, placement: Placement, cluster: Cluster) -> tuple[Piece, ...]:
+    """Return the model's pieces, or none where one device holds it all and they need not be sized."""
+    used = set(placement.weight_map.values())
     if len(used) <= 1 and not any(is_streamed(place, cluster) for place in used):
-        return [_device(next(iter(used), "cpu"), cluster)] * (len(shape.blocks) + 2), Streamed(from_disk=0, to_gpu=0)
-    table = shape_pieces(shape, workload, cluster.target, batch=placement.batch, prefill_chunk=placement.prefill_chunk)
-    main = main_place(device_map, cluster)
-    places = [main if is_streamed(place, cluster) else place for place in places_of(table, device_map)]
+        return ()
+    return shape_pieces(shape, workload, cluster.target, batch=placement.batch, prefill_chunk=placement.prefill_chunk)
+
+
+def _runners(shape: Shape, table: tuple[Piece, ...], weight_map: dict[str, Place], cluster: Cluster) -> list[Device]:
+    """Return the devices that run the embedding, each block and the head."""
+    if not table:
+        return [_device(next(iter(weight_map.values()), "cpu"), cluster)] * (len(shape.blocks) + 2)
+    main = main_place(weight_map, cluster)
+    places = [main if is_streamed(place, cluster) else place for place in places_of(table, weight_map)]
     blocks = [place for piece, place in zip(table, places, strict=True) if piece.role == "block"]
-    devices = [_device(place, cluster) for place in (places[0], *blocks, places[-1])]
-    return devices, streamed_bytes(table, device_map, cluster)
+    return [_device(place, cluster) for place in (places[0], *blocks, places[-1])]
+
+
+def _experts_share(table: tuple[Piece, ...], placement: Placement) -> float:
+    """Return the streamed experts' share of the weights that a token is multiplied by, and so of a pass's work."""
+    active = {piece.modules[0]: piece.experts.active * piece.experts.expert_bytes for piece in table if piece.experts}
+    dense = sum(piece.dense_bytes for piece in table if piece.role != "embedding")
+    streamed = sum(active.get(block, 0) for block in placement.dense_map)
+    return streamed and streamed / (dense + sum(active.values()))
 
 
 def _device(place: Place, cluster: Cluster) -> Device:

@@ -203,8 +203,11 @@ class ReadFeed:
 class DiskFeed:
     """A disk feed starts in the given read mode, and turns to direct reads if the page cache keeps missing."""
 
-    def __init__(self, units: Sequence[Unit], staging: Staging, reading: ReadMode) -> None:
-        self._units, self._staging = units, staging
+    def __init__(
+        self, units: Sequence[Unit], staging: Staging, reading: ReadMode, others: Callable[[], int] = lambda: 0
+    ) -> None:
+        """`others` counts the bytes that other readers took from the disk, which say nothing of this feed's."""
+        self._units, self._staging, self._others = units, staging, others
         self._files = {unit: {_extent(weight).file for weight in unit.weights} for unit in units}
         if reading == "mmap" and not all(file.mapping for files in self._files.values() for file in files):
             reading = "buffered"
@@ -214,7 +217,7 @@ class DiskFeed:
         )
         self._watching = reading != "direct" and not forced_reading()
         self._stored = {unit: sum(_extent(w).stop - _extent(w).offset for w in unit.weights) for unit in units}
-        self._asked_bytes, self._cold_passes, self._disk_bytes = 0, 0, _bytes_from_disk()
+        self._asked_bytes, self._cold_passes, self._disk_bytes = 0, 0, _bytes_from_disk() - others()
 
     def take(self, unit: Unit) -> Tensors:
         for file in self._files[unit]:
@@ -231,7 +234,7 @@ class DiskFeed:
             self._judge_pass()
 
     def _judge_pass(self) -> None:
-        before, self._disk_bytes = self._disk_bytes, _bytes_from_disk()
+        before, self._disk_bytes = self._disk_bytes, _bytes_from_disk() - self._others()
         cold = self._disk_bytes - before > self._asked_bytes / 2
         self._asked_bytes, self._cold_passes = 0, self._cold_passes + 1 if cold else 0
         if self._cold_passes < COLD_PASSES:

@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -120,6 +121,19 @@ class WeightFile:
         self.map_out(folio, folio + FOLIO_BYTES)
         return not faults
 
+    def expect_random_reads(self) -> None:
+        """Keep the system from reading ahead, into what nobody has asked for."""
+        with contextlib.suppress(AttributeError, OSError):
+            os.posix_fadvise(self._descriptors[0], 0, 0, os.POSIX_FADV_RANDOM)
+
+    def is_cached(self, offset: int) -> bool:
+        """Say whether the page cache holds a byte. It is taken to, where the system does not tell."""
+        try:
+            os.preadv(self._descriptors[0], [bytearray(1)], offset, os.RWF_NOWAIT)
+        except (AttributeError, OSError) as error:
+            return not isinstance(error, BlockingIOError)
+        return True
+
     def read(self, target: memoryview, offset: int) -> None:
         """Fill `target`, through the page cache."""
         done = 0
@@ -156,6 +170,9 @@ class WeightFile:
             return None
         self._descriptors.append(descriptor)
         return descriptor
+
+
+OpenFile = Callable[[Path], WeightFile]
 
 
 class Extent(NamedTuple):

@@ -32,6 +32,9 @@ class OffloadedTensor(torch.Tensor):
         made._is_param = isinstance(like, torch.nn.Parameter)
         return made
 
+    def load(self) -> torch.Tensor:
+        return self.weight.load(self.device)
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"OffloadedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
@@ -53,7 +56,7 @@ class OffloadedTensor(torch.Tensor):
         for value, formal in zip(args, func._schema.arguments, strict=False):
             if isinstance(value, OffloadedTensor) and formal.alias_info and formal.alias_info.is_write:
                 raise InputError("a streamed weight cannot be changed", "load the model onto devices that hold it all")
-        args, kwargs = tree_map_only(OffloadedTensor, lambda each: each.weight.load(each.device), (args, kwargs or {}))
+        args, kwargs = tree_map_only(OffloadedTensor, lambda each: each.load(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
 

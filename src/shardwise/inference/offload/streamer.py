@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from shardwise.cost.memory.offload import Staging, best_staging, place_of
+from shardwise.inference.experts.bank import BlockExperts, ExpertBank, stack_names
 from shardwise.inference.offload.disk import DiskFeed, ReadMode
 from shardwise.inference.offload.lazy_tensor import OffloadedTensor
 from shardwise.inference.offload.prefetch import Feed, Unit
@@ -32,6 +33,14 @@ class LoadTarget(NamedTuple):
     devices: Mapping[Place, torch.device]  # of each place that computes
     main: Place  # runs the streamed pieces
     rooms: Mapping[Place, int] = {}  # for staging; no entry means no limit
+    experts: Mapping[str, Place] = {}  # by block, where they are streamed apart from the rest of it
+    cached_experts: Mapping[Place, int] = {}
+
+    def parted(self, model: nn.Module) -> list[BlockExperts]:
+        runners = {
+            block: self.main if self.streams(block) else place_of(block, self.device_map) for block in self.experts
+        }
+        return [BlockExperts(stack_names(model, block), self.experts[block], runners[block]) for block in self.experts]
 
     def streams(self, name: str) -> bool:
         return place_of(name, self.device_map) not in self.devices
@@ -89,21 +98,29 @@ class Streamer:
         self._model, self._weights, self._target = model, dict(weights), target
         self._slots = list(slots(model))
         self._loaded: dict[tuple[int, torch.device], torch.Tensor] = {}
+        self._parted = target.parted(model)
         self._groups = self._group()
         self.stagings = self._choose_stagings()
         self.disk: DiskFeed | None = None
-        self.ram_bytes = 0  # of resident weights and staging
+        self.experts: ExpertBank | None = None
+        self.ram_bytes = 0  # of resident weights, staging and cached experts
+
+    @property
+    def reading(self) -> ReadMode | None:
+        """Return how files are being read: the dense weights' way, if any of those stream from disk."""
+        reader = self.disk or (self.experts and self.experts.reader)
+        return reader.reading if reader else None
 
     def _group(self) -> dict[Unit, list[TensorSlot]]:
         blocks = find_blocks(self._model)
         head = find_head(self._model, blocks)
-        groups = {}
+        groups, stacks = {}, {name for block in self._parted for name in block.names}
         for name in [*blocks, *([head] if head else [])]:
             members = [
                 slot
                 for slot in self._slots
                 if slot.name.startswith(f"{name}.") and slot.name in self._weights and slot.like.numel()
-                if self._target.streams(slot.name)
+                if self._target.streams(slot.name) and slot.name not in stacks
             ]
             if members:
                 groups[Unit(name, [self._weights[slot.name] for slot in members], is_head=name == head)] = members
@@ -128,6 +145,12 @@ class Streamer:
     def attach(self, reading: ReadMode, on_loaded: Callable[[int], None] = lambda size_bytes: None) -> None:
         """Read the resident weights, and hook the streamed ones in."""
         device = self._target.devices[self._target.main]
+        if self._parted:
+            gpus = dict.fromkeys(block.runner for block in self._parted if isinstance(block.runner, int))
+            links: dict[Place, Link] = {place: Link(self._target.devices[place]) for place in gpus}
+            self.experts = ExpertBank(self._parted, self._weights, links, self._target.cached_experts, reading)
+            self.experts.fill(on_loaded)
+            self.ram_bytes += self.experts.ram_bytes
         feed = self._feed(reading, device)
         for unit in self._groups:
             if isinstance(feed, UploadFeed) and not self._on_disk(unit):
@@ -153,9 +176,9 @@ class Streamer:
         uploads = self._target.main != "cpu"
         if on_disk := [unit for unit in units if self._on_disk(unit)]:
             # Only pinned memory can be copied from while the GPU computes, and a mapping is not pinned.
-            self.disk = DiskFeed(
-                on_disk, self.stagings["cpu"], "buffered" if uploads and reading == "mmap" else reading
-            )
+            reading = "buffered" if uploads and reading == "mmap" else reading
+            reader = self.experts.reader if self.experts else None
+            self.disk = DiskFeed(on_disk, self.stagings["cpu"], reading, lambda: reader.disk_bytes if reader else 0)
             self.ram_bytes += self.disk.feed.size_bytes
         if uploads and units:
             return UploadFeed(units, self.stagings[self._target.main], Link(device), self.disk)
@@ -163,6 +186,8 @@ class Streamer:
 
     def _fill(self, slot: TensorSlot, staged: bool, on_loaded: Callable[[int], None]) -> torch.Tensor:
         device = self._target.device(slot.name)
+        if self.experts and (stack := self.experts.stand_in(slot.name, device, slot.like)) is not None:
+            return stack
         if (weight := self._weights.get(slot.name)) is None:
             return slot.dressed(slot.like.detach().to(device))
         place = place_of(slot.name, self._target.device_map)

@@ -31,7 +31,7 @@ def _billed(request: Request, prediction: Prediction) -> int:
     """Count the devices that are paid for, which leaves out listed GPUs that a device map does not use."""
     if (placement := prediction.placement) is None:
         return request.devices
-    return max(placement.tp, len({place for place in placement.device_map.values() if isinstance(place, int)}))
+    return max(placement.tp, len({place for place in placement.weight_map.values() if isinstance(place, int)}))
 
 
 def _assumptions(request: Request, prediction: Prediction, searched: bool) -> Iterator[Note]:

@@ -2,19 +2,20 @@
 
 Nothing is offloaded if it need not be. Among such maps, slower cards are left out where the faster ones suffice, and
 the fullest card in use keeps the most room. Among offloading maps, the least is read from disk in a pass, and then
-the least is copied to the GPU.
+the least is copied to the GPU. A mixture's experts leave first, since a token reads only a few of them.
 """
 
 from collections.abc import Callable, Sequence
 from math import ceil
 
 from shardwise.cost.memory.allowance import CACHE_HOLES, HOLES, MARGIN_SHARE, inference_overhead
-from shardwise.cost.memory.offload import STAGINGS, device_at, offloads, streamed_bytes
+from shardwise.cost.memory.offload import STAGINGS, device_at, offloads, streamed_bytes, streamed_expert_bytes
 from shardwise.cost.segments import Piece
 from shardwise.search.placement import packing
+from shardwise.search.placement.experts import SHARE_STEPS, Parting, partings
 from shardwise.search.placement.packing import BOTH, EMBEDDING, HEAD, Bin, BinContents, PieceTable, StreamedLoad, Tiers
 from shardwise.spec.hardware import Cluster, Device
-from shardwise.spec.layout import Place, Placement
+from shardwise.spec.layout import Place, Placement, experts_key
 from shardwise.spec.workload import Workload
 
 # Room beyond this share of the largest card is not worth a hop to one more card.
@@ -28,9 +29,9 @@ CHUNK_GAIN = 0.05
 
 
 def place(pieces: Sequence[Piece], cluster: Cluster, *, offload: bool = True) -> dict[str, Place]:
-    """Find the best device map, as transformers takes it. If none fits, return the one that overflows least.
+    """Find the best weight map. If none fits, return the one that overflows least.
 
-    A model that fits its devices only tightly stays on them.
+    A model that fits its devices only tightly stays on them. Without streamed experts, transformers takes this map.
     """
     safe, tolerant = (_DeviceMapSearch(pieces, cluster, offload, safe=safe) for safe in (True, False))
     is_safe = safe.is_resident(0) or (not tolerant.is_resident(0) and safe.fits(0))
@@ -70,6 +71,7 @@ def choose_placement(
     """
     best: Placement | None = None
     best_traffic = closest_chunk = 0
+    is_settled = False
     closest: _DeviceMapSearch | None = None
     for chunk in prefill_chunks(workload) if prefill_chunk is None else [prefill_chunk]:
         pieces = pieces_for(chunk)
@@ -79,17 +81,29 @@ def choose_placement(
                 closest, closest_chunk = planner, chunk
             continue
         device_map = planner.device_map()
+        placement = Placement(device_map={}, batch=batch, prefill_chunk=chunk).with_weight_map(device_map)
         if not offloads(device_map, cluster):
-            return Placement(device_map=device_map, batch=batch, prefill_chunk=chunk)
-        passes = max(workload.new_tokens - 1, 0) + (-(-workload.seq // chunk) if chunk else 1)
-        traffic = passes * sum(streamed_bytes(pieces, device_map, cluster))
-        if best is None or traffic < (1 - CHUNK_GAIN) * best_traffic:
-            best, best_traffic = Placement(device_map=device_map, batch=batch, prefill_chunk=chunk), traffic
+            return placement
+        traffic = _traffic(pieces, placement, workload, cluster)
+        if best is None or (traffic < (1 - CHUNK_GAIN) * best_traffic and not is_settled):
+            best, best_traffic = placement, traffic
+            # Each chunk reads the experts anew, so the prompt is not cut merely to cache a few more of them.
+            is_settled = bool(placement.dense_map) and not any(streamed_bytes(pieces, device_map, cluster))
     if best is not None:
         return best
     assert closest is not None
     device_map = place(pieces_for(closest_chunk), cluster, offload=offload)
-    return Placement(device_map=device_map, batch=batch, prefill_chunk=closest_chunk)
+    return Placement(device_map={}, batch=batch, prefill_chunk=closest_chunk).with_weight_map(device_map)
+
+
+def _traffic(pieces: Sequence[Piece], placement: Placement, workload: Workload, cluster: Cluster) -> int:
+    """Return the bytes that a whole request streams."""
+    places, chunk = placement.weight_map, min(placement.prefill_chunk or workload.seq, workload.seq)
+    dense = sum(streamed_bytes(pieces, places, cluster))
+    return sum(
+        passes * (dense + sum(streamed_expert_bytes(pieces, places, cluster, placement.batch * tokens)))
+        for passes, tokens in ((-(-workload.seq // chunk), chunk), (max(workload.new_tokens - 1, 0), 1))
+    )
 
 
 class _DeviceMapSearch:
@@ -104,6 +118,8 @@ class _DeviceMapSearch:
         ram, disk = device_at("cpu", cluster), device_at("disk", cluster)
         self.ram_bytes, self.disk_bytes = (device.usable_bytes if device else None for device in (ram, disk))
         self.may_offload = offload and (disk is not None or (self.has_gpus and ram is not None))
+        lower = (self.ram_bytes if self.has_gpus else None, self.disk_bytes)
+        self.partings = [(each, each.table()) for each in partings(self.table.pieces, *lower)] if offload else []
 
     def is_resident(self, extra: int) -> bool:
         return packing.resident(self.table, _bins(self.devices, extra)) is not None
@@ -111,18 +127,30 @@ class _DeviceMapSearch:
     def fits(self, extra: int) -> bool:
         if self.is_resident(extra):
             return True
-        least = STAGINGS[-1]
-        return self.may_offload and any(packing.offloaded(self.table, self._tiers(extra), least, least))
+        return self.may_offload and (_packs(self.table, self._tiers(extra)) or self._parting(extra) is not None)
+
+    def _parting(self, extra: int) -> Parting | None:
+        """Return the best way to stream experts that fits. Blocks keep theirs only where no dense weight streams."""
+        for parting, table in self.partings:
+            tiers = parting.rest_of(self._tiers(extra))
+            if (tiers.ram_bytes or 0) >= 0 and (_held(table, tiers) or (parting.is_complete and _packs(table, tiers))):
+                return parting
+        return None
 
     def shortfall_bytes(self) -> int:
         return _least(range(-self.largest_bytes, self.whole_bytes - self.largest_bytes + 1), self.fits)
 
     def device_map(self) -> dict[str, Place]:
         extra = 0 if self.fits(0) else self.shortfall_bytes()
-        shares = self._resident(extra) or packing.least_streamed(self.table, self._tiers(extra), STAGINGS)
+        shares = self._resident(extra)
+        if not shares and (parting := self._parting(extra)):
+            experts = {experts_key(block): place for block, place in reversed(parting.places.items())}
+            return self._by_module(_pack_dense(parting, parting.rest_of(self._tiers(extra)))) | experts
+        shares = shares or packing.least_streamed(self.table, self._tiers(extra), STAGINGS)
         assert shares is not None
-        if len(shares) == 1:
-            return {"": shares[0].place}
+        return {"": shares[0].place} if len(shares) == 1 else self._by_module(shares)
+
+    def _by_module(self, shares: list[BinContents]) -> dict[str, Place]:
         ends = {"embedding": EMBEDDING, "head": HEAD}
         places = {role: share.place for role, end in ends.items() for share in shares if share.ends & end}
         blocks = (share.place for share in shares for _ in share.blocks)
@@ -154,6 +182,27 @@ class _DeviceMapSearch:
         best = ample if packed(ample) else _least(range(ample, extra + 1), packed)
         tolerated = min(extra, best + int(ORDER_ROOM * self.largest_bytes))
         return in_order(_least(range(best, tolerated + 1), in_order)) or packed(best)
+
+
+def _packs(table: PieceTable, tiers: Tiers) -> bool:
+    return any(packing.offloaded(table, tiers, STAGINGS[-1], STAGINGS[-1]))
+
+
+def _held(table: PieceTable, tiers: Tiers) -> list[BinContents] | None:
+    """Find an arrangement on the devices that compute, if there is one."""
+    return packing.resident(table, tiers.gpus or [Bin("cpu", tiers.ram_bytes or 0)])
+
+
+def _pack_dense(parting: Parting, tiers: Tiers) -> list[BinContents]:
+    """Place the dense weights. On several GPUs, each gets the blocks whose experts it can cache an equal share of."""
+    too_many = _least(range(SHARE_STEPS + 2), lambda steps: not _held(parting.table(steps), tiers))
+    shares = (
+        _held(parting.table(too_many - 1), tiers)
+        if too_many
+        else packing.least_streamed(parting.table(), tiers, STAGINGS)
+    )
+    assert shares is not None
+    return shares
 
 
 def _with_fixed_overhead(device: Device, safe: bool) -> Device:

@@ -1,0 +1,1 @@
+"""This package streams the experts that a router picks, and keeps the most used."""
