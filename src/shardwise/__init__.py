@@ -31,6 +31,7 @@ _HOMES = {
     "GateRules": "spec.commands.gate",
     "Generation": "spec.commands.generation",
     "GenerationPlan": "spec.plan",
+    "GpuMemoryError": "spec.errors",
     "Hardware": "spec.settings",
     "InputError": "spec.errors",
     "Linear2D": "api.layers",
@@ -86,6 +87,7 @@ __all__ = [
     "GateRules",
     "Generation",
     "GenerationPlan",
+    "GpuMemoryError",
     "Hardware",
     "InputError",
     "Linear2D",
@@ -155,7 +157,7 @@ if TYPE_CHECKING:
     from shardwise.spec.commands.generation import Completion, Decoding, Generation
     from shardwise.spec.commands.training import TrainOptions, TrainResult
     from shardwise.spec.engine import Pipelining, Tuning
-    from shardwise.spec.errors import DoesNotFitError, InputError, RunError, ShardwiseError
+    from shardwise.spec.errors import DoesNotFitError, GpuMemoryError, InputError, RunError, ShardwiseError
     from shardwise.spec.llama_cpp import LlamaCppPlan, LlamaCppPrediction
     from shardwise.spec.measurement import Measurement
     from shardwise.spec.plan import GenerationPlan, PlanResult, TrainingPlan

@@ -3,6 +3,7 @@
 import pytest
 
 import shardwise
+from shardwise.search.estimator import Estimator
 from tests.tiny import TINY_LLAMA
 
 
@@ -85,3 +86,67 @@ def test_the_reduction_is_held_back_where_the_network_is_slow_and_memory_allows(
     assert chosen.plan.defer_reduce
     assert chosen.prediction.tokens_per_second > 1.1 * eager.tokens_per_second
     assert not shardwise.plan("llama-3.1-70b", settings, slow.replace(on="32xh100")).plan.defer_reduce
+
+
+def test_fused_kernels_join_a_fix_that_they_speed_up(cli):
+    command = "estimate qwen3.5-27b --task train --lora 16 --on h100"
+    fused, plain, *_ = fixes(cli, command)
+    run = cli(*command.split(), *fused["flags"].split(), "--json").json
+
+    assert fused["flags"] == f"--recurrence fused {plain['flags']}"
+    assert (run["fits"], run["tokens_per_second"]) == (True, fused["tokens_per_second"])
+    assert fused["tokens_per_second"] > plain["tokens_per_second"]
+
+
+@pytest.mark.parametrize("held", ["", "--dp 4 --batch 2 --grad-accum 3", "--global-batch 8"])
+def test_another_split_of_the_same_cards_comes_before_more_cards(cli, held):
+    command = f"estimate llama-3.1-8b --task train --on 4x4090 --lora 16 --seq 64k {held}"
+    asked = cli(*command.split(), "--json").json
+    flags = asked["fixes"][0]["flags"].split()
+    fixed = cli(*command.split(), *flags, "--json").json
+
+    def global_batch(layout):
+        return layout["dp"] * layout["batch"] * layout["grad_accum"]
+
+    assert "--tp" in flags and "--on" not in flags
+    assert (fixed["fits"], fixed["tight"]) == (True, False)
+    assert global_batch(fixed["layout"]) == global_batch(asked["layout"])
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "estimate llama-3.1-8b --task train --on 4090 --lora 16 --seq 4096",
+        "estimate llama-3.2-3b --task generate --on t4 --seq 8k",
+        "estimate llama-3.1-8b --task generate --on 4090 --batch 16",
+    ],
+)
+def test_no_fix_adds_a_needless_sacrifice_to_another(cli, command):
+    found = [set(fix["flags"].removeprefix("--").split(" --")) for fix in fixes(cli, command)]
+    extras = [longer - shorter for longer in found for shorter in found if shorter < longer]
+
+    assert len(found) > 3
+    assert all(extra == {"quantize nf4"} for extra in extras), extras
+
+
+def test_more_cards_are_offered_only_in_numbers_that_make_sense(cli):
+    def counts(command):
+        flags = [fix["flags"].split() for fix in fixes(cli, command)]
+        return [int(each[each.index("--on") + 1].partition("x")[0]) for each in flags if "--on" in each]
+
+    assert counts("estimate llama-3.1-8b --task train --on 8xa100-40gb --batch 4 --shard none") == []
+    assert set(counts("estimate mixtral-8x7b --task train --lora 8 --on a100")) == {2}
+
+
+def test_the_room_for_a_sequence_ends_with_the_position_table():
+    assert shardwise.estimate("gpt2", shardwise.Settings(task="train", seq=2048), "a100").max_seq == 1024
+
+
+def test_a_change_that_fits_alone_is_not_tried_with_helpers(monkeypatch):
+    tried, fits = [], Estimator.fits
+    monkeypatch.setattr(Estimator, "fits", lambda self, request: tried.append(request.settings) or fits(self, request))
+    found = shardwise.estimate("llama-3.1-8b", shardwise.Settings(task="train"), "h100").fixes
+
+    assert "--precision bf16-true" in [fix.flags for fix in found]
+    assert [(each.loss, each.recompute) for each in tried if each.precision == "bf16-true"] == [(None, None)]
+    assert len([each for each in tried if each.seq]) == 1  # the state alone is too large, whatever the length

@@ -26,13 +26,13 @@ from shardwise.spec.layout import Layout
 from shardwise.spec.model import Model
 from shardwise.spec.notes import warning
 from shardwise.spec.plan import GenerationPlan, Job, Plan, PlanResult, TrainingPlan, plan_of
-from shardwise.spec.prediction import Prediction
+from shardwise.spec.prediction import Fix, Prediction
 from shardwise.spec.settings import Hardware, Settings
 from shardwise.spec.stack import SHARDWISE, Task
 from shardwise.spec.units import MiB
 
-LEANER_BY = 0.2  # of what is not weights: the prediction was wrong, so a small step would likely fail again
-MOST_LEANER = 3
+LEANER_BY = 0.2  # of the transient bytes: the prediction was wrong, so a small step would likely fail again
+MOST_LEANER = 5
 
 
 def prepare(
@@ -94,14 +94,19 @@ def prepare(
     return Job(model=read, plan=result.plan, prediction=result.prediction)
 
 
-def leaner_flags(job: Job, least_reserve_bytes: int = 0) -> list[str]:
-    """List the flags to try next, best first, for a job that ran out of memory on its own devices."""
+def larger_reserve(job: Job, least_bytes: int = 0) -> int:
+    """Return the reserve, in whole MiB, under which a job that ran out of memory is planned with a lower peak."""
     device = min(job.prediction.computing, key=lambda each: each.spare_bytes)
-    saved = max(int(LEANER_BY * (device.peak_bytes - device.parts["weights"])), 1)
-    reserve = max(device.capacity_bytes - min(device.peak_bytes, device.usable_bytes) + saved, least_reserve_bytes)
-    replanned = f"--reserve {-(-reserve // MiB)}MiB"
+    transient = device.peak_bytes - device.parts["weights"] - device.parts.get("optimizer", 0)
+    saved = max(int(LEANER_BY * transient), 1)
+    reserve = max(device.capacity_bytes - min(device.peak_bytes, device.usable_bytes) + saved, least_bytes)
+    return -(-reserve // MiB) * MiB
+
+
+def leaner_fixes(job: Job, reserve: int) -> list[Fix]:
+    """List the changes, best first, with which a job fits its own devices beside a larger reserve."""
     if job.model.shape is None:
-        return [replanned]
+        return []
     request = planned_request(job.plan, job.model, Settings(), Hardware())
     groups = (
         group.replace(device=group.device.replace(reserve_bytes=reserve, allowance=None))
@@ -111,7 +116,8 @@ def leaner_flags(job: Job, least_reserve_bytes: int = 0) -> list[str]:
     )
     request = request.replace(cluster=request.cluster.replace(groups=tuple(groups)), offload=False)
     fixes = find_fixes(request, job.prediction, Estimator(), same_devices=True)
-    return [*(fix.flags for fix in fixes[:MOST_LEANER]), replanned]
+    has_prompts = request.task == "generate"  # whose length no flag changes
+    return [fix for fix in fixes if not (has_prompts and "--seq" in fix.flags.split())][:MOST_LEANER]
 
 
 def as_adapted(model: Model, hub: Mapping[str, Any]) -> Model:

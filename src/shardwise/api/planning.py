@@ -8,7 +8,6 @@ from shardwise.api.plan_files import PlanLike, any_plan_from
 from shardwise.api.predictors import generates
 from shardwise.api.requests import ModelLike, hardware_of, make_request, model_of, settings_of
 from shardwise.api.servers import planned_estimate, server_named, server_stack
-from shardwise.export.registry import exporter_of
 from shardwise.search.advice.changes import LORA_RANK
 from shardwise.search.defaults import with_default_stack
 from shardwise.search.validity.problem import raise_first
@@ -90,6 +89,8 @@ def plan(
     only_trains = settings.stack is not None and STACKS[settings.stack].tasks == ("train",)
     task = cast(Task, settings.task or ("train" if trains or only_trains else _inference_task(read)))
     if exportable:
+        from shardwise.export.registry import exporter_of
+
         settings = with_default_stack(settings, TRANSFORMERS)
         if task == "train":
             settings = Settings(**exporter_of(settings.stack).HELD_SETTINGS | settings.given())

@@ -31,6 +31,7 @@ class Change(NamedTuple):
     shrinks_weights: bool = False  # so it is worth trying on more devices too
     changes_method: bool = False
     adds_cards: bool = False
+    speeds_up: bool = False  # so it is worth adding to any fix
 
     @property
     def is_searched(self) -> bool:
@@ -45,7 +46,7 @@ def free_changes(request: Request, current: Prediction) -> Iterator[Change]:
     if _could_expand(request):
         yield Change(f"set {EXPANDABLE_SETTING}", {"allocator": "expandable"})
     if "torch-recurrence" in codes and current.cluster.target in CAPABILITY:
-        yield Change("run recurrent layers in fused kernels", {"recurrence": "fused"}, part="activations")
+        yield Change("run recurrent layers in fused kernels", {"recurrence": "fused"}, part="activations", speeds_up=True)
     if codes & _TRANSFORMERS_TRAPS and not workload.facts.engine_limits:
         yield Change("run it with shardwise, which picks leaner kernels", {"stack": SHARDWISE.name})
     if workload.attention == "eager" and request.shape.quirks.has_sdpa:
@@ -94,6 +95,28 @@ def smaller_batches(request: Request, current: Prediction) -> list[Change]:
         return Change(f"accumulate micro-batches of {batch}", values)
 
     return [change(batch) for batch in reversed(divisors(layout.batch)[:-1])]
+
+
+def other_splits(request: Request, current: Prediction) -> Iterator[Change]:
+    """Yield the splits of the same cards that give each replica more of them, and keep the global batch."""
+    layout, settings, cluster = current.layout, request.settings, request.cluster
+    if layout is None or layout.dp == 1:
+        return
+
+    def change(summary: str, factor: int, **values: Any) -> Change:
+        dp = layout.dp // factor
+        values |= {"dp": dp} if settings.dp else {}
+        values |= {"dp_replicate": 1} if layout.dp_replicate > 1 else {}
+        values |= {"batch": 1} if layout.batch > 1 else {}
+        if settings.grad_accum or not settings.global_batch:
+            values["grad_accum"] = layout.global_batch // dp
+        return Change(summary, values)
+
+    for factor in divisors(layout.dp)[1:]:
+        if (tp := layout.tp * factor) <= cluster.gpus_per_node:
+            yield change(f"split each layer over {tp} devices", factor, tp=tp, sequence_parallel=True)
+    if (pp := layout.pp * layout.dp) <= request.model.id.blocks:
+        yield change(f"use a pipeline of {pp} stages", layout.dp, pp=pp)
 
 
 def major_changes(request: Request, current: Prediction) -> Iterator[list[Change]]:

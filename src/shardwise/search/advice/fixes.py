@@ -9,10 +9,11 @@ from shardwise.search.advice.changes import (
     Change,
     free_changes,
     major_changes,
+    other_splits,
     smaller_batches,
 )
 from shardwise.search.advice.more_devices import larger_cap, larger_clusters, planned_splits
-from shardwise.search.advice.ranking import Offer, offer_of, ranked
+from shardwise.search.advice.ranking import SAME_SPEED, Offer, offer_of, ranked
 from shardwise.search.defaults import resolve_layout
 from shardwise.search.request import Request, Solver
 from shardwise.search.validity.runnable import unsupported_layout, unsupported_workload
@@ -24,6 +25,7 @@ WORTHWHILE = 0.1  # the share of the peak that a change must save to be suggeste
 # A change joins a fix that does not need it, if it saves this share of the peak for that share of the speed at most.
 BARGAIN_SAVING, BARGAIN_COST = 0.05, 0.02
 MOST_CAP_ROUNDS = 12
+OPTIONAL_DOUBLINGS = 3  # of the cards, where those at hand can do the job
 MOST_HARMLESS = 3
 
 Changes = tuple[Change, ...]
@@ -72,32 +74,57 @@ class _Fixer:
         )
         self._fits: dict[tuple[str, bool], bool] = {}
         self._offers: dict[str, Offer | None] = {}
+        self._requests: dict[str, Request | None] = {}
         self._must_run = self._runs(request)
 
     def fitting(self) -> Iterator[Changes]:
         harmless = [self._with_bargains(changes) for changes in islice(self._fewest_free(), MOST_HARMLESS)]
-        yield from harmless
+        yield from (self._hastened(changes) for changes in harmless)
+        yield from harmless  # for those who cannot install the kernels
         if harmless and self.current.tight:
             return
         if not harmless and self._fits_tightly(self.free):
             yield self.free
+        if not (harmless or self.solver.searches):
+            splits = (self._fitting_step((step,), self.free) for step in other_splits(self.request, self.current))
+            yield from (self._hastened(self._with_bargains(found)) for found in islice(filter(None, splits), 1))
         yield from self._more_memory()
         clusters = larger_clusters(self.request, self.current, searches=self.solver.searches)
-        if more := self._fewest_cards((), clusters, () if harmless else self.free):
-            yield more
-        elif not (harmless or self.solver.searches) and self.current.layout:
-            yield from islice(((step,) for step in planned_splits(self.request, clusters) if self.fits((step,))), 1)
+        if more := self._more_cards(clusters, needed=not harmless):
+            yield self._hastened(more)
+            clusters = _up_to(more[0], clusters)
         kept: list[Change] = []
         for ladder in major_changes(self.request, self.current):
             if len(ladder) == 1 and any(_includes(ladder[0], milder) for milder in kept):
                 continue
-            found = self._first_fitting(((step,) for step in ladder), self.free)
+            found = self._mildest(ladder, may_be_idle=bool(harmless))
             if found and not found[0].shrinks_weights:
                 kept.append(found[0])
             if not (found or harmless) and len(ladder) == 1:
-                found = self._last_resort(ladder[0], clusters)
+                found = self._with_bargains(self._last_resort(ladder[0], clusters))
             if found:
-                yield self._with_bargains(found)
+                yield self._hastened(found)
+
+    def _more_cards(self, clusters: list[list[Change]], *, needed: bool) -> Changes:
+        """Find the fewest cards that fit. Unless they are `needed`, they must be few, and spare every other change."""
+        if not needed:
+            return self._fewest_cards((), clusters[:OPTIONAL_DOUBLINGS], ())
+        found = self._fewest_cards((), clusters, self.free)
+        if found or self.solver.searches or self.current.layout is None:
+            return found
+        return next(((step,) for step in planned_splits(self.request, clusters) if self.fits((step,))), ())
+
+    def _mildest(self, ladder: list[Change], *, may_be_idle: bool) -> Changes:
+        """Return the first step that fits. If its helpers would fit without it, return the first that needs none."""
+        if len(ladder) > 2 and not self.fits((ladder[-1], *self._usable((ladder[-1],), self.free))):
+            return ()
+        for index, step in enumerate(ladder):
+            if found := self._with_bargains(self._fitting_step((step,), self.free)):
+                helpers = tuple(change for change in found if change is not step)
+                if step.shrinks_weights or not (may_be_idle and helpers and self.fits(helpers)):
+                    return found
+                return next(((each,) for each in ladder[index:] if self.fits((each,))), ())
+        return ()
 
     def _last_resort(self, step: Change, clusters: list[list[Change]]) -> Changes:
         """Return a change that does not fit safely here, if it fits tightly, or is worth having on more cards."""
@@ -109,8 +136,8 @@ class _Fixer:
         """Find the first cluster that fits. Each run of clusters ends at a doubling, which is tried before the rest."""
         for run in clusters:
             largest = [step for step in run if step.values["on"] == run[-1].values["on"]]
-            if any(self.fits((*base, step, *self._usable((*base, step), helpers))) for step in largest):
-                return self._first_fitting(((*base, step) for step in run), helpers)
+            if any(self._enough((*base, step), helpers) for step in largest):
+                return next(filter(None, (self._fitting_step((*base, step), helpers) for step in run)))
         return ()
 
     def _more_memory(self) -> Iterator[Changes]:
@@ -136,15 +163,22 @@ class _Fixer:
                     found.append(changes)
                     yield self._largest_batch(changes)
 
-    def _first_fitting(self, ladder: Iterable[Changes], helpers: Changes) -> Changes:
-        """Return the first step of the ladder that fits, with only the helpers that it needs."""
-        for step in ladder:
-            if self.fits((*step, *(usable := self._usable(step, helpers)))):
-                return self._largest_batch(self._without_spares((*step, *usable), reversed(usable)))
-        return ()
+    def _fitting_step(self, step: Changes, helpers: Changes) -> Changes:
+        """Return the step with only the helpers that it needs to fit, or nothing if they are not enough."""
+        found = self._enough(step, helpers)
+        return found and self._largest_batch(self._without_spares(found, reversed(found[len(step) :])))
+
+    def _enough(self, step: Changes, helpers: Changes) -> Changes:
+        """Return the step alone, or with all its helpers, if either fits."""
+        # An estimate's try is one replay, and many steps need no help. A plan's try is a search, so it asks once.
+        if not self.solver.searches and self.fits(step):
+            return step
+        helped = (*step, *self._usable(step, helpers))
+        return helped if self.fits(helped) else ()
 
     def _usable(self, step: Changes, helpers: Changes) -> Changes:
-        return tuple(helper for helper in helpers if self._changed((*step, helper)))
+        taken = _merged(step).keys()
+        return tuple(each for each in helpers if taken.isdisjoint(each.values) and self._changed((*step, each)))
 
     def _without_spares(self, changes: Changes, spares: Iterable[Change]) -> Changes:
         for spare in spares:
@@ -154,17 +188,31 @@ class _Fixer:
 
     def _with_bargains(self, changes: Changes) -> Changes:
         """Add the harmless changes that save much memory for next to no speed, and drop those that they replace."""
-        if self.solver.searches or not self.fits(changes):
+        if self.solver.searches or not (changes and self.fits(changes)):
             return changes
         joined = changes
-        for change in self.free:
-            if change.part and change not in joined and self.fits((*joined, change)):
-                without, added = self.estimated(joined), self.estimated((*joined, change))
-                if without and added and _is_bargain(without.fix, added.fix):
-                    joined = (*joined, change)
+        for change in self._usable(changes, self.free):
+            # Only waiting for other devices can hide a second forward pass.
+            is_slow = "recompute" in change.values and self.request.devices == 1
+            without = self.estimated(joined)
+            if is_slow or not (without and change.part in without.parts and self.fits((*joined, change))):
+                continue
+            if (added := self.estimated((*joined, change))) and _is_bargain(without.fix, added.fix):
+                joined = (*joined, change)
         if joined is not changes:
             joined = self._without_spares(joined, [each for each in reversed(self.free) if each in changes])
-        return tuple(sorted(joined, key=lambda change: self.free.index(change) if change in self.free else -1))
+        return self._in_order(joined)
+
+    def _hastened(self, changes: Changes) -> Changes:
+        """Add the fused kernels that win speed back, even where the peak does not need them."""
+        for change in self._usable(changes, tuple(each for each in self.free if each.speeds_up)):
+            without, added = self.estimated(changes), self.estimated((*changes, change))
+            if without and added and _is_faster(without.fix, added.fix):
+                changes = self._in_order((*changes, change))
+        return changes
+
+    def _in_order(self, changes: Changes) -> Changes:
+        return tuple(sorted(changes, key=lambda change: self.free.index(change) if change in self.free else -1))
 
     def _largest_batch(self, changes: Changes) -> Changes:
         """Ease a change to a micro-batch of 1 into one to the largest micro-batch that fits."""
@@ -199,8 +247,14 @@ class _Fixer:
 
     def _changed(self, changes: Changes) -> Request | None:
         """Return the changed request, or None if it passes a limit or turns a runnable set-up into one that isn't."""
+        flags = as_flags(values := _merged(changes))
+        if flags not in self._requests:
+            self._requests[flags] = self._with_values(values)
+        return self._requests[flags]
+
+    def _with_values(self, values: dict[str, Any]) -> Request | None:
         try:
-            request = self.request.changed(**(values := _merged(changes)))
+            request = self.request.changed(**values)
         except InputError:
             return None
         if "stack" in values:  # the engine refuses what it cannot run
@@ -222,6 +276,19 @@ class _Fixer:
 
 def _merged(changes: Sequence[Change]) -> dict[str, Any]:
     return {name: value for change in changes for name, value in change.values.items()}
+
+
+def _up_to(last: Change, clusters: list[list[Change]]) -> list[list[Change]]:
+    """Leave out the clusters that are larger than that of `last`."""
+    for index, run in enumerate(clusters):
+        if ends := [at + 1 for at, step in enumerate(run) if step.values["on"] == last.values["on"]]:
+            return [*clusters[:index], run[: ends[-1]]]
+    return clusters
+
+
+def _is_faster(without: Fix, added: Fix) -> bool:
+    gain = (added.tokens_per_second or 0) > (1 + SAME_SPEED) * (without.tokens_per_second or 0)
+    return gain and added.tight <= without.tight
 
 
 def _includes(change: Change, other: Change) -> bool:

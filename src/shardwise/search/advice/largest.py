@@ -28,6 +28,8 @@ def _next_guess(tried: list[tuple[int, int]], low: int, high: int, *, bounded: b
         return low * 2
     (before, spare_before), (last, spare_last) = tried[-2:]
     slope = (spare_last - spare_before) / (last - before)
-    if slope < 0 and len(tried) <= _STRAIGHT_TRIES and low <= (zero := last - spare_last / slope) <= high:
-        return int(zero)
+    if slope < 0 and len(tried) <= _STRAIGHT_TRIES:
+        zero = last - spare_last / slope
+        if low <= zero and (zero <= high or not bounded):
+            return int(zero)
     return (low + high) // 2 if bounded else low * _GROWTH

@@ -26,7 +26,7 @@ def with_limits(request: Request, prediction: Prediction) -> Prediction:
         resident = prediction.fits and not offloads(split.device_map, request.cluster)
         request = request.changed(prefill_chunk=split.prefill_chunk).replace(offload=request.offload and not resident)
     spare, limit, seq = Estimator().spare_bytes, length_limit(request.model), prediction.workload.seq
-    most = max(limit or MAX_DIMENSION, seq)
+    most = limit if limit and request.shape.hard_limit else max(limit or MAX_DIMENSION, seq)
 
     def longest(request: Request, start: int) -> int:
         return largest(lambda seq: spare(request.changed(seq=seq)), start, most)

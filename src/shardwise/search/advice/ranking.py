@@ -5,7 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from shardwise.search.advice.changes import Change
-from shardwise.spec.prediction import BasePrediction, Fix
+from shardwise.spec.prediction import BasePrediction, Fix, Part
 
 SAME_SPEED = 0.05  # fixes that are closer than this cost about the same
 
@@ -23,6 +23,7 @@ class Offer(NamedTuple):
     fix: Fix
     sacrifice: Sacrifice
     spare_share: float  # of the tightest device
+    parts: frozenset[Part]  # that are alive at some device's peak
 
 
 def offer_of(changes: Sequence[Change], flags: str, prediction: BasePrediction) -> Offer:
@@ -42,7 +43,8 @@ def offer_of(changes: Sequence[Change], flags: str, prediction: BasePrediction) 
         Sacrifice.NUMERICS: fix.changes_result,
     }
     spare = min(device.safe_spare_bytes / device.capacity_bytes for device in prediction.computing)
-    return Offer(fix, next((what for what, is_asked in asked.items() if is_asked), Sacrifice.SPEED), spare)
+    parts = frozenset(part for device in prediction.computing for part, size in device.parts.items() if size)
+    return Offer(fix, next((what for what, is_asked in asked.items() if is_asked), Sacrifice.SPEED), spare, parts)
 
 
 def ranked(offers: list[Offer]) -> tuple[Fix, ...]:
