@@ -165,6 +165,8 @@ def test_list(cli):
         (["--vendor", "AMD", "--min-memory", "256GiB"], {"mi325x", "mi355x"}),
         (["--architecture", "turing", "--min-memory", "16GiB"], {"t4", "quadro-rtx-5000"}),
         (["apple", "--min-memory", "128GiB"], {"m2-ultra", "m3-ultra"}),
+        (["m4", "max"], {"m4-max", "m4-max-32core"}),
+        (["RTX", "4090"], {"rtx-4090"}),
         (["abacus"], set()),
     ],
 )

@@ -27,6 +27,12 @@ from shardwise.spec.units import GiB, MiB
         ("Apple M4 Max:64GiB", "m4-max:64GiB"),
         ("m4max:128GiB", "m4-max"),
         ("GB10", "dgx-spark"),
+        ("NVIDIA DGX Spark", "dgx-spark"),
+        ("MacBook Pro M4 Max 64GB", "m4-max:64GiB"),
+        ("2x mac-mini-m4-pro", "2xm4-pro"),
+        ("3060-12gb,2x RTX 4060 Ti 16GB,7900xtx-24g", "rtx-3060,2xrtx-4060-ti,rx-7900-xtx"),
+        ("H100-SXM5-80GB,h200-141gb:100GiB", "h100-sxm,h200:100GiB"),
+        ("strix-halo,7900xtx", "strix-halo,rx-7900-xtx"),
         ("Ryzen AI Max+ 395", "strix-halo"),
         ("4090:12GiB", "rtx-4090:12GiB"),
         ("4090:100GiB", "rtx-4090"),
@@ -46,6 +52,10 @@ def test_lists_as_people_type_them(typed, meant):
         ("h10", "did you mean `h100-sxm`"),
         ("5060", "did you mean `rtx-5060-ti`"),
         ("macbook", "`shardwise hardware list macbook` shows the"),
+        ("4060ti-8gb", "rtx-4060-ti:8GiB caps it"),
+        ("3080 12GB", "gpu:12GiB"),
+        ("m4-max,4090", "m4-max with rtx-4090, but that machine takes no graphics card"),
+        ("2x3090,spark", "dgx-spark with rtx-3090"),
         ("h100x8", "8xh100-sxm"),
         ("0xh100", "at least 1"),
         ("1.5xh100", "whole number"),
@@ -86,10 +96,12 @@ def test_any_text_gives_a_cluster_or_an_input_error(text):
         assert resolve_cluster(text, "generate").main.capacity_bytes > 0
 
 
-NAMES = st.sampled_from([*(card.id for card in catalogue()), "gpu", "cpu"])
+def listings(*, unified):
+    names = st.sampled_from([*(card.id for card in catalogue() if card.unified == unified), "gpu", "cpu"])
+    return st.lists(st.tuples(st.integers(1, 999), names, st.integers(1024, 10**12)), min_size=1, max_size=4)
 
 
-@given(st.lists(st.tuples(st.integers(1, 999), NAMES, st.integers(1024, 10**12)), min_size=1, max_size=4))
+@given(listings(unified=False) | listings(unified=True))
 def test_a_description_reads_back_as_the_same_cluster(items):
     cluster = resolve_cluster(",".join(f"{count}x{name}:{size}" for count, name, size in items), "train")
     assert resolve_cluster(describe(cluster), "train") == cluster

@@ -48,3 +48,10 @@ def test_presets_leave_nothing_to_defaults():
     """LLaVA's own config leaves its sizes out, and its fingerprint depends on which keys are there."""
     assuming = [name for name in presets() if any("defaults" in note.text for note in read_model(name).notes)]
     assert assuming == ["llava-1.5-7b"]
+
+
+def test_a_lone_mamba_group_is_copied_by_vllm_and_refused_in_training(cli):
+    flags = ("estimate", "granite-4.0-h-small", "--on", "2xh100", "--tp", "2")
+    assert "1 Mamba group cannot be shared evenly by 2" in cli(*flags, "--task", "train").err
+    served = cli(*flags, "--task", "serve", "--json").json
+    assert served["device_weight_bytes"] == pytest.approx(served["weight_bytes"] / 2, rel=0.02)

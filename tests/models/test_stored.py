@@ -145,6 +145,52 @@ def test_ignore_lists_reach_experts_by_their_stored_names():
     assert size_of(model_from_config(config)) - described(config, nvfp4) == (routed + dense) * (2 - 1 / 2 - 1 / 16)
 
 
+@pytest.mark.parametrize(
+    ("preset", "today", "in_checkpoints"),
+    [
+        ("mistral-small-3.1-24b", "lm_head", "language_model.lm_head"),
+        ("llama-3.2-11b-vision", "lm_head", "language_model.lm_head"),
+        ("gemma-3-27b", "model.vision_tower.encoder.layers.3", "vision_tower.vision_model.encoder.layers.3"),
+        ("llava-1.5-7b", "model.vision_tower", "re:model.vision_tower.vision_model.*"),
+        ("llama-4-scout", "language_model.model.layers.2.self_attn", "re:model.layers.2.self_attn.*"),
+    ],
+)
+def test_ignore_lists_reach_a_model_with_a_tower_by_its_stored_names(preset, today, in_checkpoints):
+    none, first, second = (
+        described(presets()[preset].config, W4A16 | {"ignore": names}) for names in ([], [today], [in_checkpoints])
+    )
+    assert none < first == second
+
+
+def test_modelopts_mx_weights_have_one_size_whatever_the_inputs():
+    sizes = {described(WIDE, {"quant_algo": name}) for name in ("MXFP4", "W4A8_MXFP4_FP8", "W4A8_MXFP4_MXFP8")}
+    matrices = sum(linear.parameters for block in model_from_config(WIDE).shape.blocks for linear in block.linears())
+    assert sizes == {described(WIDE, None) - matrices * (2 - 1 / 2 - 1 / 32)}
+
+
+@pytest.mark.parametrize(
+    ("change", "meant"),
+    [({"quantization_config": None}, None), ({"quantization_config.bits": 8}, GPTQ | {"bits": 8})],
+)
+def test_set_reaches_the_settings_in_a_text_config(tmp_path, change, meant):
+    config = presets()["qwen3-vl-4b"].config
+    nested = config | {"text_config": config["text_config"] | {"quantization_config": GPTQ}}
+    (tmp_path / "config.json").write_text(json.dumps(nested))
+    assert size_of(read_model(ModelRef(name=tmp_path, overrides=change))) == described(config, meant)
+
+
+@pytest.mark.parametrize(
+    ("settings", "said", "value"),
+    [({"bits": 4, "group_size": 128}, "MLX", "gptq"), (GPTQ | {"bits": "four"}, "`bits`", 4)],
+)
+def test_the_hint_for_bad_settings_can_be_followed(tmp_path, settings, said, value):
+    (tmp_path / "config.json").write_text(json.dumps(WIDE | {"quantization_config": settings}))
+    with pytest.raises(InputError, match=said) as caught:
+        read_model(tmp_path)
+    key = re.search(r"--set (\S+)=", caught.value.hint)[1]
+    assert size_of(read_model(ModelRef(name=tmp_path, overrides={key: value}))) == described(WIDE, GPTQ)
+
+
 @given(st.data())
 def test_a_pattern_matches_whole_parts_of_a_name(data):
     parts = st.lists(st.sampled_from(["mlp", "gate", "gate_proj", "1", "11"]), min_size=1, max_size=4)

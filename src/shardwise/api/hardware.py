@@ -7,10 +7,12 @@ from typing import get_args
 
 from shardwise.hardware.calibration import calibrated_at, calibration_path, save_calibration
 from shardwise.hardware.catalogue import (
+    HIDDEN_SHARE,
     card_by_id,
     card_name,
     catalogue,
     is_called,
+    match_typed_name,
     parse_memory,
     source_credits,
     user_file,
@@ -29,7 +31,6 @@ from shardwise.spec.parsers import choice
 from shardwise.spec.paths import cache_folder
 
 _MOST_SECONDS = 3600
-_HIDDEN_SHARE = 0.09  # the most that a card shows less than it is sold with: a T4 has 14.6 GiB of 16
 
 
 def list_hardware(
@@ -40,6 +41,8 @@ def list_hardware(
     A device passes `names` if any starts a word of its name, or is its vendor or architecture. `min_memory` allows for
     what drivers and ECC keep, so every 24 GB card passes `"24GiB"`.
     """
+    if len(names) > 1 and (named := match_typed_name(" ".join(map(str, names)))):
+        names = (named.id,)  # `m4 max` without quotes is one name
     cards = [card for card in catalogue() if not names or any(is_called(card, str(name)) for name in names)]
     if vendor is not None:
         vendor = choice(get_args(Vendor))(vendor, "--vendor")
@@ -49,7 +52,7 @@ def list_hardware(
         cards = [card for card in cards if card.architecture == architecture]
     if min_memory is not None:
         least = parse_memory(str(min_memory), "--min-memory")
-        cards = [card for card in cards if card.memory_bytes >= least * (1 if card.unified else 1 - _HIDDEN_SHARE)]
+        cards = [card for card in cards if card.memory_bytes >= least * (1 if card.unified else 1 - HIDDEN_SHARE)]
     return Catalogue(devices=tuple(map(_listed, cards)), sources=source_credits(), user_file=str(user_file()))
 
 

@@ -17,11 +17,12 @@ from shardwise.spec.paths import config_folder
 from shardwise.spec.units import KiB, parse_bytes
 
 GENERIC_NAMES = ("gpu", "cpu", "disk")
+HIDDEN_SHARE = 0.09  # the most that a card shows less than it is sold with: a T4 has 14.6 GiB of 16
 
 _BUILT_IN = Path(__file__).with_name("devices.json")
 _VENDOR_WORDS = re.compile(r"^(?:(?:nvidia|tesla|geforce|amd|instinct|radeon(?:\(tm\))?|apple)[\s_-]+)+")
 # NVIDIA's is not among these: its driver calls some variants by a bare name, such as "NVIDIA H100".
-_OPTIONAL_WORDS = re.compile(r"^(?:(?:amd|radeon|apple)[\s_-]+)+")
+_OPTIONAL_WORDS = re.compile(r"^(?:(?:amd|radeon|apple|i?mac(?:book)?(?:[\s_-]*(?:air|pro|mini|studio))?)[\s_-]+)+")
 _MAC = re.compile(r"i?mac")  # the catalogue lists chips, and people know the computers
 _EXAMPLE = 'write it like {"devices": [{"id": "my-card", "memory": "48GiB", "tflops": {"bf16": 150}}]}'
 

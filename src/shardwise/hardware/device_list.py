@@ -3,17 +3,18 @@
 import re
 from typing import NamedTuple
 
-from shardwise.hardware.catalogue import GENERIC_NAMES, catalogue, is_called, match_typed_name, parse_memory
+from shardwise.hardware.catalogue import GENERIC_NAMES, HIDDEN_SHARE, catalogue, is_called, match_typed_name, parse_memory
 from shardwise.spec.commands.catalogue import Card
 from shardwise.spec.errors import InputError, nearest, shown
 from shardwise.spec.hardware import DeviceKind
 from shardwise.spec.limits import MAX_DEVICES
-from shardwise.spec.units import GiB, parse_count
+from shardwise.spec.units import GiB, format_bytes, parse_count
 
 _MAX_ITEMS = 1024
 _MAX_ITEM_LENGTH = 200
 _MOST_NAMED = 8  # a word that begins more names than this is a family's, and no typo
 _ITEM = re.compile(r"(?:(?P<count>[+-]?[\d.]+)\s*[x×*]\s*)?(?P<name>[^:]*)(?::(?P<size>.*))?", re.I | re.S)
+_SOLD_AS = re.compile(r"(?P<name>.+?)[\s_-]+(?P<size>[1-9]\d*)\s*g(?:i?b)?", re.I)
 _FORM = "write it like 8xh100, 4xcpu, gpu:24GiB or rtx-4090,cpu:64GiB,disk"
 _KINDS: dict[str, DeviceKind] = {"gpu": "gpu", "cpu": "cpu", "ram": "cpu", "disk": "disk"}
 
@@ -38,7 +39,19 @@ def parse_listing(text: object) -> list[Item]:
         raise InputError(f"--on lists {total:,} devices, past the limit of {MAX_DEVICES:,}", "list fewer")
     if sum(item.copies for item in items if item.kind == "disk") > 1:
         raise InputError(f"--on {shown(text)} lists more than one disk", "list it once, like disk or disk:2TB")
+    _refuse_cards_without_a_slot(items)
     return items
+
+
+def _refuse_cards_without_a_slot(items: list[Item]) -> None:
+    """Macs and the DGX Spark take no graphics card. Some machines with a Strix Halo do."""
+    closed = [item.card for item in items if item.card and (item.card.vendor == "apple" or item.card.id == "dgx-spark")]
+    cards = [item.card for item in items if item.card and not item.card.unified]
+    if closed and cards:
+        raise InputError(
+            f"--on lists {closed[0].id} with {cards[0].id}, but that machine takes no graphics card",
+            f"ask about each by itself: --on {closed[0].id}, and --on {cards[0].id}",
+        )
 
 
 def _item(text: str) -> Item:
@@ -46,15 +59,34 @@ def _item(text: str) -> Item:
     if match is None or not (name := match["name"].strip()):
         raise InputError(f"--on has an entry that names no device: {shown(text)}", _FORM)
     count, card = match["count"], None if name.lower() in _KINDS else match_typed_name(name)
-    if count and card is None and (card := match_typed_name(text.partition(":")[0])):
-        count = None  # `7900xtx` is one card
+    whole = text.partition(":")[0].strip()
+    if count and card is None and match_typed_name(sold["name"] if (sold := _SOLD_AS.fullmatch(whole)) else whole):
+        count, name, card = None, whole, match_typed_name(whole)  # `7900xtx` is one card
     copies = parse_count(count or 1, f"the count in --on {shown(text)}", most=MAX_DEVICES)
-    if card is None and name.lower() not in _KINDS:
-        raise _unknown(name)
     cap = None if match["size"] is None else parse_memory(match["size"], f"the size in --on {shown(text)}")
+    if card is None and name.lower() not in _KINDS:
+        card, ram = _sold_as(name)
+        cap = cap or ram
     if cap and card and card.unified and cap % 10**9 == 0 and cap % GiB:
         cap = cap // 10**9 * GiB  # RAM is sold in binary gigabytes, so a Mac of "64GB" has 64 GiB
     return Item(_KINDS.get(name.lower(), "gpu"), card, copies, cap)
+
+
+def _sold_as(name: str) -> tuple[Card, int | None]:
+    """Read a name that ends in its memory, as in a shop: `3060-12gb`. Return the card, and the RAM of a unified one."""
+    sold = _SOLD_AS.fullmatch(name)
+    if not sold or (card := match_typed_name(sold["name"])) is None:
+        raise _unknown(name)
+    size, typed = int(sold["size"]) * GiB, f"{sold['size']}GiB"
+    if card.unified:
+        return card, parse_memory(typed, f"the size in --on {shown(name)}")
+    if (1 - HIDDEN_SHARE) * size <= card.listed_bytes <= size:
+        return card, None
+    other = f"{card.id}:{typed} caps it" if size < card.listed_bytes else f"gpu:{typed} describes a card of that size"
+    raise InputError(
+        f"unknown device {shown(name)}: {card.id} has {format_bytes(card.listed_bytes)}",
+        f"{other}; `shardwise hardware list` shows all",
+    )
 
 
 def _unknown(name: str) -> InputError:

@@ -60,6 +60,7 @@ class Config:
         self.origin = origin
         self.assumed: dict[str, Any] = {}
         self.prefix = ""  # of its keys in `assumed`
+        self.path = ""  # before its keys in `--set`
         self.read: set[str] = set(aliases)
         for alias, key in aliases.items():  # as in transformers, the other spelling wins
             if values.get(alias) is not None:
@@ -70,7 +71,7 @@ class Config:
         if not isinstance(values, dict):
             raise self.fault(key, values, "an object")
         inner = Config(values, defaults, aliases or {}, f"`{key}` of {self.origin}")
-        inner.assumed, inner.read = self.assumed, self.read
+        inner.assumed, inner.read, inner.path = self.assumed, self.read, f"{self.path}{key}."
         return inner
 
     def text_model(self, defaults: Mapping[str, Any], aliases: Mapping[str, str] | None = None) -> "Config":
@@ -88,7 +89,7 @@ class Config:
     def fault(self, key: str, value: object, expected: str) -> InputError:
         return InputError(
             f"`{key}` is {shown(value)} in {self.origin}, but must be {expected}",
-            f"mend the config, or override it with --set {key}=VALUE",
+            f"mend the config, or override it with --set {self.path}{key}=VALUE",
         )
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -118,7 +119,7 @@ class Config:
         if derived is None:
             raise InputError(
                 f"{self.origin} gives no `{key}`, and there is no default to take its place",
-                f"add it to the config, or give --set {key}=VALUE",
+                f"add it to the config, or give --set {self.path}{key}=VALUE",
             )
         if derived < least:
             raise self.fault(key, derived, f"a whole number of at least {least}")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from shardwise.models.config import Config
 from shardwise.models.module_patterns import ModulePatterns
-from shardwise.spec.errors import unknown
+from shardwise.spec.errors import InputError, unknown
 from shardwise.spec.quantization import Quantization
 
 # bitsandbytes keeps an fp32 scale for 64 weights. Quantized again, that is a byte, and an fp32 scale for 256 of those.
@@ -63,6 +63,12 @@ def read_quantized_layers(values: Mapping[str, Any], origin: str) -> QuantizedLa
         return None
     implied = "bitsandbytes" if config.get("load_in_4bit") or config.get("load_in_8bit") else "modelopt"
     method = config.text("quant_method", implied).lower()
+    if method == "modelopt" and "bits" in config.values and not config.values.get("quant_algo"):
+        raise InputError(
+            f"{config.origin} names no `quant_method`, like that of an MLX checkpoint, which is not described",
+            "on a Mac, name the original model with --quantize q4_k_m; "
+            "for GPTQ weights, add --set quantization_config.quant_method=gptq",
+        )
     if method not in _READERS:
         listing = f"Described are: {', '.join(_READERS)}. --set quantization_config=null gives the unquantized model."
         raise unknown(f"quantization method in {origin}:", method, _READERS, listing)
@@ -194,15 +200,12 @@ def _modelopt_format(config: Config) -> Quantization:
     group = config.values.get("group_size") and config.size("group_size")
     if "NVFP4" in algorithm:
         return _grouped("nvfp4", "modelopt", 4, group or _NVFP4_GROUP, 8)
-    if algorithm.endswith(("MXFP4", "MXFP8")):
-        return _grouped(algorithm[-5:].lower(), "modelopt", int(algorithm[-1]), _MX_GROUP, 8)
+    if bits := next((bits for bits in (4, 8) if f"MXFP{bits}" in algorithm), None):  # a later format is the inputs'
+        return _grouped(f"mxfp{bits}", "modelopt", bits, _MX_GROUP, 8)
     if algorithm.startswith(("W4A", "INT4")):
         return _grouped("int4", "modelopt", 4, group or 128, 32)
-    if algorithm.startswith("FP8"):
-        per_row = "PER_CHANNEL" in algorithm
-        return _grouped(
-            "fp8", "modelopt", 8, 0, 32 if per_row else 0
-        )  # scales of blocks or matrices are too few to count
+    if algorithm.startswith("FP8"):  # scales of blocks or matrices are too few to count
+        return _grouped("fp8", "modelopt", 8, 0, 32 if "PER_CHANNEL" in algorithm else 0)
     raise config.fault("quant_algo", algorithm, "a form of FP8, NVFP4, MXFP4, MXFP8 or 4-bit AWQ")
 
 

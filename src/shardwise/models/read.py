@@ -119,6 +119,8 @@ def _overridden(original: dict[str, Any], changes: Mapping[str, Any]) -> tuple[d
     aliases = family.aliases if family else {}
     for key, value in changes.items():
         *parents, name = key.split(".")
+        if (parents or [name])[0] == "quantization_config":
+            _lift_quantization(values)
         holder = values if parents else _holder(values, name)
         for parent in parents:
             holder = holder.setdefault(parent, {})
@@ -128,6 +130,12 @@ def _overridden(original: dict[str, Any], changes: Mapping[str, Any]) -> tuple[d
         holder.update({alias: value for alias in holder if aliases.get(alias) == aliases.get(name, name)})
         holder.update(per_layer_lists(holder, name, value))
     return values, {key: value for key, value in values.items() if key not in original or original[key] != value}
+
+
+def _lift_quantization(values: dict[str, Any]) -> None:
+    """Move the quantizer's settings out of a text config, where they would outlast a change at the top level."""
+    if isinstance(text := values.get("text_config"), dict) and (inner := text.pop("quantization_config", None)):
+        values["quantization_config"] = values.get("quantization_config") or inner
 
 
 def _holder(values: dict[str, Any], key: str) -> dict[str, Any]:

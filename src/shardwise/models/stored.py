@@ -16,6 +16,8 @@ _NOTED_GAP = 0.03  # between the files and the config's layout
 _OTHER_SPELLINGS = (
     ("model.language_model.", "language_model.model."),
     ("model.language_model.", "model."),
+    ("language_model.model.", "model."),
+    ("model.vision_tower.", "model.vision_tower.vision_model."),
     ("model.layers.", "backbone.layers."),
     (".mlp.experts.", ".block_sparse_moe.experts."),
 )
@@ -57,7 +59,8 @@ def _quantized(shape: Shape, layers: QuantizedLayers, config: Mapping[str, Any])
             one, saved_in_one = _marked(bare.replace(blocks=(block,)), layers, itemsize)
             blocks[block], saved = one.blocks[0], saved + count * saved_in_one
         marked = marked.replace(blocks=tuple(blocks[block] for block in shape.blocks))
-    if layers.head and not shape.tied and (head := layers.of([shape.modules.after[-1]])):
+    head_names = [shape.modules.after[-1], *(["language_model.lm_head"] if shape.other_parameters else [])]
+    if layers.head and not shape.tied and (head := layers.of(head_names)):
         saved += shape.vocab * shape.hidden * itemsize - head.matrix_bytes(shape.vocab, shape.hidden)
     return marked, shape.parameters * itemsize - saved
 

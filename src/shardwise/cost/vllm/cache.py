@@ -28,6 +28,7 @@ class CacheKind(NamedTuple):
 
 def kind_of(mixer: Mixer, tp: int, item_bytes: int) -> CacheKind | None:
     if isinstance(mixer, Recurrent):
+        mixer = mixer.replace(groups=max(mixer.groups, tp))  # a lone group is copied to each rank
         state = STATE_BYTES * mixer.width * mixer.state_dim + ITEM_BYTES * (mixer.conv_kernel - 1) * mixer.conv_channels
         return CacheKind(state_bytes=state // tp)
     if not isinstance(mixer, Attention) or mixer.kv == "borrowed":

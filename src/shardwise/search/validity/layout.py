@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import gcd
 
 from shardwise.search.validity.adapters import target_problems
-from shardwise.search.validity.problem import Problem, divisors, either, one_of, raise_first
+from shardwise.search.validity.problem import Problem, divisors, either, one_of, raise_first, uneven
 from shardwise.search.validity.runnable import unsupported_layout, unsupported_workload
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout
@@ -63,7 +63,7 @@ def tensor_problems(model: Model, tp: int) -> Iterator[Problem]:
         what, size = conflict
         degrees = divisors(gcd(*(size for mixer in mixers for _, size in mixer.tp_sizes())))
         yield Problem(
-            message=f"{size} {what} cannot be shared evenly by {tp} tensor-parallel ranks",
+            message=uneven(what, size, tp),
             hint=f"use {either('--tp', degrees, tp)}",
         )
 

@@ -25,6 +25,11 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // factor for factor in small)})
 
 
+def uneven(what: str, size: int, tp: int) -> str:
+    """Say that `tp` does not divide a size. `what` is a plural in -s."""
+    return f"{size:,} {what[:-1] if size == 1 else what} cannot be shared evenly by {tp} tensor-parallel ranks"
+
+
 def either(flag: str, values: Iterable[int], near: int) -> str:
     """Spell the values closest to the one that failed, as in `--tp 2 or --tp 4`."""
     closest = sorted(values, key=lambda value: max(value, near) / min(value, near))[:3]

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from math import gcd
 
 from shardwise.cost.profile import flash_obstacle
-from shardwise.search.validity.problem import Problem, divisors, either
+from shardwise.search.validity.problem import Problem, divisors, either, uneven
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout
 from shardwise.spec.lora_targets import matches, tables
@@ -130,7 +130,7 @@ def _tensor_problems(shape: Shape, workload: Workload, layout: Layout) -> Iterat
     for what, size in divided_sizes(shape):
         if size % tp:
             yield Problem(
-                message=f"{size:,} {what} cannot be shared evenly by {tp} tensor-parallel ranks",
+                message=uneven(what, size, tp),
                 hint=f"use {either('--tp', even_degrees(shape), tp)}",
             )
     step = _GROUPED_ROW_BYTES // (4 if workload.precision == "fp32" else 2)

@@ -2,11 +2,12 @@
 
 from shardwise.cost.vllm.weights import Served, served
 from shardwise.search.servers import ServerRequest, default_lengths
-from shardwise.search.validity.problem import divisors
+from shardwise.search.validity.problem import divisors, uneven
 from shardwise.spec.architecture import CAPABILITY, VENDOR
 from shardwise.spec.errors import InputError
 from shardwise.spec.hardware import Device
 from shardwise.spec.model import Model
+from shardwise.spec.recurrent import Mamba2
 from shardwise.spec.shape import Attention, Experts, Shape
 from shardwise.spec.stack import STACKS, VLLM
 from shardwise.spec.units import GiB
@@ -93,7 +94,7 @@ def split_problem(shape: Shape, setup: VllmSetup, gpus: int) -> InputError | Non
             if degree <= max(gpus, setup.tp) and not _tp_conflict(shape, degree)
         ]
         return InputError(
-            f"{conflict[1]:,} {conflict[0]} cannot be shared evenly by {setup.tp} tensor-parallel ranks",
+            uneven(*conflict, setup.tp),
             f"use --tp {' or '.join(able)}, and --pp for more GPUs",
         )
     if setup.pp > len(shape.blocks):
@@ -117,6 +118,8 @@ def split_problem(shape: Shape, setup: VllmSetup, gpus: int) -> InputError | Non
 def _tp_conflict(shape: Shape, tp: int) -> tuple[str, int] | None:
     for block in dict.fromkeys(shape.blocks):
         mixer, mlp = block.mixer, block.mlp.mlp if isinstance(block.mlp, Experts) else block.mlp
+        if isinstance(mixer, Mamba2) and mixer.groups == 1:  # vLLM gives each rank a copy of a lone group
+            mixer = mixer.replace(groups=tp)
         is_latent = isinstance(mixer, Attention) and mixer.latent
         if conflict := mixer.replace(kv_heads=1).tp_conflict(tp) if is_latent else mixer.tp_conflict(tp):
             return conflict
