@@ -44,6 +44,13 @@ def test_presets_have_the_shapes_of_their_published_configs(described):
     assert [name for name, model in pairs if read_model(name).id.fingerprint != model.id.fingerprint] == []
 
 
+def test_presets_have_the_shapes_of_the_models_in_published_runs(reference_data):
+    runs = map(json.loads, (reference_data / "gpu-runs/trainers.jsonl").read_text().splitlines())
+    configs = {run["model"].lower(): run["config"] for run in runs}
+    for name in ("qwen3-14b", "qwen2.5-32b"):
+        assert read_model(name).shape.blocks == model_from_config(configs[name]).shape.blocks
+
+
 def test_presets_leave_nothing_to_defaults():
     """LLaVA's own config leaves its sizes out, and its fingerprint depends on which keys are there."""
     assuming = [name for name in presets() if any("defaults" in note.text for note in read_model(name).notes)]

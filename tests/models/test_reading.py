@@ -181,4 +181,5 @@ def test_models_lists_the_presets(cli):
     listed = {model["name"]: model for model in cli("models", "--json").json["models"]}
     assert len(listed) >= 40
     assert listed["mixtral-8x7b"]["active_parameters"] == 12_879_925_248  # Mistral AI's "12.9B"
-    assert [line.split()[0] for line in cli("models", "phi").out.splitlines()] == ["Preset", "phi-3-mini", "phi-4"]
+    table = cli("models", "phi").out.partition("\n\n")[0]
+    assert [line.split()[0] for line in table.splitlines()] == ["Preset", "phi-3-mini", "phi-4"]

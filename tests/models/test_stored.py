@@ -162,6 +162,32 @@ def test_ignore_lists_reach_a_model_with_a_tower_by_its_stored_names(preset, tod
     assert none < first == second
 
 
+def mixed_modelopt(**formats):
+    layers = {name: {"quant_algo": algorithm} for name, algorithm in formats.items()}
+    return {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+
+
+@pytest.mark.parametrize(
+    ("task", "quantization"),
+    [
+        ("serve", mixed_modelopt(q_proj="FP8", o_proj="FP8", mlp="NVFP4")),
+        ("serve", GPTQ | {"dynamic": {"+:.*mlp.*": {"bits": 8}}}),
+        ("generate", GPTQ | {"dynamic": {"+:.*mlp.*": {"bits": 8}}}),
+    ],
+)
+def test_each_layer_of_a_mixed_checkpoint_is_held_in_its_own_format(tmp_path, task, quantization):
+    config = presets()["qwen3-8b"].config | {"quantization_config": quantization}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    answer = shardwise.estimate(tmp_path, Settings(task=task), "b200")
+    assert answer.device_weight_bytes == pytest.approx(answer.weight_bytes, rel=0.005)
+
+
+def test_a_mixed_checkpoint_may_list_its_head():
+    config = presets()["qwen3-8b"].config
+    saved = described(config, mixed_modelopt(mlp="FP8")) - described(config, mixed_modelopt(mlp="FP8", lm_head="FP8"))
+    assert saved == 151936 * 4096
+
+
 def test_modelopts_mx_weights_have_one_size_whatever_the_inputs():
     sizes = {described(WIDE, {"quant_algo": name}) for name in ("MXFP4", "W4A8_MXFP4_FP8", "W4A8_MXFP4_MXFP8")}
     matrices = sum(linear.parameters for block in model_from_config(WIDE).shape.blocks for linear in block.linears())

@@ -192,7 +192,8 @@ def _modelopt(config: Config, _: int) -> QuantizedLayers | None:
     if not names:
         raise config.fault("quantized_layers", None, "each layer's format, under MIXED_PRECISION")
     rules = [(ModulePatterns.checked(config, "quantized_layers", each), stored) for stored, each in names.items()]
-    return QuantizedLayers(max(names, key=lambda stored: len(names[stored])), (ignored, *rules), others=False)
+    main = max(names, key=lambda stored: len(names[stored]))
+    return QuantizedLayers(main, (ignored, *rules), others=False, head=True)
 
 
 def _modelopt_format(config: Config) -> Quantization:

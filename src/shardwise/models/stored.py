@@ -79,7 +79,7 @@ def _marked(shape: Shape, layers: QuantizedLayers, itemsize: int) -> tuple[Shape
         # Each of an expert's matrices is stored by itself, with scales of its own.
         matrices, outputs = linear.copies * len(names), linear.outputs // len(names)
         saved += matrices * outputs * linear.inputs * itemsize - stored.matrix_bytes(outputs, linear.inputs, matrices)
-        return linear
+        return linear if stored == layers.main else linear.replace(scheme=stored)
 
     return visited(shape, visit), saved
 

@@ -24,6 +24,7 @@ class Linear(Record, frozen=True, kw_only=True):
     module: bool = True  # False for a bare parameter, which bitsandbytes passes over
     adaptable: bool = True  # whether peft can put an adapter on it by name
     packed: bool = True  # False where a quantized checkpoint's ignore list leaves it in floats
+    scheme: Quantization | None = None  # where a checkpoint mixes formats, and this layer's is not the main one
 
     @property
     def parameters(self) -> int:

@@ -128,7 +128,7 @@ def shard_of(block: Block, stored: Quantization | None, tp: int, ep: int) -> Sha
     for linear, share in _shares(block, tp):
         is_routed, count = linear.copies > 1, linear.copies * linear.inputs * linear.outputs
         packed = (
-            stored
+            linear.scheme or stored
             if stored
             and linear.packed
             and linear not in router

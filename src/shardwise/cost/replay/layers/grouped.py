@@ -59,7 +59,7 @@ def merged_with_adapter(run: Replay, weight: Tensor, spec: Linear) -> Tensor:
 def expert_matrices(run: Replay, spec: Linear) -> tuple[Tensor, Tensor | None]:
     inputs, outputs = run.sides(spec)
     if run.config.quantization and is_quantized(spec, run.config.quantization):
-        run.packed(spec.copies, outputs, inputs, run.config.quantization)
+        run.packed(spec.copies, outputs, inputs, spec.scheme or run.config.quantization)
         weight = Tensor(None, spec.copies * outputs * inputs, run.config.compute_itemsize)
     else:
         weight = run.parameter(spec.copies, outputs * inputs)

@@ -25,7 +25,7 @@ def linear(run: Replay, x: Tensor, spec: Linear, outputs: int | None = None) -> 
     inputs, even = run.sides(spec)
     outputs = outputs or even
     if run.config.quantization and is_quantized(spec, run.config.quantization):
-        run.packed(1, outputs, inputs, run.config.quantization)
+        run.packed(1, outputs, inputs, spec.scheme or run.config.quantization)
         result = _dequantizing(run, x, inputs, outputs, run.weights[-1].stored_bytes)
         if spec.bias:
             run.parameter(outputs)

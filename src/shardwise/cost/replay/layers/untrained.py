@@ -12,7 +12,7 @@ def hold(run: Replay, count: int, linears: Sequence[Linear]) -> None:
     config = run.config
     for linear in linears:
         if config.quantization and is_quantized(linear, config.quantization):
-            run.packed(1, linear.outputs, linear.inputs, config.quantization)
+            run.packed(1, linear.outputs, linear.inputs, linear.scheme or config.quantization)
             count -= linear.outputs * linear.inputs
     adapters = config.lora.rank * sum(m.inputs + m.outputs for m in linears if m.adaptable) if config.lora else 0
     for size, itemsize in ((count, config.itemsize), (adapters, config.adapter_itemsize)):
