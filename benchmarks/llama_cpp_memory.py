@@ -8,11 +8,11 @@ It needs llama.cpp on PATH, and no weights. It also times an answer from a large
 import argparse
 import os
 import random
+import resource
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -93,6 +93,13 @@ def accuracy(seed: int, count: int, file: Path) -> None:
         print(f"{route:8}{figure:16}{spread}")
 
 
+def cpu_seconds(command: list, environment: dict[str, str]) -> float:
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    subprocess.run(command, env=environment, check=True, capture_output=True)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
 def timings(file: Path) -> None:
     weightless.write(file, presets()["qwen3-8b"].config, "q4_k_m", tokens=151_936)
     estimate = [sys.executable, "-m", "shardwise", "estimate", "--on", "3060,cpu:32GiB", "--stack", "llama.cpp"]
@@ -107,14 +114,12 @@ def timings(file: Path) -> None:
         "one quant from a config": [*estimate, "qwen3-30b-a3b", "--quantize", "q4_k_m"],
         "the ladder from a config": [*estimate, "qwen3-30b-a3b"],
     }
-    seconds = defaultdict(list)
-    for _ in range(3):
-        for name, command in commands.items():
-            start = time.perf_counter()
-            subprocess.run(command, check=True, capture_output=True)
-            seconds[name].append(time.perf_counter() - start)
+    # An install has its bytecode, and a checkout may not. The first round writes it.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(file.with_name("bytecode"))}
+    rounds = [{name: cpu_seconds(command, environment) for name, command in commands.items()} for _ in range(4)]
+    seconds = {name: [each[name] for each in rounds[1:]] for name in commands}
     peer, answer, one, ladder = map(statistics.median, seconds.values())
-    print(*(f"{name:34}{statistics.median(times):7.2f} s" for name, times in seconds.items()), sep="\n")
+    print(*(f"{name:34}{statistics.median(times):7.2f} s of CPU" for name, times in seconds.items()), sep="\n")
     print(f"The answer takes 1/{peer / answer:.0f} of the reader's time, and the ladder {ladder / one:.2f} estimates.")
 
 

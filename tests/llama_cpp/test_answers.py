@@ -113,6 +113,34 @@ def test_the_ladder_marks_the_largest_quant_that_stays_on_the_gpu(cli):
     assert [answer(cli, at_limit, chosen["max_context"] + more)["tight"] for more in (0, 256)] == [False, True]
 
 
+@pytest.mark.parametrize(("context", "cache", "above"), [("32k", "f16", "q8_0"), ("64k", "q8_0", "q4_0")])
+def test_a_plan_takes_a_smaller_quant_before_a_smaller_cache(cli, context, cache, above):
+    command = f"plan llama-3.1-8b --stack llama.cpp --on 3060 --max-model-len {context}"
+    plan, rows = answer(cli, command)["plan"], cli(*command.split()).out.splitlines()
+
+    assert (plan["quantize"], plan["cache_dtype"]) == ("q6_k", cache)
+    assert next(row for row in rows if row.startswith("  Q8_0")).endswith(f"{above} cache")
+
+
+@pytest.mark.parametrize("model", ["gemma-3-27b", "qwen3-30b-a3b"])
+def test_a_rung_with_ram_has_the_longest_context_of_any_placement(cli, model):
+    command = f"estimate {model} --stack llama.cpp --on 3060,cpu:16GiB"
+    longest = next(rung for rung in answer(cli, command)["ladder"] if rung["quantize"] == "q6_k")["max_context"]
+    answers = [answer(cli, command, "--quantize", "q6_k", "--max-model-len", longest + more) for more in (0, 256)]
+
+    assert [each["fits"] and not each["tight"] for each in answers] == [True, False]
+
+
+def test_the_verdict_is_about_a_gpu_that_holds_something(cli):
+    shown = cli("plan", "llama-3.1-8b", "--quantize", "q4_k_m", "--on", "4090,3060").out
+    assert "-ts 33,0" in shown and "on GPU 0 (RTX 4090)" in shown.splitlines()[0]
+
+
+def test_gpt_oss_at_another_quant_is_said_to_differ_from_its_published_files(cli):
+    notes = (answer(cli, "estimate gpt-oss-20b --on 4090 --quantize", each)["notes"] for each in ("q4_k_m", "mxfp4"))
+    assert ["keeps the experts in MXFP4" in str(each) for each in notes] == [True, False]
+
+
 def test_models_lists_what_runs_on_the_devices(cli):
     everything = {model["name"] for model in answer(cli, "models")["models"]}
     runs = {model["name"]: model["run"] for model in answer(cli, "models --on 3060,cpu:16GiB")["models"]}
@@ -211,3 +239,41 @@ def test_the_gate_holds_llama_bench_to_another_run_or_to_the_prediction(cli, tmp
 
     assert result.status == status
     assert status > 1 or ("tg128 @ d4096" in result.out and ("predicted" in result.out) == (golden == "estimate"))
+
+
+def beside(cli, folder, on, rows):
+    (folder / "golden.json").write_text(json.dumps(answer(cli, "estimate llama-3.1-8b --quantize q4_k_m --on", on)))
+    (folder / "run.json").write_text(json.dumps(rows))
+    return answer(cli, "gate", folder / "golden.json", folder / "run.json")
+
+
+@pytest.mark.parametrize(
+    ("ran", "flags"),
+    [
+        ({"tensor_split": "33.00"}, "--tensor-split 1,0"),
+        ({"tensor_split": "0.00/10.00"}, "--tensor-split 0,1"),
+        ({"tensor_split": "0.00"}, ""),
+        ({"split_mode": "none", "main_gpu": 1}, "--tensor-split 0,1"),
+        ({"n_batch": 128}, "--prefill-chunk 128"),
+    ],
+)
+def test_the_gate_predicts_a_test_as_llama_bench_placed_it(cli, tmp_path, ran, flags):
+    expected = answer(cli, f"estimate llama-3.1-8b --quantize q4_k_m --on 4090,3060 --seq 512 {flags}")
+    (check,) = beside(cli, tmp_path, "4090,3060", bench_rows(**ran)[:1])["checks"]
+
+    assert check["golden"] == pytest.approx(expected["prefill_tokens_per_second"])
+
+
+@pytest.mark.parametrize(
+    "ran", [{"no_kv_offload": True}, {"no_op_offload": 1}, {"tensor_buft_overrides": "ffn=CPU"}, {"split_mode": "row"}]
+)
+def test_a_run_under_options_that_are_not_described_is_not_held_to_the_prediction(cli, tmp_path, ran):
+    result = beside(cli, tmp_path, "2x4090", bench_rows(**ran))
+    assert (result["verdict"], [each["name"] for each in result["differences"]]) == ("not-comparable", list(ran))
+
+
+def test_the_tests_of_a_sweep_are_judged_apart(cli, tmp_path):
+    rows = [bench_rows(use_mmap=True)[0], bench_rows(0.2, use_mmap=False)[0]]
+    verdicts = {check["mode"]: check["verdict"] for check in beside(cli, tmp_path, "4090", rows)["checks"]}
+
+    assert verdicts == {"pp512 use_mmap=True": "pass", "pp512 use_mmap=False": "regression"}

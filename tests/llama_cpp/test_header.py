@@ -139,6 +139,34 @@ def test_a_file_that_is_no_model_is_refused_with_the_cause(cli, tmp_path, data, 
     assert result.status == 2 and message in result.err and "hint:" in result.err
 
 
+@pytest.mark.parametrize("count", [63, 64, 65, 128, 1000])
+@pytest.mark.parametrize("chunk", [7, 5000, 10**6])
+def test_a_vocabulary_of_short_and_long_strings_is_skipped_to_its_end(count, chunk):
+    rng = random.Random(count)
+    sizes = [rng.choice((64, 256, 300)) if rng.random() < 0.005 else rng.randrange(64) for _ in range(count)]
+    tokens = b"".join(text(bytes(rng.choices(b"\0\n\1a", k=size))) for size in sizes)
+    data = start(keys=2) + text(b"t") + struct.pack("<IIQ", 9, 8, count) + tokens + text(b"k") + struct.pack("<II", 4, 5)
+
+    assert parsed(data, chunk).metadata == {"t": SkippedArray(count), "k": 5}
+
+
+@pytest.mark.parametrize(("spelt", "quant"), [("fp16", "f16"), ("Q4_K", "q4_k_m"), ("MXFP4", "mxfp4_moe")])
+def test_a_file_is_found_under_another_spelling_of_its_quant(dense_file, cli, tmp_path, spelt, quant):
+    for name in (spelt, "Q2_K"):
+        (tmp_path / f"m-{name}.gguf").symlink_to(dense_file)
+    command = cli("plan", tmp_path, "--quantize", quant, "--on", "4090", "--json").json["command"]
+
+    assert command[2] == str(tmp_path / f"m-{spelt}.gguf")
+
+
+def test_on_any_is_about_a_file_that_the_folder_has(dense_file, cli, tmp_path):
+    for name in ("Q8_0", "Q6_K"):
+        (tmp_path / f"m-{name}.gguf").symlink_to(dense_file)
+    _, file = cli("estimate", tmp_path, "--on", "any", "--json").json["source"]
+
+    assert file in map(str, tmp_path.glob("*.gguf"))
+
+
 def test_a_type_that_is_newer_than_ours_is_sized_by_its_room():
     entries = [text(name) + struct.pack("<IQIQ", 1, 64, kind, at) for name, kind, at in ((b"a", 77, 0), (b"b", 0, 96))]
     assert [tensor.size_bytes for tensor in parsed(start(2) + b"".join(entries), size=10_000).tensors] == [96, 256]

@@ -10,11 +10,11 @@ from shardwise.export.llama_cpp import bench_command, files, server_command
 from shardwise.hardware.cluster import resolve_cluster
 from shardwise.models.gguf.source import GgufSource, config_source, file_source
 from shardwise.search.llama_cpp.advice import advice
-from shardwise.search.llama_cpp.answer import Placed, answer, named_quant, placement_values, solve
+from shardwise.search.llama_cpp.answer import Placed, answer, named_quant, placement_values, solve, usual_quant
 from shardwise.search.llama_cpp.request import MOST_GPUS, LlamaCppRequest
 from shardwise.search.servers import fewest_of_each, refuse_other_flags
 from shardwise.spec.errors import InputError
-from shardwise.spec.gguf import QUANTS, USUAL_QUANT
+from shardwise.spec.gguf import QUANTS
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.llama_cpp import LlamaCppPlan, LlamaCppPrediction, LlamaCppSetup
 from shardwise.spec.notes import assumption
@@ -99,7 +99,7 @@ def _answered(request: LlamaCppRequest) -> Placed:
 
 def _on_smallest(request: LlamaCppRequest) -> tuple[LlamaCppRequest, tuple[HardwareOption, ...]]:
     source = request.source
-    quant = named_quant(request) or source.named(USUAL_QUANT if len(source.quants) > 1 else source.quants[0])
+    quant = named_quant(request) or usual_quant(source.quants)
     request = request.changed(quantize=quant) if quant in QUANTS else request
     model = source.at(quant)
 

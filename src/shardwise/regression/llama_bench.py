@@ -24,6 +24,9 @@ _OPTIONS = (
     "tensor_buft_overrides",
     "model_filename",
 )
+# llama-bench sweeps these too. Many builds lack some, so two recordings are not compared by them.
+_RARER_OPTIONS: tuple[str, ...] = ("devices", "main_gpu", "no_op_offload", "no_host", "use_mmap", "use_direct_io", "embeddings")
+_RARER_OPTIONS += ("cpu_mask", "cpu_strict", "poll", "fit_target", "fit_min_ctx")
 
 
 def is_llama_bench(rows: Sequence[Any]) -> bool:
@@ -32,7 +35,8 @@ def is_llama_bench(rows: Sequence[Any]) -> bool:
 
 def read_llama_bench(rows: Sequence[Mapping[str, Any]], origin: str) -> Recording:
     first = rows[0]
-    swept = [key for key in (*_MODEL[:1], *_OPTIONS) if any(row.get(key) != first.get(key) for row in rows)]
+    options = (*_MODEL[:1], *_OPTIONS, *_RARER_OPTIONS)
+    swept = [key for key in options if any(row.get(key) != first.get(key) for row in rows)]
     speeds: dict[str, list[float]] = {}
     cases = {}
     for index, row in enumerate(rows):

@@ -1,6 +1,7 @@
 """Predicts each test that `llama-bench` ran, under that test's own settings, and shows the two side by side."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from statistics import median
 from typing import Any
 
@@ -11,6 +12,7 @@ from shardwise.regression.reading import Recording, is_number
 from shardwise.spec.commands.gate import Difference, GateResult, GateRules
 from shardwise.spec.errors import InputError
 from shardwise.spec.gguf import CACHE_TYPES, GgufModel
+from shardwise.spec.limits import MAX_DIMENSION
 from shardwise.spec.llama_cpp import LlamaCppPlan
 from shardwise.spec.prediction import Speed
 from shardwise.spec.settings import Settings
@@ -22,7 +24,8 @@ SAME_MODEL = 0.12  # publishers' files of one quant differ by up to 7%, and the 
 def bench_beside(model: GgufModel, plan: LlamaCppPlan, run: Recording, rules: GateRules) -> GateResult:
     if run.command != COMMAND:
         raise InputError(f"{run.origin} is not what llama-bench printed", "run the `llama-bench` line of the plan")
-    differences = list(dict.fromkeys(each for case in run.cases.values() for each in _other_model(model, case)))
+    found = ((*_other_model(model, case), *_undescribed(plan, case)) for case in run.cases.values())
+    differences = list(dict.fromkeys(chain.from_iterable(found)))
     cases = run.cases if knows_speed(plan.cluster) and not differences else {}
     checks = [
         against_range(mode, _predicted(model, plan, case), median(run.series[mode].speeds))
@@ -42,14 +45,35 @@ def _other_model(model: GgufModel, case: Mapping[str, Any]) -> Iterator[Differen
             yield Difference(name=name, golden=spell(ours), run=spell(theirs))
 
 
+def _undescribed(plan: LlamaCppPlan, case: Mapping[str, Any]) -> Iterator[Difference]:
+    """Yield the options of a test that move work between devices in a way that no prediction follows."""
+    gpus = plan.cluster.count("gpu")
+    described: dict[str, tuple[object, ...]] = {"no_kv_offload": (False,), "no_op_offload": (False,)} if gpus else {}
+    described |= {"tensor_buft_overrides": ("none", "")} if gpus else {}
+    described |= {"split_mode": ("layer", "none")} if gpus > 1 else {}
+    for key, values in described.items():
+        if (value := case.get(key, values[0])) not in values:
+            yield Difference(name=key, golden=str(values[0]), run=str(value))
+
+
+def _shares(case: Mapping[str, Any], gpus: int) -> list[str] | None:
+    """Return each GPU's share in a test. llama-bench leaves out the last ones if they are 0."""
+    if case.get("split_mode") == "none":
+        shares = [str(int(index == case.get("main_gpu", 0))) for index in range(gpus)]
+    else:
+        shares = [*str(case.get("tensor_split") or 0).split("/"), *"0" * gpus][:gpus]
+    return shares if gpus > 1 and any(share.strip("0.") for share in shares) else None
+
+
 def _predicted(model: GgufModel, plan: LlamaCppPlan, case: Mapping[str, Any]) -> Speed:
     prompt, new, depth = case["n_prompt"], case["n_gen"], case["n_depth"]
-    layers, gpus, split = len(model.layers), plan.cluster.count("gpu"), str(case.get("tensor_split", ""))
+    layers, gpus = len(model.layers), plan.cluster.count("gpu")
+    logical_batch = Settings(prefill_chunk=case.get("n_batch")).prefill_chunk  # which caps the micro-batch
     ran = Settings(
         gpu_layers=case.get("n_gpu_layers", plan.gpu_layers),
         cpu_moe=case.get("n_cpu_moe", 0),
         prefill_chunk=case.get("n_ubatch"),
-        tensor_split=split.split("/") if split.count("/") + 1 == gpus > 1 else None,  # type: ignore[arg-type]
+        tensor_split=_shares(case, gpus),  # type: ignore[arg-type]
     )
     setup = plan.replace(
         max_model_len=depth + prompt + new,
@@ -57,7 +81,7 @@ def _predicted(model: GgufModel, plan: LlamaCppPlan, case: Mapping[str, Any]) ->
         gpu_layers=min(ran.gpu_layers or 0, layers + 1) if gpus else 0,
         cpu_moe=ran.cpu_moe,
         tensor_split=ran.tensor_split,
-        prefill_chunk=ran.prefill_chunk or plan.prefill_chunk,
+        prefill_chunk=min(ran.prefill_chunk or plan.prefill_chunk, logical_batch or MAX_DIMENSION),
         cache_dtype=case["type_k"] if case.get("type_k") in CACHE_TYPES else plan.cache_dtype,
         attention="flash" if case.get("flash_attn", True) else "eager",
     )

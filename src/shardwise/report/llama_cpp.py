@@ -62,7 +62,7 @@ def rate_words(rate: float | None) -> str:
 
 def _deciding(prediction: LlamaCppPrediction) -> DeviceMemory:
     devices = prediction.computing if prediction.devices[-1].fits else prediction.devices
-    return min(devices, key=lambda device: (device.fits, device.safe_spare_bytes))
+    return min(devices, key=lambda device: (device.fits, not device.peak_bytes, device.safe_spare_bytes))
 
 
 def _verdict(prediction: LlamaCppPrediction) -> str:
@@ -118,7 +118,9 @@ def _ladder(prediction: LlamaCppPrediction) -> list[list[Cell]]:
             rate_words(rung.decode_tokens_per_second),
         ]
         cells = [rung.quantize.upper(), format_bytes(rung.weight_bytes), place, *(figures if rung.fits else [""] * 3)]
-        mark = "" if not (rung.chosen and rung.fits) else "<- below" if rung.offloads else "<- largest"
+        mark = "" if not (rung.chosen and rung.fits) else "<- shown" if rung.offloads else "<- largest"
+        if rung.fits and rung.cache_dtype != prediction.setup.cache_dtype:
+            mark = f"{rung.cache_dtype} cache"
         return [Text(cell, "bold" if rung.chosen else "" if rung.fits else "dim") for cell in (*cells, mark)]
 
     heading: list[Cell] = ["Quant", "size", "fits", "context", "prompt/s", "decode/s", ""]

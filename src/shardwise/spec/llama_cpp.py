@@ -48,6 +48,7 @@ class Rung(Record, frozen=True, kw_only=True):
     max_context: int
     prefill_tokens_per_second: float | None
     decode_tokens_per_second: float | None
+    cache_dtype: str = "f16"
     chosen: bool = False  # the rest of the answer is about this one
 
 

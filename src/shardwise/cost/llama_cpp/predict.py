@@ -102,12 +102,12 @@ def _notes(prediction: LlamaCppPrediction, model: GgufModel) -> Iterator[Note]:
     setup, cluster, limit = prediction.setup, prediction.cluster, prediction.model_max_seq
     if limit and setup.max_model_len > limit:
         text = (
-            f"a context of {setup.max_model_len:,} is past the model's limit of {limit:,}, at which llama-server stops"
+            f"a context of {setup.max_model_len:,} is past the model's limit of {limit:,}, to which llama-server cuts it"
         )
         yield warning("past-length-limit", text)
     if prediction.offloads and not cluster.count("cpu"):
         size = format_bytes(prediction.devices[-1].peak_bytes)
-        yield assumption("unlisted-ram", f"The host has {size} of RAM free: add cpu:SIZE to --on to have that checked")
+        yield assumption("unlisted-ram", f"This takes {size} of RAM: add cpu:SIZE to --on to have that checked")
     if not prediction.devices[-1].fits:
         yield assumption("paging", "With too little RAM, llama.cpp reads weights from disk for each token, very slowly")
     if not prediction.decode:

@@ -11,10 +11,12 @@ from shardwise.models.gguf.header import GgufHeader, read_header
 from shardwise.models.gguf.names import hub_parts, local_path
 from shardwise.models.hub import hub_chunks, hub_sizes
 from shardwise.spec.errors import InputError, shown, unknown
+from shardwise.spec.gguf import QUANT_ALIASES
 from shardwise.spec.units import MiB
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.IGNORECASE | re.DOTALL)
-_QUANT = re.compile(r"(?:^|[-._/])((?:ud-)?(?:[it]?q\d(?:_[a-z0-9]{1,3}){1,2}|b?f16|f32|mxfp4(?:_moe)?))(?=[-.])")
+_QUANT = re.compile(r"(?:^|[-._/])((?:ud-)?(?:[it]?q\d(?:_[a-z0-9]{1,3}){1,2}|bf16|fp?16|fp?32|mxfp4(?:_moe)?))(?=[-.])")
+_SPELT = QUANT_ALIASES | {"fp32": "f32"}
 _BESIDE_MODEL = ("mmproj", "imatrix")
 _PREFERRED = ("q4_k_m", "q8_0")  # by llama.cpp's `-hf`, where no quant is named
 
@@ -113,7 +115,8 @@ def quant_in(file: str) -> str | None:
 
 def spellings(quant: str) -> tuple[str, ...]:
     """Return what file names may call a quant. `UD` marks Unsloth's own mix."""
-    return quant, f"ud-{quant}", quant.removesuffix("_moe"), f"{quant}_moe"
+    aliases = (alias for alias, meant in _SPELT.items() if meant == quant)
+    return quant, f"ud-{quant}", _SPELT.get(quant, quant), *aliases
 
 
 def _picked(shelf: Shelf, place: str, quant: str | None) -> FoundModel:

@@ -4,6 +4,7 @@ The `gguf` package needs numpy, maps the whole file, and takes seconds over a vo
 """
 
 import math
+import re
 import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -23,6 +24,9 @@ _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _TYPE_NAMES = {kind.id: name for name, kind in GGML_TYPES.items()}
 _LENGTH = struct.Struct("<Q")
+# One match walks a run of strings of under 64 bytes, several times as fast as a loop.
+_RUN = 64
+_SHORT_STRINGS = re.compile(rb"(?s)(?:%b){%d}+" % (b"|".join(rb"\x%02x\0{7}.{%d}" % (n, n) for n in range(64)), _RUN))
 _AGAIN = "download the file again"
 
 
@@ -111,11 +115,15 @@ class _Cursor:
 
     def _skip_strings(self, count: int) -> None:
         data, at, last, length_at = self.data, self.at, -1, _LENGTH.unpack_from
-        for _ in range(count):
-            if at > last:
-                self.reach(at + 8)
-                last = len(data) - 8
-            at += 8 + length_at(data, at)[0]
+        for left in range(count, 0, -_RUN):
+            if left >= _RUN and at <= last and (run := _SHORT_STRINGS.match(data, at)):
+                at = run.end()
+                continue
+            for _ in range(min(left, _RUN)):
+                if at > last:
+                    self.reach(at + 8)
+                    last = len(data) - 8
+                at += 8 + length_at(data, at)[0]
         self.skip(at - self.at)
 
     def _code(self, kind: int) -> str:

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from shardwise.cost.llama_cpp.predict import by_context, host_of, predict
 from shardwise.hardware.unified import pool_notes
-from shardwise.search.llama_cpp.placement import longest_context, placed
+from shardwise.search.llama_cpp.placement import longest_context, longest_placed_anew, placed
 from shardwise.search.llama_cpp.request import LlamaCppRequest, described_setup
 from shardwise.search.servers import defaults_note
-from shardwise.spec.gguf import GGML_TYPES, QUANTS, USUAL_QUANT
+from shardwise.spec.gguf import CACHE_TYPES, GGML_TYPES, QUANTS, USUAL_QUANT
 from shardwise.spec.llama_cpp import MICRO_BATCH, LlamaCppPrediction, LlamaCppSetup, Rung
 from shardwise.spec.notes import Note, assumption, warning
 
@@ -24,6 +24,10 @@ class Placed(NamedTuple):
     @property
     def is_resident(self) -> bool:
         return self.is_safe and not self.prediction.offloads
+
+    @property
+    def cache_dtype(self) -> str:
+        return self.prediction.setup.cache_dtype
 
 
 def named_quant(request: LlamaCppRequest) -> str | None:
@@ -43,7 +47,7 @@ def solve(request: LlamaCppRequest, quant: str) -> Placed:
 def best_quant(request: LlamaCppRequest, quants: tuple[str, ...], known: dict[str, Placed]) -> str:
     """Pick the largest quant that stays on the GPUs. Else pick the usual one, or the largest below it that fits.
 
-    `known` takes what is solved on the way.
+    Down to the usual quant, the weights give way before the cache does. `known` takes what is solved on the way.
     """
     cluster = request.cluster
     on_gpus = sum(gpu.usable_bytes for gpu in cluster.devices("gpu"))
@@ -54,11 +58,16 @@ def best_quant(request: LlamaCppRequest, quants: tuple[str, ...], known: dict[st
             known[quant] = solve(request, quant)
         return known.get(quant)
 
-    for quant in quants:
-        if (found := solved(quant, on_gpus or in_all)) and found.is_resident:
-            return quant
-    usual = next((index for index, quant in enumerate(quants) if quant.endswith(USUAL_QUANT)), len(quants) // 2)
+    usual = quants.index(usual_quant(quants))
+    for candidates, caches in ((quants[: usual + 1], ("f16",)), (quants[: usual + 1], ("q8_0",)), (quants, CACHE_TYPES)):
+        for quant in candidates:
+            if (found := solved(quant, on_gpus or in_all)) and found.is_resident and found.cache_dtype in caches:
+                return quant
     return next((each for each in quants[usual:] if (found := solved(each, in_all)) and found.is_safe), quants[usual])
+
+
+def usual_quant(quants: tuple[str, ...]) -> str:
+    return next((quant for quant in quants if quant.endswith(USUAL_QUANT)), quants[len(quants) // 2])
 
 
 def answer(request: LlamaCppRequest) -> Placed:
@@ -109,18 +118,19 @@ def _least_bytes(request: LlamaCppRequest, quant: str) -> int:
 def rung_of(request: LlamaCppRequest, solved: Placed, *, chosen: bool = False) -> Rung:
     prediction = solved.prediction
     model = request.source.at(prediction.setup.quantize)
-    setups = [prediction.setup]
-    if prediction.offloads and request.may_offload and request.settings.gpu_layers is None:  # more could go to RAM
-        setups.append(prediction.setup.replace(gpu_layers=0))
+    longest = longest_context(model, prediction.setup, request.cluster)
+    if prediction.offloads and request.may_offload and solved.is_safe:  # more could go to RAM
+        longest = longest_placed_anew(request, prediction.setup, longest)
     return Rung(
         quantize=model.quant,
         weight_bytes=model.weight_bytes,
         fits=prediction.fits,
         tight=prediction.tight,
         offloads=prediction.offloads,
-        max_context=max(longest_context(model, setup, request.cluster) for setup in setups),
+        max_context=longest,
         prefill_tokens_per_second=prediction.prefill_tokens_per_second,
         decode_tokens_per_second=prediction.decode_tokens_per_second,
+        cache_dtype=solved.cache_dtype,
         chosen=chosen,
     )
 
@@ -130,7 +140,8 @@ def _notes(request: LlamaCppRequest, prediction: LlamaCppPrediction) -> Iterator
     names = ("seq", "new_tokens", "max_model_len", "batch")
     yield from defaults_note(settings, {name: getattr(setup, name) for name in names})
     if settings.cache_dtype is None and setup.cache_dtype != "f16":
-        yield warning("cache-quantized", f"only a {setup.cache_dtype} cache fits, and it alters the result")
+        text = f"{setup.quantize.upper()} fits only with a {setup.cache_dtype} cache, which alters the result"
+        yield warning("cache-quantized", text)
     if prediction.ladder and len(request.source.files) > 1:
         yield assumption("ladder-by-size", "Other quants are taken to be that one, scaled to the sizes of their files")
     yield from pool_notes(request.cluster)

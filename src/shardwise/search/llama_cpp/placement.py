@@ -50,6 +50,23 @@ def longest_context(model: GgufModel, setup: LlamaCppSetup, cluster: Cluster) ->
     return min(CELL_PADDING * largest(spare, -(-setup.max_model_len // CELL_PADDING), -(-most // CELL_PADDING)), most)
 
 
+def longest_placed_anew(request: LlamaCppRequest, setup: LlamaCppSetup, known: int) -> int:
+    """Return the longest context that fits safely once more is left in RAM. One of `known` tokens does as it is."""
+    model = request.source.at(setup.quantize)
+    placer, most = _Placer(request, model), max(model.architecture.max_seq or MAX_DIMENSION, known)
+    free = described_setup(request, setup.quantize).replace(
+        cache_dtype=setup.cache_dtype, prefill_chunk=setup.prefill_chunk
+    )
+
+    def overflows(length: int) -> bool:
+        return next(placer.placements(free.replace(max_model_len=length)), None) is None
+
+    if most == known or not overflows(most):
+        return most
+    lengths = range(known + CELL_PADDING, most, CELL_PADDING)
+    return known + CELL_PADDING * bisect_left(lengths, True, key=overflows)
+
+
 class _Placer:
     def __init__(self, request: LlamaCppRequest, model: GgufModel) -> None:
         self.request, self.model = request, model
@@ -57,19 +74,19 @@ class _Placer:
         self.seconds = partial(request_seconds, model, cluster=request.cluster)
 
     def ranked(self, setup: LlamaCppSetup) -> list[LlamaCppSetup]:
-        found = list(self._placements(setup))
+        found = list(self.placements(setup))
         if self.request.searches and self.request.settings.prefill_chunk is None:
             stays = bool(found) and not Footprint(self.model, found[0], len(self.gpus)).offloads
             gains = self.gpus and (self.model.architecture.experts or not stays)  # dense layers fill a GPU already
             sizes = [size for size in LARGER_MICRO_BATCHES if gains and size < 2 * setup.seq]
             for size in (*sizes, *(() if stays else SMALLER_MICRO_BATCHES)):
-                found += self._placements(setup.replace(prefill_chunk=size))
+                found += self.placements(setup.replace(prefill_chunk=size))
         if len(found) < 2:
             return found
         handicap = {True: 1, False: 1 + WORTHWHILE}
         return sorted(found, key=lambda each: self.seconds(each) * handicap[each.prefill_chunk == setup.prefill_chunk])
 
-    def _placements(self, setup: LlamaCppSetup) -> Iterator[LlamaCppSetup]:
+    def placements(self, setup: LlamaCppSetup) -> Iterator[LlamaCppSetup]:
         """Yield all on the GPUs if that fits. Otherwise yield the fewest experts in RAM, and the fewest layers."""
         if whole := self._split(setup):
             yield whole
