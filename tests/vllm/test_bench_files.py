@@ -51,3 +51,10 @@ def test_appended_results_are_each_a_load(cli, tmp_path):
 def test_a_run_in_which_nothing_ended_is_refused(cli, tmp_path, key):
     result = cli("gate", saved(tmp_path / "a.json", 16), saved(tmp_path / "b.json", 16, **{key: 0}))
     assert result.status == 2 and key in result.err
+
+
+def test_appended_results_of_two_models_are_refused(cli, tmp_path):
+    rows = [saved(tmp_path / "one.json", 16, model_id=name).read_text() for name in ("Qwen/Qwen3-8B", "another")]
+    (tmp_path / "both.json").write_text("\n".join(rows))
+    result = cli("gate", saved(tmp_path / "a.json", 16), tmp_path / "both.json")
+    assert result.status == 2 and "several models" in " ".join(result.err.split())

@@ -200,3 +200,42 @@ def test_a_saved_plan_gives_the_same_prediction(cli, ask, tmp_path):
     planned = ask(f"qwen3-30b-a3b --on 4xh100 --tpot 30ms -o {tmp_path / 'plan.json'}", "plan")["prediction"]
     again = cli("estimate", "qwen3-30b-a3b", "--plan", tmp_path / "plan.json", "--json").json
     assert all(again[key] == planned[key] for key in ("setup", "kv_cache_tokens", "ttft_seconds", "tpot_seconds"))
+
+
+def test_a_hybrid_starts_only_with_a_block_for_each_sequence(cli, ask):
+    line = "qwen3.5-27b --on h100"
+    lowered = ask(line)
+    seqs, block = lowered["setup"]["max_seqs"], 16 * 784 * 2 * 4 * 256 * 2  # 16 layers a group, 784 tokens a block
+    blocks = lowered["devices"][0]["parts"]["cache"] // block
+    assert lowered["fits"] and not lowered["tight"] and 0.8 * blocks < seqs <= blocks < 1024
+    assert f"--max-num-seqs {seqs}" in " ".join(cli("estimate", *line.split(), "--task", "serve").err.split())
+    for users in (1, 2000):
+        refused = ask(asked := f"{line} --max-seqs 1024 --concurrency {users}")
+        assert not refused["fits"] and refused["devices"][0]["parts"]["cache"] == 1024 * block
+        fewer = [fix["flags"] for fix in refused["fixes"] if "--max-seqs" in fix["flags"]]
+        assert fewer and ask(f"{asked} {fewer[0]}")["fits"]
+    crowded = ask(f"{line} --concurrency 2000", "plan")["prediction"]
+    assert crowded["fits"] and crowded["setup"]["max_seqs"] <= crowded["devices"][0]["parts"]["cache"] // block
+
+
+def test_a_step_of_gemma_4_holds_a_video(cli, ask):
+    assert ask("gemma-4-31b --on 2xh100 --tpot 30ms", "plan")["plan"]["prefill_chunk"] >= 2496
+    assert ask("gemma-4-31b --on 2xl40s --tp 2")["setup"]["prefill_chunk"] == 2496
+    assert ask("gemma-3-27b --on 2xl40s --tp 2")["setup"]["prefill_chunk"] == 2048
+    short = cli("plan", "gemma-4-31b", "--task", "serve", "--on", "h200", "--prefill-chunk", 2048)
+    assert "--language-model-only" in short.err
+
+
+def test_a_plan_takes_steps_as_long_as_its_sequences(ask):
+    answer = ask("qwen2.5-0.5b --on h200 --max-seqs 20000", "plan")
+    assert answer["plan"]["prefill_chunk"] == 20000 and answer["plan"]["concurrency"] > 100
+
+
+def test_a_line_that_would_load_other_weights_is_warned_of(cli):
+    result = cli("plan", "qwen3-8b", "--task", "serve", "--on", "4090", "--quantize", "awq")
+    assert "would load Qwen/Qwen3-8B as it is stored" in " ".join(result.err.split())
+
+
+def test_where_no_card_will_do_the_nearest_is_shown(cli):
+    result = cli("plan", *["qwen3-8b", "--task", "serve", "--on", "any", "--tp", 8, "--pp", 2, "--tpot", "1ms"])
+    assert "nearest on 16 × B200" in result.out and "no card carries" in result.err

@@ -9,11 +9,10 @@ from shardwise.export.vllm import bench_command, files, is_one_server, server_co
 from shardwise.hardware.cluster import resolve_cluster
 from shardwise.search.servers import fewest_of_each, refuse_other_flags
 from shardwise.search.vllm.answer import answer, is_good, solve, split_values
-from shardwise.search.vllm.planner import VllmPlanner
-from shardwise.search.vllm.request import VllmRequest
+from shardwise.search.vllm.request import VllmRequest, described_setup
 from shardwise.spec.errors import InputError
 from shardwise.spec.hardware import Cluster
-from shardwise.spec.notes import Note, assumption
+from shardwise.spec.notes import Note, assumption, warning
 from shardwise.spec.options import as_flags
 from shardwise.spec.prediction import Fix, HardwareOption
 from shardwise.spec.server_plan import ServerPlanResult, setting_values
@@ -83,15 +82,18 @@ def _request(
 
 def _answered(request: VllmRequest) -> tuple[VllmPrediction, tuple[Fix, ...]]:
     options: tuple[HardwareOption, ...] = ()
-    if wants_any(request.hardware):
+    if is_any := wants_any(request.hardware):
         request, options = _on_smallest(request.replace(searches=True))
     prediction, alternatives = answer(request)
+    if is_any and not options:
+        text = f"no card carries this load, even with {CARD_COUNTS[-1]} of it; this is the answer for {request.hardware.on}"
+        prediction = prediction.noted(warning("no-card", text))
     return prediction.replace(options=options), alternatives
 
 
 def _on_smallest(request: VllmRequest) -> tuple[VllmRequest, tuple[HardwareOption, ...]]:
     request = request.changed(concurrency=request.settings.concurrency or 1)
-    VllmPlanner(request.changed(on=f"{CARD_COUNTS[-1]}xb200"))  # raises what is wrong whatever the card
+    asked = described_setup(request.changed(on=f"{CARD_COUNTS[-1]}xb200"))  # raises what is wrong whatever the card
     least = request.served.stored_bytes / 2  # a checkpoint may be in fp32
 
     def carried(sized: VllmRequest) -> tuple[VllmPrediction, str] | None:
@@ -101,7 +103,8 @@ def _on_smallest(request: VllmRequest) -> tuple[VllmRequest, tuple[HardwareOptio
 
     if found := fewest_of_each(request, lambda card: CARD_COUNTS if card.scales else (), carried):
         return found[0][0], tuple(option for _, option in found)
-    return request.changed(on="8xb200"), ()  # its answer shows how near the limits come
+    gpus = max(8, asked.replica_gpus * (request.settings.dp or 1))
+    return request.changed(on=f"{gpus}xb200"), ()  # its answer shows how near the limits come
 
 
 def _launch_notes(plan: VllmPlan) -> Iterator[Note]:

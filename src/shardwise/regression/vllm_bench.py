@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardwise.regression.reading import SPEED_RANGE, Recording, Series, is_number, nonsense
+from shardwise.spec.errors import InputError
 from shardwise.spec.limits import MAX_DIMENSION
 
 COMMAND = "vllm bench serve"
@@ -17,6 +18,8 @@ def is_vllm_bench(rows: Sequence[Any]) -> bool:
 
 def read_vllm_bench(rows: Sequence[Mapping[str, Any]], origin: str) -> Recording:
     """Read the results. Of several for one load, as `--append-result` leaves them, the last counts."""
+    if any(row.get("model_id") != rows[0].get("model_id") for row in rows):
+        raise InputError(f"{origin} has results for several models", "keep each model's results in a file of its own")
     series: dict[str | None, Series] = {}
     cases = {}
     for row in rows:

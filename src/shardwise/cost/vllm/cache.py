@@ -44,6 +44,7 @@ class Paging(NamedTuple):
 
     layers: tuple[tuple[CacheKind, int], ...]  # of each kind, with the padding
     block_tokens: int
+    state_block_bytes: int  # of a block of the pool, if some layers are recurrent
 
     def request_bytes(self, tokens: float, in_flight: int = 0) -> float:
         """Return what a request of so many tokens takes. A window also keeps the tokens of the steps `in_flight`."""
@@ -62,7 +63,7 @@ def paging_of(shape: Shape, blocks: range, tp: int, item_bytes: int) -> Paging:
         if kind := kind_of(block.mixer, tp, item_bytes):
             counts[kind] += count
     if len({(kind.window, bool(kind.state_bytes)) for kind in counts}) < 2:
-        return Paging(tuple(counts.items()), BLOCK_TOKENS)
+        return Paging(tuple(counts.items()), BLOCK_TOKENS, sum(kind.state_bytes * n for kind, n in counts.items()))
     fewest, most = min(counts.values()), max(counts.values())
     group = most if most < NEARLY_AS_MANY * fewest else fewest
     # A block grows until its page holds a recurrent state, and the state is padded to that page.
@@ -72,4 +73,5 @@ def paging_of(shape: Shape, blocks: range, tp: int, item_bytes: int) -> Paging:
     return Paging(
         tuple((page if kind.state_bytes else kind, -(-count // group) * group) for kind, count in counts.items()),
         block_tokens,
+        group * page.state_bytes if state_bytes else 0,
     )

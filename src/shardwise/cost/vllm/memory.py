@@ -94,11 +94,18 @@ def longest_requests(budgets: list[StageBudget], setup: VllmSetup) -> float:
     return held_requests(budgets, setup.max_model_len, tokens_in_flight(setup))
 
 
+def seqs_with_state(budgets: list[StageBudget], most: int) -> int:
+    """Return for how many of `most` sequences the pool has a block. A recurrent model needs one for each to start."""
+    sizes = ((budget.cache_bytes, budget.paging.state_block_bytes) for budget in budgets)
+    return max(0, min(min(int(room // size), most) if size else most for room, size in sizes))
+
+
 def memory_records(budgets: list[StageBudget], setup: VllmSetup, device: Device) -> tuple[DeviceMemory, ...]:
-    """Make each stage's record. Its cache is the pool, or one request where the pool is smaller than that."""
+    """Make each stage's record. Its cache is the pool, or what a start needs where the pool is smaller than that."""
     requests, records = max(longest_requests(budgets, setup), 1), []
     for index, budget in enumerate(budgets):
         cache = requests * budget.paging.request_bytes(setup.max_model_len, tokens_in_flight(setup))
+        cache = max(cache, setup.max_seqs * budget.paging.state_block_bytes)
         sizes = budget.weight_bytes, cache, budget.transient_bytes, budget.other_bytes
         parts = dict(zip(("weights", "cache", "activations", "temporaries"), map(int, sizes), strict=True))
         limit = sum(budget[1:5])

@@ -25,6 +25,7 @@ class Outcome(NamedTuple):
     setup: VllmSetup
     starts: bool
     is_safe: bool
+    safe_seqs: int  # of its `max_seqs`, those that are sure of a block for their recurrent state
     budgets: list[StageBudget]
     latency: time.Latency
 
@@ -49,12 +50,23 @@ def outcome_of(model: Served, setup: VllmSetup, cluster: Cluster, constants: Con
     device, sizes = cluster.smallest, fitted(memory.FILE)
     budgets = memory.stage_budgets(model, setup, device, sizes)
     starts = longest_requests(budgets, setup) >= 1 and not is_over_budget(setup, device)
+    starts = starts and memory.seqs_with_state(budgets, setup.max_seqs) == setup.max_seqs
     margin = min(sizes["spare_bytes"], device.capacity_bytes / 50)
     less = [budget._replace(cache_bytes=budget.cache_bytes - margin) for budget in budgets]
     is_safe = starts and longest_requests(less, setup) >= 1 and not _graphs_overflow(budgets, cluster)
+    safe_seqs = memory.seqs_with_state(less, setup.max_seqs)
+    is_safe = is_safe and safe_seqs == setup.max_seqs
     work, variants = pass_work(model, setup, cluster)
     rates = _rates(constants or fitted(time.FILE), tuple(variants.items()))
-    return Outcome(setup, starts, is_safe, budgets, time.latency(work, load_of(setup, budgets), rates))
+    return Outcome(setup, starts, is_safe, safe_seqs, budgets, time.latency(work, load_of(setup, budgets), rates))
+
+
+def outcome_within_states(model: Served, setup: VllmSetup, cluster: Cluster) -> Outcome:
+    """Predict a set-up, with fewer sequences if the cache has no room for their recurrent states."""
+    found = outcome_of(model, setup, cluster)
+    if 0 < found.safe_seqs < setup.max_seqs:
+        return outcome_of(model, setup.replace(max_seqs=found.safe_seqs), cluster)
+    return found
 
 
 def spread(figure: str, shape: Shape) -> float:
@@ -68,7 +80,8 @@ def predict(read: Model, model: Served, setup: VllmSetup, cluster: Cluster) -> V
         memory.memory_records(found.budgets, setup, cluster.smallest),
         longest_requests(found.budgets, setup),
     )
-    users = setup.concurrency / setup.busy_replicas
+    users, in_flight = setup.concurrency / setup.busy_replicas, memory.tokens_in_flight(setup)
+    longest = sum(budget.paging.request_bytes(setup.max_model_len, in_flight) for budget in found.budgets)
     prediction = VllmPrediction(
         fits=found.starts,
         tight=found.starts and not found.is_safe,
@@ -79,7 +92,7 @@ def predict(read: Model, model: Served, setup: VllmSetup, cluster: Cluster) -> V
         flops_per_token=_token_flops(shape, setup.seq + setup.new_tokens // 2),
         weight_bytes=model.stored_bytes,
         device_weight_bytes=max(device.parts["weights"] for device in devices),
-        kv_cache_bytes=round(min(requests, 1) * setup.tp * sum(device.parts["cache"] for device in devices)),
+        kv_cache_bytes=round(requests * setup.tp * longest),
         kv_cache_tokens=int(requests * setup.max_model_len),
         cached_requests=found.cached_requests,
         devices=devices,
@@ -147,6 +160,12 @@ def _notes(prediction: VllmPrediction, model: Served, found: Outcome) -> Iterato
         yield warning("over-budget", f"vLLM will not start: its share of the GPU is more than the {free} that is free")
     elif found.starts and _graphs_overflow(found.budgets, cluster):
         yield warning("graphs-overflow", "this release captures its CUDA graphs beyond its share, where little is left")
+    if 0 < (blocks := memory.seqs_with_state(found.budgets, setup.max_seqs)) < setup.max_seqs:
+        text = f"each of --max-seqs {setup.max_seqs} needs a block for its recurrent state, and there are {blocks:,}"
+        yield warning("state-blocks", f"vLLM will not start: {text}")
+    if setup.prefill_chunk < model.least_step_tokens:
+        text = f"vLLM wants a step of {model.least_step_tokens:,} tokens for this model's videos, and will not start"
+        yield warning("short-step", f"{text}: raise --prefill-chunk, or give it --language-model-only")
     if prediction.evicts:
         text = f"the cache holds {found.cached_requests:,} whole requests, so some are evicted and read again"
         yield warning("evictions", text)

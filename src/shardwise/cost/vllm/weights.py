@@ -21,6 +21,7 @@ CONFIGS = {
     "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
 }
 _MXFP4_PADDING = 256, 128  # of an expert's hidden side, and of a rank's part of its inner side
+_GEMMA_4_VIDEO_TOKENS = 32 * 78  # its frames, and the tokens of each (`models/gemma4_mm.py`)
 
 
 class Served(NamedTuple):
@@ -30,6 +31,7 @@ class Served(NamedTuple):
     arithmetic: Arithmetic  # of its quantized matrices, on a card that has the units for it
     stored_bytes: int
     has_fp8_cache: bool  # the checkpoint asks for one
+    least_step_tokens: int  # a video whose tokens attend both ways must go into one step
 
 
 class Shard(NamedTuple):
@@ -57,11 +59,14 @@ def served(model: Model, quantize: str | None) -> Served:
         size = round(stage_bytes(shape, range(len(shape.blocks)), 1, 1, with_tables=False))
     inner = nested if isinstance(nested := settings.get("quantization"), dict) else settings
     scheme = inner.get("kv_cache_scheme") or inner.get("kv_cache_quant_algo")
+    text = model.config.get("text_config")
+    sees_whole = isinstance(text, dict) and text.get("use_bidirectional_attention") == "vision"
     return Served(
         shape,
         _arithmetic(stored, settings),
         model.file_bytes if not quantize and model.file_bytes else size,
         bool(scheme),
+        _GEMMA_4_VIDEO_TOKENS if sees_whole else 0,
     )
 
 

@@ -9,7 +9,7 @@ from shardwise.search.advice.changes import Change
 from shardwise.search.advice.largest import largest
 from shardwise.search.servers import defaults_note, first_fixes
 from shardwise.search.vllm.planner import LEAST_SEQS, VllmPlanner, split_words
-from shardwise.search.vllm.request import VllmRequest, described_setup
+from shardwise.search.vllm.request import VllmRequest, described_setup, server_defaults
 from shardwise.spec.notes import Note, assumption, warning
 from shardwise.spec.options import as_flags
 from shardwise.spec.prediction import Fix
@@ -33,8 +33,10 @@ def solve(request: VllmRequest) -> Solved:
     """Predict what the flags describe, or what a plan chooses. A plan that misses its limits does not fit."""
     planner = VllmPlanner(request)
     ranked = planner.ranked() if request.searches else []
-    widest = max(planner.splits(), key=lambda each: (each.replica_gpus, each.tp)) if request.searches else planner.base
-    prediction = predict(request.model, planner.model, ranked[0].setup if ranked else widest, request.cluster)
+    setup = ranked[0].setup if ranked else planner.base
+    if request.searches and not ranked:
+        setup = max(planner.splits(), key=lambda each: (each.replica_gpus, each.tp))
+    prediction = predict(request.model, planner.model, setup, request.cluster)
     unmet = tuple(
         f"--{name}"
         for name in ("ttft", "tpot")
@@ -105,7 +107,9 @@ def _ladders(request: VllmRequest, current: VllmPrediction) -> Iterator[Iterable
         yield [Change("raise vLLM's share of the GPU", {"memory_utilization": HIGHER_UTILIZATION})]
     if not request.searches or settings.max_seqs or settings.prefill_chunk:
         seqs = Change("admit as many requests as come", {"max_seqs": max(users, LEAST_SEQS)})
-        yield [seqs, seqs._replace(values=seqs.values | {"prefill_chunk": max(2048, users)})]
+        yield [seqs, seqs._replace(values=seqs.values | {"prefill_chunk": max(2048, users, model.least_step_tokens)})]
+    if settings.max_seqs and not current.running_requests and 0 < current.cached_requests < min(users, setup.max_seqs):
+        yield [Change("admit as many requests as the cache holds", {"max_seqs": current.cached_requests})]
     if settings.max_model_len and setup.max_model_len > setup.seq + setup.new_tokens:
         yield list(_shorter(request, setup))
     if not (model.has_fp8_cache or setup.cache_dtype == "fp8"):
@@ -170,11 +174,16 @@ def _notes(request: VllmRequest, prediction: VllmPrediction) -> Iterator[Note]:
     )
     values = {name: getattr(setup, name) for name in names}
     yield from defaults_note(settings, values | {"memory_utilization": STACKS[setup.stack].serving.utilization})
+    usual = min(server_defaults(request.cluster.smallest)[1], setup.prefill_chunk)
+    if not (request.searches or settings.max_seqs) and prediction.fits and setup.max_seqs < usual:
+        text = f"vLLM will not start with its default of {usual:,} sequences, for lack of room for their recurrent states"
+        yield warning("fewer-seqs", f"{text}: give it --max-num-seqs {setup.max_seqs}")
     if (idle := request.gpus - setup.gpus) > 0:
         yield assumption("idle-gpus", f"{idle:,} of the {request.gpus:,} GPUs are not used")
     if setup.quantize not in (None, "fp8"):
         text = f"vLLM cannot make {setup.quantize.upper()} weights as it loads: serve a checkpoint that has them"
-        yield assumption("needs-checkpoint", text)
+        text += f", since the line would load {prediction.source[0]} as it is stored" * request.searches
+        yield (warning if request.searches else assumption)("needs-checkpoint", text)
     if (settings.ttft or settings.tpot) and prediction.running_requests and not prediction.tpot:
         yield warning("no-speed", "the limits on latency are not checked, since the speed of these GPUs is unknown")
     for flag in prediction.unmet if not request.searches else ():

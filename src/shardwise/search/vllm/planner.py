@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shardwise.cost.vllm.predict import Outcome, outcome_of, spread
+from shardwise.cost.vllm.predict import Outcome, outcome_of, outcome_within_states, spread
 from shardwise.search.vllm.request import VllmRequest, described_setup, server_defaults, split_problem
 from shardwise.spec.vllm import LoadPoint, VllmSetup
 
@@ -81,11 +81,11 @@ class VllmPlanner:
 
     def splits(self, gpus: int | None = None) -> Iterator[VllmSetup]:
         settings, cluster, shape = self.request.settings, self.request.cluster, self.model.shape
-        gpus = gpus or self.request.gpus
+        gpus, has_experts = gpus or self.request.gpus, shape.has_experts
         within_node = range(1, min(gpus, cluster.ranks_per_node) + 1)
         for tp in [self.base.tp] if settings.tp or (settings.ep or 1) > 1 else within_node:
             for pp in [settings.pp] if settings.pp else _stage_counts(gpus // tp):
-                for ep in [settings.ep] if settings.ep else dict.fromkeys((1, tp if shape.has_experts else 1)):
+                for ep in [settings.ep] if settings.ep else dict.fromkeys((1, tp if has_experts else 1)):
                     split = self.base.replace(tp=tp, pp=pp, ep=ep, dp=settings.dp or max(gpus // (tp * pp), 1))
                     if not split_problem(shape, split, gpus):
                         yield split
@@ -94,17 +94,20 @@ class VllmPlanner:
         """Predict a split under a load, with as many sequences as that needs. Fewer leave more to the cache."""
         needed = min(max(-(-concurrency // split.dp), LEAST_SEQS), MOST_SEQS, split.prefill_chunk)
         setup = split.replace(concurrency=concurrency, max_seqs=self.request.settings.max_seqs or needed)
-        return outcome_of(self.model, setup, self.request.cluster)
+        predicted = outcome_of if self.request.settings.max_seqs else outcome_within_states
+        return predicted(self.model, setup, self.request.cluster)
 
     def _loaded(self, split: VllmSetup) -> Iterator[Outcome]:
         """Yield a split under each token budget: with the given load, or else with the most users that it carries."""
         settings, usual = self.request.settings, server_defaults(self.request.cluster.smallest)[0]
-        budgets = [split.prefill_chunk] if settings.prefill_chunk is not None else dict.fromkeys((usual, *STEP_TOKENS))
+        least = max(self.model.least_step_tokens, settings.max_seqs or 0)
+        tried = sorted({max(tokens, least) for tokens in (usual, *STEP_TOKENS)})
+        budgets = [split.prefill_chunk] if settings.prefill_chunk is not None else tried
         for tokens in budgets:
             chunked = split.replace(prefill_chunk=tokens)
             first = self.outcome(chunked, settings.concurrency or split.dp)
-            if not first.starts or tokens < (settings.max_seqs or 0):
-                continue
+            if not first.starts:  # and a longer step takes more memory
+                break
             if settings.concurrency is None and self.carries(first):
                 first = self._most_users(chunked, min(first.cached_requests, settings.max_seqs or MOST_SEQS))
             yield first

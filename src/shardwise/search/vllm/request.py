@@ -1,5 +1,8 @@
 """Checks a question about vLLM, and fills in what it leaves out."""
 
+import functools
+
+from shardwise.cost.vllm.predict import outcome_within_states
 from shardwise.cost.vllm.weights import Served, served
 from shardwise.search.servers import ServerRequest, default_lengths
 from shardwise.search.validity.problem import divisors, uneven
@@ -54,7 +57,7 @@ def described_setup(request: VllmRequest) -> VllmSetup:
         tp=tp,
         pp=settings.pp or 1,
         ep=settings.ep or 1,
-        prefill_chunk=max(tokens, settings.max_seqs or 0)
+        prefill_chunk=max(tokens, settings.max_seqs or 0, model.least_step_tokens)
         if settings.prefill_chunk is None
         else settings.prefill_chunk or length,
         max_seqs=settings.max_seqs or min(seqs, settings.prefill_chunk or seqs),
@@ -82,7 +85,7 @@ def described_setup(request: VllmRequest) -> VllmSetup:
     setup = setup.replace(dp=settings.dp or max(request.gpus // setup.replica_gpus, 1))
     if problem := split_problem(model.shape, setup, request.gpus):
         raise problem
-    return setup
+    return setup if settings.max_seqs else outcome_within_states(model, setup, request.cluster).setup
 
 
 def split_problem(shape: Shape, setup: VllmSetup, gpus: int) -> InputError | None:
@@ -115,6 +118,7 @@ def split_problem(shape: Shape, setup: VllmSetup, gpus: int) -> InputError | Non
     return None
 
 
+@functools.lru_cache(maxsize=256)
 def _tp_conflict(shape: Shape, tp: int) -> tuple[str, int] | None:
     for block in dict.fromkeys(shape.blocks):
         mixer, mlp = block.mixer, block.mlp.mlp if isinstance(block.mlp, Experts) else block.mlp
