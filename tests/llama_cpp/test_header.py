@@ -145,7 +145,9 @@ def test_a_vocabulary_of_short_and_long_strings_is_skipped_to_its_end(count, chu
     rng = random.Random(count)
     sizes = [rng.choice((64, 256, 300)) if rng.random() < 0.005 else rng.randrange(64) for _ in range(count)]
     tokens = b"".join(text(bytes(rng.choices(b"\0\n\1a", k=size))) for size in sizes)
-    data = start(keys=2) + text(b"t") + struct.pack("<IIQ", 9, 8, count) + tokens + text(b"k") + struct.pack("<II", 4, 5)
+    data = (
+        start(keys=2) + text(b"t") + struct.pack("<IIQ", 9, 8, count) + tokens + text(b"k") + struct.pack("<II", 4, 5)
+    )
 
     assert parsed(data, chunk).metadata == {"t": SkippedArray(count), "k": 5}
 

@@ -86,7 +86,7 @@ def _answered(request: VllmRequest) -> tuple[VllmPrediction, tuple[Fix, ...]]:
         request, options = _on_smallest(request.replace(searches=True))
     prediction, alternatives = answer(request)
     if is_any and not options:
-        text = f"no card carries this load, even with {CARD_COUNTS[-1]} of it; this is the answer for {request.hardware.on}"
+        text = f"no card carries this load, even {CARD_COUNTS[-1]} of them; the answer is for {request.hardware.on}"
         prediction = prediction.noted(warning("no-card", text))
     return prediction.replace(options=options), alternatives
 

@@ -3,7 +3,14 @@
 import re
 from typing import NamedTuple
 
-from shardwise.hardware.catalogue import GENERIC_NAMES, HIDDEN_SHARE, catalogue, is_called, match_typed_name, parse_memory
+from shardwise.hardware.catalogue import (
+    GENERIC_NAMES,
+    HIDDEN_SHARE,
+    catalogue,
+    is_called,
+    match_typed_name,
+    parse_memory,
+)
 from shardwise.spec.commands.catalogue import Card
 from shardwise.spec.errors import InputError, nearest, shown
 from shardwise.spec.hardware import DeviceKind

@@ -25,7 +25,15 @@ _OPTIONS = (
     "model_filename",
 )
 # llama-bench sweeps these too. Many builds lack some, so two recordings are not compared by them.
-_RARER_OPTIONS: tuple[str, ...] = ("devices", "main_gpu", "no_op_offload", "no_host", "use_mmap", "use_direct_io", "embeddings")
+_RARER_OPTIONS: tuple[str, ...] = (
+    "devices",
+    "main_gpu",
+    "no_op_offload",
+    "no_host",
+    "use_mmap",
+    "use_direct_io",
+    "embeddings",
+)
 _RARER_OPTIONS += ("cpu_mask", "cpu_strict", "poll", "fit_target", "fit_min_ctx")
 
 

@@ -101,9 +101,7 @@ def _timed(prediction: LlamaCppPrediction, model: GgufModel) -> LlamaCppPredicti
 def _notes(prediction: LlamaCppPrediction, model: GgufModel) -> Iterator[Note]:
     setup, cluster, limit = prediction.setup, prediction.cluster, prediction.model_max_seq
     if limit and setup.max_model_len > limit:
-        text = (
-            f"a context of {setup.max_model_len:,} is past the model's limit of {limit:,}, to which llama-server cuts it"
-        )
+        text = f"a context of {setup.max_model_len:,} is past the model's limit of {limit:,}, and will be cut to it"
         yield warning("past-length-limit", text)
     if prediction.offloads and not cluster.count("cpu"):
         size = format_bytes(prediction.devices[-1].peak_bytes)

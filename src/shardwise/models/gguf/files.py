@@ -15,7 +15,9 @@ from shardwise.spec.gguf import QUANT_ALIASES
 from shardwise.spec.units import MiB
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.IGNORECASE | re.DOTALL)
-_QUANT = re.compile(r"(?:^|[-._/])((?:ud-)?(?:[it]?q\d(?:_[a-z0-9]{1,3}){1,2}|bf16|fp?16|fp?32|mxfp4(?:_moe)?))(?=[-.])")
+_QUANT = re.compile(
+    r"(?:^|[-._/])((?:ud-)?(?:[it]?q\d(?:_[a-z0-9]{1,3}){1,2}|bf16|fp?16|fp?32|mxfp4(?:_moe)?))(?=[-.])"
+)
 _SPELT = QUANT_ALIASES | {"fp32": "f32"}
 _BESIDE_MODEL = ("mmproj", "imatrix")
 _PREFERRED = ("q4_k_m", "q8_0")  # by llama.cpp's `-hf`, where no quant is named

@@ -58,8 +58,8 @@ class GgufSource:
         differs = "may differ by a few percent: name it for exact sizes"
         if self.architecture.name in ("gpt_oss", "gpt-oss") and quant != "mxfp4_moe":
             differs = "keeps the experts in MXFP4, whatever its name: name it, or use --quantize mxfp4_moe"
-        text = f"Sizes are worked out, with the types that llama-quantize gives {quant.upper()}. A publisher's file {differs}"
-        return assumption("gguf-from-config", text)
+        text = f"Sizes are worked out, with the types that llama-quantize gives {quant.upper()}"
+        return assumption("gguf-from-config", f"{text}. A publisher's file {differs}")
 
     def _typed(self, quant: str) -> Sequence[GgufTensor]:
         return quantized(self.tensors, self.architecture, quant)
@@ -81,7 +81,9 @@ class FileSource(GgufSource):
         stated = (quant for quant, each in QUANTS.items() if each.file_type == metadata.get("general.file_type"))
         spelt, self.files = quant_in(first), shelf.models() if len(shelf.firsts()) > 1 else {}
         self.read = next((quant for quant, file in self.files.items() if file == first), None) or (
-            spelt if spelt and QUANTS.keys().isdisjoint(spellings(spelt)) else next(stated, spelt or _commonest(tensors))
+            spelt
+            if spelt and QUANTS.keys().isdisjoint(spellings(spelt))
+            else next(stated, spelt or _commonest(tensors))
         )
         self.shelf, self.files = shelf, self.files | {self.read: first}
         self.own_quant = self.read if is_named else None

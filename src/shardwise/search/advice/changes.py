@@ -46,7 +46,9 @@ def free_changes(request: Request, current: Prediction) -> Iterator[Change]:
     if _could_expand(request):
         yield Change(f"set {EXPANDABLE_SETTING}", {"allocator": "expandable"})
     if "torch-recurrence" in codes and current.cluster.target in CAPABILITY:
-        yield Change("run recurrent layers in fused kernels", {"recurrence": "fused"}, part="activations", speeds_up=True)
+        yield Change(
+            "run recurrent layers in fused kernels", {"recurrence": "fused"}, part="activations", speeds_up=True
+        )
     if codes & _TRANSFORMERS_TRAPS and not workload.facts.engine_limits:
         yield Change("run it with shardwise, which picks leaner kernels", {"stack": SHARDWISE.name})
     if workload.attention == "eager" and request.shape.quirks.has_sdpa:

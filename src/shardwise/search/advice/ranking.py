@@ -5,7 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from shardwise.search.advice.changes import Change
-from shardwise.spec.prediction import BasePrediction, Fix, Part
+from shardwise.spec.prediction import BasePrediction, Fix
 
 SAME_SPEED = 0.05  # fixes that are closer than this cost about the same
 
@@ -23,7 +23,7 @@ class Offer(NamedTuple):
     fix: Fix
     sacrifice: Sacrifice
     spare_share: float  # of the tightest device
-    parts: frozenset[Part]  # that are alive at some device's peak
+    parts: frozenset[str]  # that are alive at some device's peak
 
 
 def offer_of(changes: Sequence[Change], flags: str, prediction: BasePrediction) -> Offer:

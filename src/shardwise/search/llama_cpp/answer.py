@@ -59,7 +59,11 @@ def best_quant(request: LlamaCppRequest, quants: tuple[str, ...], known: dict[st
         return known.get(quant)
 
     usual = quants.index(usual_quant(quants))
-    for candidates, caches in ((quants[: usual + 1], ("f16",)), (quants[: usual + 1], ("q8_0",)), (quants, CACHE_TYPES)):
+    for candidates, caches in (
+        (quants[: usual + 1], ("f16",)),
+        (quants[: usual + 1], ("q8_0",)),
+        (quants, CACHE_TYPES),
+    ):
         for quant in candidates:
             if (found := solved(quant, on_gpus or in_all)) and found.is_resident and found.cache_dtype in caches:
                 return quant

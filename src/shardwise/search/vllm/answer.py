@@ -176,7 +176,9 @@ def _notes(request: VllmRequest, prediction: VllmPrediction) -> Iterator[Note]:
     yield from defaults_note(settings, values | {"memory_utilization": STACKS[setup.stack].serving.utilization})
     usual = min(server_defaults(request.cluster.smallest)[1], setup.prefill_chunk)
     if not (request.searches or settings.max_seqs) and prediction.fits and setup.max_seqs < usual:
-        text = f"vLLM will not start with its default of {usual:,} sequences, for lack of room for their recurrent states"
+        text = (
+            f"vLLM will not start with its default of {usual:,} sequences, for lack of room for their recurrent states"
+        )
         yield warning("fewer-seqs", f"{text}: give it --max-num-seqs {setup.max_seqs}")
     if (idle := request.gpus - setup.gpus) > 0:
         yield assumption("idle-gpus", f"{idle:,} of the {request.gpus:,} GPUs are not used")
