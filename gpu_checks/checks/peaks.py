@@ -1,6 +1,7 @@
 """Holds predicted and traced peaks to CUDA's allocator, in set-ups where each of CUDA's rules decides a good part."""
 
 from importlib.metadata import version
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from packaging.version import Version
 
 import shardwise
 from gpu_checks import card
-from gpu_checks.findings import Figures, finding
+from gpu_checks.findings import Figures, finding, record
 from shardwise import Settings
 
 TOLERANCE = 0.03
@@ -30,12 +31,17 @@ MIXTRAL = {**LLAMA, "model_type": "mixtral", "num_local_experts": 4, "num_expert
 BERT = {**_SIZES, "model_type": "bert", "intermediate_size": 4096 // _SHRUNK}
 
 _TRAIN = {"task": "train", "batch": 8, "seq": _SEQ, "recompute": "none", "loss": "plain", "precision": "bf16-mixed"}
+_TILED = {**_TRAIN, "precision": "bf16-true", "lora": 16, "recompute": "full", "loss": "chunked"}
 _GENERATE = {"task": "generate", "batch": 32, "seq": _SEQ, "new_tokens": 8, "prefill_chunk": 0}
 CASES = {
     "flash attention under autocast": (LLAMA, _TRAIN),
     "generation": (LLAMA, _GENERATE),
     "recomputation and chunked loss": (LLAMA, {**_TRAIN, "recompute": "full", "loss": "chunked"}),
     "adapters": (LLAMA, {**_TRAIN, "precision": "bf16-true", "lora": 16}),
+    "adapters in tiles": (LLAMA, _TILED),
+    "adapters under stock code": (LLAMA, {**_TILED, "stack": "transformers"}),
+    "adapters on 4-bit weights": (LLAMA, {**_TILED, "quantize": "nf4"}),
+    "offloaded activations": (LLAMA, {**_TILED, "offload": "activations"}),
     "experts": (MIXTRAL, {**_TRAIN, "precision": "bf16-true"}),
     "experts in decoding": (MIXTRAL, {**_GENERATE, "seq": 16}),
     "padded prompts": (LLAMA, {**_GENERATE, "padded": True}),
@@ -52,7 +58,7 @@ WITH_CUDNN = ("flash attention under autocast", "masked attention")
 
 def compare(config: dict[str, Any], values: dict[str, Any]) -> Figures:
     """Return the measured peak, less the workspaces that belong to the allowance, and the errors of both methods."""
-    folder, settings = card.config_folder(config), Settings(stack="shardwise", **values)
+    folder, settings = card.config_folder(config), Settings(**{"stack": "shardwise"} | values)
     card.start_afresh()
     measurement = shardwise.measure(folder, settings, card.KIND, steps=1)
     assert measurement.prediction
@@ -69,6 +75,9 @@ def main() -> None:
     # Both methods size flash attention, where from Hopper on torch prefers cuDNN's. That is measured apart.
     torch.backends.cuda.enable_cudnn_sdp(False)
     for name, case in CASES.items():
+        if "quantize" in case[1] and (card.REHEARSING or not find_spec("bitsandbytes")):
+            record(name, "skipped", reason="it needs bitsandbytes' CUDA kernels")
+            continue
         with finding(name) as figures:
             figures |= compare(*case)
             assert abs(figures["traced_error"]) <= TOLERANCE, "the trace is off"

@@ -106,6 +106,7 @@ def draw_case(family, rng, tasks=("train", "train", "train", "forward", "generat
     has_sdpa = model_from_config(config).shape.quirks.has_sdpa
     workload = Workload(
         task=task,
+        stack="transformers",
         seq=rng.choice([8, 16, 33, 64, 128, 200]),
         new_tokens=rng.choice([2, 8]) if task == "generate" else 0,
         precision=rng.choice(["fp32", "bf16-mixed", "bf16-true"]),

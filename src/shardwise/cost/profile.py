@@ -74,6 +74,7 @@ def training_profile(shape: Shape, workload: Workload, layout: Layout, target: T
         chunked_loss=layout.loss == "chunked",
         deferred_loss=layout.pp > 1 and layout.schedule == "gpipe",
         pipelined=layout.pp > 1,
+        offloads_inputs="activations" in layout.offload and target != "cpu",
     )
     return profile_of(shape, config, layout.recomputed_blocks(len(shape.blocks)))
 
@@ -87,7 +88,8 @@ def training_pass(shape: Shape, workload: Workload, target: Target, batch: int, 
         config = config._replace(
             itemsize=narrow, autocast=False, adapter_itemsize=narrow if has_policy else config.adapter_itemsize
         )
-    elif config.quantization:  # peft's preparation for k-bit training: all else in fp32, under autocast
+    elif config.quantization and not (config.is_lean and workload.quantize):
+        # peft's preparation for k-bit training: all else in fp32, under autocast
         config = config._replace(itemsize=4, autocast=narrow < 4)
     else:
         config = config._replace(fp32_gradients=workload.master_weights)

@@ -30,6 +30,7 @@ class Weight(NamedTuple):
     trainable: bool
     itemsize: int  # of its gradient
     tied: bool = False  # the head's use of the embedding's matrix
+    unsharded_bytes: int = 0  # of those stored: bitsandbytes' scales, which FSDP2 leaves whole on every rank
 
 
 class Segment(Record, frozen=True, kw_only=True, eq=False):
@@ -47,6 +48,7 @@ class Segment(Record, frozen=True, kw_only=True, eq=False):
     backward_kernels: tuple[Kernel, ...] = ()  # with any recomputation
     output_bytes: int = 0  # what it hands to the next segment
     keeps_input: bool = False  # whether it saves what it was handed for backward
+    offloaded_bytes: int = 0  # what waits in RAM for its backward pass
     largest_bytes: int = 0  # the largest tensor so far; the embedding, whose backward is last, has the whole pass's
 
     __hash__ = object.__hash__

@@ -15,11 +15,13 @@ from shardwise.engine.next_token import NextTokenLoss
 from shardwise.engine.objective import MakeObjective
 from shardwise.engine.optimizers import MakeOptimizer, optimizer_maker
 from shardwise.modeling.kernels import choose_kernels, target_of
+from shardwise.modeling.lean.apply import apply_lean_layers
 from shardwise.modeling.lora import add_lora
 from shardwise.modeling.quantize import Quantizer
 from shardwise.modeling.skeleton import WeightSource, skeleton_for
 from shardwise.modeling.structure import ModelStructure
 from shardwise.parallel.activation_checkpoint import apply_activation_checkpointing
+from shardwise.parallel.activation_offload import offload_activations
 from shardwise.parallel.buckets import StageShards
 from shardwise.parallel.communicators import warm_up
 from shardwise.parallel.fsdp import apply_fsdp, shard_dtype
@@ -59,7 +61,7 @@ def engine_builder(
     config: EngineConfig, device: torch.device, *, verify: bool = False, make_objective: MakeObjective = NextTokenLoss
 ) -> "EngineBuilder":
     """Do the part of building that allocates no weights, on every rank. `verify` checks the weights' checksums too."""
-    model = skeleton_for(config.model, config.workload, config.folder, dtype=_weight_dtype(config.workload))
+    model = skeleton_for(config.model, config.workload, config.folder, dtype=_weight_dtype(config))
     source: WeightSource | None = None
     if config.weights == "random":
         twin = skeleton_for(config.model, config.workload, config.folder, dtype=torch.float32)
@@ -78,14 +80,21 @@ def builder_in_place(model: Any, config: EngineConfig, device: torch.device) -> 
     empty: dict[nn.Parameter, nn.Parameter] = {}
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
-            hollow = torch.empty(parameter.shape, dtype=_weight_dtype(config.workload), device="meta")
+            hollow = torch.empty(parameter.shape, dtype=_weight_dtype(config), device="meta")
             setattr(module, name, empty.setdefault(parameter, nn.Parameter(hollow, parameter.requires_grad)))
     return EngineBuilder(model, config, device, source)
 
 
-def _weight_dtype(workload: Workload) -> torch.dtype:
-    # QLoRA as peft prepares it: what is not quantized stays in fp32, and runs under autocast.
-    return torch.float32 if workload.quantize else getattr(torch, workload.weight_dtype)
+def _weight_dtype(config: EngineConfig) -> torch.dtype:
+    return torch.float32 if _is_prepared_by_peft(config) else getattr(torch, config.workload.weight_dtype)
+
+
+def _is_prepared_by_peft(config: EngineConfig) -> bool:
+    """Say whether this is stock QLoRA, where what is not quantized stays in fp32, and runs under autocast."""
+    workload = config.workload
+    return bool(workload.quantize) and not (
+        workload.facts.layers.lean_backward or sharding_of(workload, config.layout).fsdp
+    )
 
 
 def _structure(model: Any, config: EngineConfig) -> ModelStructure:
@@ -126,6 +135,9 @@ class EngineBuilder:
             is_described_idle = structure.shape and structure.shape.modules.is_untrained(name)
             if is_described_idle or _IDLE_MODULES.intersection(name.split(".")):
                 parameter.requires_grad_(False)
+        apply_lean_layers(structure, workload, layout)
+        if "activations" in layout.offload and device.type == "cuda":
+            offload_activations(structure, layout)
         shard_dims = ShardDims()
         if layout.tp > 1:  # after LoRA, whose factors are cut with their matrix
             assert structure.shape is not None
@@ -136,7 +148,7 @@ class EngineBuilder:
             shard_dims = tensor_parallel.apply(structure, structure.shape)
         self._objective = make_objective(structure, layout, mesh)
         # FSDP2 gathers 16-bit weights from its fp32 shards, so it has no use for autocast.
-        is_mixed = workload.autocast or (workload.quantize and workload.precision != "fp32")
+        is_mixed = workload.autocast or (_is_prepared_by_peft(config) and workload.precision != "fp32")
         autocast = self._compute_dtype if is_mixed and not self._sharding.fsdp else None
         stream = Stream(torch.float32 if autocast else self._compute_dtype, device, autocast)
         count = layout.stage_count
@@ -163,9 +175,9 @@ class EngineBuilder:
         warm_up(mesh, self._allocator.inventory.trained(self._allocator.ties))
         segments: list[StageShards] = []
         for stage in self._stages.values():
-            shards = self._allocator.allocate(stage, stage.blocks, self._apply_fsdp)
+            shards = self._allocator.allocate(stage, stage.blocks, self._finish_unit)
             if self._quantizer:
-                packed = self._quantizer.fill(stage, self._source, mesh.device)
+                packed = self._quantizer.packed(stage)
                 shards += [ParamShard(name=name, shape=weight.shape, held=weight) for name, weight in packed.items()]
             segments.append(_by_segment(shards, stage.blocks))
             if config.tuning.compile:
@@ -194,7 +206,9 @@ class EngineBuilder:
     def _resting_dtype(self, tensor: Tensor) -> torch.dtype:
         return shard_dtype(tensor, self._config.workload) if self._sharding.fsdp else tensor.dtype
 
-    def _apply_fsdp(self, unit: nn.Module) -> None:
+    def _finish_unit(self, unit: nn.Module) -> None:
+        if self._quantizer:
+            self._quantizer.fill(unit, self._source, self._mesh.device, to_shard=self._sharding.fsdp)
         if self._sharding.fsdp:
             apply_fsdp(unit, self._mesh, self._config.workload, self._sharding)
 

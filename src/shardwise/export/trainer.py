@@ -11,7 +11,7 @@ from shardwise.spec.optimizers import OPTIMIZERS
 from shardwise.spec.plan import GenerationPlan, Plan, TrainingPlan
 from shardwise.spec.sharding import sharding_of
 
-HELD_SETTINGS: dict[str, Any] = {"tp": 1, "pp": 1, "loss": "plain"}
+HELD_SETTINGS: dict[str, Any] = {"tp": 1, "pp": 1, "loss": "plain", "offload": ()}
 
 _ATTENTION = {"sdpa": "sdpa", "eager": "eager", "flash": "flash_attention_2"}
 
@@ -154,6 +154,8 @@ def differences(plan: TrainingPlan) -> Iterator[str]:
     allowance = plan.cluster.main.allowance
     if plan.loss == "chunked":
         yield "the Trainer has no chunked loss, so it will need more memory than this plan: plan with --loss plain"
+    if plan.offload:
+        yield "the Trainer offloads no activations: in TRL's SFTConfig, set activation_offloading=True"
     if plan.recompute not in ("none", "full"):
         yield "the Trainer will recompute every block, which takes less memory than this plan and more time"
     if _sharded(plan) and plan.shard == "optimizer":

@@ -1,6 +1,7 @@
 """Quantizes linear layers with bitsandbytes. Training and generation share its settings and its choice of layers."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ class Quantizer:
     """A quantizer swaps a meta model's matrices, all but the head, for bitsandbytes' layers, and later fills them."""
 
     def __init__(self, model: Any, method: Quantize, compute_dtype: torch.dtype) -> None:
-        self._method = method
+        self._method, self._compute_dtype = method, compute_dtype
         self._layers: dict[nn.Module, tuple[str, torch.dtype, bool]] = {}  # weight's name, its type, is it transposed
         for name, module, transposed in quantizable_layers(model):
             if module is not model.get_output_embeddings():
@@ -60,16 +61,24 @@ class Quantizer:
         layer.support_avx512bf16_for_cpu = False  # evaluation would repack the weights in a form without a backward
         return layer
 
-    def fill(self, owner: nn.Module, source: WeightSource | None, device: torch.device) -> dict[str, Tensor]:
-        """Read and quantize the layers within `owner`, one at a time. Returns the packed weights by name."""
+    def packed(self, owner: nn.Module) -> dict[str, Tensor]:
+        """Return the packed weights within `owner`, by name."""
+        return {
+            self._layers[layer][0]: layer.get_parameter("weight") for layer in owner.modules() if layer in self._layers
+        }
+
+    def fill(
+        self, owner: nn.Module, source: WeightSource | None, device: torch.device, *, to_shard: bool = False
+    ) -> None:
+        """Read and quantize the empty layers within `owner`, one at a time. `to_shard` readies them for FSDP2."""
         from bitsandbytes.nn import Int8Params, Params4bit
 
-        packed = {}
         for layer in owner.modules():
-            if layer in self._layers:
+            if layer in self._layers and layer.get_parameter("weight").is_meta:
                 name, dtype, transposed = self._layers[layer]
                 shape = layer.get_parameter("weight").shape
-                value = torch.zeros(shape[::-1] if transposed else shape, dtype=dtype)
+                # From fp32, so that every stack and precision makes the same codes of one checkpoint.
+                value = torch.zeros(shape[::-1] if transposed else shape, dtype=torch.float32)
                 if source:
                     source(name, value, (0, 0))
                 value = value.T.contiguous() if transposed else value
@@ -77,5 +86,24 @@ class Quantizer:
                     weight = Int8Params(value, requires_grad=False, has_fp16_weights=False)
                 else:
                     weight = Params4bit(value, False, compress_statistics=True, quant_type="nf4", module=layer)
-                layer.weight = packed[name] = weight.to(device)
-        return packed
+                layer.weight = weight = weight.to(device)
+                if self._method == "nf4":
+                    weight.quant_state.dtype = dtype  # what it unpacks to
+                if to_shard:
+                    self._make_shardable(layer)
+
+    def _make_shardable(self, layer: Any) -> None:
+        """Hold the 4-bit codes as a plain parameter of the type that FSDP2 gathers in, so that it never casts them.
+
+        The scales are a thirtieth of that, and stay whole on every rank.
+        """
+        layer.weight = nn.Parameter(layer.weight.data.view(-1).view(self._compute_dtype), requires_grad=False)
+        layer.forward = partial(_gathered_nf4, layer)
+
+
+def _gathered_nf4(layer: Any, x: Tensor) -> Tensor:
+    from bitsandbytes import matmul_4bit
+
+    codes, bias = layer.weight.view(torch.uint8), layer.bias
+    out: Tensor = matmul_4bit(x.to(layer.compute_dtype), codes, layer.quant_state, bias=bias)
+    return out.to(x.dtype)

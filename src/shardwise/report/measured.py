@@ -62,9 +62,10 @@ def highest_peaks(runs: Sequence[Run]) -> list[int]:
 
 def expected_devices(prediction: Prediction | None, count: int) -> list[DeviceMemory | None]:
     """Return the predicted memory of each measured rank or device, or None where there is none."""
-    devices: list[DeviceMemory | None] = list(prediction.devices) if prediction else []
-    if prediction and len(devices) < count:
-        devices = [device for device in prediction.devices for _ in range(device.ranks)]
+    measured = () if prediction is None else prediction.computing if prediction.layout else prediction.devices
+    devices: list[DeviceMemory | None] = list(measured)
+    if len(devices) < count:
+        devices = [device for device in measured for _ in range(device.ranks)]
     return (devices + [None] * count)[:count]
 
 

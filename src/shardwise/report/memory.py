@@ -59,12 +59,13 @@ def add_devices(sheet: Sheet, prediction: Prediction) -> None:
     shown = set(range(len(devices)))
     if len(devices) > MOST_DEVICE_ROWS:
         shown = {0, 1, len(devices) - 2, len(devices) - 1, devices.index(prediction.tightest)}
-    rows: list[list[Cell]] = [["Stages" if prediction.layout else "Devices", "blocks", "peak", "usable", ""]]
+    is_pipeline = prediction.layout is not None and prediction.layout.pp > 1
+    rows: list[list[Cell]] = [["Stages" if is_pipeline else "Devices", "blocks", "peak", "usable", ""]]
     for index, device in enumerate(devices):
         if index in shown:
             limit = device.usable_bytes
             fill = bar(0, device.peak_bytes, limit, max(device.peak_bytes, limit, 1), sheet.width // 4, "green")
-            name = f"stage {index}" if prediction.layout else device.name
+            name = f"stage {index}" if is_pipeline and device.place == "device" else device.name
             sized: list[Cell] = [format_bytes(limit), fill] if limit != ANY_DISK_BYTES else ["", ""]
             rows.append([name, str(device.blocks), format_bytes(device.peak_bytes), *sized])
         elif index - 1 in shown:

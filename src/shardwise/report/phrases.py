@@ -32,7 +32,7 @@ def verdict(prediction: Prediction, subject: str = "") -> str:
         stored = format_bytes(prediction.weight_bytes)
         return f"Cannot run{f' {subject}' if subject else ''}: this stack cannot load these weights, {stored} as stored"
     device = deciding_device(prediction)
-    stores = [name for name, store in offloaded(prediction).items() if store.parts["weights"]]
+    stores = [name for name, store in offloaded(prediction).items() if prediction.layout or store.parts["weights"]]
     answer = "does not fit" if not prediction.fits else f"fits with {' and '.join(stores)}" if stores else "fits"
     answer = f"{subject} {answer}{', but tight' if prediction.tight else ''}".strip()
     needed, usable = size_pair(device.peak_bytes, device.usable_bytes)
@@ -42,7 +42,8 @@ def verdict(prediction: Prediction, subject: str = "") -> str:
 def fixes_heading(prediction: Prediction) -> str:
     if not prediction.fits:
         return "What would fit"
-    return "To avoid offloading" if offloaded(prediction) else "To be safe" if prediction.tight else "To need less"
+    streams = prediction.placement and offloaded(prediction)
+    return "To avoid offloading" if streams else "To be safe" if prediction.tight else "To need less"
 
 
 def fix_caveats(fix: Fix) -> str:

@@ -114,6 +114,8 @@ def given_layout(settings: Settings) -> Layout:
     """Return a layout with the values that the settings give, and the record's own defaults for the rest."""
     fields = given_fields(settings, "split", "train")
     fields.pop("global_batch", None)
+    if "activations" in fields.get("offload", ()):  # only a checkpointed block's input can leave
+        fields.setdefault("recompute", "full")
     return Layout(**fields)
 
 

@@ -8,7 +8,7 @@ from shardwise.cost.memory.inference import shape_pieces
 from shardwise.cost.segments import Piece
 from shardwise.search.estimator import Estimator, described_placement
 from shardwise.search.layouts.alternatives import alternatives
-from shardwise.search.layouts.branch_and_bound import Effort, LayoutSearch
+from shardwise.search.layouts.branch_and_bound import Effort, LayoutSearch, Trial
 from shardwise.search.placement.device_map import choose_placement, prefill_chunks
 from shardwise.search.request import Request
 from shardwise.spec.plan import Alternative
@@ -36,12 +36,12 @@ class Planner:
 
     def spare_bytes(self, request: Request) -> int:
         if request.task == "train":
-            return LayoutSearch(request, self.effort, safe=self.safe).spare_bytes()
+            return max(LayoutSearch(each, self.effort, safe=self.safe).spare_bytes() for each in _offloads(request))
         return Estimator(safe=self.safe).spare_bytes(_chunked(request))
 
     def predict(self, request: Request) -> Prediction:
         if request.task == "train":
-            best = LayoutSearch(request, self.effort).run()[0]
+            best = self._search(request)[1][0]
             return predict.predict_training(request.model, request.workload, best.layout, request.cluster)
         return _best_placement(request)
 
@@ -49,10 +49,27 @@ class Planner:
         """Return the prediction of the best set-up, and the layouts that lost to it."""
         if request.task != "train":
             return _best_placement(request), ()
-        search = LayoutSearch(request, self.effort)
-        best, *others = search.run(RUNNERS_UP)
+        search, (best, *others) = self._search(request, RUNNERS_UP)
         prediction = predict.predict_training(request.model, request.workload, best.layout, request.cluster)
         return prediction, alternatives(search.evaluator, best, others, prediction)
+
+    def _search(self, request: Request, runners_up: int = 0) -> tuple[LayoutSearch, list[Trial]]:
+        """Offload only where nothing else fits, and it does."""
+        found = []
+        for each in _offloads(request):
+            search = LayoutSearch(each, self.effort)
+            found.append((search, search.run(runners_up)))
+            if found[-1][1][0].fits:
+                break
+        return max(found, key=lambda pair: (pair[1][0].fits, pair[1][0].usage.fits))
+
+
+def _offloads(request: Request) -> list[Request]:
+    """Return the request, and then the same with offloading if it lists RAM and leaves that open."""
+    settings, cluster = request.settings, request.cluster
+    is_open = request.offload and settings.offload is None and settings.recompute not in ("none", "attention")
+    has_ram = cluster.compute_kind == "gpu" and cluster.count("cpu") > 0
+    return [request, request.changed(offload=("activations",))] if is_open and has_ram else [request]
 
 
 def _chunked(request: Request) -> Request:

@@ -22,6 +22,7 @@ def layout_words(layout: Layout, *, with_accumulation: bool = False) -> str:
         f"grad-accum {layout.grad_accum:,}" if with_accumulation and layout.grad_accum > 1 else "",
         f"global batch {layout.global_batch:,}" if with_accumulation and layout.global_batch > layout.batch else "",
         f"recompute {recompute}" if layout.recompute != "none" else "",
+        f"{' and '.join(layout.offload)} in RAM" if layout.offload else "",
         "chunked loss" if layout.loss == "chunked" else "",
     )
     return ", ".join(filter(None, words))

@@ -7,11 +7,15 @@ from shardwise.spec.errors import InputError, shown, unknown
 from shardwise.spec.hardware import DeviceKind
 from shardwise.spec.layout import Schedule
 from shardwise.spec.record import Record
+from shardwise.spec.shape import Block, Mlp
 from shardwise.spec.workload import Optimizer, Precision
 
 # Positions whose logits the chunked loss holds at once. Each chunk reads the whole head and updates its whole
 # gradient, so a chunk must be long enough for the arithmetic to outweigh that traffic.
 LOSS_CHUNK_ROWS: dict[DeviceKind, int] = {"cpu": 256, "gpu": 1024}
+
+# The most positions that a tile of an MLP has. Each tile reads, and under QLoRA unpacks, the whole of its matrices.
+MLP_TILE_ROWS: dict[DeviceKind, int] = {"cpu": 512, "gpu": 4096}
 
 # Under fp16-true the optimizer works in fp32 on this many elements at a time: 64 MiB of temporaries with Adam.
 WIDE_SLICE_ELEMENTS = 2**22
@@ -20,6 +24,16 @@ WIDE_SLICE_ELEMENTS = 2**22
 INITIAL_LOSS_SCALE = 65536.0
 LOSS_SCALE_GROWTH_STEPS = 2000
 MIN_LOSS_SCALE = 1.0  # as in Megatron-LM: gradients that are not finite unscaled did not overflow by scaling
+
+
+def mlp_tiles(rows: int, kind: DeviceKind) -> int:
+    return -(-rows // MLP_TILE_ROWS[kind])
+
+
+def can_tile(block: Block) -> bool:
+    """Say whether a block ends with a dense, gated MLP. Anything saved after it would make its tiles run thrice."""
+    ends_with_mlp = block.wiring == "pre" and not (block.residual_dropout or block.per_layer or block.other_parameters)
+    return ends_with_mlp and isinstance(block.mlp, Mlp) and block.mlp.gated
 
 
 class Tuning(Record, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ Shard = Literal["none", "optimizer", "gradients", "full"]
 Schedule = Literal["gpipe", "1f1b", "interleaved"]
 Loss = Literal["plain", "chunked"]
 Recompute = Literal["none", "attention", "full"] | int  # a number: the model's first so many blocks
+Offloaded = Literal["activations"]  # the inputs of checkpointed blocks
 # The axes of the device mesh, the outermost first: tensor-parallel peers are neighbours, and a shard group spans as
 # few nodes as it can. `dp` is the two data-parallel axes as one.
 MeshAxis = Literal["pp", "dp_replicate", "dp_shard", "tp"]
@@ -33,6 +34,7 @@ class Layout(Record, frozen=True, kw_only=True):
     virtual_stages: int = 1  # stages on each pipeline rank: stage i runs on rank i % pp
     recompute: Recompute = "none"
     loss: Loss = "plain"
+    offload: tuple[Offloaded, ...] = ()  # what waits in the host's RAM
     stages: tuple[int, ...] = ()  # blocks in each stage; none means even, with the extra blocks first
 
     @property

@@ -73,5 +73,6 @@ def _flag(name: str, value: Any) -> str:
         return flag_of(name if value else f"no_{name}")
     if name in ("ttft", "tpot"):
         return f"{flag_of(name)} {value * 1000:g}ms"
-    text = (",".join(map(str, value)) or "all-linear") if isinstance(value, tuple) else str(value)
+    empty = "all-linear" if name == "lora_targets" else "none"
+    text = (",".join(map(str, value)) or empty) if isinstance(value, tuple) else str(value)
     return f"{flag_of(name)} {shlex.quote(text)}"

@@ -22,6 +22,18 @@ def choice(names: Sequence[str], aliases: dict[str, str] | None = None) -> Parse
     return parse
 
 
+def some_of(names: Sequence[str]) -> Parser:
+    """Make the parser of a list with commas, or of `none`."""
+    one = choice((*names, "none"))
+
+    def parse(value: object, flag: str) -> tuple[str, ...]:
+        items = value if isinstance(value, list | tuple | set) else str(value).replace(",", " ").split()
+        given = {one(item, flag) for item in items}
+        return tuple(name for name in names if name in given)
+
+    return parse
+
+
 def count(least: int = 1, **limit: int) -> Parser:
     return lambda value, flag: parse_count(value, flag, least=least, **limit)
 

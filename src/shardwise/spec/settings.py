@@ -287,6 +287,18 @@ class Settings(Record, frozen=True, kw_only=True):
             on_resume="free",
         ),
     ] = None
+    offload: Annotated[
+        Sequence[str] | None,
+        _training(
+            "activations|none",
+            "Keep the inputs of checkpointed blocks in RAM. `plan` tries it where --on lists cpu:SIZE.",
+            parsers.some_of(get_args(layout.Offloaded)),
+            field="split.offload",
+            unsaid=(),
+            searched=True,
+            on_resume="free",
+        ),
+    ] = None
     new_tokens: Annotated[int | None, _generation("N", "Default: 256.", _COUNT, field="workload.new_tokens")] = None
     padded: Annotated[
         bool | None,

@@ -26,6 +26,8 @@ class LayerFacts(NamedTuple):
     own_attention: bool = False  # causal kernels that need no mask, whatever the family's code does
     in_place_loss: bool = False  # one fp32 copy of the logits becomes their gradient
     fused_tensor_parallel: bool = False  # sums in place, and under sequence parallelism gathers again in backward
+    # Adapters, RMSNorm and gates keep only their inputs for backward, QLoRA runs in 16 bits, and MLPs in tiles.
+    lean_backward: bool = False
     # On GPUs
     keeps_sdpa_fused: bool = False  # where flash cannot run, each query head gets its keys, and no scores are held
     folds_decoding_queries: bool = True  # under a mask, one new token does not repeat the KV cache for each head
@@ -89,7 +91,13 @@ SHARDWISE = TRANSFORMERS.replace(
     name="shardwise",
     summary="what its train, generate and measure run",
     version=None,
-    layers=LayerFacts(keeps_sdpa_fused=True, cudnn_decoding=False, expert_copies="when-small", autocasts_experts=True),
+    layers=LayerFacts(
+        lean_backward=True,
+        keeps_sdpa_fused=True,
+        cudnn_decoding=False,
+        expert_copies="when-small",
+        autocasts_experts=True,
+    ),
     gradients=ENGINE_GRADIENTS,
     streams_experts=True,
     expandable_segments=True,

@@ -84,7 +84,9 @@ class Workload(Record, frozen=True, kw_only=True, cache_hash=True):
 
     @property
     def autocast(self) -> bool:
-        return self.precision.endswith("-mixed")
+        """Say whether fp32 weights run under autocast. Lean QLoRA has none: all but its adapters is in 16 bits."""
+        is_lean_qlora = self.quantize and self.task == "train" and self.facts.layers.lean_backward
+        return self.precision.endswith("-mixed") and not is_lean_qlora
 
     @property
     def master_weights(self) -> bool:

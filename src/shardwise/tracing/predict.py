@@ -10,6 +10,7 @@ from shardwise.cost.kernel_notes import kernel_notes
 from shardwise.cost.memory import offload
 from shardwise.cost.memory.device import device_memory
 from shardwise.cost.predictor import ModelFigures, make_prediction, with_time
+from shardwise.cost.profile import training_profile
 from shardwise.cost.segments import Kernel, Piece, Profile, Segment, Weight
 from shardwise.cost.spans import Span
 from shardwise.cost.timing.overlap import kernels_seconds
@@ -66,6 +67,7 @@ def predict_training(model: Model, workload: Workload, layout: Layout, cluster: 
     prediction = _prediction(figures, workload, layout, cluster, devices, first).noted(*_model_notes(model), first=True)
     prediction = prediction.noted(*kernel_notes(model.shape, workload, layout, cluster))
     if model.shape:
+        prediction = modelled.with_host(prediction, training_profile(model.shape, workload, layout, cluster.target))
         return with_time(prediction, modelled.predict_training(model, workload, layout, cluster).timing)
     return with_time(prediction, training_time(_profile(first, workload, micro_batches), workload, layout, cluster))
 

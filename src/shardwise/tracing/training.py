@@ -12,8 +12,10 @@ from shardwise.engine.build import EngineConfig, build_engine
 from shardwise.engine.micro_batches import Batch
 from shardwise.measuring.random_model import random_tokens, skeleton
 from shardwise.modeling.kernels import choose_kernels
+from shardwise.modeling.structure import ModelStructure
+from shardwise.parallel.activation_offload import offload_activations
 from shardwise.spec.architecture import Target
-from shardwise.spec.engine import LOSS_CHUNK_ROWS
+from shardwise.spec.engine import LOSS_CHUNK_ROWS, MLP_TILE_ROWS
 from shardwise.spec.errors import InputError
 from shardwise.spec.hardware import DeviceKind
 from shardwise.spec.layout import Layout
@@ -26,6 +28,7 @@ from shardwise.tracing.counts import count_parameters
 from shardwise.tracing.depth import Observer, trace_at_depth
 from shardwise.tracing.dispatch import torch_private
 from shardwise.tracing.dispatch.flash import traceable
+from shardwise.tracing.dispatch.hollow import Form, hollow_storage
 from shardwise.tracing.dispatch.tracer import tracing
 from shardwise.tracing.summary import UNCOUNTED, TraceRun, TraceSummary
 
@@ -68,12 +71,15 @@ def _trace(model: Model, step: TrainingCase, watch: Observer) -> TraceRun:
     workload = workload.replace(optimizer_impl=implementation(workload.optimizer, workload.optimizer_impl, step.kind))
     workload = traceable(model, workload, step.target)
     chunks = mock.patch.dict(LOSS_CHUNK_ROWS, cpu=LOSS_CHUNK_ROWS[step.kind])
-    with tracing(step.target) as tracer, chunks, _as_rank(layout, step.stage):
+    tiles = mock.patch.dict(MLP_TILE_ROWS, cpu=MLP_TILE_ROWS[step.kind])
+    with tracing(step.target) as tracer, chunks, tiles, _as_rank(layout, step.stage):
         run = count_parameters(tracer, skeleton(model, workload), workload)
         run.logit_widths += tuple(-(-width // layout.tp) for width in run.logit_widths)
         setup = EngineConfig(model=model, workload=workload, layout=layout, weights="blank")
         engine = build_engine(setup, torch.device("cpu"))
         choose_kernels(engine.model, workload, step.target)
+        if "activations" in layout.offload and step.kind == "gpu":
+            offload_activations(ModelStructure(engine.model, None), layout, _in_host_ram)
         tracer.allocations.label(engine.model.buffers(), "weights")
         run.counts["trained"] = sum(weight.numel() for weight in engine.model.parameters() if weight.requires_grad)
         watch(tracer, engine.model)
@@ -97,6 +103,12 @@ def _trace(model: Model, step: TrainingCase, watch: Observer) -> TraceRun:
         engine.step(tokens)
         tracer.mark(UNCOUNTED)
     return run
+
+
+def _in_host_ram(like: torch.Tensor) -> torch.Tensor:
+    with torch_private.untraced():
+        form = Form.of(torch.empty(like.shape, dtype=like.dtype, device="meta"))
+        return form.over(hollow_storage(form.storage_bytes))
 
 
 @contextlib.contextmanager

@@ -43,14 +43,14 @@ def _of_weight(weight: Weight, workload: Workload, sharding: Sharding) -> ModelS
     def elements(ranks: int) -> int:
         return -(-weight.rows // ranks) * (weight.count // weight.rows)  # by rows, padded to equal shards
 
-    used_bytes = weight.stored_bytes * elements(sharding.weights) // weight.count
+    used_bytes = (weight.stored_bytes - weight.unsharded_bytes) * elements(sharding.weights) // weight.count
     is_packed = weight.stored_bytes != weight.count * weight.itemsize
     # FSDP2 keeps fp32 shards, and casts them as it gathers.
     is_mixed = workload.autocast or (workload.master_weights and weight.trainable)
     wide_shards = sharding.fsdp and is_mixed and not is_packed
     stored = _FP32 * elements(sharding.weights) if wide_shards else used_bytes
     if not weight.trainable:
-        return ModelStateBytes(weights=stored, gathered=used_bytes * sharding.weights)
+        return ModelStateBytes(weights=stored + weight.unsharded_bytes, gathered=used_bytes * sharding.weights)
     has_copy = workload.master_weights and not sharding.fsdp and weight.itemsize != _FP32
     itemsize = _FP32 if wide_shards or has_copy else weight.itemsize
     part = Trained(elements(sharding.optimizer), -(-weight.rows // sharding.optimizer), itemsize)

@@ -40,6 +40,7 @@ class PassConfig(NamedTuple):
     deferred_loss: bool = False  # the chunked loss makes its gradients in backward
     pipelined: bool = False
     fp32_gradients: bool = False
+    offloads_inputs: bool = False  # those of checkpointed blocks
     # Generation
     cached: bool = False
     padded: bool = False  # each sequence has a mask of its own
@@ -53,6 +54,10 @@ class PassConfig(NamedTuple):
     @property
     def residual_rows(self) -> int:
         return self.batch * share(self.tokens, self.tp) if self.sequence_parallel else self.rows
+
+    @property
+    def is_lean(self) -> bool:
+        return self.training and self.layers.lean_backward
 
     @property
     def compute_itemsize(self) -> int:
@@ -108,7 +113,8 @@ class Replay(Ops):
         """Record the weight of a quantized matrix, which is never trained."""
         count = copies * outputs * inputs
         size_bytes = quantization.matrix_bytes(outputs, inputs, copies)
-        self.weights.append(Weight(count, count, size_bytes, False, self.config.itemsize))
+        scales = size_bytes - count * quantization.bits // 8 if quantization.loader == "bitsandbytes" else 0
+        self.weights.append(Weight(count, count, size_bytes, False, self.config.itemsize, unsharded_bytes=scales))
 
     def sides(self, linear: Linear) -> tuple[int, int]:
         """Return the input and output features of this rank's shard of a linear layer."""

@@ -14,6 +14,7 @@ from shardwise.cost.replay.layers.positions import Positions, make_positions
 from shardwise.cost.replay.layers.untrained import hold
 from shardwise.cost.segments import Segment, Weight
 from shardwise.cost.spans import Span
+from shardwise.spec.engine import can_tile
 from shardwise.spec.lora_targets import narrowed
 from shardwise.spec.shape import Attention, Block, Experts, Mixer, Shape
 
@@ -32,6 +33,7 @@ class _ForwardSegment(NamedTuple):
     first_node: int
     output_bytes: int
     keeps_input: bool
+    offloaded_bytes: int
 
 
 def replay(shape: Shape, kinds: Sequence[BlockKind], config: PassConfig) -> list[Segment]:
@@ -61,6 +63,7 @@ def replay(shape: Shape, kinds: Sequence[BlockKind], config: PassConfig) -> list
                 backward_kernels=backward.kernels,
                 output_bytes=piece.output_bytes,
                 keeps_input=piece.keeps_input,
+                offloaded_bytes=piece.offloaded_bytes,
                 largest_bytes=run.allocator.largest_bytes,
             )
         )
@@ -72,9 +75,10 @@ def _forward(run: Replay, shape: Shape, kinds: Sequence[BlockKind]) -> tuple[lis
     pieces: list[_ForwardSegment] = []
     first_node = 0
 
-    def cut(output_bytes: int = 0, keeps_input: bool = False) -> None:
+    def cut(output_bytes: int = 0, keeps_input: bool = False, offloaded_bytes: int = 0) -> None:
         nonlocal first_node
-        pieces.append(_ForwardSegment(run.allocator.cut(), tuple(run.weights), first_node, output_bytes, keeps_input))
+        handed = output_bytes, keeps_input, offloaded_bytes
+        pieces.append(_ForwardSegment(run.allocator.cut(), tuple(run.weights), first_node, *handed))
         run.weights.clear()
         first_node = len(run.nodes)
 
@@ -95,11 +99,12 @@ def _forward(run: Replay, shape: Shape, kinds: Sequence[BlockKind]) -> tuple[lis
     returned: list[Tensor] = []
     whole_pass = run.config
     for kind, following in zip(kinds, (*kinds[1:], None), strict=True):
+        offloaded_bytes = x.size_bytes if kind.recomputed and run.config.offloads_inputs else 0
         x, returned, keeps_input = _step(run, x, kind, _positions_of(run, whole_pass, kind.block.mixer, positions))
         if following and _skips_prompt(run.config, following.block.mixer):
             run.config = whole_pass._replace(tokens=1, past=whole_pass.past + whole_pass.tokens - 1)
             x = run.new(x.count // whole_pass.tokens, x.itemsize)
-        cut(x.size_bytes, keeps_input)
+        cut(x.size_bytes, keeps_input, offloaded_bytes)
     context = [tensor for made in positions.values() for tensor in made.tensors()]
     saved = [tensor for tensor in context if tensor.storage and tensor.storage.saved]
     # What all blocks read is saved by them, and has one gradient, which the last of them makes.
@@ -172,11 +177,13 @@ def _step(run: Replay, x: Tensor, kind: BlockKind, positions: Positions) -> tupl
         sizes = Positions(*(tensor and Tensor(None, tensor.count, tensor.itemsize) for tensor in positions))
         if positions.per_layer and sizes.per_layer:
             sizes.per_layer.node = positions.per_layer.node
+        tiled = run.config.is_lean and run.config.lora is not None and run.config.tp == 1 and can_tile(kind.block)
         out = run.checkpoint(
-            lambda again: block(run, again, kind.block, sizes, [] if run.recording else returned),
+            lambda again: block(run, again, kind.block, sizes, [] if run.recording else returned, tiled=tiled),
             (x,),
             [*positions.tensors(), *filter(None, [run.picks])],
             _early_bytes(run.config, kind.block, x),
+            offload=run.config.offloads_inputs,
         )
     else:
         out = block(run, x, kind.block, positions, returned)
@@ -190,7 +197,12 @@ def _early_bytes(config: PassConfig, spec: Block, x: Tensor) -> int:
 
     An adapter on the block's last matrix splits and scales the gradient before it needs anything saved.
     """
-    if isinstance(spec.mlp, Experts) or spec.wiring not in ("pre", "parallel") or spec.residual_dropout:
+    if (
+        config.is_lean
+        or isinstance(spec.mlp, Experts)
+        or spec.wiring not in ("pre", "parallel")
+        or spec.residual_dropout
+    ):
         return 0
     if not is_adapted(spec.mlp.output if spec.mlp else spec.mixer.linears()[-1], config.lora):
         return 0

@@ -15,7 +15,7 @@ from shardwise.spec.workload import DType
 
 # The causes of time, which are also the keys of `timing.parts` in JSON.
 PIPELINE_TRAFFIC, PIPELINE_BUBBLE = "pipeline traffic", "pipeline bubble"
-DATA_PARALLEL, OPTIMIZER = "data-parallel", "optimizer"
+DATA_PARALLEL, OPTIMIZER, OFFLOAD = "data-parallel", "optimizer", "offload"
 PART_NAMES = ("compute", "memory traffic", "tensor-parallel", "host")
 
 

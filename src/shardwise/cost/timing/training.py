@@ -11,6 +11,7 @@ from shardwise.cost.timing.data_parallel import DataParallel, WeightSeconds, wei
 from shardwise.cost.timing.network import CommGroup, group_of, node_doublings
 from shardwise.cost.timing.overlap import (
     DATA_PARALLEL,
+    OFFLOAD,
     OPTIMIZER,
     PART_NAMES,
     PIPELINE_BUBBLE,
@@ -72,10 +73,11 @@ class _RankSeconds(NamedTuple):
     sharding: float  # for each micro-batch
     reduce: float  # for each step
     update: float
+    offload: float  # for each micro-batch
 
     @property
     def micro_batch(self) -> float:
-        return sum(self.work) + self.sharding
+        return sum(self.work) + self.sharding + self.offload
 
 
 def training_time(profile: Profile, workload: Workload, layout: Layout, cluster: Cluster) -> Timing | None:
@@ -112,6 +114,7 @@ def step_parts(
     parts = {name: seconds * micro_batches for name, seconds in zip(PART_NAMES, slowest.work, strict=True)}
     parts[PIPELINE_TRAFFIC] = handover * micro_batches + ties
     parts[PIPELINE_BUBBLE] = bubble_seconds(pace, round_trip, micro_batches, chunks)
+    parts[OFFLOAD] = slowest.offload * micro_batches
     busy = sum(parts.values())
     last = max((rank for rank, _ in ranks), key=lambda rank: rank.reduce + rank.update)
     waiting = busy * constants["straggler_share"] * node_doublings(cluster) if layout.dp > 1 else 0.0
@@ -169,7 +172,18 @@ def _rank(
         sharding=state.sharding - hidden_sharding,
         reduce=state.reduce - hidden_reduce + state.gather,
         update=sum(worker.overlapped(Work(memory=state.update, host=state.update_host))),
+        offload=_offload_seconds(segments, worker, device) if layout.offload else 0.0,
     )
+
+
+def _offload_seconds(segments: _SegmentCounts, worker: Worker, device: Device) -> float:
+    """Time the waits for blocks' inputs. Each moves while one block runs, but for the first that comes back."""
+    waits = first = 0.0
+    for segment, count in segments:
+        if segment.offloaded_bytes and device.host_bytes_per_s:
+            first = segment.offloaded_bytes / device.host_bytes_per_s
+            waits += count * sum(max(first - work.device, 0.0) for work in segment_work(segment, worker))
+    return first + waits
 
 
 def _pipeline_traffic(inputs: _StepInputs, sharding: Sharding, profile: Profile) -> tuple[float, float]:

@@ -93,9 +93,11 @@ def _through_a_step(prediction: Prediction, moments: tuple[Moment, ...]) -> Char
 
 def _devices(prediction: Prediction) -> Chart:
     devices = prediction.devices
-    is_pipeline = prediction.layout is not None and len(devices) > 1
+    is_pipeline = prediction.layout is not None and prediction.layout.pp > 1
     labels = [
-        f"rank {i}" if is_pipeline else text(f"{i}: {device.name}" if len(devices) > 1 else device.name)
+        f"rank {i}"
+        if is_pipeline and device.place == "device"
+        else text(f"{i}: {device.name}" if len(devices) > 1 else device.name)
         for i, device in enumerate(devices)
     ]
     fullest = max(device.peak_bytes for device in devices)

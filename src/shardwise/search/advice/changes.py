@@ -20,6 +20,7 @@ LORA_RANK = 16  # a common choice; the rank hardly moves the peak
 PREFILL_CHUNK = 512
 SHORTEST_SEQ = 16
 MOST_HALVINGS = 6  # a context that is shorter still is another job
+_LEAST_OFFLOADED = 0.05  # of the device, for one sequence in 16 bits
 _TRANSFORMERS_TRAPS = {"math-attention", "expert-copies"}  # the codes of their notes
 
 
@@ -74,6 +75,16 @@ def free_changes(request: Request, current: Prediction) -> Iterator[Change]:
         yield Change("shard weights, gradients and optimizer", {"shard": "full"}, part="optimizer")
     if layout.recompute != "full":
         yield Change("recompute every block", {"recompute": "full"}, part="activations")
+
+
+def activation_offload(request: Request, current: Prediction) -> Change | None:
+    """Return the change that moves checkpointed inputs to RAM, if they are enough to matter."""
+    workload, layout, device, shape = current.workload, current.layout, current.cluster.main, request.shape
+    if layout is None or layout.offload or device.kind != "gpu" or device.unified_bytes or not workload.facts.runs_here:
+        return None
+    if 2 * workload.seq * shape.hidden * len(shape.blocks) < _LEAST_OFFLOADED * device.capacity_bytes:
+        return None
+    return Change("keep checkpointed inputs in RAM", {"recompute": "full", "offload": ("activations",)})
 
 
 def _could_expand(request: Request) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from shardwise.cost.memory.offload import offloads
 from shardwise.search.advice.changes import (
     Change,
+    activation_offload,
     free_changes,
     major_changes,
     other_splits,
@@ -76,6 +77,9 @@ class _Fixer:
         self._offers: dict[str, Offer | None] = {}
         self._requests: dict[str, Request | None] = {}
         self._must_run = self._runs(request)
+        # It takes the host's RAM, so it is for where nothing else will do.
+        if (offload := activation_offload(request, current)) and not self.fits(self.free):
+            self.free += (offload,)
 
     def fitting(self) -> Iterator[Changes]:
         harmless = [self._with_bargains(changes) for changes in islice(self._fewest_free(), MOST_HARMLESS)]

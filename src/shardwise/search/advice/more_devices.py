@@ -114,6 +114,6 @@ def _wider_splits(request: Request, layout: Layout | None, total: int, *, search
     if settings.shard not in (None, "full"):
         replicas["shard"] = "full"
     stages: dict[str, Any] = {"pp": total // layout.ranks_per_stage}
-    if layout.dp > 1 and request.workload.quantize:
+    if layout.dp > 1 and request.workload.quantize == "int8":
         stages["shard"] = "none"
     return [replicas, stages] if layout.pp < stages["pp"] <= request.model.id.blocks else [replicas]

@@ -61,8 +61,8 @@ def _assumptions(request: Request, prediction: Prediction, searched: bool) -> It
         cluster = request.cluster
         if len({device.id for device in cluster.computing}) > 1:
             yield assumption("unequal-gpus", "Every rank does the same work, so the smallest GPU sets the limit")
-        if any(group.device.kind != cluster.compute_kind for group in cluster.groups):
-            yield assumption("no-offload", "Training does not offload, so only the devices that compute are used")
+        if not layout.offload and any(group.device.kind != cluster.compute_kind for group in cluster.groups):
+            yield assumption("no-offload", "Nothing is offloaded, so only the devices that compute are used")
 
 
 def _allocator_notes(prediction: Prediction) -> Iterator[Note]:

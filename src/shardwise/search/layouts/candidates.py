@@ -59,7 +59,7 @@ class Candidates:
     def savings(self, candidate: Layout) -> tuple[list[Loss], list[Recompute]]:
         """Return the losses and kinds of activation checkpointing open to a candidate, from fastest to leanest."""
         losses: list[Loss] = [] if self.settings.loss or candidate.loss == "chunked" else ["chunked"]
-        recomputes: list[Recompute] = [] if self.settings.recompute else ["attention", "full"]
+        recomputes: list[Recompute] = [] if self.settings.recompute or candidate.offload else ["attention", "full"]
         return (
             [candidate.loss, *(loss for loss in losses if self.allows(candidate.replace(loss=loss)))],
             [candidate.recompute, *(what for what in recomputes if self.allows(candidate.replace(recompute=what)))],

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardwise.cost.memory.allowance import StepAllowance
+from shardwise.cost.memory.host import host_memory
 from shardwise.cost.memory.stage import StageMemory
 from shardwise.cost.memory.training import RankMemory
 from shardwise.cost.predict import step_allowance
@@ -53,7 +54,11 @@ class LayoutEvaluator:
             *(self._usage(allowance, RankMemory.of(profile, self.workload, layout, self.kind, rank)) for rank in ranks),
             strict=True,
         )
-        return Usage(max(peaks), min(spares), all(fits))
+        usage = Usage(max(peaks), min(spares), all(fits))
+        for host in host_memory(profile, layout, self.cluster):
+            if not host.fits:
+                usage = Usage(usage.peak_bytes, min(usage.spare_bytes, host.spare_bytes), fits=False)
+        return usage
 
     def _usage(self, allowance: StepAllowance, memory: RankMemory) -> Usage:
         parts = memory.peak()

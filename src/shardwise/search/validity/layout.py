@@ -99,6 +99,12 @@ def _stage_problems(model: Model, layout: Layout) -> Iterator[Problem]:
         )
     if layout.sequence_parallel and layout.tp == 1:
         yield Problem(message="--sequence-parallel needs tensor parallelism", hint="add --tp 2, or leave it out")
+    if "activations" in layout.offload and layout.recompute in ("none", "attention"):
+        yield Problem(
+            message=f"--offload activations moves the inputs of checkpointed blocks, "
+            f"and --recompute {layout.recompute} has none",
+            hint="use --recompute full, or a number of blocks",
+        )
     if isinstance(layout.recompute, int) and layout.recompute > blocks > 0:
         yield Problem(
             message=f"--recompute {layout.recompute} is more than the model's {blocks} blocks",

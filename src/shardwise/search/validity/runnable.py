@@ -91,11 +91,11 @@ def unsupported_layout(model: Model, workload: Workload, layout: Layout) -> Iter
             hint="use --recompute full, or a number of blocks",
         )
     sharding, shard = sharding_of(workload, layout), layout.shard
-    if workload.quantize and (layout.tp > 1 or sharding.fsdp):
+    if workload.quantize and (layout.tp > 1 or (sharding.fsdp and workload.quantize == "int8")):
         flag = f"--tp {layout.tp}" if layout.tp > 1 else f"--shard {shard}"
         yield Problem(
             message=f"{flag} cannot divide weights that are quantized to {workload.quantize}",
-            hint="use --tp 1 with --shard none or --shard optimizer; --pp divides the model",
+            hint="use --quantize nf4 with --tp 1 and --shard full, or divide the model with --pp",
         )
     if not OPTIMIZERS[workload.optimizer].elementwise and (layout.tp > 1 or sharding.optimizer > 1):
         flag = f"--tp {layout.tp}" if layout.tp > 1 else f"--shard {shard}"
@@ -114,6 +114,8 @@ def _needs_structure(layout: Layout) -> Iterator[tuple[str, str]]:
     """Yield the layout's flags that reach inside the model, each with the value that does not."""
     if layout.pp > 1:
         yield f"--pp {layout.pp}", "--pp 1, with --shard full to divide the model"
+    if layout.offload:
+        yield f"--offload {','.join(layout.offload)}", "--offload none"
     if layout.loss == "chunked":
         yield "--loss chunked", "--loss plain"
     if layout.recompute == "attention":

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from shardwise.cost.replay.autograd.tape import Tape, Tensor
-from shardwise.cost.segments import Kernel
 
 _REPLAYED = 3  # the first turn, one that stands for all in the middle, and the last
 
@@ -43,11 +42,14 @@ class _Middle:
         self._first_kernel = len(self._run.allocator.kernels)
 
     def _repeat_kernels(self) -> None:
-        kernels = self._run.allocator.kernels
-        kernels[self._first_kernel :] = map(self._repeated, kernels[self._first_kernel :])
+        repeat_kernels(self._run, self._first_kernel, self._times)
 
-    def _repeated(self, kernel: Kernel) -> Kernel:
-        times = self._times
-        return kernel._replace(
+
+def repeat_kernels(run: Tape, first: int, times: int) -> None:
+    """Count each kernel from the `first` on so many times."""
+    run.allocator.kernels[first:] = [
+        kernel._replace(
             moved_bytes=kernel.moved_bytes * times, flops=kernel.flops * times, launches=kernel.launches * times
         )
+        for kernel in run.allocator.kernels[first:]
+    ]

@@ -197,11 +197,18 @@ class Tape:
         leaf.gradient = None
 
     def checkpoint(
-        self, function: Callable[..., Tensor], inputs: Sequence[Tensor], held: Sequence[Tensor], early_bytes: int = 0
+        self,
+        function: Callable[..., Tensor],
+        inputs: Sequence[Tensor],
+        held: Sequence[Tensor],
+        early_bytes: int = 0,
+        *,
+        offload: bool = False,
     ) -> Tensor:
         """Replay activation checkpointing: keep only `inputs` and `held`, and run `function` again in backward.
 
         `early_bytes` of gradients are made by steps that need nothing saved, so before the recomputation starts.
+        With `offload`, the inputs wait in RAM, and those of the next checkpoint come back while this one runs.
         """
         if not self.recording:
             return function(*inputs)
@@ -209,12 +216,17 @@ class Tape:
         self.recording = False
         out = function(*inputs)
         self.recording = True
-        kept = list(inputs)
+        kept = [tensor.view() for tensor in inputs] if offload else list(inputs)
+        for tensor in kept if offload else ():
+            tensor.storage = None
 
         def recompute(gradient: Tensor) -> InputGradients:
             early = self.scratch(early_bytes)
-            self.allocator.part, self.last_save = ACTIVATIONS, self.allocator.bookmark()
-            first = len(self.nodes)
+            self.allocator.part = ACTIVATIONS
+            for tensor in kept if offload else ():
+                tensor.storage = self.new(tensor.count, tensor.itemsize).storage
+                holder.saved = [*holder.saved, tensor.storage, self.new(tensor.count, tensor.itemsize).storage]
+            self.last_save, first = self.allocator.bookmark(), len(self.nodes)
             again = function(*kept)
             for node in self.nodes[first:]:
                 node.recomputed = True
@@ -228,7 +240,7 @@ class Tape:
 
         # Two nodes: the inputs stay alive until the recomputed operations, recorded between them, have run.
         holder, trigger = Node(0, 0, None, ()), Node(out.count, out.itemsize, recompute, ())
-        holder.saved = storages = [tensor.storage for tensor in (*inputs, *held, state) if tensor and tensor.storage]
+        holder.saved = storages = [tensor.storage for tensor in (*kept, *held, state) if tensor and tensor.storage]
         for storage in storages:
             storage.saved = True
         self.nodes += (holder, trigger)

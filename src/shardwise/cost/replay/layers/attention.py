@@ -146,7 +146,7 @@ def _head_norm(run: Replay, x: Tensor, spec: Attention, index: int) -> Tensor:
     head_norm, config = spec.norms[index], run.config
     if config.tp > 1 and head_norm.width > spec.head_dim:
         run.communicate("all_reduce", config.rows * FP32)
-        head_norm = head_norm.replace(width=x.count // config.rows)
+        return norm(run, x, head_norm.replace(width=x.count // config.rows), is_whole=False)
     return norm(run, x, head_norm)
 
 

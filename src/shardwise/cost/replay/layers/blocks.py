@@ -10,19 +10,22 @@ from shardwise.cost.replay.layers.mixers import MIXERS
 from shardwise.cost.replay.layers.mlp import activate, mlp
 from shardwise.cost.replay.layers.norms import norm
 from shardwise.cost.replay.layers.positions import Positions
+from shardwise.cost.replay.layers.tiles import tiled_mlp
 from shardwise.spec.shape import Block, Experts, Mlp, NoMixer, Norm
 
 
-def block(run: Replay, x: Tensor, spec: Block, positions: Positions, returned: list[Tensor]) -> Tensor:
+def block(
+    run: Replay, x: Tensor, spec: Block, positions: Positions, returned: list[Tensor], *, tiled: bool = False
+) -> Tensor:
     """Replay one block. `returned` takes what the family's code hands back beside the output."""
     first = len(run.weights)
-    out = _wired(run, x, spec, positions, returned)
+    out = _wired(run, x, spec, positions, returned, tiled)
     if spec.norms[0].kind != "layer" and spec.wiring != "post":
         run.weights.append(run.weights.pop(first))  # an optimizer meets these families' matrices first
     return out
 
 
-def _wired(run: Replay, x: Tensor, spec: Block, positions: Positions, returned: list[Tensor]) -> Tensor:
+def _wired(run: Replay, x: Tensor, spec: Block, positions: Positions, returned: list[Tensor], tiled: bool) -> Tensor:
     norms = iter(spec.norms)
     named: list[Tensor | None] = []  # alive until the block returns
 
@@ -35,7 +38,9 @@ def _wired(run: Replay, x: Tensor, spec: Block, positions: Positions, returned: 
 
     def feed(hidden: Tensor) -> Tensor:
         assert spec.mlp
-        return experts(run, hidden, spec.mlp) if isinstance(spec.mlp, Experts) else mlp(run, hidden, spec.mlp)
+        if isinstance(spec.mlp, Experts):
+            return experts(run, hidden, spec.mlp)
+        return (tiled_mlp if tiled else mlp)(run, hidden, spec.mlp)
 
     def half(residual: Tensor, layer: Callable[[Tensor], Tensor]) -> Tensor:
         narrow = run.cast(residual, run.config.itemsize) if run.quirks.fp32_residual else residual

@@ -5,7 +5,7 @@ from shardwise.cost.replay.config import Replay
 from shardwise.cost.replay.layers.grouped import dispatched, expert_matrices, grouped_product, merged_with_adapter
 from shardwise.cost.replay.layers.linear import affine, copy_to_tp_region, linear, reduce_from_tp_region
 from shardwise.cost.replay.layers.mlp import activate, gate, local_mlp, mlp
-from shardwise.cost.replay.layers.norms import norm, normalized
+from shardwise.cost.replay.layers.norms import norm
 from shardwise.spec.shape import Experts, Linear
 
 _SUM_CHUNK_BYTES = 2**28  # `_weighted_sum` in transformers' integrations/moe.py
@@ -40,7 +40,7 @@ def normed_branches(run: Replay, residual: Tensor, dense: Tensor, spec: Experts,
     """Replay Gemma 4's routed experts, which read the residual stream, and add them to the `dense` MLP's output."""
     after_dense, in_router, before, after = spec.norms
     named.append(first := norm(run, dense, after_dense))
-    routed = run.cast(normalized(run, residual, in_router.width), residual.itemsize)
+    routed = norm(run, residual, in_router.replace(learned=False))
     routed = run.scale(run.mul(routed, run.parameter(in_router.width)))
     shares, chosen = _route(run, routed, spec)
     del routed

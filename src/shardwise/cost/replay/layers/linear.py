@@ -1,9 +1,10 @@
 """Replays linear layers: plain, quantized, with LoRA adapters, and sharded over tensor-parallel ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from shardwise.cost.replay.autograd.tape import InputGradients, Tensor
 from shardwise.cost.replay.config import Replay, is_quantized
+from shardwise.cost.replay.layers.lean import add_product, linear_input
 from shardwise.cost.segments import Kernel, Weight
 from shardwise.spec.shape import Linear
 from shardwise.spec.workload import Lora
@@ -20,33 +21,49 @@ def joined(layers: Sequence[Linear]) -> Linear:
     return layers[0].replace(outputs=outputs, adaptable=any(layer.adaptable for layer in layers))
 
 
-def linear(run: Replay, x: Tensor, spec: Linear, outputs: int | None = None) -> Tensor:
-    """Replay a linear layer. `outputs`, if given, replaces the output features of this rank's even shard."""
+def linear(run: Replay, x: Tensor, spec: Linear, outputs: int | None = None, *, up: Tensor | None = None) -> Tensor:
+    """Replay a linear layer. `outputs`, if given, replaces the output features of this rank's even shard.
+
+    With `up`, it is a lean MLP's last layer, and its input is the gate of `x` on that.
+    """
     inputs, even = run.sides(spec)
     outputs = outputs or even
-    if run.config.quantization and is_quantized(spec, run.config.quantization):
-        run.packed(1, outputs, inputs, spec.scheme or run.config.quantization)
-        result = _dequantizing(run, x, inputs, outputs, run.weights[-1].stored_bytes)
-        if spec.bias:
-            run.parameter(outputs)
-    else:
-        weight = run.parameter(outputs, inputs)
-        if run.config.scale_group and spec.packed:
-            scales = weight.count // run.config.scale_group
-            run.weights.append(Weight(scales, scales, scales * weight.itemsize, False, weight.itemsize))
-        bias = run.parameter(outputs) if spec.bias else None
-        if run.quirks.bare_products and not run.config.layers.fused_elementwise:
-            result = run.product(
-                run.autocast_down(x), run.autocast_weight(weight, cached=False), _dims(x, inputs, outputs)
-            )
-            result = run.add(result, bias) if bias else result
-        else:
-            result = affine(run, x, weight, bias, inputs)
+    base = _base_layer(run, spec, inputs, outputs)
     if not is_adapted(spec, run.config.lora):
-        return result
+        return base(linear_input(run, x, up)[0] if up else x)
+    if run.config.is_lean:
+        x, (down, back) = run.autocast_down(x), factors(run, inputs, outputs)
+        x, low = linear_input(run, x, up, run.cast(down, x.itemsize), inputs)
+        assert low
+        result = base(x)
+        return add_product(run, result, run.cast(low, result.itemsize), run.cast(back, result.itemsize), outputs)
+    result = base(x)
     itemsize, x = result.itemsize, run.cast(x, run.config.adapter_itemsize)
     result = run.add(result, adapter_output(run, x, inputs, outputs))
     return run.cast(result, itemsize)
+
+
+def _base_layer(run: Replay, spec: Linear, inputs: int, outputs: int) -> Callable[[Tensor], Tensor]:
+    """Record a layer's own weights, and return what replays it without its adapter."""
+    if run.config.quantization and is_quantized(spec, run.config.quantization):
+        run.packed(1, outputs, inputs, spec.scheme or run.config.quantization)
+        stored_bytes = run.weights[-1].stored_bytes
+        if spec.bias:
+            run.parameter(outputs)
+        return lambda x: _dequantizing(run, x, inputs, outputs, stored_bytes)
+    weight = run.parameter(outputs, inputs)
+    if run.config.scale_group and spec.packed:
+        scales = weight.count // run.config.scale_group
+        run.weights.append(Weight(scales, scales, scales * weight.itemsize, False, weight.itemsize))
+    bias = run.parameter(outputs) if spec.bias else None
+    if run.config.layers.fused_elementwise or not run.quirks.bare_products:
+        return lambda x: affine(run, x, weight, bias, inputs)
+
+    def bare(x: Tensor) -> Tensor:
+        out = run.product(run.autocast_down(x), run.autocast_weight(weight, cached=False), _dims(x, inputs, outputs))
+        return run.add(out, bias) if bias else out
+
+    return bare
 
 
 def factors(run: Replay, inputs: int, outputs: int) -> tuple[Tensor, Tensor]:

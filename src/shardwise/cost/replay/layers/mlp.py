@@ -15,6 +15,10 @@ def mlp(run: Replay, x: Tensor, spec: Mlp) -> Tensor:
 
 def local_mlp(run: Replay, x: Tensor, spec: Mlp) -> Tensor:
     """Replay this rank's part of an MLP, with no collectives."""
+    if run.config.is_lean and spec.gated and spec.activation in ("silu", "gelu"):
+        halves = [linear(run, x, matrix) for matrix in spec.inputs]
+        first, up = halves if len(halves) == 2 else run.split(halves[0], (halves[0].count // 2,) * 2)
+        return linear(run, first, spec.output, up=up)
     if len(spec.inputs) == 2 and not run.config.layers.packed_projections:
         inner = run.mul(activate(run, linear(run, x, spec.inputs[0]), spec), linear(run, x, spec.inputs[1]))
     elif not spec.gated:

@@ -2,18 +2,26 @@
 
 from shardwise.cost.replay.autograd.tape import FP32, STRIDED, InputGradients, Tensor
 from shardwise.cost.replay.config import Replay
+from shardwise.cost.replay.layers.lean import lean_norm
 from shardwise.spec.shape import Norm
 
 
-def norm(run: Replay, x: Tensor, spec: Norm) -> Tensor:
+def norm(run: Replay, x: Tensor, spec: Norm, *, is_whole: bool = True) -> Tensor:
+    """Replay a norm. Unless it `is_whole`, tensor-parallel ranks each have a part of its width."""
     weight = run.parameter(spec.width) if spec.learned else None
     bias = run.parameter(spec.width) if spec.learned and spec.bias else None
-    rows, itemsize = max(x.count // spec.width, 1), x.itemsize
+    rows = max(x.count // spec.width, 1)
     if spec.kind == "layer" or run.config.layers.fused_elementwise:
         return _one_kernel(
             run, x if run.config.layers.fused_elementwise else run.autocast_fp32(x), (weight, bias), rows
         )
-    normed = normalized(run, x, spec.width)
+    if run.config.is_lean and is_whole:
+        return lean_norm(run, x, weight, lambda: _long_hand(run, x, weight, spec))
+    return _long_hand(run, x, weight, spec)
+
+
+def _long_hand(run: Replay, x: Tensor, weight: Tensor | None, spec: Norm) -> Tensor:
+    normed, itemsize = normalized(run, x, spec.width), x.itemsize
     if weight is None:
         return run.cast(normed, itemsize)
     if spec.kind == "rms":
