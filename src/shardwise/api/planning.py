@@ -72,8 +72,8 @@ def plan(
 ) -> PlanResult | ServerPlanResult:
     """Find the fastest set-up that fits, with whatever `settings` gives held fixed.
 
-    If none fits, `fits` is false and `fixes` lists the changes that would. With `offload=False`, a generation plan
-    keeps every weight on the devices that compute. With `exportable`, a training plan keeps to what `export_plan` can
+    If none fits, `fits` is false and `fixes` lists the changes that would. With `offload=False`, a plan
+    keeps everything on the devices that compute. With `exportable`, a training plan keeps to what `export_plan` can
     hand to the Trainer. For llama.cpp or vLLM the answer is a `ServerPlanResult`, with the `command` that starts it.
 
     >>> plan("llama-3.1-8b", Settings(task="train", global_batch=64), on="8xh100").plan.global_batch

@@ -23,7 +23,7 @@ Exit status: 0 if a set-up fits, and 1 if none does."""
 @click.command("plan", cls=Command, epilog=EPILOG)
 @model_flags
 @hardware_flags
-@flag("--no-offload", group="Hardware", is_flag=True, help="Refuse, in place of keeping weights in RAM or on disk.")
+@flag("--no-offload", group="Hardware", is_flag=True, help="Refuse, in place of offloading to RAM or disk.")
 @settings_flags()
 @flag("-o", "--output", "file", group="Output", metavar="FILE", help="Save the plan, for --plan.")
 @flag(
