@@ -38,7 +38,7 @@ _saving = functools.partial(flag, group="Checkpoints and logs")
 @_saving("--out", metavar="DIR", required=True, help="For the model, its checkpoints and its logs.")
 @option_flags("options", TrainOptions)
 @hardware_flags
-@settings_flags(without=("task", "Generation", "Servers", "Cost"))
+@settings_flags(without=("task", "compile", "Generation", "Servers", "Cost"))
 @output_flags(html=True)
 def command(
     *,

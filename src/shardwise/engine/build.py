@@ -180,7 +180,7 @@ class EngineBuilder:
                 packed = self._quantizer.packed(stage)
                 shards += [ParamShard(name=name, shape=weight.shape, held=weight) for name, weight in packed.items()]
             segments.append(_by_segment(shards, stage.blocks))
-            if config.tuning.compile:
+            if config.tuning.compile or config.workload.compile:
                 for block in stage.blocks:
                     block.forward = torch.compile(block.forward)  # not its hooks, where FSDP2 and the stages work
         self._place_tables()

@@ -42,7 +42,7 @@ def _add_runners_up(sheet: Sheet, result: PlanResult) -> None:
 def _telling(result: PlanResult) -> list[Alternative]:
     """Pick the runners-up to show: first the best of each mesh, then others, and the fastest that did not fit."""
     fitting = [each for each in result.alternatives if each.fits and not each.tight]
-    by_split = {(each.dp, each.dp_replicate, each.tp, each.pp): each for each in reversed(fitting)}
+    by_split = {(each.dp, each.dp_replicate, each.tp, each.pp, each.cp, each.ep): each for each in reversed(fitting)}
     chosen = sorted(fitting, key=lambda each: each not in by_split.values())[:RUNNERS_UP]
     too_large = [each for each in result.alternatives if each not in fitting]
     fastest = sorted(too_large, key=lambda each: -(each.tokens_per_second or 0))[:1]

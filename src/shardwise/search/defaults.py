@@ -116,6 +116,8 @@ def given_layout(settings: Settings) -> Layout:
     fields.pop("global_batch", None)
     if "activations" in fields.get("offload", ()):  # only a checkpointed block's input can leave
         fields.setdefault("recompute", "full")
+    if settings.stack:
+        fields.setdefault("loss", STACKS[settings.stack].default_loss)
     return Layout(**fields)
 
 
@@ -143,13 +145,23 @@ def resolve_layout(model: Model, settings: Settings, cluster: Cluster) -> Layout
         stages = settings.virtual_stages or (DEFAULT_VIRTUAL_STAGES if schedule == "interleaved" else 1)
         if schedule == "interleaved" and stages == 1:  # one stage a rank leaves nothing to interleave
             schedule = "1f1b"
-    layout = layout.replace(shard=(settings.shard or "full") if layout.dp_shard > 1 else "none")
+    layout = layout.replace(shard=(settings.shard or "full") if layout.shard_ranks > 1 else "none")
+    stack = STACKS[settings.stack] if settings.stack else BY_KERNELS[cast(Kernels, settings.kernels or "stock")]
     return layout.replace(
+        stages=stages_with_ends(model.id.blocks, layout.pp * stages) if stack.counts_ends else (),
         defer_reduce=layout.defer_reduce and layout.can_defer_reduce,
         sequence_parallel=layout.sequence_parallel and layout.tp > 1,
         schedule=schedule,
         virtual_stages=stages,
     )
+
+
+def stages_with_ends(blocks: int, count: int) -> tuple[int, ...]:
+    """Cut blocks that do not divide evenly, with the embedding and the loss as one more each. So 126 go into 128."""
+    if blocks % count == 0 or count > blocks + 2:
+        return ()
+    size, extra = divmod(blocks + 2, count)
+    return tuple(size + (index < extra) - (index in (0, count - 1)) for index in range(count))
 
 
 def split_global_batch(settings: Settings, dp: int) -> tuple[int, int]:

@@ -7,13 +7,14 @@ _SHARDS = {"none": "", "optimizer": "ZeRO-1", "gradients": "ZeRO-2", "full": "Ze
 
 def layout_words(layout: Layout, *, with_accumulation: bool = False) -> str:
     """Return words such as `dp 4 × tp 2, ZeRO-1, batch 2, recompute full`."""
-    degrees = {"dp": layout.dp, "tp": layout.tp, "pp": layout.pp}
+    degrees = {"dp": layout.dp, "cp": layout.cp, "tp": layout.tp, "pp": layout.pp}
     recompute = f"{count} block{'s' * (count > 1)}" if isinstance(count := layout.recompute, int) else count
-    is_hybrid = layout.dp_replicate > 1 and layout.dp_shard > 1 and layout.shard != "none"
+    is_hybrid = layout.dp_replicate > 1 and layout.shard_ranks > 1 and layout.shard != "none"
     words = (
         " × ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1),
-        _SHARDS[layout.shard] if layout.dp_shard > 1 else "",
-        f"HSDP in {layout.dp_replicate:,} groups of {layout.dp_shard:,}" if is_hybrid else "",
+        f"ep {layout.ep}" if layout.ep > 1 else "",
+        _SHARDS[layout.shard] if layout.shard_ranks > 1 else "",
+        f"HSDP in {layout.dp_replicate:,} groups of {layout.shard_ranks:,}" if is_hybrid else "",
         "one reduction a step" if layout.defer_reduce else "",
         "SP" if layout.sequence_parallel else "",
         f"{layout.virtual_stages} virtual stages" if layout.virtual_stages > 1 else "",

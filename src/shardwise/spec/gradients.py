@@ -18,6 +18,7 @@ class GradientFacts(NamedTuple):
     copies_into_buckets: bool = False  # torch's DDP keeps buckets as large as the gradients, beside them
     reduces_in_16_bits: bool = False  # sharded gradients, and those of fp16 runs
     fused_accumulation: bool = False  # the weight gradient's matmul adds into the fp32 gradient
+    offloads_by_fsdp: bool = True  # FSDP2 keeps the shards of weights and gradients in RAM with the optimizer's
 
 
 ENGINE_GRADIENTS = GradientFacts()
@@ -28,6 +29,7 @@ MEGATRON_GRADIENTS = GradientFacts(
     flat_buffers=True,
     reduces_in_16_bits=True,
     fused_accumulation=True,
+    offloads_by_fsdp=False,
 )
 
 

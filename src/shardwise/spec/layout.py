@@ -9,12 +9,13 @@ from shardwise.spec.record import Record
 Shard = Literal["none", "optimizer", "gradients", "full"]
 Schedule = Literal["gpipe", "1f1b", "interleaved"]
 Loss = Literal["plain", "chunked"]
-Recompute = Literal["none", "attention", "full"] | int  # a number: the model's first so many blocks
-Offloaded = Literal["activations"]  # the inputs of checkpointed blocks
+Recompute = Literal["none", "attention", "selective", "full"] | int  # a number: the model's first so many blocks
+Offloaded = Literal["optimizer", "activations", "weights"]  # of activations, the inputs of checkpointed blocks
 # The axes of the device mesh, the outermost first: tensor-parallel peers are neighbours, and a shard group spans as
-# few nodes as it can. `dp` is the two data-parallel axes as one.
-MeshAxis = Literal["pp", "dp_replicate", "dp_shard", "tp"]
-MESH_AXES: tuple[MeshAxis, ...] = ("pp", "dp_replicate", "dp_shard", "tp")
+# few nodes as it can. `dp` is the two data-parallel axes as one. Routed experts lie on a mesh of their own, which
+# deals the ranks of the last three axes out again: `ep` neighbours hold different experts.
+MeshAxis = Literal["pp", "dp_replicate", "dp_shard", "cp", "tp"]
+MESH_AXES: tuple[MeshAxis, ...] = ("pp", "dp_replicate", "dp_shard", "cp", "tp")
 Place = int | Literal["cpu", "disk"]  # a number: that one of the listed GPUs
 
 
@@ -25,6 +26,8 @@ class Layout(Record, frozen=True, kw_only=True):
     dp_replicate: int = 1  # HSDP: they form so many groups, each of which shards a whole copy of the state
     tp: int = 1
     pp: int = 1
+    cp: int = 1  # ranks that each take a part of every sequence
+    ep: int = 1  # ranks that each hold some of the routed experts, whole. It adds no ranks
     batch: int = 1  # sequences in one micro-batch of one replica
     grad_accum: int = 1  # micro-batches per replica and step
     shard: Shard = "none"
@@ -39,13 +42,33 @@ class Layout(Record, frozen=True, kw_only=True):
 
     @property
     def dp_shard(self) -> int:
-        """Return the number of data-parallel ranks over which one copy of the model state is sharded."""
+        """Return the data-parallel ranks in one of HSDP's groups."""
         return self.dp // self.dp_replicate
+
+    @property
+    def gradient_ranks(self) -> int:
+        """Count the ranks that use the same weights on different tokens, and so sum their gradients."""
+        return self.dp * self.cp
+
+    @property
+    def shard_ranks(self) -> int:
+        """Count those of them over which one copy of the model state can be sharded."""
+        return self.dp_shard * self.cp
+
+    @property
+    def expert_shard_ranks(self) -> int:
+        """Count the same for a routed expert. Under `ep`, tensor-parallel peers divide its tokens and not its units."""
+        return max(self.shard_ranks * self.tp // self.ep, 1) if self.ep > 1 else self.shard_ranks
+
+    @property
+    def offloads_state(self) -> bool:
+        return "optimizer" in self.offload or "weights" in self.offload
 
     @property
     def can_defer_reduce(self) -> bool:
         """Say whether it reduce-scatters in each of several micro-batches, unless that is deferred."""
-        return self.dp_shard > 1 and self.shard in ("gradients", "full") and self.grad_accum > 1
+        reduces = self.shard_ranks > 1 and self.shard in ("gradients", "full")
+        return reduces and self.grad_accum > 1 and not self.offloads_state
 
     @property
     def mesh(self) -> dict[MeshAxis, int]:
@@ -58,17 +81,16 @@ class Layout(Record, frozen=True, kw_only=True):
 
     @property
     def ranks_per_stage(self) -> int:
-        return self.dp * self.tp
+        return self.dp * self.cp * self.tp
 
     @property
     def ranks_per_replica(self) -> int:
         """Return the number of ranks that work on the same sequences."""
-        return self.pp * self.tp
+        return self.pp * self.cp * self.tp
 
     @property
-    def tp_groups(self) -> int:
-        """Count the tensor-parallel groups, each of which works on a micro-batch of its own."""
-        return self.ranks // self.tp
+    def micro_batches_at_once(self) -> int:
+        return self.dp * self.pp
 
     def stride(self, axis: MeshAxis) -> int:
         """Return how far apart the numbers of two neighbours along `axis` are."""
@@ -89,10 +111,10 @@ class Layout(Record, frozen=True, kw_only=True):
         return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
     def recomputed_blocks(self, blocks: int) -> int:
-        """Count the blocks, from the model's first on, that are under full activation checkpointing."""
+        """Count the blocks, from the model's first on, that are checkpointed whole or selectively."""
         if isinstance(self.recompute, int):
             return min(self.recompute, blocks)
-        return blocks if self.recompute == "full" else 0
+        return blocks if self.recompute in ("full", "selective") else 0
 
 
 class Placement(Record, frozen=True, kw_only=True):

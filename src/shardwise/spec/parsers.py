@@ -41,9 +41,11 @@ def count(least: int = 1, **limit: int) -> Parser:
 def recompute(value: object, flag: str) -> str | int:
     if str(value).strip().lstrip("+-")[:1].isdigit():
         return parse_count(value, flag, least=0, most=MAX_LAYERS) or "none"
-    names = ("none", "attention", "full")
+    names = ("none", "attention", "selective", "full")
     if (name := str(value).strip().lower()) not in names:
-        raise unknown(f"{flag} value", value, names, "Choose from: none, attention, full, or a number of blocks")
+        raise unknown(
+            f"{flag} value", value, names, "Choose from: none, attention, selective, full, or a number of blocks"
+        )
     return name
 
 

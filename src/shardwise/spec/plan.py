@@ -47,6 +47,8 @@ class Alternative(Record, frozen=True, kw_only=True):
     dp_replicate: int = 1
     tp: int
     pp: int
+    cp: int = 1
+    ep: int = 1
     batch: int
     grad_accum: int
     fits: bool

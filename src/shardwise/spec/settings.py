@@ -174,6 +174,27 @@ class Settings(Record, frozen=True, kw_only=True):
             on_resume="keep",
         ),
     ] = None
+    fp8: Annotated[
+        bool | None,
+        _training(
+            "",
+            "The blocks' matrix products in FP8, under torchtitan or megatron.",
+            parsers.switch,
+            field="workload.fp8",
+            unsaid=False,
+        ),
+    ] = None
+    compile: Annotated[
+        bool | None,
+        _training(
+            "",
+            "torch.compile for each block.",
+            parsers.switch,
+            field="workload.compile",
+            unsaid=False,
+            on_resume="free",
+        ),
+    ] = None
     dp: Annotated[int | None, _split("N", "Data-parallel ranks.", _DEGREE, field="split.dp")] = None
     dp_replicate: Annotated[
         int | None,
@@ -189,6 +210,20 @@ class Settings(Record, frozen=True, kw_only=True):
         int | None, _split("N", "Tensor-parallel ranks.", _DEGREE, field="split.tp", tasks=get_args(Task))
     ] = None
     pp: Annotated[int | None, _split("N", "Pipeline ranks.", parsers.count(most=MAX_LAYERS), field="split.pp")] = None
+    cp: Annotated[
+        int | None,
+        _split("N", "Context-parallel ranks, which divide each sequence.", _DEGREE, field="split.cp", unsaid=1),
+    ] = None
+    ep: Annotated[
+        int | None,
+        _split(
+            "N",
+            "Expert-parallel ranks. They divide dp × cp × tp, and add no devices. Under vLLM, the --tp ranks.",
+            _DEGREE,
+            field="split.ep",
+            unsaid=1,
+        ),
+    ] = None
     batch: Annotated[
         int | None,
         _workload(
@@ -221,7 +256,7 @@ class Settings(Record, frozen=True, kw_only=True):
             "ZeRO 0 to 3.",
             parsers.choice(_SHARDS, _SHARD_ALIASES),
             field="split.shard",
-            needs="dp_shard",
+            needs="shard_ranks",
         ),
     ] = None
     defer_reduce: Annotated[
@@ -231,7 +266,7 @@ class Settings(Record, frozen=True, kw_only=True):
             "Under ZeRO-2 or 3 with --grad-accum, reduce gradients once a step: less traffic, more memory.",
             parsers.switch,
             field="split.defer_reduce",
-            needs="dp_shard",
+            needs="shard_ranks",
             unsaid=False,
         ),
     ] = None
@@ -269,7 +304,7 @@ class Settings(Record, frozen=True, kw_only=True):
         str | int | None,
         _training(
             "WHAT",
-            "Activation checkpointing: none, attention, full, or a number of blocks.",
+            "Activation checkpointing: none, attention, selective, full, or a number of blocks.",
             parsers.recompute,
             field="split.recompute",
             searched=True,
@@ -290,8 +325,8 @@ class Settings(Record, frozen=True, kw_only=True):
     offload: Annotated[
         Sequence[str] | None,
         _training(
-            "activations|none",
-            "Keep the inputs of checkpointed blocks in RAM. `plan` tries it where --on lists cpu:SIZE.",
+            "LIST",
+            "Keep any of optimizer, activations and weights in RAM, or none. `plan` tries it where --on lists cpu:SIZE.",
             parsers.some_of(get_args(layout.Offloaded)),
             field="split.offload",
             unsaid=(),
@@ -373,7 +408,6 @@ class Settings(Record, frozen=True, kw_only=True):
         Sequence[float] | None, _llama_cpp("SHARES", "llama.cpp's -ts: each GPU's share of the layers.", parsers.shares)
     ] = None
     concurrency: Annotated[int | None, _vllm("N", "Requests in flight, over all replicas. Default: 1.", _COUNT)] = None
-    ep: Annotated[int | None, _vllm("N", "Expert-parallel ranks: 1, or all of --tp.", _DEGREE)] = None
     max_seqs: Annotated[int | None, _vllm("N", "vLLM's --max-num-seqs.", _COUNT)] = None
     memory_utilization: Annotated[
         float | None, _vllm("X", "vLLM's --gpu-memory-utilization.", parsers.amount("0.9", positive=True, most=1))

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from shardwise.spec.layout import Layout
+from shardwise.spec.layout import Layout, Shard
 from shardwise.spec.workload import Workload
 
 
@@ -12,27 +12,43 @@ class Sharding(NamedTuple):
     weights: int = 1
     gradients: int = 1
     optimizer: int = 1
+    fsdp: bool = False  # FSDP holds the weights. It then also does the casting that autocast or a master copy would
     reshards_after_forward: bool = False  # FSDP drops a block's gathered weights until its backward pass
     defers_reduce: bool = False  # FSDP accumulates whole gradients, and reduces them in a step's last micro-batch
+    in_ram: tuple[str, ...] = ()  # which of the three wait in the host's RAM
+    expert_ranks: int | None = None  # what takes the place of those ranks for routed experts, under `--ep`
+    stage: Shard = "none"
 
     @property
-    def fsdp(self) -> bool:
-        """Say whether FSDP holds the weights. It then also does the casting that autocast or a master copy would."""
-        return self.weights > 1
+    def of_experts(self) -> "Sharding":
+        """Return the sharding of routed experts."""
+        return self if self.expert_ranks is None else _over(self, self.expert_ranks)._replace(expert_ranks=None)
 
 
 _UNSHARDED = Sharding()
 
 
+def _over(sharding: Sharding, ranks: int) -> Sharding:
+    gradients = 1 if sharding.stage == "optimizer" else ranks
+    return sharding._replace(weights=ranks if sharding.fsdp else 1, gradients=gradients, optimizer=ranks)
+
+
 def sharding_of(workload: Workload, layout: Layout) -> Sharding:
-    ranks, stage = layout.dp_shard, layout.shard
-    if ranks == 1 or stage == "none":
-        return _UNSHARDED
-    fsdp = stage in workload.facts.gradients.fsdp_stages
-    return Sharding(
-        weights=ranks if fsdp else 1,
-        gradients=1 if stage == "optimizer" else ranks,
-        optimizer=ranks,
+    facts, stage = workload.facts.gradients, layout.shard
+    in_ram: tuple[str, ...] = ("optimizer",) if layout.offloads_state else ()
+    if in_ram and facts.offloads_by_fsdp:  # what differs is whether gathered weights stay on the device
+        in_ram = ("weights", "gradients", "optimizer")
+        is_full = "weights" in layout.offload or (stage == "full" and layout.shard_ranks > 1)
+        stage = "full" if is_full else "gradients"
+    elif stage == "none" or max(layout.shard_ranks, layout.expert_shard_ranks) == 1:
+        return _UNSHARDED._replace(in_ram=in_ram) if in_ram else _UNSHARDED
+    fsdp = stage in facts.fsdp_stages
+    sharding = Sharding(
+        fsdp=fsdp,
         reshards_after_forward=stage == "full",
         defers_reduce=fsdp and layout.defer_reduce,
+        in_ram=in_ram,
+        expert_ranks=layout.expert_shard_ranks if layout.ep > 1 else None,
+        stage=stage,
     )
+    return _over(sharding, layout.shard_ranks)

@@ -15,6 +15,7 @@ Task = Literal["train", "generate", "forward", "serve"]
 Kernels = Literal["stock", "fused"]
 # When a GPU gives each token a copy of its experts' weights, in a pass without gradients.
 ExpertCopies = Literal["when-faster", "when-small", "in-decoding", "never"]
+Feature = Literal["fp8", "compile", "offload weights", "recompute attention", "recompute selective"]
 
 
 class LayerFacts(NamedTuple):
@@ -35,6 +36,8 @@ class LayerFacts(NamedTuple):
     expert_copies: ExpertCopies = "when-faster"
     autocasts_experts: bool = False  # under autocast they run in 16 bits, as linear layers do
     own_grouped_matmul: bool = False  # one kernel for all experts, on any card
+    # How context-parallel ranks attend: each to the whole sequence for some heads, or to keys that go round a ring.
+    context: Literal["all-to-all", "ring"] = "all-to-all"
 
 
 class ServingFacts(NamedTuple):
@@ -67,6 +70,10 @@ class Stack(Record, frozen=True, kw_only=True, cache_hash=True):
     fsdp_fragments: bool = True  # under FSDP, published runs lose far more to the default allocator's holes
     runs_here: bool = False  # `train`, `generate`, `measure` and the trace can run it
     engine_limits: bool = False  # it has only the splits that shardwise's engine has
+    # What it has of the choices that only some trainers offer
+    features: frozenset[Feature] = frozenset({"compile", "offload weights", "recompute attention"})
+    default_loss: Literal["plain", "chunked"] = "plain"
+    counts_ends: bool = False  # the embedding and the loss each count as a block when it cuts pipeline stages
     serving: ServingFacts = ServingFacts()
     server: str | None = None  # for an inference server, the module under `shardwise.api` that answers for it
     exporter: str | None = None  # the module under `shardwise.export` that writes its plans
@@ -104,6 +111,23 @@ SHARDWISE = TRANSFORMERS.replace(
     whole_batch_router_loss=True,
     engine_limits=True,
 )
+LIGER = TRANSFORMERS.replace(
+    name="liger",
+    summary="transformers with Liger's fused kernels",
+    tasks=("train",),
+    version=None,
+    layers=LayerFacts(fused_elementwise=True),
+    default_loss="chunked",
+    runs_here=False,
+)
+TORCHTITAN = Stack(
+    name="torchtitan",
+    summary="its own models on FSDP2",
+    tasks=("train",),
+    layers=LayerFacts(own_attention=True, autocasts_experts=True, context="ring"),
+    features=frozenset({"fp8", "compile", "offload weights", "recompute selective"}),
+    counts_ends=True,
+)
 MEGATRON = Stack(
     name="megatron",
     summary="fused kernels, as Megatron-LM or nanotron run them",
@@ -120,7 +144,10 @@ MEGATRON = Stack(
         expert_copies="never",
         autocasts_experts=True,
         own_grouped_matmul=True,
+        context="ring",
     ),
+    features=frozenset({"fp8", "recompute attention"}),
+    counts_ends=True,
     gradients=MEGATRON_GRADIENTS,
     scatters_pipeline_sends=True,
     fsdp_fragments=False,
@@ -152,7 +179,8 @@ OLDER_VLLM = tuple(
 )
 
 STACKS = {
-    stack.name: stack for stack in (TRANSFORMERS, SHARDWISE, MEGATRON, TRANSFORMERS_5_17, LLAMA_CPP, VLLM, *OLDER_VLLM)
+    stack.name: stack
+    for stack in (TRANSFORMERS, SHARDWISE, LIGER, TORCHTITAN, MEGATRON, TRANSFORMERS_5_17, LLAMA_CPP, VLLM, *OLDER_VLLM)
 }
 _SPELLINGS = dict.fromkeys(("llamacpp", "llama-cpp", "llama_cpp", "ollama", "lmstudio", "lm-studio"), LLAMA_CPP.name)
 BY_KERNELS: dict[Kernels, Stack] = {"stock": TRANSFORMERS, "fused": MEGATRON}

@@ -43,6 +43,8 @@ class Workload(Record, frozen=True, kw_only=True, cache_hash=True):
     recurrence: Recurrence = "torch"
     lora: Lora | None = None
     quantize: Quantize | None = None
+    fp8: bool = False  # the blocks' matrix products
+    compile: bool = False
     # Either of these two follows from the other. Plans that name no stack were made for shardwise or for Megatron.
     kernels: Kernels | None = None
     stack: str = ""

@@ -71,7 +71,7 @@ def free_changes(request: Request, current: Prediction) -> Iterator[Change]:
     yield from smaller_batches(request, current)[-1:]
     if layout.dp_replicate > 1:
         yield Change("shard over all replicas", {"dp_replicate": 1}, part="optimizer")
-    if layout.dp_shard > 1 and layout.shard != "full":
+    if layout.shard_ranks > 1 and layout.shard != "full":
         yield Change("shard weights, gradients and optimizer", {"shard": "full"}, part="optimizer")
     if layout.recompute != "full":
         yield Change("recompute every block", {"recompute": "full"}, part="activations")

@@ -54,7 +54,7 @@ def _adapter_warnings(request: Request, workload: Workload) -> Iterator[Note]:
 
 def _layout_warnings(request: Request, layout: Layout) -> Iterator[Note]:
     if (groups := request.asked.dp_replicate or 1) > 1 and layout.shard == "none":
-        why = "each group has one rank" if layout.dp_shard == 1 else "--shard is none"
+        why = "each group has one rank" if layout.shard_ranks == 1 else "--shard is none"
         yield warning("nothing-sharded", f"--dp-replicate {groups} shards nothing, as {why}")
     if request.asked.defer_reduce and not layout.defer_reduce:
         yield warning("no-effect", "--defer-reduce: no effect without --grad-accum and ZeRO-2 or ZeRO-3")

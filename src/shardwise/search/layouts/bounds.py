@@ -46,7 +46,7 @@ class LowerBounds:
     def seconds(self, candidate: Layout) -> float:
         """Return a lower bound on the time per sequence, with even stages that wait only in the pipeline bubble."""
         slots = 1 + (candidate.pp - 1) / candidate.virtual_stages / candidate.grad_accum
-        return slots * self._rates_of(candidate, candidate.recompute).seconds / candidate.tp_groups
+        return slots * self._rates_of(candidate, candidate.recompute).seconds / candidate.micro_batches_at_once
 
     def recompute_seconds(self, candidate: Layout, recomputes: list[Recompute]) -> float:
         """Return a lower bound on the time per sequence that activation checkpointing adds to make a candidate fit.
@@ -65,7 +65,7 @@ class LowerBounds:
         room = self.evaluator.room_bytes * candidate.pp - self._held_bytes(candidate)
         over = [max(kept.saved_bytes - room / sequences, 0) for sequences in _sequences_held(candidate)]
         share = sum(min(size / (kept.saved_bytes - whole.saved_bytes), 1) for size in over) / candidate.pp
-        return share * max(whole.seconds - kept.seconds, 0) / candidate.tp_groups
+        return share * max(whole.seconds - kept.seconds, 0) / candidate.micro_batches_at_once
 
     def saves_memory(self, candidate: Layout, recompute: Recompute) -> bool:
         """Say whether `recompute` frees over 1% of the activations. Fused attention keeps no scores to free."""

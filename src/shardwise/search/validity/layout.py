@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from math import gcd
 
 from shardwise.search.validity.adapters import target_problems
+from shardwise.search.validity.axes import context_problems, expert_problems
 from shardwise.search.validity.problem import Problem, divisors, either, one_of, raise_first, uneven
 from shardwise.search.validity.runnable import unsupported_layout, unsupported_workload
+from shardwise.search.validity.stacks import stack_problems
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout
 from shardwise.spec.model import Model
@@ -22,6 +24,9 @@ def layout_problems(
         *tensor_problems(model, layout.tp),
         *_stage_problems(model, layout),
         *_device_problems(model, layout, cluster),
+        *context_problems(model, workload, layout),
+        *expert_problems(model, layout),
+        *stack_problems(workload, layout, cluster),
     ]
     if to_run:
         problems += [*unsupported_workload(model, workload, cluster), *unsupported_layout(model, workload, layout)]
@@ -81,7 +86,7 @@ def _stage_problems(model: Model, layout: Layout) -> Iterator[Problem]:
             f"and those of this {model.id.model_type} model share inputs or are skipped",
             hint="use --pp 1, with --shard full to divide the model",
         )
-    elif stages > max(blocks, 1):
+    elif stages > max(blocks, 1) and not layout.stages:
         virtual = f" × {layout.virtual_stages} virtual stages" if layout.virtual_stages > 1 else ""
         most = f"--virtual-stages {blocks // layout.pp}" if layout.pp <= blocks else f"--pp {blocks}"
         yield Problem(message=f"{blocks} blocks cannot fill --pp {layout.pp}{virtual}", hint=f"use at most {most}")
@@ -99,7 +104,7 @@ def _stage_problems(model: Model, layout: Layout) -> Iterator[Problem]:
         )
     if layout.sequence_parallel and layout.tp == 1:
         yield Problem(message="--sequence-parallel needs tensor parallelism", hint="add --tp 2, or leave it out")
-    if "activations" in layout.offload and layout.recompute in ("none", "attention"):
+    if "activations" in layout.offload and layout.recompute in ("none", "attention", "selective"):
         yield Problem(
             message=f"--offload activations moves the inputs of checkpointed blocks, "
             f"and --recompute {layout.recompute} has none",
@@ -130,9 +135,10 @@ def _device_problems(model: Model, layout: Layout, cluster: Cluster) -> Iterator
     elif count > 1:
         tp = max(n for n in divisors(count) if n <= layout.tp and not any(tensor_problems(model, n)))
         pp = max(n for n in divisors(count // tp) if n <= layout.pp)
-        ways.append(f"--dp {count // (tp * pp)} --tp {tp} --pp {pp}")
+        ways.append(f"--dp {count // (tp * pp)} --tp {tp} --pp {pp}{' --cp 1' * (layout.cp > 1)}")
+    cp = f" × cp {layout.cp}" if layout.cp > 1 else ""
     yield Problem(
-        message=f"dp {layout.dp} × tp {layout.tp} × pp {layout.pp} takes {layout.ranks:,} "
+        message=f"dp {layout.dp}{cp} × tp {layout.tp} × pp {layout.pp} takes {layout.ranks:,} "
         f"device{'s' if layout.ranks > 1 else ''}, and {listed}",
         hint=f"use {one_of(ways)}",
     )

@@ -80,6 +80,8 @@ def missing_packages(workload: Workload, shape: Shape | None = None) -> Iterator
 def unsupported_layout(model: Model, workload: Workload, layout: Layout) -> Iterator[Problem]:
     """Yield the reasons why the trainer would refuse this layout."""
     shape = model.shape
+    if layout.cp > 1:
+        yield Problem(message="--cp is described, and not run", hint="use --cp 1")
     if shape and layout.tp > 1:
         yield from _tensor_problems(shape, workload, layout)
     for flag, plain in _needs_structure(layout):
@@ -90,6 +92,8 @@ def unsupported_layout(model: Model, workload: Workload, layout: Layout) -> Iter
             message=f"--recompute attention is not available for {model.id.model_type} models",
             hint="use --recompute full, or a number of blocks",
         )
+    if layout.ep > 1 or layout.offloads_state:
+        yield Problem(message="--ep and offloaded state are described, and not run", hint="use --ep 1 --offload none")
     sharding, shard = sharding_of(workload, layout), layout.shard
     if workload.quantize and (layout.tp > 1 or (sharding.fsdp and workload.quantize == "int8")):
         flag = f"--tp {layout.tp}" if layout.tp > 1 else f"--shard {shard}"

@@ -1,0 +1,34 @@
+"""Refuses what a stack does not have, so that it is never approximated in silence."""
+
+from collections.abc import Iterator
+
+from shardwise.search.validity.problem import Problem, one_of
+from shardwise.spec.hardware import Cluster
+from shardwise.spec.layout import Layout
+from shardwise.spec.stack import STACKS, Feature
+from shardwise.spec.workload import Workload
+
+
+def stack_problems(workload: Workload, layout: Layout, cluster: Cluster) -> Iterator[Problem]:
+    asked: dict[Feature, tuple[object, str]] = {
+        "fp8": (workload.fp8, "--fp8"),
+        "compile": (workload.compile, "--compile"),
+        "offload weights": ("weights" in layout.offload, "--offload weights"),
+        "recompute attention": (layout.recompute == "attention", "--recompute attention"),
+        "recompute selective": (layout.recompute == "selective", "--recompute selective"),
+    }
+    for feature, (is_asked, flag) in asked.items():
+        if is_asked and feature not in workload.facts.features:
+            able = [f"--stack {name}" for name, stack in STACKS.items() if feature in stack.features]
+            able = [name for name in able if "@" not in name and not STACKS[name.split()[1]].server]
+            yield Problem(
+                message=f"the {workload.stack} stack has no {flag}", hint=f"leave it out, or use {one_of(able)}"
+            )
+    if workload.fp8 and (workload.precision == "fp32" or workload.quantize):
+        yield Problem(message="--fp8 casts 16-bit weights", hint="use --precision bf16-mixed, and no --quantize")
+    lacking = (device for device in cluster.computing if device.fp16_flops or device.kind == "cpu")
+    if workload.fp8 and (device := next((each for each in lacking if not each.fp8_flops), None)):
+        yield Problem(
+            message=f"--fp8 needs FP8 units, and {device.name} has none",
+            hint="leave it out, or use Ada, Hopper, Blackwell or MI300 cards",
+        )
