@@ -74,7 +74,8 @@ def plan(
 
     If none fits, `fits` is false and `fixes` lists the changes that would. With `offload=False`, a plan
     keeps everything on the devices that compute. With `exportable`, a training plan keeps to what `export_plan` can
-    hand to the Trainer. For llama.cpp or vLLM the answer is a `ServerPlanResult`, with the `command` that starts it.
+    hand to its stack, which is then the Trainer by default. For llama.cpp or vLLM the answer is a `ServerPlanResult`,
+    with the `command` that starts it.
 
     >>> plan("llama-3.1-8b", Settings(task="train", global_batch=64), on="8xh100").plan.global_batch
     64
@@ -88,13 +89,15 @@ def plan(
     trains = settings.given().keys() & {*UNUSED["generate"], *ADAPTER_OPTIONS, "tokens"}
     only_trains = settings.stack is not None and STACKS[settings.stack].tasks == ("train",)
     task = cast(Task, settings.task or ("train" if trains or only_trains else _inference_task(read)))
+    rules = None
     if exportable:
-        from shardwise.export.registry import exporter_of
+        from shardwise.export.registry import search_limits
 
         settings = with_default_stack(settings, TRANSFORMERS)
         if task == "train":
-            settings = Settings(**exporter_of(settings.stack).HELD_SETTINGS | settings.given())
-    request = make_request(read, settings, hardware_of(on), task, searches=True).replace(offload=offload)
+            settings, rules = search_limits(settings)
+    request = make_request(read, settings, hardware_of(on), task, searches=True)
+    request = request.replace(offload=offload, export_rules=rules)
     if settings.task is None:
         note = assumption("default-task", f"The task is {task}, as no --task names one")
         request = request.replace(notes=(note, *request.notes))

@@ -31,7 +31,7 @@ Exit status: 0 if a set-up fits, and 1 if none does."""
     "folder",
     group="Output",
     metavar="DIR",
-    help="Write the plan's files: for transformers and accelerate, or for a server.",
+    help="Write the plan's files: for the Trainer, torchtitan, Megatron-LM or a server.",
 )
 @output_flags(html=True)
 def command(
@@ -58,7 +58,7 @@ def command(
     if folder is not None:
         check_export_folder(folder)
     result = plan(model, settings, hardware, offload=not no_offload, exportable=folder is not None)
-    exported = export_plan(result, folder) if folder and result.fits else []  # first, as it may still refuse
+    exported = export_plan(result, folder, model=model) if folder and result.fits else []  # first: it may refuse
     try:
         output.emit(result)
     finally:  # a full or broken stdout must not cost the file

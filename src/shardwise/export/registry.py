@@ -1,22 +1,50 @@
-"""Finds the exporter of a stack."""
+"""Finds the exporter of a stack, and what it leaves open to the search."""
 
+from collections.abc import Callable, Iterator
 from importlib import import_module
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
+from shardwise.search.request import LayoutRules
+from shardwise.search.validity.problem import Problem
+from shardwise.spec.layout import Layout
+from shardwise.spec.model import Model
 from shardwise.spec.plan import Plan
-from shardwise.spec.stack import STACKS, TRANSFORMERS
+from shardwise.spec.settings import Settings
+from shardwise.spec.stack import BY_KERNELS, STACKS, TRANSFORMERS, Kernels, Task
+from shardwise.spec.workload import Workload
 
 
 class Exporter(Protocol):
     """An exporter is a module of this package that writes plans for one tool."""
 
-    HELD_SETTINGS: dict[str, Any]  # what the search must hold fixed, since the tool has nothing else
+    def held(self, settings: Settings) -> Settings:
+        """Return the settings of a training search, with the tool's own values where they give none."""
 
-    def files(self, plan: Plan) -> dict[str, str]:
-        """Return the text of each file by its name. It warns where the tool will differ, and refuses what it lacks."""
+    def problems(self, model: Model, workload: Workload, layout: Layout) -> Iterator[Problem]:
+        """Yield what the tool cannot do. The search calls this for every candidate, so it must be quick."""
+
+    def differences(self, workload: Workload, layout: Layout) -> dict[str, str]:
+        """Return a warning for each setting that the tool only comes near. The search keeps clear of such values."""
+
+    def files(self, plan: Plan, read_model: Callable[[], Model]) -> dict[str, str]:
+        """Return the text of each file by its name. It warns of `differences`, and refuses `problems`."""
 
 
-def exporter_of(stack: str | None) -> Exporter:
-    """Return the stack's own exporter, or else transformers'."""
-    name = STACKS[stack or TRANSFORMERS.name].exporter or TRANSFORMERS.exporter
+def exporter_of(stack: str, task: Task) -> Exporter:
+    """Return the stack's own exporter for training, or else transformers'."""
+    name = (task == "train" and STACKS[stack].exporter) or TRANSFORMERS.exporter
     return cast(Exporter, import_module(f"shardwise.export.{name}"))
+
+
+def search_limits(settings: Settings) -> tuple[Settings, LayoutRules]:
+    """Return the settings and the rules that keep a training search to what can be exported."""
+    exporter = exporter_of(settings.stack or BY_KERNELS[cast(Kernels, settings.kernels or "stock")].name, "train")
+    given = settings.given()
+
+    def rules(model: Model, workload: Workload, layout: Layout) -> Iterator[Problem]:
+        yield from exporter.problems(model, workload, layout)
+        for name, warning in exporter.differences(workload, layout).items():
+            if name not in given and name not in model.defaults:
+                yield Problem(message=warning, hint=f"give --{name.replace('_', '-')} yourself to accept that")
+
+    return exporter.held(settings), rules

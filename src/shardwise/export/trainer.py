@@ -1,24 +1,33 @@
 """Exports a plan to transformers' Trainer and `from_pretrained`, and to accelerate."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from shardwise.console import warn
+from shardwise.search.validity.problem import Problem, raise_first
 from shardwise.spec.allowance import EXPANDABLE_SETTING
 from shardwise.spec.errors import InputError
+from shardwise.spec.layout import Layout
+from shardwise.spec.model import Model
 from shardwise.spec.optimizers import OPTIMIZERS
 from shardwise.spec.plan import GenerationPlan, Plan, TrainingPlan
+from shardwise.spec.settings import Settings
 from shardwise.spec.sharding import sharding_of
-
-HELD_SETTINGS: dict[str, Any] = {"tp": 1, "pp": 1, "loss": "plain", "offload": ()}
+from shardwise.spec.stack import LIGER, TRANSFORMERS
+from shardwise.spec.workload import Workload
 
 _ATTENTION = {"sdpa": "sdpa", "eager": "eager", "flash": "flash_attention_2"}
 
 
-def files(plan: Plan) -> dict[str, str]:
+def held(settings: Settings) -> Settings:
+    loss = "chunked" if settings.stack == LIGER.name else "plain"
+    return Settings(tp=1, pp=1, cp=1, ep=1, loss=loss, offload=()).replace(**settings.given())
+
+
+def files(plan: Plan, read_model: Callable[[], Model]) -> dict[str, str]:
     """Return the text of each file by its name, and warn where the Trainer will differ from the plan."""
-    if plan.workload.facts.exporter is None:
+    if plan.workload.facts.exporter != TRANSFORMERS.exporter:
         warn(f"the plan is for the {plan.workload.stack} stack, and these files are for transformers, which needs more")
     if (allowance := plan.cluster.main.allowance) and allowance.allocator == "expandable":
         warn(f"the plan counts on expandable segments: set {EXPANDABLE_SETTING} for the run")
@@ -43,8 +52,8 @@ def _generation_files(plan: GenerationPlan) -> dict[str, str]:
 
 
 def _training_files(plan: TrainingPlan) -> dict[str, str]:
-    require_data_parallel(plan)
-    for difference in differences(plan):
+    raise_first(problems(None, plan.workload, plan))
+    for difference in (*differences(plan.workload, plan).values(), *_cautions(plan)):
         warn(difference)
     files = {
         "accelerate.yaml": _yaml(accelerate_config(plan)),
@@ -78,17 +87,31 @@ def _yaml(config: dict[str, Any], indent: str = "") -> str:
     )
 
 
-def require_data_parallel(plan: TrainingPlan) -> None:
-    if plan.tp > 1 or plan.pp > 1:
-        raise InputError(
-            f"accelerate and the Trainer cannot take this plan's tp {plan.tp} × pp {plan.pp}",
-            "plan again with --tp 1 --pp 1, or run this one with `shardwise train --plan`",
+def problems(model: Model | None, workload: Workload, layout: Layout) -> Iterator[Problem]:
+    elsewhere = "or run this one with `shardwise train --plan`"
+    if layout.tp > 1 or layout.pp > 1:
+        yield Problem(
+            message=f"accelerate and the Trainer cannot take this plan's tp {layout.tp} × pp {layout.pp}",
+            hint=f"plan again with --tp 1 --pp 1, {elsewhere}",
         )
-    if OPTIMIZERS[plan.workload.optimizer].trainer_name is None:
+    for flag, degree in (("--cp", layout.cp), ("--ep", layout.ep)):
+        if degree > 1:
+            yield Problem(
+                message=f"the export to the Trainer has no {flag} {degree}",
+                hint=f"plan again with {flag} 1 or with --stack megatron, {elsewhere}",
+            )
+    if layout.offloads_state and layout.dp_shard == 1:
+        yield Problem(
+            message="the Trainer can --offload optimizer or weights only under FSDP, which takes two GPUs or more",
+            hint=f"plan again without --offload, {elsewhere}",
+        )
+    if workload.fp8:
+        yield Problem(message="the export to the Trainer has no --fp8", hint="use --stack torchtitan or megatron")
+    if OPTIMIZERS[workload.optimizer].trainer_name is None:
         named = [name for name, facts in OPTIMIZERS.items() if facts.trainer_name]
-        raise InputError(
-            f"the Trainer has no name for --optimizer {plan.workload.optimizer}",
-            f"plan again with one of: {', '.join(named)}",
+        yield Problem(
+            message=f"the Trainer has no name for --optimizer {workload.optimizer}",
+            hint=f"plan again with one of: {', '.join(named)}",
         )
 
 
@@ -114,6 +137,8 @@ def accelerate_config(plan: TrainingPlan) -> dict[str, Any]:
             "fsdp_cpu_ram_efficient_loading": True,
             "fsdp_state_dict_type": "FULL_STATE_DICT",  # with a sharded one, `save_model` silently writes nothing
         }
+        if plan.offloads_state:
+            config["fsdp_config"]["fsdp_offload_params"] = True
         if plan.dp_replicate > 1:
             sizes = {"dp_replicate": plan.dp_replicate, "dp_shard": plan.dp_shard}
             config["parallelism_config"] = {f"parallelism_config_{axis}_size": size for axis, size in sizes.items()}
@@ -126,7 +151,7 @@ def training_arguments(plan: TrainingPlan) -> dict[str, Any]:
     # Left alone, the Trainer keeps whole gradients on each device while it accumulates.
     reduces_each = _sharded(plan) and plan.grad_accum > 1 and not plan.defer_reduce
     fused = workload.optimizer == "adamw" and workload.optimizer_impl == "fused"
-    return {
+    arguments: dict[str, Any] = {
         "per_device_train_batch_size": plan.batch,
         "gradient_accumulation_steps": plan.grad_accum,
         "gradient_checkpointing": plan.recompute != "none",  # the name that every supported transformers takes
@@ -134,7 +159,16 @@ def training_arguments(plan: TrainingPlan) -> dict[str, Any]:
         "bf16": _mixed(plan) == "bf16",
         "fp16": _mixed(plan) == "fp16",
         "use_cpu": plan.cluster.compute_kind == "cpu",
-    } | ({"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}} if reduces_each else {})
+    }
+    if reduces_each:
+        arguments["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
+    if workload.compile:
+        arguments["torch_compile"] = True
+    if workload.stack == LIGER.name:
+        arguments["use_liger_kernel"] = True
+        if plan.loss == "plain":
+            arguments["liger_kernel_config"] = {"fused_linear_cross_entropy": False}
+    return arguments
 
 
 def lora_config(plan: TrainingPlan) -> dict[str, Any] | None:
@@ -149,17 +183,28 @@ def lora_config(plan: TrainingPlan) -> dict[str, Any] | None:
     }
 
 
-def differences(plan: TrainingPlan) -> Iterator[str]:
-    """Yield a warning for each way in which the Trainer will not do just what the plan says."""
+def differences(workload: Workload, layout: Layout) -> dict[str, str]:
+    found = {}
+    if layout.loss == "chunked" and workload.stack != LIGER.name:
+        found["loss"] = (
+            "the Trainer has no chunked loss, so it will need more memory than this plan: "
+            "plan with --loss plain, or with --stack liger"
+        )
+    if "activations" in layout.offload:
+        found["offload"] = "the Trainer offloads no activations: in TRL's SFTConfig, set activation_offloading=True"
+    if layout.recompute not in ("none", "full"):
+        found["recompute"] = (
+            "the Trainer will recompute every block, which takes less memory than this plan and more time"
+        )
+    sharding = sharding_of(workload, layout)
+    if sharding.optimizer > 1 and sharding.stage == "optimizer":
+        found["shard"] = "accelerate has no ZeRO-1 of its own, so the export shards gradients too"
+    return found
+
+
+def _cautions(plan: TrainingPlan) -> Iterator[str]:
+    """Yield the differences that no other layout would mend."""
     allowance = plan.cluster.main.allowance
-    if plan.loss == "chunked":
-        yield "the Trainer has no chunked loss, so it will need more memory than this plan: plan with --loss plain"
-    if plan.offload:
-        yield "the Trainer offloads no activations: in TRL's SFTConfig, set activation_offloading=True"
-    if plan.recompute not in ("none", "full"):
-        yield "the Trainer will recompute every block, which takes less memory than this plan and more time"
-    if _sharded(plan) and plan.shard == "optimizer":
-        yield "accelerate has no ZeRO-1 of its own, so the export shards gradients too"
     if plan.dp > 1 and not _sharded(plan) and not (allowance and plan.workload.facts.gradients.copies_into_buckets):
         yield "torch's DistributedDataParallel keeps buckets as large as the gradients, which this plan does not count"
     if plan.workload.master_weights and not _sharded(plan):

@@ -1,14 +1,17 @@
 """Defines a request, which is a question about one model on some devices, and the interface of its two solvers."""
 
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol, cast
 
 from shardwise.hardware.cluster import resolve_cluster
 from shardwise.hardware.reserve import can_expand_segments, configured_allocator, with_allocator
 from shardwise.search.defaults import resolve_workload
 from shardwise.search.host_reserve import with_host_reserve
+from shardwise.search.validity.problem import Problem
 from shardwise.spec.allowance import Allocator
 from shardwise.spec.errors import InputError
 from shardwise.spec.hardware import Cluster
+from shardwise.spec.layout import Layout
 from shardwise.spec.model import Model
 from shardwise.spec.notes import Note
 from shardwise.spec.prediction import Prediction
@@ -17,6 +20,8 @@ from shardwise.spec.settings import Hardware, Settings
 from shardwise.spec.shape import Shape
 from shardwise.spec.stack import Task
 from shardwise.spec.workload import Workload
+
+LayoutRules = Callable[[Model, Workload, Layout], Iterable[Problem]]
 
 
 class Request(Record, frozen=True, kw_only=True):
@@ -27,6 +32,7 @@ class Request(Record, frozen=True, kw_only=True):
     hardware: Hardware  # as it was asked for
     cluster: Cluster
     offload: bool = True
+    export_rules: LayoutRules | None = None  # what the tool that the plan is exported to cannot do
     notes: tuple[Note, ...] = ()  # what was assumed in reading the question
 
     @property

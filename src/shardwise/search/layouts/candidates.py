@@ -7,7 +7,7 @@ from typing import get_args
 from shardwise.search.defaults import given_layout, replicas_on, resolve_layout
 from shardwise.search.request import Request
 from shardwise.search.validity.layout import layout_problems
-from shardwise.search.validity.problem import divisors
+from shardwise.search.validity.problem import Problem, divisors
 from shardwise.search.validity.runnable import even_degrees, unsupported_layout
 from shardwise.spec.errors import InputError
 from shardwise.spec.hardware import Cluster
@@ -43,6 +43,7 @@ class Candidates:
         base_layouts = [candidate for mesh in self._meshes() for candidate in self._candidates_on(mesh)]
         if not base_layouts:
             raise self._refusal()
+        base_layouts = self._exportable(base_layouts) if self.request.export_rules else base_layouts
         return [candidate for candidate in base_layouts if self._puts_flags_to_use(candidate)] or base_layouts
 
     def _puts_flags_to_use(self, candidate: Layout) -> bool:
@@ -70,9 +71,29 @@ class Candidates:
         forms = [base, *([] if self.settings.dp_replicate else hybrids(base, self.request.cluster))]
         if self.settings.defer_reduce is None and base.can_defer_reduce and sharding_of(self.workload, base).fsdp:
             forms += [form.replace(defer_reduce=True) for form in forms]
-        return forms[1:]
+        return [form for form in forms[1:] if not self._export_problems(form)]
 
     def allows(self, layout: Layout) -> bool:
+        """Say whether the stack can run a whole layout, with its batch and schedule, and the export express it."""
+        return self._runs(layout) and not self._export_problems(layout)
+
+    def _export_problems(self, layout: Layout) -> list[Problem]:
+        rules = self.request.export_rules
+        return list(rules(self.request.model, self.workload, layout)) if rules else []
+
+    def _exportable(self, layouts: list[Layout]) -> list[Layout]:
+        """Keep what the export can express, or raise for the layout that comes closest. Some tools always defer."""
+        problems = {layout: self._export_problems(layout) for layout in layouts}
+        if self.settings.defer_reduce is None:
+            refused = (layout for layout in layouts if problems[layout] and layout.can_defer_reduce)
+            deferred = [layout.replace(defer_reduce=True) for layout in refused]
+            problems |= {layout: self._export_problems(layout) for layout in deferred}
+        meant = [layout for layout in problems if self._puts_flags_to_use(layout)] or list(problems)
+        if kept := [layout for layout in meant if not problems[layout]]:
+            return kept
+        raise min((problems[layout] for layout in meant), key=len)[0].error()
+
+    def _runs(self, layout: Layout) -> bool:
         return not self.workload.facts.runs_here or not any(
             unsupported_layout(self.request.model, self.workload, layout)
         )
@@ -100,7 +121,7 @@ class Candidates:
         divided = [value for value in (False, True) if settings.sequence_parallel in (None, value)]
         for shard, sequence_parallel in product(shards, divided if mesh.tp > 1 else [False]):
             split = mesh.replace(shard=shard, sequence_parallel=sequence_parallel)
-            if self.allows(split):
+            if self._runs(split):
                 for batch, grad_accum in self._batches(mesh.dp):
                     for schedule, virtual in self._schedules(mesh.pp, grad_accum):
                         whole = split.replace(
