@@ -6,8 +6,10 @@ from gpu_checks.checks.peaks import LLAMA
 from gpu_checks.findings import finding, record
 from shardwise import Settings
 from tests.parallel.reference import assert_matches, expected, run_cases
-from tests.parallel.test_layouts import CASES
+from tests.parallel.test_axes import PLAIN
+from tests.parallel.test_layouts import CASES as LAYOUTS
 
+CASES = LAYOUTS | PLAIN
 REHEARSED_EVERY = 6  # the suite runs them all on CPUs
 
 

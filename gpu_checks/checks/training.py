@@ -1,16 +1,14 @@
-"""Trains experts, and runs the engine's FSDP2 on one rank of an NCCL group, beside a plain fp32 loop on the CPU."""
+"""Trains experts, and runs the engine's FSDP2 on one rank, also from RAM, beside a plain fp32 loop on the CPU."""
 
 from contextlib import ExitStack
 from unittest import mock
 
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule
 
 from gpu_checks import card
 from gpu_checks.findings import finding
 from shardwise.engine.build import EngineConfig, build_engine
 from shardwise.launcher.launch import LaunchConfig, Rank, launch
-from shardwise.parallel.mesh import Mesh
 from shardwise.spec.sharding import Sharding
 from tests.parallel.reference import LLAMA, Case, Trace, assert_matches, drive, error, expected
 
@@ -29,6 +27,8 @@ CASES = {
     "FSDP2": (case(LLAMA, "fp32"), ZERO_3),
     "FSDP2 in bf16, recomputed and chunked": (case(LLAMA, "bf16-mixed", recompute="full", loss="chunked"), ZERO_3),
     "FSDP2 without resharding": (case(LLAMA, "bf16-master"), ZERO_2),
+    "the optimizer in RAM": (case(LLAMA, "fp32", offload=("optimizer",)), None),
+    "weights in RAM, in bf16": (case(LLAMA, "bf16-mixed", offload=("weights",), recompute="full"), None),
     "experts": (case(EXPERTS, "fp32"), None),
     "experts under autocast": (case(EXPERTS, "bf16-mixed"), None),
     "experts in bf16": (case(EXPERTS, "bf16-true"), None),
@@ -39,11 +39,10 @@ CASES = {
 def train(rank: Rank, setup: EngineConfig, steps: int, sharding: Sharding | None) -> Trace:
     with ExitStack() as stack:
         if sharding:  # the engine leaves FSDP out where there is nobody to share with
-            alone = init_device_mesh(rank.device.type, (1,), mesh_dim_names=("dp_shard",))
             stack.enter_context(mock.patch("shardwise.engine.build.sharding_of", return_value=sharding))
-            stack.enter_context(mock.patch.object(Mesh, "submesh", return_value=alone))
         engine = build_engine(setup, rank.device)
-        assert any(isinstance(module, FSDPModule) for module in engine.model.modules()) == bool(sharding)
+        uses_fsdp = bool(sharding) or setup.layout.offloads_state
+        assert any(isinstance(module, FSDPModule) for module in engine.model.modules()) == uses_fsdp
         trace: Trace = drive(engine, steps)
         return trace
 

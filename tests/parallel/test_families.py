@@ -1,9 +1,12 @@
 """Each family that may be split has the gradients of the unsplit model, under every split that it is allowed."""
 
+from itertools import chain
+
 import pytest
 
 from shardwise.models.read import model_from_config
 from shardwise.models.registry import families
+from shardwise.search.validity.axes import context_problems, expert_problems
 from shardwise.search.validity.runnable import unsupported_layout
 from shardwise.spec.layout import Layout
 from shardwise.spec.workload import Workload
@@ -130,6 +133,7 @@ LAYOUTS = {
     "attention": {"batch": 4, "recompute": "attention"},
     "tp": {"tp": 2, "batch": 8},
     "sp": {"tp": 2, "batch": 8, "sequence_parallel": True, "loss": "chunked"},
+    "ep": {"dp": 2, "ep": 2, "batch": 4, "shard": "full"},
 }
 
 
@@ -137,7 +141,9 @@ def _is_allowed(case):
     model, layout = model_from_config(case.config), Layout(**case.layout)
     if layout.pp > 1 and not model.shape.blocks_are_chained:
         return False
-    return not any(unsupported_layout(model, Workload(task="train", seq=12, precision="fp32"), layout))
+    workload = Workload(task="train", seq=12, precision="fp32")
+    problems = expert_problems(model, layout), context_problems(model, workload, layout)
+    return not any(chain(*problems, unsupported_layout(model, workload, layout)))
 
 
 CASES = {

@@ -72,10 +72,10 @@ def test_the_ranks_pieces_make_up_a_packed_weight():
         seen = torch.zeros_like(whole)
         for index in range(tp):
             held = torch.cat([section.chunk(tp, dim)[index] for section in whole.split(sections, dim)], dim)
-            shard = ParamShard(name="w", shape=whole.shape, held=held, tp_dim=dim, tp_sections=sections)
+            shard = ParamShard(name="w", shape=whole.shape, held=held, split_dim=dim, split_sections=sections)
             for replica in range(dp):
-                mesh = SimpleNamespace(tp=Axis(index, tp), dp_shard=Axis(replica, dp))
-                for piece, start in shard.pieces(held[mesh.dp_shard.part(len(held))], mesh, by_rows=True):
+                mesh = SimpleNamespace(dense=SimpleNamespace(split=Axis(index, tp), shard=Axis(replica, dp)))
+                for piece, start in shard.pieces(held[mesh.dense.shard.part(len(held))], mesh, by_rows=True):
                     assert torch.equal(piece, whole[region(start, piece)])
                     seen[region(start, piece)] += 1
         assert seen.eq(1).all()

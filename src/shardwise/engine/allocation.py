@@ -81,7 +81,7 @@ class ShardAllocator:
     def _empty(self, whole: Tensor) -> Tensor:
         shape = list(whole.shape)
         if (dim := self.shard_dims.dims.get(id(whole))) is not None:
-            part = self.mesh.tp.part(shape[dim])
+            part = (self.mesh.ep if id(whole) in self.shard_dims.experts else self.mesh.tp).part(shape[dim])
             shape[dim] = part.stop - part.start
         empty = torch.empty(shape, dtype=self.dtype_of(whole), device=self.mesh.device)
         return nn.Parameter(empty, whole.requires_grad) if isinstance(whole, nn.Parameter) else empty
@@ -92,9 +92,10 @@ class ShardAllocator:
             name=name,
             shape=whole.shape,
             held=held,
-            tp_dim=self.shard_dims.dims.get(id(whole)),
-            tp_sections=self.shard_dims.sections.get(id(whole), ()),
+            split_dim=self.shard_dims.dims.get(id(whole)),
+            split_sections=self.shard_dims.sections.get(id(whole), ()),
             tp_partial=id(whole) in self.shard_dims.partial,
             tie=self.ties.get(name, Axis()),
             is_adapter=is_adapter(name),
+            is_expert=id(whole) in self.shard_dims.experts,
         )

@@ -24,6 +24,7 @@ from shardwise.parallel.activation_checkpoint import apply_activation_checkpoint
 from shardwise.parallel.activation_offload import offload_activations
 from shardwise.parallel.buckets import StageShards
 from shardwise.parallel.communicators import warm_up
+from shardwise.parallel.expert_parallel import apply_expert_parallel
 from shardwise.parallel.fsdp import apply_fsdp, shard_dtype
 from shardwise.parallel.mesh import Mesh
 from shardwise.parallel.param_shard import ParamShard
@@ -144,8 +145,9 @@ class EngineBuilder:
             require_same_dropout(structure.shape, layout, device)
             rates = [attention.dropout for attention in structure.shape.attentions]
             drops = any(rates) or bool(workload.lora and workload.lora.dropout)
-            tensor_parallel = TensorParallel(mesh.tp, sequence_parallel=layout.sequence_parallel, dropout=drops)
+            tensor_parallel = TensorParallel(mesh.tp, sequence_parallel=layout.sequence_parallel, dropout=drops, whole_experts=layout.ep > 1)
             shard_dims = tensor_parallel.apply(structure, structure.shape)
+        self._experts = apply_expert_parallel(structure, mesh, shard_dims) if layout.ep > 1 else {}
         self._objective = make_objective(structure, layout, mesh)
         # FSDP2 gathers 16-bit weights from its fp32 shards, so it has no use for autocast.
         is_mixed = workload.autocast or (_is_prepared_by_peft(config) and workload.precision != "fp32")
@@ -210,7 +212,7 @@ class EngineBuilder:
         if self._quantizer:
             self._quantizer.fill(unit, self._source, self._mesh.device, to_shard=self._sharding.fsdp)
         if self._sharding.fsdp:
-            apply_fsdp(unit, self._mesh, self._config.workload, self._sharding)
+            apply_fsdp(unit, self._mesh, self._config.workload, self._sharding, self._experts.get(unit, ()))
 
     def _place_tables(self) -> None:
         """Move computed buffers, such as rotary frequencies, to the device. Other stages' blocks give theirs up."""

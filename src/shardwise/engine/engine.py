@@ -91,7 +91,7 @@ class Engine:
         self._tuning = tuning
         self._runner = PipelineRunner(parts.stages, parts.layout, parts.mesh)
         self._fsdp = {index: fsdp_modules(stage) for index, stage in parts.stages.items()}
-        master, by_rows = parts.precision.endswith("-master"), parts.sharding.optimizer > parts.sharding.gradients
+        master, by_rows = parts.precision.endswith("-master"), parts.sharding.stage == "optimizer"
         self._gradients = GradientReducer(parts.segments, parts.mesh, widen=master, by_rows=by_rows)
         self._updater = Updater(self._gradients, parts.mesh, make_optimizer, master=master)
         if source:
@@ -116,7 +116,7 @@ class Engine:
                 "to accumulate, pass one larger batch: it is run in micro-batches",
             )
         micro_batches, tokens = self._objective.micro_batches(batch)
-        replicas = self._parts.mesh.dp.size if self._parts.sharding.fsdp else 1  # FSDP2 averages over them
+        replicas = self._parts.mesh.dense.replicas.size if self._parts.sharding.fsdp else 1  # FSDP2 averages over them
         scale = self._loss_scale * replicas
         micro_batches = [micro.replace(weight=micro.weight * scale) for micro in micro_batches]
 

@@ -56,7 +56,7 @@ def gather(parts: list[tuple[ParamShard, Tensor, bool]], mesh: Mesh) -> dict[str
     own = [
         (shard.name, shard.shape, start, piece.to("cpu", copy=True))
         for shard, part, by_rows in parts
-        if (mesh.dp_replicate if by_rows else mesh.dp).index == 0
+        if shard.holders(mesh).is_first(by_rows=by_rows)
         for piece, start in shard.pieces(part, mesh, by_rows=by_rows)
     ]
     ranks: list[Any] = [own] * mesh.ranks

@@ -79,14 +79,15 @@ class Updater:
         gradients, device = self._owned_gradients(), self._mesh.device
         total = torch.zeros((), device=device)
         if gradients:
-            counted = torch.tensor([self._counts_here(shard) for shard in gradients], device=device)
-            total = (torch.stack(_norms(list(gradients.values()))).square() * counted).sum()
+            norms = torch.stack(_norms(list(gradients.values())))  # in RAM, where the state is offloaded
+            counted = torch.tensor([self._counts_here(shard) for shard in gradients], device=norms.device)
+            total = (norms.square() * counted).sum().to(device)
         self._mesh.sum_(total)
         return total.sqrt()
 
     def _counts_here(self, shard: ParamShard) -> bool:
-        first_replica = (self._mesh.dp_replicate if self.is_by_rows(shard) else self._mesh.dp).index == 0
-        return first_replica and (shard.tp_dim is not None or self._mesh.tp.index == 0) and shard.tie.index == 0
+        first_replica = shard.holders(self._mesh).is_first(by_rows=self.is_by_rows(shard))
+        return first_replica and (shard.split_dim is not None or self._mesh.tp.index == 0) and shard.tie.index == 0
 
     def apply(self, factor: float) -> None:
         """Step on the gradients times `factor`."""

@@ -61,9 +61,14 @@ def grouped_products() -> tuple[Any, ...]:
     return torch._grouped_mm, torch.ops.transformers.grouped_mm_fallback
 
 
+def is_routed_experts(module: Any) -> bool:
+    """Say whether a module holds stacked experts, and takes tokens with their choices and routing weights."""
+    return hasattr(module, "has_gate")
+
+
 def has_grouped_experts(module: Any) -> bool:
     """Say whether a module holds experts in floats, and runs them by one of transformers' two stock functions."""
-    if not hasattr(module, "has_gate") or type(module).__module__.startswith("transformers.integrations"):
+    if not is_routed_experts(module) or type(module).__module__.startswith("transformers.integrations"):
         return False
     return getattr(module.config, "_experts_implementation", None) in ("auto", "grouped_mm", "batched_mm")
 

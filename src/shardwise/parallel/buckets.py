@@ -26,6 +26,7 @@ def _stage_buckets(stage: StageShards, gradient_bytes: Callable[[ParamShard], in
             packed: dict[object, Bundle] = defaultdict(list)
             for shard in filling:
                 if sizes[shard] < limit:
-                    packed[shard.held.dtype, shard.held.ndim == 0].append(shard)  # a scalar has no rows to divide
+                    # A scalar has no rows to divide, and experts have other replicas.
+                    packed[shard.held.dtype, shard.held.ndim == 0, shard.is_expert].append(shard)
             yield [*([shard] for shard in filling if sizes[shard] >= limit), *packed.values()]
             filling = []

@@ -1,5 +1,6 @@
-"""Defines the differentiable collectives that tensor parallelism is made of."""
+"""Defines the differentiable collectives that tensor, expert and context parallelism are made of."""
 
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -7,6 +8,13 @@ from torch import Tensor
 
 from shardwise.parallel import torch_private
 from shardwise.parallel.mesh import Axis
+
+Move = Callable[[Tensor, Axis], Tensor]
+
+
+def exchange(tensor: Tensor, axis: Axis, there: Move, back: Move) -> Tensor:
+    """Move a tensor by `there`, and its gradient by `back`, which must be its transpose. Nothing is saved."""
+    return cast(Tensor, _Exchange.apply(tensor, axis, there, back))  # type: ignore[no-untyped-call]
 
 
 def sum_values(partial: Tensor, axis: Axis) -> Tensor:
@@ -22,12 +30,12 @@ def sum_gradients(whole: Tensor, axis: Axis) -> Tensor:
 
 def gather_sequence(part: Tensor, axis: Axis) -> Tensor:
     """All-gather [batch, seq / ranks, width] into [batch, seq, width]."""
-    return cast(Tensor, _Exchange.apply(part, axis, _gather, _scatter))  # type: ignore[no-untyped-call]
+    return exchange(part, axis, _gather, _scatter)
 
 
 def scatter_sequence(partial: Tensor, axis: Axis) -> Tensor:
     """Sum [batch, seq, width] over the ranks, and keep this rank's positions."""
-    return cast(Tensor, _Exchange.apply(partial, axis, _scatter, _gather))  # type: ignore[no-untyped-call]
+    return exchange(partial, axis, _scatter, _gather)
 
 
 def _gather(part: Tensor, axis: Axis) -> Tensor:

@@ -18,7 +18,8 @@ _FP32_BYTES = 4
 
 def warm_up(mesh: Mesh, ties: Iterable[Axis]) -> None:
     """Every rank must call it. `ties` are the axes of the trained weights that stages share, in one order on all."""
-    groups = {id(axis.group): axis for axis in (mesh.tp, *mesh.data_axes, *ties) if axis.size > 1}
+    axes = (mesh.tp, *mesh.dense.summing, *mesh.experts.summing, *ties)
+    groups = {id(axis.group): axis for axis in axes if axis.size > 1}
     for axis in groups.values():
         axis.sum_(torch.zeros(1, device=mesh.device))
         if mesh.device.type == "cuda":
@@ -26,6 +27,10 @@ def warm_up(mesh: Mesh, ties: Iterable[Axis]) -> None:
             large = torch.zeros(axis.size, BUCKET_BYTES // _FP32_BYTES // axis.size, device=mesh.device)
             axis.sum_(large)
             FlatBuffer([large], axis).all_gather()
+    for axis in (mesh.cp, mesh.ep):  # an all-to-all connects every pair, which a sum does not
+        if axis.size > 1:
+            sent = torch.zeros(axis.size, device=mesh.device)
+            dist.all_to_all_single(torch.empty_like(sent), sent, group=axis.group)
     stages, token = mesh.pp, torch.zeros(1, device=mesh.device)
     for first in range(stages.size if mesh.is_ring and stages.size > 2 else stages.size - 1):
         second = (first + 1) % stages.size

@@ -30,7 +30,9 @@ class GradientReducer:
         self._mesh, self._widen, self._by_rows = mesh, widen, by_rows
         self._apart: dict[ParamShard, Tensor] = {}  # gradients that `.grad` cannot hold: wider ones, or some rows
         replicated = [shard for shard in self.shards if not shard.fully_sharded]  # FSDP2 reduces its own
-        self._buckets = buckets_of(stages, self._gradient_bytes) if replicated and mesh.dp.size > 1 else []
+        summed = {shard for shard in replicated if shard.holders(mesh).summing}
+        to_sum = [[[shard for shard in segment if shard in summed] for segment in stage] for stage in stages]
+        self._buckets = buckets_of(to_sum, self._gradient_bytes)
         self._bucket_of = {s: index for index, bucket in enumerate(self._buckets) for each in bucket for s in each}
         self._begin_step()
         if widen or self._buckets:
@@ -50,7 +52,8 @@ class GradientReducer:
 
     def rows_of(self, shard: ParamShard) -> slice | None:
         """Return the rows of `shard.local` whose gradient this replica gets, or None if it gets all."""
-        return self._mesh.dp_shard.part(len(shard.held)) if self._by_rows and shard.held.ndim else None
+        owners = shard.holders(self._mesh).shard
+        return owners.part(len(shard.held)) if self._by_rows and shard.held.ndim and owners.size > 1 else None
 
     def _dtype_of(self, shard: ParamShard) -> torch.dtype:
         return torch.float32 if self._widen else shard.held.dtype
@@ -68,7 +71,7 @@ class GradientReducer:
         if self._widen and parameter.dtype != torch.float32 and parameter.grad is not None:
             wide = self._apart.get(shard)
             self._keep(shard, parameter.grad.float() if wide is None else wide.add_(parameter.grad))
-        if self.last_pass and self._buckets:
+        if self.last_pass and shard in self._bucket_of:
             self._awaited[self._bucket_of[shard]].discard(shard)
             while self._started < len(self._buckets) and not self._awaited[self._started]:
                 self._start(self._buckets[self._started])
@@ -76,9 +79,9 @@ class GradientReducer:
     def _start(self, bucket: Bucket) -> None:
         self._cross_groups()  # a bucket late, so that the backward pass does not wait for the sums within the group
         for bundle in bucket:
-            scatters = self.rows_of(bundle[0]) is not None
-            buffer = self._pack(bundle, self._mesh.dp_shard if scatters else Axis())
-            first, *across = self._mesh.data_axes
+            holders, scatters = bundle[0].holders(self._mesh), self.rows_of(bundle[0]) is not None
+            buffer = self._pack(bundle, holders.shard if scatters else Axis())
+            first, *across = holders.summing
             work = buffer.reduce_scatter() if scatters else _start_sum(buffer.own, first)
             if across:
                 self._within_group.append((work, buffer.own))
@@ -95,7 +98,7 @@ class GradientReducer:
     def _cross_groups(self) -> None:
         for work, own in self._within_group:
             _wait(work)
-            self._sums.append(_start_sum(own, self._mesh.dp_replicate))
+            self._sums.append(_start_sum(own, self._mesh.dense.replicate))
         self._within_group = []
 
     def _or_zeros(self, shard: ParamShard, rows: slice | None = None) -> Tensor:
@@ -111,12 +114,23 @@ class GradientReducer:
         self.last_pass = False
         if self._buckets:
             self._finish_replicas()
+        # FSDP2 averages over a weight's own replicas, and the loss was scaled for those of the dense weights.
+        expert_factor = self._mesh.experts.replicas.size / self._mesh.dense.replicas.size
         for shard in self.shards:
+            gradient = self.of(shard)
+            if shard.is_expert and shard.fully_sharded and gradient is not None and expert_factor != 1:
+                gradient.mul_(expert_factor)
             # Tensor-parallel peers run the same graph, so what one of them left unused, all did.
-            if shard.tp_partial and (gradient := self.of(shard)) is not None:
-                self._mesh.tp.sum_(gradient)
+            if shard.tp_partial and gradient is not None:
+                self._sum(gradient, self._mesh.tp)
             if shard.tie.size > 1:
-                shard.tie.sum_(self._or_zeros(shard, self.rows_of(shard)))
+                self._sum(self._or_zeros(shard, self.rows_of(shard)), shard.tie)
+
+    def _sum(self, gradient: Tensor, axis: Axis) -> None:
+        """Sum in place. An offloaded gradient passes through the device, whose links are the ones that we have."""
+        on_device = gradient.to(self._mesh.device)
+        axis.sum_(on_device)
+        gradient.copy_(on_device)  # torch skips a copy onto itself
 
     def _finish_replicas(self) -> None:
         used = [self.of(shard) is not None for shard in self.shards]
@@ -124,7 +138,7 @@ class GradientReducer:
             self._start(bucket)
         self._cross_groups()
         users = torch.tensor(used, dtype=torch.int32).to(self._mesh.device, non_blocking=True)
-        for axis in self._mesh.data_axes:
+        for axis in self._mesh.dense.summing:  # every rank uses all its experts, or none does
             axis.sum_(users)
         for work in self._sums:
             _wait(work)
@@ -139,7 +153,7 @@ class GradientReducer:
         for bundle in (bundle for bucket in reversed(self._buckets) for bundle in bucket):
             if self.rows_of(bundle[0]) is not None:
                 weights = [shard.local for shard in bundle]
-                buffer = FlatBuffer(weights, self._mesh.dp_shard)
+                buffer = FlatBuffer(weights, bundle[0].holders(self._mesh).shard)
                 buffer.all_gather()
                 buffer.copy_to(weights)
                 del buffer  # before the next is made

@@ -2,19 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardwise.launcher.rank import backend_for, group_timeout
-from shardwise.parallel.torch_private import flattened, set_timeout
+from shardwise.parallel.torch_private import flattened, mesh_of, set_timeout
 from shardwise.spec.errors import InputError
 from shardwise.spec.layout import Layout
-
-ShardingAxis = Literal["tp", "dp_shard"]  # the axes that divide a tensor, in the order in which they do
 
 
 class Coordinates(NamedTuple):
@@ -41,7 +38,23 @@ class Axis:
 
     def sum_(self, tensor: torch.Tensor) -> None:
         if self.size > 1:
+            assert self.group is not None
             dist.all_reduce(tensor, group=self.group)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Holders:
+    """Holders are the ranks of a stage, arranged by how they share a weight. Routed experts have their own."""
+
+    split: Axis  # cuts the weight for good: tensor parallelism, or expert parallelism
+    replicas: Axis  # use the same cut on different tokens. They are `replicate` groups of `shard` ranks
+    replicate: Axis
+    shard: Axis  # ZeRO divides the cut's state among them, by rows
+    summing: tuple[Axis, ...]  # together sum over the replicas. Under HSDP, `replicas` would be a third communicator
+
+    def is_first(self, *, by_rows: bool) -> bool:
+        """Say whether no earlier replica holds the same elements. `by_rows` says that `shard` has divided them."""
+        return (self.replicate if by_rows else self.replicas).index == 0
 
 
 class Mesh:
@@ -50,53 +63,80 @@ class Mesh:
     def __init__(self, layout: Layout, device: torch.device) -> None:
         rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         if layout.ranks != world:
+            cp = f" × cp {layout.cp}" if layout.cp > 1 else ""
             raise InputError(
-                f"dp {layout.dp} × tp {layout.tp} × pp {layout.pp} needs {layout.ranks} ranks, and there are {world}",
+                f"dp {layout.dp}{cp} × tp {layout.tp} × pp {layout.pp} needs {layout.ranks} ranks, "
+                f"and there are {world}",
                 "start that many with `shardwise.launch` or torchrun",
             )
         self.device = device
         self.rank, self.ranks = rank, world
         self.is_ring = layout.virtual_stages > 1  # the last pipeline rank sends to the first
         self._stage_ranks = torch.arange(world).view(layout.pp, -1)
-        # An axis of one rank is left out, as torch would make a process group of each rank for it.
-        self._degrees: dict[str, int] = {name: degree for name, degree in layout.mesh.items() if degree > 1}
+        self._device_meshes: dict[tuple[Axis, ...], DeviceMesh] = {}
+        # To the weights, dp_shard and cp are one axis. One of one rank is left out, as each would get a process group.
+        degrees = {"pp": layout.pp, "replicate": layout.dp_replicate, "shard": layout.shard_ranks, "tp": layout.tp}
+        self._degrees = {name: degree for name, degree in degrees.items() if degree > 1}
         if self._degrees:
             shape, names = tuple(self._degrees.values()), tuple(self._degrees)
             self._backend = backend_for(device.type)
             backends: Any = dict.fromkeys(names, self._backend) if self._backend else None
             self._root = init_device_mesh(device.type, shape, mesh_dim_names=names, backend_override=backends)
         self.pp, self.tp = self._axis("pp"), self._axis("tp")
-        self.dp_shard = self._axis("dp_shard")
-        self.dp_replicate = self._axis("dp_replicate")
-        self.dp = self._axis("dp_replicate", "dp_shard")
-        # The axes that together sum over all replicas. Under HSDP, `dp` itself would be a third communicator.
-        data_axes = [self.dp] if layout.shard == "none" else [self.dp_shard, self.dp_replicate]
-        self.data_axes = [axis for axis in data_axes if axis.size > 1]
+        self._is_sharded = layout.shard != "none" or layout.offloads_state
+        replicas = self._axis("replicate", "shard")
+        self.dense = self.experts = self._holders(self.tp, replicas, self._axis("replicate"), self._axis("shard"))
+        self.cp = self._among(self._stage_ranks.view(-1, layout.cp, layout.tp).mT)
+        self.dp = replicas if layout.cp == 1 else Axis(replicas.index // layout.cp, layout.dp)  # to deal out rows
+        self.ep = self._among(self._stage_ranks.view(-1, layout.ep))
+        if layout.ep > 1:
+            replicate = self.dense.replicate
+            shard = self._among(self._stage_ranks.view(-1, layout.expert_shard_ranks, layout.ep).mT)
+            replicas = shard if replicate.size == 1 else replicate
+            if min(shard.size, replicate.size) > 1:
+                replicas = self._among(self._stage_ranks.view(layout.pp, -1, layout.ep).mT)
+            self.experts = self._holders(self.ep, replicas, replicate, shard)
 
     @property
     def coordinates(self) -> Coordinates:
         return Coordinates(self.pp.index, self.dp.index, self.tp.index)
 
-    def submesh(self, *names: str) -> DeviceMesh:
-        """Return the mesh of these axes through this rank, less those of one rank."""
-        return self._root[tuple(name for name in names if name in self._degrees)]
+    def _holders(self, split: Axis, replicas: Axis, replicate: Axis, shard: Axis) -> Holders:
+        summing = tuple(axis for axis in ((shard, replicate) if self._is_sharded else (replicas,)) if axis.size > 1)
+        return Holders(split=split, replicas=replicas, replicate=replicate, shard=shard, summing=summing)
 
     def _axis(self, *names: str) -> Axis:
-        if not any(name in self._degrees for name in names):
+        if not (present := tuple(name for name in names if name in self._degrees)):
             return Axis()
-        line = flattened(self.submesh(*names), self._backend)
+        line = flattened(self._root[present], self._backend)
         if timeout := group_timeout():
             set_timeout(line.get_group(), timeout)
         return Axis(line.get_local_rank(), line.size(), line.get_group())
 
-    def across(self, pipeline_ranks: Sequence[int]) -> Axis:
-        """Return the axis that joins some pipeline ranks, as those that tie a weight. All ranks must call it."""
-        lines: list[list[int]] = self._stage_ranks[list(pipeline_ranks)].T.tolist()
-        if len(pipeline_ranks) == self.pp.size:
-            return self.pp
+    def _among(self, ranks: torch.Tensor) -> Axis:
+        """Make a group of each line along the last dimension of `ranks`, and return this rank's. It is collective."""
+        if ranks.shape[-1] == 1:
+            return Axis()
+        lines: list[list[int]] = ranks.flatten(0, -2).tolist()
         groups = [(line, dist.new_group(line, timeout=group_timeout(), backend=self._backend)) for line in lines]
         rank = self.rank
         return next((Axis(line.index(rank), len(line), group) for line, group in groups if rank in line), Axis())
+
+    def across(self, pipeline_ranks: Sequence[int]) -> Axis:
+        """Return the axis that joins some pipeline ranks, as those that tie a weight. All ranks must call it."""
+        if len(pipeline_ranks) == self.pp.size:
+            return self.pp
+        return self._among(self._stage_ranks[list(pipeline_ranks)].T)
+
+    def device_mesh(self, *axes: Axis) -> DeviceMesh:
+        """Return these axes through this rank as FSDP2 and DTensors take them, in any order and of any size."""
+        if axes not in self._device_meshes:
+            ranks = torch.tensor(self.rank)
+            for axis in axes:
+                peers = dist.get_process_group_ranks(axis.group) if axis.group else [self.rank]
+                ranks = ranks.unsqueeze(-1) + torch.tensor(peers) - self.rank
+            self._device_meshes[axes] = mesh_of([axis.group for axis in axes], ranks, self.rank, self.device.type)
+        return self._device_meshes[axes]
 
     def sum_(self, figures: torch.Tensor) -> None:
         """Sum a few figures over all ranks, by the communicators that exist anyway: one of all ranks would cost memory.
@@ -106,7 +146,7 @@ class Mesh:
         if self.ranks == 1:
             return
         total = figures.double()
-        for axis in (self.tp, *self.data_axes):
+        for axis in (self.tp, *self.dense.summing):
             axis.sum_(total)
         index, last, group = self.pp.index, self.pp.size - 1, self.pp.group
         if index > 0:
@@ -119,15 +159,3 @@ class Mesh:
         if index > 0:
             dist.send(total, group=group, group_dst=index - 1)
         figures.copy_(total)
-
-    @cached_property
-    def tensor_meshes(self) -> dict[tuple[ShardingAxis, ...], DeviceMesh]:
-        """Return the meshes that a checkpoint's DTensors lie on. tp comes first, because FSDP divides what tp left."""
-        axes: dict[ShardingAxis, Axis] = {"tp": self.tp, "dp_shard": self.dp_shard}
-        groups = {name: axis.group for name, axis in axes.items() if axis.group is not None}
-        meshes: dict[tuple[ShardingAxis, ...], DeviceMesh] = {(name,): self.submesh(name) for name in groups}
-        if len(groups) == len(axes):  # torch slices a mesh only in its own order, so this one is put together by hand
-            ranks = self.submesh("dp_shard", "tp").mesh.T.contiguous()
-            both = DeviceMesh.from_group(list(groups.values()), self.device.type, ranks, mesh_dim_names=tuple(axes))
-            meshes[tuple(axes)] = both
-        return meshes

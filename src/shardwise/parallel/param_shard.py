@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
-from shardwise.parallel.mesh import Axis, Mesh, ShardingAxis
+from shardwise.parallel.mesh import Axis, Holders, Mesh
 from shardwise.parallel.packed_shard import PackedShard, ShardPiece
 
 
@@ -16,17 +16,18 @@ from shardwise.parallel.packed_shard import PackedShard, ShardPiece
 class ParamShard:
     """A shard is this rank's part of a parameter or saved buffer.
 
-    Tensor parallelism cuts the tensor first, and then data parallelism cuts its rows.
+    Tensor or expert parallelism cuts the tensor first, and then data parallelism cuts its rows.
     """
 
     name: str  # in the unsplit model
     shape: torch.Size  # of the whole
     held: Tensor  # as the module holds it between steps: a DTensor under FSDP2
-    tp_dim: int | None = None
-    tp_sections: tuple[int, ...] = ()  # the lengths of the matrices packed along it, of which each is cut
+    split_dim: int | None = None
+    split_sections: tuple[int, ...] = ()  # the lengths of the matrices packed along it, of which each is cut
     tp_partial: bool = False  # whole on each tensor-parallel rank, where it gets only a part of its gradient
     tie: Axis = field(default_factory=Axis)  # the pipeline ranks that each hold a copy
     is_adapter: bool = False
+    is_expert: bool = False  # it lies on the experts' mesh
 
     @property
     def fully_sharded(self) -> bool:
@@ -35,6 +36,9 @@ class ParamShard:
     @property
     def local(self) -> Tensor:
         return local_part(self.held.detach())
+
+    def holders(self, mesh: Mesh) -> Holders:
+        return mesh.experts if self.is_expert else mesh.dense
 
     def pieces(self, part: Tensor, mesh: Mesh, *, by_rows: bool) -> list[tuple[Tensor, tuple[int, ...]]]:
         """Return views that make up `part`, each with where it begins in the whole. Only a packed weight has several.
@@ -45,28 +49,29 @@ class ParamShard:
 
     def _pieces(self, mesh: Mesh, *, by_rows: bool) -> list[ShardPiece]:
         # For each dimension, the runs of the whole that this rank holds one after another.
-        runs = [[range(length)] for length in self.shape]
-        if self.tp_dim is not None:
-            lengths = self.tp_sections or (self.shape[self.tp_dim],)
+        runs, holders = [[range(length)] for length in self.shape], self.holders(mesh)
+        if self.split_dim is not None:
+            lengths = self.split_sections or (self.shape[self.split_dim],)
             sections = pairwise(accumulate(lengths, initial=0))
-            runs[self.tp_dim] = [range(first, end)[mesh.tp.part(end - first)] for first, end in sections]
+            runs[self.split_dim] = [range(first, end)[holders.split.part(end - first)] for first, end in sections]
         if by_rows:
-            runs[0] = _within(runs[0], mesh.dp_shard.part(len(self.held)))
+            runs[0] = _within(runs[0], holders.shard.part(len(self.held)))
         boxes = product(*([(place, run.start) for place, run in _places(along)] for along in runs))
         return [ShardPiece(tuple(place for place, _ in box), tuple(start for _, start in box)) for box in boxes]
 
     def placed(self, part: Tensor, mesh: Mesh, *, by_rows: bool) -> Tensor:
         """Wrap `part`, without a copy, as a DTensor if it is sharded, which is how distributed checkpoints take it."""
-        if self.tp_sections:
-            return PackedShard(part.detach(), self._pieces(mesh, by_rows=by_rows), self.shape)
-        dims: dict[ShardingAxis, int | None] = {"tp": self.tp_dim, "dp_shard": 0 if by_rows else None}
-        shard_dims = {axis: Shard(dim) for axis, dim in dims.items() if dim is not None}
-        if not shard_dims:
+        holders = self.holders(mesh)
+        # FSDP2 divides what the split left, so that axis comes first.
+        dims = ((holders.split, self.split_dim), (holders.shard, 0 if by_rows else None))
+        cuts = {axis: Shard(dim) for axis, dim in dims if dim is not None and axis.size > 1}
+        if not cuts:
             return part.detach()
+        if self.split_sections or part.device.type != mesh.device.type:  # a DTensor would move it out of RAM
+            return PackedShard(part.detach(), self._pieces(mesh, by_rows=by_rows), self.shape)
         stride = torch.empty(self.shape, device="meta").stride()
-        device_mesh = mesh.tensor_meshes[tuple(shard_dims)]
         return DTensor.from_local(
-            part.detach(), device_mesh, list(shard_dims.values()), shape=self.shape, stride=stride
+            part.detach(), mesh.device_mesh(*cuts), list(cuts.values()), shape=self.shape, stride=stride
         )
 
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from shardwise.modeling.compat import is_routed_experts
 from shardwise.modeling.structure import ModelStructure, with_hidden
 from shardwise.modeling.tp_plan import Site, base_layer, fit_to_slices, sites, tp_plan
 from shardwise.modeling.tp_rules import FamilyRules
@@ -30,8 +31,12 @@ __all__ = ["ShardDims", "TensorParallel"]
 
 
 class TensorParallel:
-    def __init__(self, axis: Axis, *, sequence_parallel: bool, dropout: bool = False) -> None:
-        """`dropout` says whether anything between a block's collectives drops activations."""
+    def __init__(self, axis: Axis, *, sequence_parallel: bool, dropout: bool = False, whole_experts: bool = False) -> None:
+        """`dropout` says whether anything between a block's collectives drops activations.
+
+        With `whole_experts`, routed experts are left to expert parallelism, under which they still give a term.
+        """
+        self._whole_experts = whole_experts
         # Under sequence parallelism each rank has its own positions, and so its own seed throughout.
         self._dropout = RegionDropout(axis.index) if dropout and not sequence_parallel else None
         self._axis = axis
@@ -62,7 +67,7 @@ class TensorParallel:
         for site in sites(module, block, plan):
             by_child[module.get_submodule(site.path.partition(".")[0])].append(site)
         for child, inside in by_child.items():
-            for site in inside:
+            for site in filter(self._divides, inside):
                 for parameter, dim in cuts(site):
                     self._dims.cut(parameter, dim, site.rule.packs(child) if site.rule.packs else ())
                 if site.rule.kind == "norm":
@@ -78,6 +83,9 @@ class TensorParallel:
             module.register_forward_pre_hook(torch.compiler.disable(self._own_per_layer_input))
         fit_to_slices(module, plan, self._axis.size)
 
+    def _divides(self, site: Site) -> bool:
+        return not (self._whole_experts and is_routed_experts(base_layer(site.parent)))
+
     def _make_region(self, child: nn.Module, inside: list[Site]) -> None:
         rows = [site.target for site in inside if site.rule.kind == "rows" and isinstance(site.target, nn.Module)]
         if child not in rows:  # OPT's blocks hold the two layers of their MLP themselves
@@ -88,7 +96,7 @@ class TensorParallel:
                 _before(child, self._enter)
         # Routed and shared experts need one sum between them, and a fused scan may never call its last layer.
         if any(site.target.ndim == 3 or site.name == "A_log" for site in _bare(inside)):
-            addends = [(site.parent, site.name) for site in inside if site.rule.kind == "addend"]
+            addends = [(site.parent, site.name) for site in inside if site.rule.kind == "addend" and self._divides(site)]
             self._end_with_module(child, addends + [(linear, "bias") for linear in rows if linear.bias is not None])
         else:
             for linear in rows:

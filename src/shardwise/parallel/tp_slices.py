@@ -11,11 +11,12 @@ from shardwise.modeling.tp_plan import Site, base_layer
 
 @dataclass
 class ShardDims:
-    """Shard dims say how tensor parallelism shards each of the model's parameters, by its `id`."""
+    """Shard dims say how tensor and expert parallelism shard each of the model's parameters, by its `id`."""
 
     dims: dict[int, int] = field(default_factory=dict)  # the dimension along which it is cut
     sections: dict[int, tuple[int, ...]] = field(default_factory=dict)  # the lengths of what is packed along that
     partial: set[int] = field(default_factory=set)  # whole on each rank, with only a part of its gradient
+    experts: set[int] = field(default_factory=set)  # cut by expert parallelism, and not by tensor parallelism
 
     def cut(self, parameter: Tensor, dim: int, proportions: Sequence[int] = ()) -> None:
         self.dims[id(parameter)] = dim

@@ -13,7 +13,9 @@ from shardwise.engine.micro_batches import Batch
 from shardwise.measuring.random_model import random_tokens, skeleton
 from shardwise.modeling.kernels import choose_kernels
 from shardwise.modeling.structure import ModelStructure
+from shardwise.parallel import expert_parallel
 from shardwise.parallel.activation_offload import offload_activations
+from shardwise.parallel.mesh import Axis
 from shardwise.spec.architecture import Target
 from shardwise.spec.engine import LOSS_CHUNK_ROWS, MLP_TILE_ROWS
 from shardwise.spec.errors import InputError
@@ -32,7 +34,7 @@ from shardwise.tracing.dispatch.hollow import Form, hollow_storage
 from shardwise.tracing.dispatch.tracer import tracing
 from shardwise.tracing.summary import UNCOUNTED, TraceRun, TraceSummary
 
-_WARM_UP_TOKENS = 64  # for each tensor-parallel rank; the first step only has to make the optimizer's state
+_WARM_UP_TOKENS = 64  # for each rank of a stage's replica; the first step only has to make the optimizer's state
 _STATE: tuple[Part, ...] = ("weights", "gradients", "optimizer")
 
 
@@ -68,11 +70,15 @@ def trace_step(model: Model, step: TrainingCase) -> TraceSummary:
 def _trace(model: Model, step: TrainingCase, watch: Observer) -> TraceRun:
     workload, layout = step.workload, step.layout.replace(grad_accum=traced_micro_batches(step.layout))
     # The engine takes these two from the device that it runs on, which here is always the CPU.
-    workload = workload.replace(optimizer_impl=implementation(workload.optimizer, workload.optimizer_impl, step.kind))
+    in_ram = layout.offloads_state and step.kind == "gpu"
+    stepper = "cpu" if in_ram else step.kind
+    workload = workload.replace(optimizer_impl=implementation(workload.optimizer, workload.optimizer_impl, stepper))
     workload = traceable(model, workload, step.target)
     chunks = mock.patch.dict(LOSS_CHUNK_ROWS, cpu=LOSS_CHUNK_ROWS[step.kind])
     tiles = mock.patch.dict(MLP_TILE_ROWS, cpu=MLP_TILE_ROWS[step.kind])
-    with tracing(step.target) as tracer, chunks, tiles, _as_rank(layout, step.stage):
+    routing = mock.patch.object(expert_parallel, "agree_on_traffic", _even_traffic)
+    uploads = torch_private.fsdp_uploading() if in_ram else contextlib.nullcontext()
+    with tracing(step.target) as tracer, chunks, tiles, routing, uploads, _as_rank(layout, step.stage):
         run = count_parameters(tracer, skeleton(model, workload), workload)
         run.logit_widths += tuple(-(-width // layout.tp) for width in run.logit_widths)
         setup = EngineConfig(model=model, workload=workload, layout=layout, weights="blank")
@@ -80,6 +86,11 @@ def _trace(model: Model, step: TrainingCase, watch: Observer) -> TraceRun:
         choose_kernels(engine.model, workload, step.target)
         if "activations" in layout.offload and step.kind == "gpu":
             offload_activations(ModelStructure(engine.model, None), layout, _in_host_ram)
+        if in_ram:
+            tracer.allocations.disown(engine.model.parameters())
+            for weight in engine.model.parameters():
+                if weight.requires_grad and not weight.is_meta:  # FSDP2 calls it with each gradient that it has reduced
+                    weight.register_post_accumulate_grad_hook(lambda w: torch_private.move_shard(w.grad, _in_host_ram))
         tracer.allocations.label(engine.model.buffers(), "weights")
         run.counts["trained"] = sum(weight.numel() for weight in engine.model.parameters() if weight.requires_grad)
         watch(tracer, engine.model)
@@ -95,14 +106,24 @@ def _trace(model: Model, step: TrainingCase, watch: Observer) -> TraceRun:
             if phase == "optimizer":
                 held = engine.held_tensors()
                 run.state = {part: tracer.allocations.label(held[part], part) for part in _STATE}
+                if in_ram:
+                    tracer.mark(UNCOUNTED)
 
-        engine.step(batch(layout.dp * layout.batch, min(workload.seq, _WARM_UP_TOKENS * layout.tp)))
+        engine.step(batch(layout.dp * layout.batch, min(workload.seq, _WARM_UP_TOKENS * layout.tp * layout.cp)))
+        if in_ram:
+            tracer.allocations.disown(engine.held_tensors()["optimizer"])
         tokens = batch(layout.global_batch, workload.seq)
         tracer.restart()
         engine.on_phase = begin
         engine.step(tokens)
         tracer.mark(UNCOUNTED)
     return run
+
+
+def _even_traffic(picks: torch.Tensor, own_experts: int, axis: Axis) -> expert_parallel.Traffic:
+    """Stand in for the exchange of counts, which hollow tensors do not have: a rank gets as many rows as it sends."""
+    sizes = [len(range(peer, len(picks), axis.size)) for peer in range(axis.size)]
+    return expert_parallel.Traffic(sizes, sizes, torch.arange(len(picks)) % own_experts)
 
 
 def _in_host_ram(like: torch.Tensor) -> torch.Tensor:

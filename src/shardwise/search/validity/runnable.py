@@ -92,20 +92,27 @@ def unsupported_layout(model: Model, workload: Workload, layout: Layout) -> Iter
             message=f"--recompute attention is not available for {model.id.model_type} models",
             hint="use --recompute full, or a number of blocks",
         )
-    if layout.ep > 1 or layout.offloads_state:
-        yield Problem(message="--ep and offloaded state are described, and not run", hint="use --ep 1 --offload none")
-    sharding, shard = sharding_of(workload, layout), layout.shard
+    if layout.ep > 1 and shape and shape.quirks.dense_experts:
+        yield Problem(
+            message=f"--ep {layout.ep} sends each token to its own experts, and transformers runs every expert of a "
+            f"{model.id.model_type} model on every token",
+            hint="use --ep 1, with --shard full or --pp to divide the experts",
+        )
+    sharding = sharding_of(workload, layout)
+    # Offloaded state is FSDP2's, whatever --shard says.
+    sharded = f"--offload {','.join(layout.offload)}" if layout.offloads_state else f"--shard {layout.shard}"
     if workload.quantize and (layout.tp > 1 or (sharding.fsdp and workload.quantize == "int8")):
-        flag = f"--tp {layout.tp}" if layout.tp > 1 else f"--shard {shard}"
+        flag = f"--tp {layout.tp}" if layout.tp > 1 else sharded
         yield Problem(
             message=f"{flag} cannot divide weights that are quantized to {workload.quantize}",
             hint="use --quantize nf4 with --tp 1 and --shard full, or divide the model with --pp",
         )
-    if not OPTIMIZERS[workload.optimizer].elementwise and (layout.tp > 1 or sharding.optimizer > 1):
-        flag = f"--tp {layout.tp}" if layout.tp > 1 else f"--shard {shard}"
+    if not OPTIMIZERS[workload.optimizer].elementwise and max(layout.tp, layout.ep, sharding.optimizer) > 1:
+        flag = f"--tp {layout.tp}" if layout.tp > 1 else f"--ep {layout.ep}" if layout.ep > 1 else sharded
+        others = " --ep 1" * (layout.ep > 1) + " --offload none" * layout.offloads_state
         yield Problem(
             message=f"--optimizer {workload.optimizer} needs whole matrices, and {flag} divides them",
-            hint="use --tp 1 --shard none, or --optimizer adamw",
+            hint=f"use --tp 1 --shard none{others}, or --optimizer adamw",
         )
     if (end := _adapted_end(shape, workload)) and (layout.tp > 1 or layout.pp > 1 or layout.loss == "chunked"):
         yield Problem(
@@ -118,8 +125,10 @@ def _needs_structure(layout: Layout) -> Iterator[tuple[str, str]]:
     """Yield the layout's flags that reach inside the model, each with the value that does not."""
     if layout.pp > 1:
         yield f"--pp {layout.pp}", "--pp 1, with --shard full to divide the model"
-    if layout.offload:
-        yield f"--offload {','.join(layout.offload)}", "--offload none"
+    if layout.ep > 1:
+        yield f"--ep {layout.ep}", "--ep 1, with --shard full to divide the model"
+    if "activations" in layout.offload:
+        yield "--offload activations", "--offload none"
     if layout.loss == "chunked":
         yield "--loss chunked", "--loss plain"
     if layout.recompute == "attention":
@@ -143,7 +152,7 @@ def _tensor_problems(shape: Shape, workload: Workload, layout: Layout) -> Iterat
     for width in {
         block.mlp.mlp.output.inputs for block in dict.fromkeys(shape.blocks) if isinstance(block.mlp, Experts)
     }:
-        if width % tp == 0 and width % step == 0 and width // tp % step:
+        if width % tp == 0 and width % step == 0 and width // tp % step and layout.ep == 1:
             yield Problem(
                 message=f"--tp {tp} leaves each rank {width // tp} of an expert's {width:,} units, and torch's grouped "
                 f"matmul needs a multiple of {step}",

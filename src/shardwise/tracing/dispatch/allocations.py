@@ -89,6 +89,12 @@ class AllocationLog:
             block.part = block.part or part
         return sum(block.size_bytes for block in blocks if block.part == part)
 
+    def disown(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Stop counting `tensors`, which a real run keeps off the device."""
+        for key in {storage_id(local.untyped_storage()) for tensor in tensors for local in local_tensors(tensor)}:
+            if key in self._alive:
+                self._forget(key)
+
     def alive_at(self, time: int) -> list[Allocation]:
         return [block for block in self.blocks[: time + 1] if block.died > time]
 

@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -92,6 +93,24 @@ def kernels_replaced(kernels: Mapping[tuple[str, str], Callable[..., Any]]) -> I
             for (name, key), kernel in kernels.items():
                 library.impl(name, kernel, key)
         yield
+
+
+def move_shard(sharded: Any, move: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Replace the tensor that a DTensor holds."""
+    sharded._local_tensor = move(sharded._local_tensor)
+
+
+def fsdp_uploading() -> contextlib.AbstractContextManager[object]:
+    """Have FSDP2 copy each shard before it gathers it, as it does to bring one from RAM to a GPU."""
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+
+    stock = vars(FSDPParam)["all_gather_inputs"].fget
+
+    def uploaded(param: Any) -> Any:
+        with mock.patch.object(param, "_sharded_param_data", param._sharded_param_data.clone()):
+            return stock(param)
+
+    return mock.patch.object(FSDPParam, "all_gather_inputs", property(uploaded))
 
 
 @contextlib.contextmanager
