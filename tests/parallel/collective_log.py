@@ -21,7 +21,8 @@ KINDS = {
     "all_reduce": ("allreduce",),
     "all_gather": ("allgather", "_allgather_base", "all_gather_single"),
     "reduce_scatter": ("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"),
-    "other": ("broadcast", "reduce", "gather", "scatter", "alltoall", "alltoall_base", "all_to_all_single"),
+    "other": ("broadcast", "reduce", "gather", "scatter"),
+    "all_to_all": ("alltoall", "alltoall_base", "all_to_all_single"),
     "send": ("send",),
     "recv": ("recv",),
 }
@@ -94,7 +95,8 @@ def _logging(operations):
         def log(group, *args, **kwargs):
             ranks = tuple(dist.get_process_group_ranks(group))
             whole = tree_leaves(args[1 if kind == "reduce_scatter" else 0])
-            size = sum(tensor.nbytes for tensor in whole), whole[0].dtype
+            is_uneven = kind == "all_to_all" and any(isinstance(each, list) and each for each in args[2:])
+            size = 0 if is_uneven else sum(tensor.nbytes for tensor in whole), whole[0].dtype
             if kind in ("send", "recv"):
                 ends = (dist.get_rank(), ranks[args[1]])[:: 1 if kind == "send" else -1]
                 pair = tuple(sorted(ends))

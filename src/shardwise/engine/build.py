@@ -145,7 +145,9 @@ class EngineBuilder:
             require_same_dropout(structure.shape, layout, device)
             rates = [attention.dropout for attention in structure.shape.attentions]
             drops = any(rates) or bool(workload.lora and workload.lora.dropout)
-            tensor_parallel = TensorParallel(mesh.tp, sequence_parallel=layout.sequence_parallel, dropout=drops, whole_experts=layout.ep > 1)
+            tensor_parallel = TensorParallel(
+                mesh.tp, sequence_parallel=layout.sequence_parallel, dropout=drops, whole_experts=layout.ep > 1
+            )
             shard_dims = tensor_parallel.apply(structure, structure.shape)
         self._experts = apply_expert_parallel(structure, mesh, shard_dims) if layout.ep > 1 else {}
         self._objective = make_objective(structure, layout, mesh)

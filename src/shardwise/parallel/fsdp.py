@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -15,7 +16,9 @@ from shardwise.spec.sharding import Sharding
 from shardwise.spec.workload import Workload
 
 
-def apply_fsdp(unit: nn.Module, mesh: Mesh, workload: Workload, sharding: Sharding, experts: Collection[nn.Module] = ()) -> None:
+def apply_fsdp(
+    unit: nn.Module, mesh: Mesh, workload: Workload, sharding: Sharding, experts: Collection[nn.Module] = ()
+) -> None:
     """Shard a block, or what a stage holds outside its blocks. A block's `experts` lie on their own mesh."""
     policy = MixedPrecisionPolicy()
     if workload.autocast or workload.master_weights:
@@ -57,8 +60,8 @@ def fsdp_modules(stage: Stage) -> list[FSDPModule]:
 def set_reduction(modules: list[FSDPModule], sharding: Sharding, *, last_pass: bool) -> None:
     """Say what the coming backward pass reduces.
 
-    HSDP's all-reduce between groups, which crosses the slow links, always waits for a step's last pass. Weights that are
-    gathered from RAM stay until then too, unless they leave after every forward pass.
+    HSDP's all-reduce between groups, which crosses the slow links, always waits for a step's last pass. Weights that
+    are gathered from RAM stay until then too, unless they leave after every forward pass.
     """
     stay = bool(sharding.in_ram) and not sharding.reshards_after_forward
     for module in modules:

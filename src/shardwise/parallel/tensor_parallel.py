@@ -31,7 +31,9 @@ __all__ = ["ShardDims", "TensorParallel"]
 
 
 class TensorParallel:
-    def __init__(self, axis: Axis, *, sequence_parallel: bool, dropout: bool = False, whole_experts: bool = False) -> None:
+    def __init__(
+        self, axis: Axis, *, sequence_parallel: bool, dropout: bool = False, whole_experts: bool = False
+    ) -> None:
         """`dropout` says whether anything between a block's collectives drops activations.
 
         With `whole_experts`, routed experts are left to expert parallelism, under which they still give a term.
@@ -96,7 +98,9 @@ class TensorParallel:
                 _before(child, self._enter)
         # Routed and shared experts need one sum between them, and a fused scan may never call its last layer.
         if any(site.target.ndim == 3 or site.name == "A_log" for site in _bare(inside)):
-            addends = [(site.parent, site.name) for site in inside if site.rule.kind == "addend" and self._divides(site)]
+            addends = [
+                (site.parent, site.name) for site in inside if site.rule.kind == "addend" and self._divides(site)
+            ]
             self._end_with_module(child, addends + [(linear, "bias") for linear in rows if linear.bias is not None])
         else:
             for linear in rows:

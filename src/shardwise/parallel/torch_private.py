@@ -37,7 +37,7 @@ def mesh_of(groups: Sequence[dist.ProcessGroup | None], ranks: Tensor, rank: int
 def _lone_group() -> tuple[Any, dist.ProcessGroup]:
     """Make and name a group of this rank alone. It has no backend, as FSDP2 only asks for its size."""
     name: Any = f"lone-{next(_lone_groups)}"
-    group = dist.ProcessGroup(dist.HashStore(), 0, 1)
+    group = dist.ProcessGroup(torch._C._distributed_c10d.HashStore(), 0, 1)
     torch._C._distributed_c10d._register_process_group(name, group)
     return name, group
 

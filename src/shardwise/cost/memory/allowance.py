@@ -63,9 +63,19 @@ class Communicators(NamedTuple):
 def communicators(layout: Layout, rank: int, *, trains_tied: bool) -> Communicators:
     """Count the NCCL communicators of a pipeline rank. With `trains_tied`, its two ends sum a shared gradient."""
     is_end = rank in (0, layout.pp - 1)
-    is_hybrid = layout.dp_replicate > 1 and layout.dp_shard > 1 and layout.shard != "none"
-    groups = (layout.tp > 1) + (layout.dp > 1) + is_hybrid + (layout.pp > 1 and trains_tied and is_end)
+    is_hybrid = layout.dp_replicate > 1 and layout.shard_ranks > 1 and (layout.shard != "none" or layout.offloads_state)
+    groups = (layout.tp > 1) + (layout.gradient_ranks > 1) + is_hybrid + (layout.pp > 1 and trains_tied and is_end)
+    groups += (layout.cp > 1) + _expert_groups(layout)
     return Communicators(groups, min(layout.pp - 1, 1 if is_end and layout.virtual_stages == 1 else 2))
+
+
+def _expert_groups(layout: Layout) -> int:
+    """Count the communicators of routed experts: one for their tokens, and one for their gradients if they need it."""
+    if layout.ep == 1:
+        return 0
+    # Dense weights are summed across HSDP's groups by an axis that the experts share, unless nothing is sharded.
+    is_summed_whole = layout.shard == "none" and not layout.offloads_state and layout.shard_ranks > 1
+    return 1 + (layout.expert_shard_ranks > 1 or (layout.dp_replicate > 1 and is_summed_whole))
 
 
 class StepAllowance(NamedTuple):

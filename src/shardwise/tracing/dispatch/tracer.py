@@ -215,6 +215,8 @@ class Tracer(torch_private.Interceptor):
             self._reach(op, collective_scratch_bytes(op, args))
         # The fake group copies inputs to outputs, which would write to hollow tensors.
         emptied = torch_private.tree_map_only(torch.Tensor, lambda tensor: tensor.new_empty(0), (args, kwargs))
+        if torch_private.name_of(op) == "alltoall_base_":  # its split sizes must add up to what is left
+            return op(*emptied[0][:3], [], [], *emptied[0][5:], **emptied[1])
         return op(*emptied[0], **emptied[1])
 
     def _overwritable(self, name: str, args: Args, result: torch.Tensor) -> Allocation | None:
