@@ -66,11 +66,11 @@ def saved(config_text):
 
 
 def batch(step, rows=ROWS):
-    """Rows with unequal numbers of labels, so that a mean of means would be wrong."""
+    """Rows with unequal numbers of labels, so that a mean of means would be wrong. The second step's rows are full."""
     generator = torch.Generator().manual_seed(step)
     ids = torch.randint(0, VOCAB, (rows, SEQ), generator=generator)
     lengths = torch.randint(2, SEQ + 1, (rows, 1), generator=generator)
-    return Batch(ids, ids.masked_fill(torch.arange(SEQ) >= lengths, -100))
+    return Batch(ids, ids.masked_fill((torch.arange(SEQ) >= lengths) & (step != 1), -100))
 
 
 @dataclass

@@ -151,6 +151,8 @@ class EngineBuilder:
             shard_dims = tensor_parallel.apply(structure, structure.shape)
         self._experts = apply_expert_parallel(structure, mesh, shard_dims) if layout.ep > 1 else {}
         self._objective = make_objective(structure, layout, mesh)
+        if workload.facts.packs_sequences:
+            self._objective.skip_padding()
         # FSDP2 gathers 16-bit weights from its fp32 shards, so it has no use for autocast.
         is_mixed = workload.autocast or (_is_prepared_by_peft(config) and workload.precision != "fp32")
         autocast = self._compute_dtype if is_mixed and not self._sharding.fsdp else None

@@ -187,7 +187,8 @@ class Engine:
         place = self.coordinates
         # Tensor-parallel peers must drop the same activations, unless each has its own positions.
         peer = place.tp if self._parts.layout.sequence_parallel else 0
-        with seeded(self.device, "dropout", self._tuning.seed, self._steps, place.pp, place.dp, peer):
+        dropout = seeded(self.device, "dropout", self._tuning.seed, self._steps, place.pp, place.dp, peer)
+        with dropout, self._objective.running(micro_batches):
             loss = self._runner.run(micro_batches, before)
         # FSDP2 leaves parameters gathered after a pass that has no backward.
         for module in chain.from_iterable(self._fsdp.values()):

@@ -29,6 +29,7 @@ class Chunking:
     # Gradients are made with the loss, unless this puts them off until backward, for one more matrix product.
     # By default only fp16 does so, where they would underflow without the loss scale that backward brings.
     defer: bool | None = None
+    only: Tensor | None = None  # the rows that have a loss, if the others are to take no work
 
 
 def chunked_cross_entropy(
@@ -67,18 +68,21 @@ def _loss_and_gradient_(logits: Tensor, targets: Tensor, vocabulary: Vocabulary,
 def _walk(operands: tuple[Any, ...], how: Chunking, scale: float, wanted: tuple[bool, ...]) -> tuple[Tensor, list[Any]]:
     """Compute, chunk by chunk, the loss and those gradients of (hidden, weight, bias) that are `wanted`."""
     hidden, weight, bias, targets = operands
-    d_hidden = hidden.new_empty(hidden.shape) if wanted[0] else None
+    only, count = how.only, len(hidden if how.only is None else how.only)
+    d_hidden = (hidden.new_empty if only is None else hidden.new_zeros)(hidden.shape) if wanted[0] else None
     d_weight = torch.zeros_like(weight) if wanted[1] else None
     d_bias = torch.zeros_like(bias) if wanted[2] else None
     loss = hidden.new_zeros((), dtype=torch.float32)
     # One set of buffers for all chunks: on a CPU, getting fresh memory of this size costs more than using it.
-    products = hidden.new_empty((min(how.rows, len(hidden)), len(weight)))
+    products = hidden.new_empty((min(how.rows, count), len(weight)))
+    picked = None if only is None else hidden.new_empty((len(products), hidden.shape[1]))
     widened = products if products.dtype == torch.float32 else torch.empty_like(products, dtype=torch.float32)
     slopes = torch.empty_like(widened) if how.softcap else None
     with torch.autocast(hidden.device.type, enabled=False):
-        for start in range(0, len(hidden), how.rows):
-            rows = slice(start, start + how.rows)
-            inputs = hidden[rows]
+        for start in range(0, count, how.rows):
+            span = slice(start, start + how.rows)
+            rows: Any = span if only is None else only[span]
+            inputs = hidden[rows] if picked is None else torch.index_select(hidden, 0, rows, out=picked[: len(rows)])
             product, logits = products[: len(inputs)], widened[: len(inputs)]
             torch.mm(inputs, weight.T, out=product)
             if bias is not None:
@@ -95,10 +99,12 @@ def _walk(operands: tuple[Any, ...], how: Chunking, scale: float, wanted: tuple[
                 logits.mul_(slopes[: len(inputs)])
             if widened is not products:
                 product.copy_(logits)
-            if d_hidden is not None:
-                torch.mm(product, weight, out=d_hidden[rows])
             if d_weight is not None:
                 d_weight.addmm_(product.T, inputs)
+            if d_hidden is not None and picked is None:
+                torch.mm(product, weight, out=d_hidden[rows])
+            elif d_hidden is not None:
+                d_hidden.index_copy_(0, rows, torch.mm(product, weight, out=inputs))
             if d_bias is not None:
                 d_bias += product.sum(dim=0)
     return loss * how.logit_divisor, [d_hidden, d_weight, d_bias]

@@ -40,7 +40,10 @@ class TokenBatcher:
     masks_padding: bool = False  # for a router loss, which counts every token that is not masked
 
     def __call__(self, given: Any) -> MicroBatches:
-        ids, labels, mask = self._checked(given)
+        return self.cut(self.checked(given))
+
+    def cut(self, checked: Batch) -> MicroBatches:
+        ids, labels, mask = checked
         if labels is None and mask is not None:
             labels = ids.masked_fill(mask == 0, IGNORED)
         if padding := -ids.shape[1] % self.length_multiple:
@@ -69,7 +72,7 @@ class TokenBatcher:
         weight = tokens / total if tokens else 0.0
         return MicroBatch(inputs=ids, targets=targets, mask=mask, tokens=tokens, weight=weight, is_filler=is_filler)
 
-    def _checked(self, given: Any) -> Batch:
+    def checked(self, given: Any) -> Batch:
         batch = _as_batch(given)
         ids = batch.input_ids
         if ids.ndim != 2 or not len(ids) or ids.shape[1] <= self.shift or ids.is_floating_point():

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -26,6 +27,14 @@ class Objective(ABC):
 
         On a stage that is not the last, the call does not return: it leaves by `Finished`.
         """
+
+    def skip_padding(self) -> None:
+        """From now on spend no work on a batch's padding, if this objective knows how."""
+        return
+
+    def running(self, micro_batches: list[MicroBatch]) -> AbstractContextManager[object]:
+        """Return the context of all forward and backward passes over these micro-batches."""
+        return nullcontext()
 
     def begin_step(self, micro_batches: list[MicroBatch], forward_only: Callable[[], object], scale: float) -> None:
         """Prepare a step. `forward_only` runs the whole batch without gradients, for what must be known first."""

@@ -34,8 +34,8 @@ class RouterLoss:
         self._tally = torch.zeros(2, self._experts, device=self._mesh.device)
 
     def enter(self, micro_batch: MicroBatch) -> None:
-        real = torch.ones_like(micro_batch.inputs) if micro_batch.mask is None else micro_batch.mask
-        weights = real.reshape(-1, 1).float()
+        real = micro_batch.mask if micro_batch.counted is None else micro_batch.counted
+        weights = (torch.ones_like(micro_batch.inputs) if real is None else real).reshape(-1, 1).float()
         self._weights = torch.zeros_like(weights) if micro_batch.is_filler else weights
 
     def settle(self, scale: float) -> None:

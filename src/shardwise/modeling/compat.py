@@ -1,7 +1,8 @@
 """Wraps every private name of transformers that shardwise uses. Tried with transformers 5.17 and 5.27."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from transformers import core_model_loading as _loading
 from transformers.conversion_mapping import get_model_conversion_mapping as _conversion_mapping
 from transformers.integrations import sdpa_attention as _sdpa
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS as _EXPERTS_FUNCTIONS
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS as _MASK_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as _ATTENTION_FUNCTIONS
 
 rename_source_key = _loading.rename_source_key
@@ -46,6 +48,23 @@ def attention_implementation(config: Any) -> str:
 
 def set_attention_implementation(config: Any, name: str) -> None:
     config._attn_implementation = name
+
+
+@contextmanager
+def attention_named(configs: Sequence[Any], name: str) -> Iterator[None]:
+    """Have these configs, and none within them, name another attention for a while."""
+    before = [config._attn_implementation_internal for config in configs]
+    for config in configs:
+        config._attn_implementation_internal = name
+    try:
+        yield
+    finally:
+        for config, own in zip(configs, before, strict=True):
+            config._attn_implementation_internal = own
+
+
+def mask_function(name: str) -> Any:
+    return _MASK_FUNCTIONS[name]
 
 
 def attention_function(name: str) -> Any:

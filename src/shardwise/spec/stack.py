@@ -66,6 +66,7 @@ class Stack(Record, frozen=True, kw_only=True, cache_hash=True):
     widens_fp16_update: bool = False  # the optimizer steps fp16 weights in fp32, a slice at a time
     whole_batch_router_loss: bool = False  # which takes one more forward pass where the batch is cut
     streams_experts: bool = False  # of an offloaded block it reads only the routed experts, and caches the most used
+    packs_sequences: bool = False  # sequences of unequal lengths lie end to end, and padding takes no work
     expandable_segments: bool = False  # it has CUDA's allocator grow its segments, which leaves few holes
     fsdp_fragments: bool = True  # under FSDP, published runs lose far more to the default allocator's holes
     runs_here: bool = False  # `train`, `generate`, `measure` and the trace can run it
@@ -109,6 +110,7 @@ SHARDWISE = TRANSFORMERS.replace(
     streams_experts=True,
     expandable_segments=True,
     whole_batch_router_loss=True,
+    packs_sequences=True,
     engine_limits=True,
 )
 LIGER = TRANSFORMERS.replace(

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from shardwise.modeling.varlen import Boundaries
 from shardwise.spec.record import Record
 
 TensorMeta = tuple[tuple[int, ...], torch.dtype]
@@ -15,6 +16,12 @@ class MicroBatch(Record, frozen=True, kw_only=True):
     tokens: int  # that its mean loss is taken over
     weight: float  # of that mean in the loss that is differentiated
     is_filler: bool = False  # no part of the batch: it only keeps this rank in step with its peers
+    # Where a batch's padding has been left out:
+    padded_width: int | None = None  # of that batch
+    learnt: Tensor | None = None  # the flat positions whose next token is learnt
+    counted: Tensor | None = None  # true for the tokens that a router loss counts
+    boundaries: Boundaries | None = None  # of the sequences, if they lie end to end in one row
+    positions: Tensor | None = None  # within those
 
 
 class Stage(nn.Module):
