@@ -92,8 +92,11 @@ def test_one_step_is_enough_for_the_peak_and_two_for_the_speed(train, tmp_path):
     assert len(five["runs"][0]["samples_seconds"]) == 4
 
 
-@pytest.mark.parametrize(("layout", "every", "total"), [("--dp 2", 1, 1024), ("--dp 2", 5, 1024), ("--pp 2", 5, 512)])
-def test_tokens_per_second_count_every_micro_batch_once(train, inputs, tmp_path, monkeypatch, layout, every, total):
+@pytest.mark.parametrize(
+    ("layout", "every", "total", "real"),
+    [("--dp 2 --stack transformers", 1, 1024, 768), ("--dp 2", 5, 768, 768), ("--pp 2", 5, 384, 384)],
+)
+def test_tokens_per_second_count_every_micro_batch_once(train, tmp_path, monkeypatch, layout, every, total, real):
     def run_with_fake_clock(rank, task):
 
         seconds = itertools.count()
@@ -107,10 +110,10 @@ def test_tokens_per_second_count_every_micro_batch_once(train, inputs, tmp_path,
     )
     result = train(tmp_path / "run", f"{flags} --from-scratch", data=tmp_path / "short.npy").json
     names = ("tokens_per_second", "tokens_per_second_per_device", "real_tokens_per_second")
-    assert [[line[name] for name in names] for line in log_of(tmp_path / "run")] == [
-        [total, total / 2, total * 3 / 4]
-    ] * (5 // every)
-    assert (result["runs"][0]["tokens_per_second"], result["real_tokens_per_second"]) == (total, total * 3 / 4)
+    assert [[line[name] for name in names] for line in log_of(tmp_path / "run")] == [[total, total / 2, real]] * (
+        5 // every
+    )
+    assert (result["runs"][0]["tokens_per_second"], result["real_tokens_per_second"]) == (total, real)
 
 
 def test_missing_weights_never_become_random_ones(train, tmp_path):

@@ -62,10 +62,9 @@ def prepare(
         raise InputError(f"--task {settings.task} does not go with a command that runs {task}", "leave out --task")
     world = torchrun_world() if (task or settings.task or "train") == "train" else None
     if plan is None:
-        hardware = _launched_devices(hardware, world[1]) if world else hardware
         task = cast(Task, task or settings.task or "train")
-        request = make_request(read, settings.replace(**facts), hardware, task, searches=True, to_run=not world)
-        result = plan_result(_runnable(request).replace(offload=offload), limits=False)
+        request = own_request(read, settings.replace(**facts), hardware, task)
+        result = plan_result(request.replace(offload=offload), limits=False)
     else:
         chosen = plan_from(plan)
         if task not in (None, chosen.workload.task):
@@ -92,6 +91,15 @@ def prepare(
         way = f"try {result.fixes[0].flags}" if result.fixes else "see `shardwise plan MODEL --on any`"
         raise DoesNotFitError("this would not fit, so nothing was started", f"{way}; --force runs it anyway", result)
     return Job(model=read, plan=result.plan, prediction=result.prediction)
+
+
+def own_request(model: Model, settings: Settings, hardware: Hardware, task: Task) -> Request:
+    """Return the request of a command that plans for itself. Raise if it cannot run here."""
+    from shardwise.launcher.rank import torchrun_world
+
+    world = torchrun_world() if task == "train" else None
+    hardware = _launched_devices(hardware, world[1]) if world else hardware
+    return _runnable(make_request(model, settings, hardware, task, searches=True, to_run=not world))
 
 
 def larger_reserve(job: Job, least_bytes: int = 0) -> int:

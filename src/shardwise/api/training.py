@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shardwise.api.jobs import prepare
+from shardwise.api.real_lengths import for_real_lengths
 from shardwise.api.requests import hardware_of, settings_of
 from shardwise.api.running import guarded_run
 from shardwise.console import warn
@@ -36,8 +37,9 @@ def train(
     """Train `model` on `data`, and leave the result in the folder `out` with its checkpoints and logs.
 
     `data` is one or more files of text, chats or token ids, folders of them, or Hub data sets. Without a `plan`,
-    one is made around `settings` for the devices in `on`. Ranks are started here, unless torchrun has started them.
-    SIGTERM or Ctrl-C saves and returns a result that is not `finished`.
+    one is made around `settings` for the devices in `on`, and for the lengths that the data really has. Ranks are
+    started here, unless torchrun has started them. SIGTERM or Ctrl-C saves and returns a result that is not
+    `finished`.
 
     Raises `InputError` for bad input, `DoesNotFitError` before loading if the run is predicted not to fit, and
     `RunError` if a rank fails or the loss is no longer finite.
@@ -53,8 +55,12 @@ def train(
     if not str(out).strip():
         raise InputError("--out is empty", "name a folder for the run")
     names = as_names(data)
+    read = None
     if not options.resume:  # a mistyped name is refused before the folder is made
-        DataRequest(names, options, folder).find(names, "train")
+        wanted = DataRequest(names, options, folder)
+        wanted.find(names, "train")
+        if plan is None:
+            settings, read = for_real_lengths(model, settings_of(settings), hardware_of(on), wanted)
     held = ExitStack()
 
     def begin() -> tuple[Job, "Resumed | None"]:
@@ -68,14 +74,17 @@ def train(
         for warning in resumed.warnings:
             warn(warning)
         known = _resumed_model(model, resumed)
+        given = settings_of(settings)
+        if given.seq == resumed.state.seq_limit:  # the flag that began the run, which planned for shorter samples
+            given = given.replace(seq=None)
         if plan is not None:
-            return prepare(known, settings, on, plan, task="train", force=options.force), resumed
-        return _resumed_job(known, settings_of(settings), on, resumed, force=options.force), resumed
+            return prepare(known, given, on, plan, task="train", force=options.force), resumed
+        return _resumed_job(known, given, on, resumed, force=options.force), resumed
 
     with held:
         job, resumed = on_rank_zero(begin)
         held.enter_context(guarded_run(job))
-        return run_training(TrainingJob(job=job, data=names, out=folder, options=options, resumed=resumed))
+        return run_training(TrainingJob(job=job, data=names, out=folder, options=options, resumed=resumed, read=read))
 
 
 def _resumed_model(model: PathLike | ModelRef, resumed: "Resumed") -> Model:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +27,7 @@ _BEYOND_KERNELS = ("softcap", "s_aux", "position_bias")  # arguments that only t
 _calling: ContextVar[tuple["Packer", Boundaries | None]] = ContextVar("calling")
 
 
-def _shape_packs(shape: Shape | None) -> bool:
+def shape_packs(shape: Shape | None) -> bool:
     """Say whether tokens see each other only in transformers' attention function, and know only `position_ids`."""
     if shape is None or not shape.native or not shape.quirks.attention_interface:
         return False
@@ -39,7 +39,7 @@ def _shape_packs(shape: Shape | None) -> bool:
 
 def can_pack(structure: ModelStructure) -> bool:
     """Say so too of the model as the installed transformers has built it."""
-    if not (_shape_packs(structure.shape) and is_causal(structure)):
+    if not (shape_packs(structure.shape) and is_causal(structure)):
         return False
     config = structure.model.config.get_text_config()
     # GPT-2 has a function of its own for the first. Llama 4's chunks are no sliding windows, but are announced as such.
@@ -97,6 +97,11 @@ class _Visibility:
         if self.boundaries:
             arguments |= dict.fromkeys(("q_length", "kv_length"), self.boundaries.longest) | {"attention_mask": None}
         self._arguments = arguments
+
+    def __getitem__(self, parts: tuple[slice, ...]) -> Self:
+        """Stand for a slice that keeps every query, which Gemma 4 takes before its layers that borrow keys."""
+        assert not any(part.start or part.stop for part in parts), "packed rows keep all their queries"
+        return self
 
     def window(self, length: int) -> int | None:
         """Return the sliding window, if it hides anything within so many tokens."""

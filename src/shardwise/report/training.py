@@ -15,6 +15,8 @@ from shardwise.report.measured import comparison, machine_line, stack_line
 from shardwise.spec.commands.training import StepLog, TrainResult, Validation
 from shardwise.spec.units import format_figure
 
+FULL_SHARE = 0.99  # of a step's rows: less padding than this leaves is not worth a line
+
 
 def step_line(entry: StepLog, steps: int, *, width: int | None = None) -> str:
     """Format every figure of a step. Past `width`, those about speed go on a second line."""
@@ -109,10 +111,21 @@ def _headline(result: TrainResult) -> str:
     return f"Trained {steps}: loss {losses}."
 
 
+def _filled_share(result: TrainResult) -> float:
+    run, prediction = result.runs[0], result.prediction
+    if not (run.step_seconds and prediction and prediction.layout):
+        return 1.0
+    return run.tokens_per_second * run.step_seconds / (prediction.layout.global_batch * prediction.workload.seq)
+
+
 def _speed_notes(result: TrainResult) -> Iterator[Text]:
     real, padded = result.real_tokens_per_second, result.runs[0].tokens_per_second
     if real is not None and format_figure(real) != format_figure(padded):
         yield Text(f"  Tokens/s counts padding; without it, {format_figure(real)} real tokens/s.")
+    if real == padded and (share := _filled_share(result)) < FULL_SHARE:
+        yield Text(
+            f"  Tokens/s counts real tokens. The prediction is for full rows, and steps held {share:.0%} of that."
+        )
     if result.mfu is not None and result.prediction and result.prediction.peak_flops:
         peak = format_figure(result.prediction.peak_flops / 1e12)
         yield Text(f"  MFU is {result.mfu:.1%} of a peak of {peak} TFLOP/s a device.")

@@ -8,7 +8,7 @@ from shardwise.spec.commands.data import DataSummary
 from shardwise.spec.commands.training import DATA_RULES_VERSION, DataRules, RunState, TrainOptions, as_names
 from shardwise.spec.errors import InputError
 from shardwise.training.data.finder import FoundData, find_data
-from shardwise.training.data.samples import Corpus
+from shardwise.training.data.samples import Corpus, Samples
 from shardwise.training.data.sources import Split, lasting_name
 from shardwise.training.data.summary import summarise
 from shardwise.training.data.version_1 import find_version_1_data
@@ -27,6 +27,11 @@ class RunData(NamedTuple):
     @property
     def stop_ids(self) -> tuple[int, ...]:
         return self.corpus.entry.stop_ids if self.corpus.entry else ()
+
+    @property
+    def longest(self) -> int:
+        """Return the tokens of the longest sample, of training or validation."""
+        return max(Samples(corpus, self.summary.seq).longest for corpus in (self.corpus, self.eval_corpus) if corpus)
 
 
 class DataRequest(NamedTuple):

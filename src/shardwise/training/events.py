@@ -12,8 +12,9 @@ class Stepped(Record, frozen=True, kw_only=True):
     loss_scale: float | None
     seconds: float  # from reading the batch to the end of the update
     typical: bool  # False while warming up or metering memory: such a step says little about speed
-    tokens: int  # of the global batch, with padding
+    tokens: int  # of the global batch, with padding if the stack works on it
     real_tokens: int
+    relative_flops: float = 1.0  # of a token, to one in the full rows of the prediction
 
 
 class Saving(Record, frozen=True, kw_only=True):

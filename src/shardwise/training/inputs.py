@@ -67,7 +67,7 @@ class Inputs:
     def corpus(self, sources: Sequence[DataSource], rules: DataRules, label: str) -> Corpus:
         def encoder() -> Encoder:
             tokenizer = self._required_tokenizer()
-            end_ids = [*self._end_ids, *_as_list(tokenizer.eos_token_id)]
+            end_ids = [*self.end_ids, *_as_list(tokenizer.eos_token_id)]
             return (Version1Encoder if rules.version == 1 else Encoder)(tokenizer, end_ids, rules)
 
         with progress(label, unit="tokens", enabled=is_main()) as bar:
@@ -83,8 +83,8 @@ class Inputs:
         if self.folder and self.model.trust_remote_code:
             extras += self.folder.glob("*.py")
         assets |= {file.name: file.read_bytes() for file in extras if file.is_file()}
-        if added := [number for number in stop_ids if number not in self._end_ids]:
-            settings = self._generation_settings | {"eos_token_id": [*self._end_ids, *added]}
+        if added := [number for number in stop_ids if number not in self.end_ids]:
+            settings = self._generation_settings | {"eos_token_id": [*self.end_ids, *added]}
             settings.pop("_from_model_config", None)  # or transformers may take the model's own again
             assets[GENERATION_FILE] = json.dumps(settings, indent=2).encode()
         return assets
@@ -109,7 +109,7 @@ class Inputs:
         return {name: value for name, value in found if value is not None}
 
     @property
-    def _end_ids(self) -> list[int]:
+    def end_ids(self) -> list[int]:
         return _as_list(self._generation_settings.get("eos_token_id"))
 
     @cached_property

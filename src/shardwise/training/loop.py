@@ -12,6 +12,7 @@ from shardwise.checkpoint.store.saver import Saver, model_assets
 from shardwise.engine.build import EngineConfig, build_engine
 from shardwise.engine.engine import StepResult
 from shardwise.engine.micro_batches import Batch
+from shardwise.engine.ragged import Documents
 from shardwise.launcher.launch import Rank
 from shardwise.launcher.rank import from_all_ranks
 from shardwise.meter.clock import now
@@ -26,6 +27,10 @@ from shardwise.spec.record import Record
 from shardwise.training.data.samples import Corpus, Rows, Samples
 from shardwise.training.data.shuffle import sample_at
 from shardwise.training.events import Saving, Stepped, Stopping
+from shardwise.training.throughput import RaggedFlops
+
+# Ragged steps differ, so one with this many times the tokens of any that was metered is metered too.
+METER_AGAIN = 1.25
 
 
 class RankTask(Record, frozen=True, kw_only=True):
@@ -40,6 +45,7 @@ class RankTask(Record, frozen=True, kw_only=True):
     base_model: str | None  # where the weights under LoRA adapters are
     resume_from: Path | None
     background_save: bool
+    end_ids: tuple[int, ...] | None = None  # of documents in files of token ids; None unless documents are kept apart
 
 
 class Outcome(Record, frozen=True, kw_only=True):
@@ -72,10 +78,15 @@ class _Loop:
     def __init__(self, rank: Rank, task: RankTask) -> None:
         self.rank, self.task, self.recipe = rank, task, task.recipe
         self.batch_size = task.setup.layout.global_batch
-        self.samples = Samples(task.corpus, task.setup.workload.seq)
-        self.eval_samples = task.eval_corpus and Samples(task.eval_corpus, task.setup.workload.seq)
+        workload, shape = task.setup.workload, task.setup.model.shape
+        self.samples = Samples(task.corpus, workload.seq, task.end_ids)
+        self.eval_samples = task.eval_corpus and Samples(task.eval_corpus, workload.seq, task.end_ids)
+        self.skips_padding = workload.facts.packs_sequences
+        self.flops = RaggedFlops(shape, workload) if shape and self.skips_padding else None
         self.engine = build_engine(task.setup, rank.device)
         self.meter = MemoryMeter(rank.device, holding=self.engine)
+        self.peak_bytes, self.metered_tokens = 0, 0
+        self.phases: dict[str, int] = {}
         self.events: list[Stepped | Validation | Saving] = []
         self.first_step, self.position = 1, 0  # the position counts samples, over all epochs
         self.saved_step: int | None = None
@@ -107,8 +118,8 @@ class _Loop:
                     self._save(saver, step, validation_loss)
             checkpoint = saver.wait()
         return Outcome(
-            peak_bytes=self.meter.peak_bytes,
-            phases=self.meter.phases,
+            peak_bytes=self.peak_bytes,
+            phases=self.phases,
             machine=describe_machine([self.rank.device]),
             events=tuple(self.events),
             checkpoint=checkpoint,
@@ -131,9 +142,12 @@ class _Loop:
         positions = range(self.position, self.position + self.batch_size)
         rows = self.samples.rows([sample_at(position, len(self.samples), self.recipe.seed) for position in positions])
         lr = self.recipe.lr_at(step)
-        metered = step <= self.metered_step
+        tokens = rows.real_tokens if self.skips_padding else rows.input_ids.size
+        metered = step <= self.metered_step or tokens > METER_AGAIN * self.metered_tokens
         result = self._metered_update(rows, lr) if metered else self.engine.step(self._batch(rows), lr)
         seconds = now(self.rank.device) - started
+        if metered:
+            self._keep_peak(tokens, afresh=step <= self.metered_step)
         if not math.isfinite(result.loss):
             raise self._diverged(f"the loss is {result.loss} at step {step}")
         if result.skipped:
@@ -150,8 +164,9 @@ class _Loop:
                 loss_scale=result.loss_scale,
                 seconds=seconds,
                 typical=not metered,
-                tokens=rows.input_ids.size,
+                tokens=tokens,
                 real_tokens=rows.real_tokens,
+                relative_flops=self.flops.relative(rows) if self.flops else 1.0,
             )
         )
 
@@ -175,11 +190,15 @@ class _Loop:
         self.engine.on_phase = None
         return result
 
-    def _batch(self, rows: Rows) -> Batch:
+    def _keep_peak(self, tokens: int, *, afresh: bool) -> None:
+        self.metered_tokens = tokens
+        if afresh or self.meter.peak_bytes > self.peak_bytes:
+            self.peak_bytes, self.phases = self.meter.peak_bytes, self.meter.phases
+
+    def _batch(self, rows: Rows) -> Batch | Documents:
         mask = torch.from_numpy(rows.present) if self.needs_mask and not rows.present.all() else None
-        return Batch(
-            input_ids=torch.from_numpy(rows.input_ids), labels=torch.from_numpy(rows.labels), attention_mask=mask
-        )
+        batch = Batch(torch.from_numpy(rows.input_ids), torch.from_numpy(rows.labels), mask)
+        return batch if rows.starts is None else Documents(batch, torch.from_numpy(rows.starts))
 
     def _validate(self, step: int) -> float | None:
         if not self.eval_samples:

@@ -65,6 +65,8 @@ def require_same_model(resumed: Resumed, model: Model) -> None:
 
 def require_same_run(resumed: Resumed, plan: TrainingPlan, state: RunState) -> None:
     before, now = kept_settings(resumed.plan), kept_settings(plan)
+    if now.seq != before.seq:  # the limit gives the same samples as the length that was planned for
+        before = before.replace(seq=resumed.state.seq_limit or before.seq)
     faults = [
         *_differences(before, now, _governed(Settings, "refuse")),
         *_differences(resumed.state.recipe, state.recipe, _governed(TrainOptions, "refuse")),

@@ -14,6 +14,7 @@ from shardwise.engine.build import EngineConfig
 from shardwise.hardware.host import find_host
 from shardwise.launcher.launch import LaunchConfig, is_main, launch
 from shardwise.launcher.rank_zero import on_rank_zero
+from shardwise.modeling.packing import shape_packs
 from shardwise.regression.subject import subject_of
 from shardwise.report.data import short_form
 from shardwise.report.phrases import describe_setup
@@ -21,13 +22,14 @@ from shardwise.spec.commands.data import DataSummary
 from shardwise.spec.commands.training import RunState, TrainConfig, TrainOptions, TrainResult, Validation
 from shardwise.spec.documents import to_json
 from shardwise.spec.engine import Tuning
+from shardwise.spec.errors import InputError
 from shardwise.spec.measurement import Run
 from shardwise.spec.plan import Job, TrainingPlan
 from shardwise.spec.record import Record
 from shardwise.spec.streams import guarded_streams
 from shardwise.spec.units import GiB
 from shardwise.training.config import resolve_train_config
-from shardwise.training.datasets import DataRequest, read_data
+from shardwise.training.datasets import DataRequest, RunData, read_data
 from shardwise.training.events import Saving, Stepped
 from shardwise.training.inputs import Inputs
 from shardwise.training.loop import Outcome, RankTask, run_rank
@@ -47,6 +49,7 @@ class TrainingJob(Record, frozen=True, kw_only=True):
     out: Path
     options: TrainOptions
     resumed: Resumed | None
+    read: tuple[Inputs, RunData] | None = None  # if the data was read in order to plan
 
     @property
     def plan(self) -> TrainingPlan:
@@ -87,9 +90,10 @@ def _prepare(request: TrainingJob) -> tuple[RankTask, list[str]]:
     options, resumed, plan, model = request.options, request.resumed, request.plan, request.job.model
     before = resumed.state if resumed else None
     tokenizer = options.tokenizer or (resumed.path if resumed and resumed.state.other_tokenizer else None)
-    inputs = Inputs(model, tokenizer)
-    weights = _starting_weights(request, inputs)
-    data = read_data(DataRequest(request.data, options, request.out, before), inputs, plan.workload.seq, examples=1)
+    inputs, data = request.read or (Inputs(model, tokenizer), None)
+    weights, seq = _starting_weights(request, inputs), plan.workload.seq
+    data = data or read_data(DataRequest(request.data, options, request.out, before), inputs, seq, examples=1)
+    limit = before.seq_limit if before else data.summary.seq
     corpus, eval_corpus = data.corpus, data.eval_corpus
     recipe = resolve_train_config(options, plan, data.summary.samples, before.recipe if before else None)
     base = weights if plan.workload.lora and weights != "random" else None
@@ -98,6 +102,7 @@ def _prepare(request: TrainingJob) -> tuple[RankTask, list[str]]:
         data=corpus.names,
         data_digest=corpus.digest,
         data_rules=data.rules,
+        seq_limit=None if limit == seq else limit,
         eval_data=data.eval_names,
         eval_digest=eval_corpus.digest if eval_corpus else None,
         base_digest=weights_digest(open_weights(base, verify=False)) if base else None,
@@ -111,6 +116,8 @@ def _prepare(request: TrainingJob) -> tuple[RankTask, list[str]]:
     if resumed:
         require_same_run(resumed, plan, state)
         notes += changes(resumed, plan, state)
+    if recipe.isolate_documents:
+        _require_isolation(request, data, inputs)
     if is_main():
         for note in notes:
             warn(note)
@@ -133,8 +140,25 @@ def _prepare(request: TrainingJob) -> tuple[RankTask, list[str]]:
         base_model=inputs.lasting_name,
         resume_from=Path(resumed.path).resolve() if resumed else None,
         background_save=_has_room_for_copy(request) if recipe.background_save is None else recipe.background_save,
+        end_ids=tuple(inputs.end_ids) if recipe.isolate_documents else None,
     )
     return task, [*(resumed.warnings if resumed else ()), *notes]
+
+
+def _require_isolation(request: TrainingJob, data: RunData, inputs: Inputs) -> None:
+    model, stack = request.job.model, request.plan.workload.facts
+    if not stack.packs_sequences:
+        raise InputError(f"the {stack.name} stack cannot keep documents apart", "use --stack shardwise")
+    if not shape_packs(model.shape):
+        raise InputError(
+            f"{model.id.model_type} cannot keep documents apart, as its layers do not take their boundaries",
+            "leave out --isolate-documents",
+        )
+    if not inputs.end_ids and any(corpus and corpus.id_files for corpus in (data.corpus, data.eval_corpus)):
+        raise InputError(
+            f"in token ids a document ends at the model's end id, and {model.id.name} has none",
+            "name it with --set eos_token_id=N, or leave out --isolate-documents",
+        )
 
 
 def _starting_weights(request: TrainingJob, inputs: Inputs) -> Path | Literal["random"]:
@@ -168,7 +192,8 @@ def _announce(request: TrainingJob, recipe: TrainConfig, data: DataSummary) -> N
     for line in short_form(data):
         say(line)
     epochs = recipe.steps * plan.global_batch / samples
-    say(f"Samples: {samples:,} of {plan.workload.seq:,} tokens, {plan.global_batch:,} a step")
+    up_to = "up to " if data.conversations or data.seq != plan.workload.seq else ""
+    say(f"Samples: {samples:,} of {up_to}{plan.workload.seq:,} tokens, {plan.global_batch:,} a step")
     say(f"Steps: {recipe.steps:,} ({epochs:,.2f} epochs) at a learning rate of {recipe.lr:g}")
 
 

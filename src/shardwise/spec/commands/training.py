@@ -69,6 +69,9 @@ class TrainOptions(Record, frozen=True, kw_only=True):
     split_turns: Annotated[
         bool | None, _data("", "Make a sample of each answer, for templates that drop earlier reasoning.")
     ] = None
+    isolate_documents: Annotated[
+        bool | None, _data("", "Keep attention and positions within each document of a sample.", on_resume="warn")
+    ] = None
     steps: Annotated[
         int | None,
         _learning(
@@ -153,6 +156,7 @@ class TrainConfig(Record, frozen=True, kw_only=True):
     background_save: bool | None = None  # None: if there is memory for the copy
     log_every: int = 1
     compile: bool = False
+    isolate_documents: bool = False
 
     def lr_at(self, step: int) -> float:
         """Return the learning rate of a step, counted from 1. No step is wasted on a rate of zero."""
@@ -180,6 +184,7 @@ class RunState(Document, frozen=True, kw_only=True, tag="training-run"):
     data: str  # for messages; the digest is what identifies it
     data_digest: str
     data_rules: DataRules = DataRules()
+    seq_limit: int | None = None  # the run's `--seq`, where its plan is for the shorter samples that the data has
     eval_data: tuple[str, ...] = ()  # as it was given: a validation split is found again
     eval_digest: str | None = None
     base_digest: str | None = None  # of the frozen weights under LoRA adapters
@@ -223,7 +228,7 @@ class TrainResult(Measurement, frozen=True, kw_only=True):
     finished: bool  # False if a signal stopped it early
     out: str
     checkpoint: str | None = None  # the newest
-    real_tokens_per_second: float | None = None  # padding left out; `runs` counts it, as the prediction does
+    real_tokens_per_second: float | None = None  # padding left out; `runs` counts it under a stack that pads
     mfu: float | None = None
     save_seconds: tuple[float, ...] = ()  # how long each save held training up
 

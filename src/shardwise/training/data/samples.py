@@ -59,6 +59,7 @@ class Rows(Record, frozen=True, kw_only=True):
     input_ids: Ids
     labels: Ids  # in line with the inputs, as transformers takes them
     present: Ids  # 0 for padding
+    starts: NDArray[np.bool_] | None = None  # true where a document begins after another, if they are kept apart
 
     @property
     def real_tokens(self) -> int:
@@ -66,10 +67,10 @@ class Rows(Record, frozen=True, kw_only=True):
 
 
 class _Windows:
-    """Windows are each row of ids, cut every `seq` tokens."""
+    """Windows are each row of ids, cut every `seq` tokens. `ends` are those of the documents in a single row."""
 
-    def __init__(self, ids: NDArray[Any], seq: int) -> None:
-        self.ids, self.seq = ids[None] if ids.ndim == 1 else ids, seq
+    def __init__(self, ids: NDArray[Any], seq: int, ends: NDArray[Any] | None = None) -> None:
+        self.ids, self.seq, self.ends = ids[None] if ids.ndim == 1 else ids, seq, ends
         whole, rest = divmod(self.ids.shape[1], seq)
         self.per_row = whole + (rest >= MIN_TOKENS)
 
@@ -80,6 +81,18 @@ class _Windows:
         row, window = divmod(index, self.per_row)
         ids = self.ids[row, window * self.seq : (window + 1) * self.seq].astype(np.int64)
         return ids, ids
+
+    @property
+    def longest(self) -> int:
+        return min(int(self.ids.shape[1]), self.seq)
+
+    def starts(self, index: int, ids: Ids, end_ids: Sequence[int]) -> NDArray[Any]:
+        """Return where in a sample documents begin after another: as recorded, or else after one of `end_ids`."""
+        if self.ends is None:
+            return np.flatnonzero(np.isin(ids[:-1], end_ids)) + 1
+        offset = index * self.seq
+        first, last = np.searchsorted(self.ends, [offset + 1, offset + len(ids)])
+        return np.asarray(self.ends[first:last] - offset)
 
 
 class _Conversations:
@@ -101,6 +114,10 @@ class _Conversations:
         ids = self.ids[part].astype(np.int64)
         return ids, np.where(self.answers[part], ids, NO_LOSS)
 
+    @property
+    def longest(self) -> int:
+        return min(int(np.diff(self.ends, prepend=0)[self.first_answers < self.seq].max()), self.seq)
+
     def too_long(self) -> str | None:
         lengths = np.diff(self.ends, prepend=0)
         if not (long := int((lengths > self.seq).sum())):
@@ -115,18 +132,21 @@ class _Conversations:
 
 
 class Samples:
-    """Samples are all that an epoch sees, in the order of the data."""
+    """Samples are all that an epoch sees, in the order of the data.
 
-    def __init__(self, corpus: Corpus, seq: int) -> None:
+    With `end_ids`, rows say where their documents start. Those ids end a document in files of token ids.
+    """
+
+    def __init__(self, corpus: Corpus, seq: int, end_ids: Sequence[int] | None = None) -> None:
         if seq < MIN_TOKENS:
             raise InputError(f"--seq {seq} leaves no next token to predict", f"use at least --seq {MIN_TOKENS}")
-        self.seq = seq
+        self.seq, self._end_ids = seq, end_ids
         self.warning: str | None = None
         self._mapped = [MappedIds(file) for file in corpus.id_files]
         self._parts: list[_Windows | _Conversations] = [_Windows(file.ids, seq) for file in self._mapped]
         if corpus.entry:
             conversations = _Conversations(corpus.entry, seq)
-            self._parts += [_Windows(corpus.entry.array("text"), seq), conversations]
+            self._parts += [_Windows(corpus.entry.array("text"), seq, corpus.entry.array("documents")), conversations]
             self.warning = (fault := conversations.too_long()) and f"{corpus.names}: {fault}"
         self._starts = list(accumulate(map(len, self._parts), initial=0))
         if self.warning and not len(self):
@@ -140,15 +160,23 @@ class Samples:
     def __len__(self) -> int:
         return self._starts[-1]
 
+    @property
+    def longest(self) -> int:
+        """Return the tokens of the longest sample. Any `seq` from that up to this one gives the same samples."""
+        return max(part.longest for part in self._parts if len(part))
+
     def rows(self, indices: Sequence[int]) -> Rows:
         input_ids = np.zeros((len(indices), self.seq), np.int64)
         labels = np.full_like(input_ids, NO_LOSS)
         present = np.zeros_like(input_ids)
+        starts = np.zeros(input_ids.shape, bool)
         for row, index in enumerate(indices):
             part = bisect_right(self._starts, index) - 1
             ids, targets = self._sample(part, index - self._starts[part])
             input_ids[row, : len(ids)], labels[row, : len(ids)], present[row, : len(ids)] = ids, targets, 1
-        return Rows(input_ids=input_ids, labels=labels, present=present)
+            if self._end_ids is not None and isinstance(windows := self._parts[part], _Windows):
+                starts[row, windows.starts(index - self._starts[part], ids, self._end_ids)] = True
+        return Rows(input_ids=input_ids, labels=labels, present=present, starts=starts if starts.any() else None)
 
     def _sample(self, part: int, index: int) -> tuple[Ids, Ids]:
         if part >= len(self._mapped):
