@@ -16,8 +16,11 @@ def step_and_watch(rank, setups):
         block = engine.model.model.layers[0]
         block.self_attn.register_forward_hook(lambda _, __, out, dropped=dropped: dropped.append(out[1] == 0))
         block.register_forward_hook(lambda _, __, out, outputs=outputs: outputs.append(out.detach()))
+        engine.backward(batch(0, rows=2).input_ids)  # full rows: packed ones give no attention weights
+        full = engine.gather("gradients")
+        engine.update(lr=0.0)
         engine.backward(batch(0, rows=2))
-        found.append((dropped[0], outputs[0], engine.gather("gradients")))
+        found.append((dropped[0], outputs[0], full, engine.gather("gradients")))
     return found
 
 
@@ -26,4 +29,4 @@ def test_heads_on_other_ranks_get_other_masks_and_recomputation_replays_them():
     (plain, *recomputed), (peer, *_) = launch(step_and_watch, setups, ranks=LaunchConfig(count=2))
     assert not torch.equal(plain[0], peer[0])
     assert torch.equal(plain[1], peer[1]), "the residual stream must stay the same on both ranks"
-    assert all(error(each[2], plain[2]) < 1e-6 for each in recomputed)
+    assert all(error(each[kind], plain[kind]) < 1e-6 for each in recomputed for kind in (2, 3))

@@ -170,7 +170,7 @@ def overflow_on_stage_zero(rank, setup):
     for step in range(3):
         if rank.count == 1 and step == 1:
             continue
-        engine.backward(batch(step))
+        engine.backward(batch(step).input_ids)  # full rows, which every layout cuts, and so rounds, alike
         if step == 1 and rank.index == 0:
             engine.model.model.layers[0].mlp.up_proj.weight.grad[0, 0] = torch.inf
         results.append(engine.update())

@@ -77,6 +77,9 @@ def test_planted_faults_are_caught():
             return loss
 
     class LeavesTargetsInRam(NextTokenLoss):
+        def skip_padding(self):
+            pass
+
         def loss(self, model, micro_batch):
             logits = model(input_ids=micro_batch.inputs).logits
             return torch.nn.functional.cross_entropy(logits.flatten(0, 1), micro_batch.targets.flatten().cpu())
