@@ -43,10 +43,10 @@ _LLAMA4 |= {"no_rope_layers": [1, 0], "attention_chunk_size": 4, "floor_scale": 
 _LLAMA4_PROJECTOR = dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 8)
 _GEMMA4 = {**_GEMMA, "layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 16}
 _GEMMA4 |= {"attention_k_eq_v": True, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 0.7}
+# With the default, its many norms so magnify rounding that one ulp in the weights moves the gradients by 2e-5.
+_GEMMA4 |= {"rms_norm_eps": 0.1}
 _PER_LAYER = {"num_hidden_layers": 4, "layer_types": _GEMMA4["layer_types"] * 2, "num_kv_shared_layers": 2}
 _PER_LAYER |= {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": VOCAB}
-# With the default, its many norms so magnify rounding that one ulp in the weights moves the gradients by 2e-5.
-_PER_LAYER |= {"rms_norm_eps": 0.1}
 CONFIGS = {
     "llama": _GATED,
     "mistral": {**_GATED, "sliding_window": 4},
