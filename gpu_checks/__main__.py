@@ -28,6 +28,7 @@ CHECKS = (
     Check("peaks", module("peaks"), 180),
     Check("generation", module("generation"), 90),
     Check("training", module("training"), 90),
+    Check("packing", module("packing"), 60),
     Check(
         "fits-default-allocator",
         module("fits", "default"),
@@ -37,6 +38,7 @@ CHECKS = (
     Check("tests", module("marked_tests"), 240, {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}),
     Check("several-gpus", module("several_gpus"), 240),
     Check("speed", module("speed"), 180, optional=True),
+    Check("packing-speed", module("packing", "speed"), 240, optional=True),
 )
 REHEARSAL_PATIENCE = 5  # a few busy cores take that much longer than a GPU's host
 

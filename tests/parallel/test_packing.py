@@ -77,15 +77,6 @@ def test_so_they_are_under_each_saving(name, layout):
     assert_same(engine_for(CONFIGS[name], **layout), chats(), plain(CONFIGS[name], chats()))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16-mixed", 0.05), ("bf16-true", 0.05)])
-@pytest.mark.parametrize("name", ["llama", "mistral", "deepseek_v3"])
-def test_so_they_are_on_a_gpu(name, precision, tolerance):
-    config = CONFIGS[name] | {"first_k_dense_replace": 2}  # 16 bits would settle a router's near ties otherwise
-    engine = engine_for(config, torch.device("cuda", 0), {"precision": precision})
-    assert_same(engine, chats(), plain(config, chats()), tolerance)
-
-
 def test_padding_on_the_left_is_still_masked():
     batch = Batch(*(part.flip(1) for part in chats()))
     batch = batch._replace(labels=batch.labels.masked_fill(batch.attention_mask.cumsum(1) == 1, -100))

@@ -22,17 +22,22 @@ def for_real_lengths(
     model: ModelLike, settings: Settings, hardware: Hardware, wanted: "DataRequest"
 ) -> tuple[Settings, "tuple[Inputs, RunData] | None"]:
     """Return the settings to plan with, and what was read for them. Steps hold the same samples as at the limit."""
+    from shardwise.launcher.rank_zero import on_rank_zero
     from shardwise.training.data.summary import SEQ_MULTIPLE
     from shardwise.training.datasets import read_data
     from shardwise.training.inputs import Inputs
+    from shardwise.training.run import check_new_folder
 
     adapted = as_adapted(model_of(model), {})
     request = own_request(adapted, settings, hardware, "train")
     limit = request.workload.seq
     if not request.workload.facts.packs_sequences:
         return settings, None
+    # Reading can take hours, so what can be refused without it is.
     if request.cluster.compute_kind == "gpu":
-        require_usable_gpus([])  # reading can take hours; the cards themselves are started once there is a plan
+        require_usable_gpus([])  # the cards themselves are started once there is a plan
+    if out := wanted.out:
+        on_rank_zero(lambda: check_new_folder(out, wanted.options, adapters=request.workload.lora is not None))
     try:
         inputs = Inputs(adapted, wanted.options.tokenizer)
         data = read_data(wanted, inputs, limit, examples=1)

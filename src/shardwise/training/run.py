@@ -65,8 +65,7 @@ class TrainingJob(Record, frozen=True, kw_only=True):
 def run_training(request: TrainingJob) -> TrainResult:
     """Train, and export the model if the run finishes. The caller holds the lock on the run's folder."""
     out, adapters = request.out, request.plan.workload.lora is not None
-    tokenizer = request.options.tokenizer
-    is_known = request.resumed is not None or (tokenizer is not None and Path(tokenizer).resolve() == out.resolve())
+    is_known = request.resumed is not None or _lends_tokenizer(out, request.options)
     on_rank_zero(lambda: check_fixed_names(out, adapters=adapters, is_known=is_known))
     task, notes = _prepare(request)
     steps = range(request.first_step, task.recipe.steps + 1)
@@ -83,6 +82,17 @@ def run_training(request: TrainingJob) -> TrainResult:
         warn(note)
         return result.replace(notes=(*result.notes, note))
     return result
+
+
+def check_new_folder(out: Path, options: TrainOptions, *, adapters: bool) -> None:
+    """Refuse a folder that a new run could not use, without making one."""
+    if out.exists():
+        with RunFolder(out).claim(resume=False):
+            check_fixed_names(out, adapters=adapters, is_known=_lends_tokenizer(out, options))
+
+
+def _lends_tokenizer(out: Path, options: TrainOptions) -> bool:
+    return options.tokenizer is not None and Path(options.tokenizer).resolve() == out.resolve()
 
 
 def _prepare(request: TrainingJob) -> tuple[RankTask, list[str]]:
