@@ -185,7 +185,7 @@ def report(case: Case, turns: dict[str, list[Turn]]) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--lengths", choices=SPREADS, default="log-uniform", help="how they spread from 30 to 500")
-    parser.add_argument("--steps", type=int, default=12, help="timed steps in each turn")
+    parser.add_argument("--steps", type=int, default=8, help="timed steps in each turn")
     parser.add_argument("--rounds", type=int, default=1, help="take turns this many times")
     parser.add_argument("--model", help="another preset, or a folder with a config")
     parser.add_argument("--no-trl", action="store_true")
@@ -211,6 +211,7 @@ def main() -> None:
         for _ in range(args.rounds):
             for name, run in contenders.items():
                 turns[name].append(afresh(run, case))
+                print(f"{name}: {turns[name][-1].seconds:.1f} s", file=sys.stderr)
     machine = describe_machine([device])
     print(f"{args.lengths} lengths, on {machine.devices[0]}, {machine.versions}")
     if not report(case, turns):
