@@ -15,11 +15,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 
 import numpy as np
-from published_runs import Run, print_scores, read_runs, reference_folder
+from published_runs import Run, print_scores, question, read_runs, reference_folder
 from scipy.optimize import least_squares
 from scipy.special import softmax
 
-from shardwise import Hardware, Settings
+from shardwise import Hardware
 from shardwise.cost.profile import training_profile
 from shardwise.cost.timing.constants import FILE, Constants
 from shardwise.cost.timing.inference import InferenceTimer
@@ -45,17 +45,15 @@ Predictor = Callable[[Constants], float]
 
 def predictor(run: Run) -> Predictor:
     """Tokens a second as a function of the constants. All else is worked out once."""
-    flags = {}
-    for flag in run.flags.removeprefix("--").split(" --"):
-        name, _, value = flag.partition(" ")
-        flags[name.replace("-", "_")] = value or True
-    hardware = Hardware(**{name: flags.pop(name) for name in Hardware.__struct_fields__ if name in flags})
-    settings, model = Settings(**flags), model_from_config(run.config)
+    (settings, hardware), model = question(run.flags), model_from_config(run.config)
     cluster = resolve_cluster(hardware, settings.task)
     workload = resolve_workload(model, settings, cluster, settings.task)
     if workload.task == "train":
         layout = resolve_layout(model, settings, cluster)
-        profile, tokens = training_profile(model.shape, workload, layout, "gpu"), tokens_per_step(workload, layout)
+        profile, tokens = (
+            training_profile(model.shape, workload, layout, cluster.target),
+            tokens_per_step(workload, layout),
+        )
         return lambda constants: tokens / sum(step_parts(profile, workload, layout, cluster, constants).values())
     placement = Placement(device_map={"": 0}, batch=settings.batch, prefill_chunk=settings.prefill_chunk)
     request = InferenceTimer(model.shape, workload, placement, cluster)
@@ -141,13 +139,20 @@ def fit_runs(entries: dict, values: dict, cases: list[tuple[Run, Predictor]]) ->
 
 
 def held_out(entries: dict, values: dict, cases: list[tuple[Run, Predictor]], folds: int) -> list[tuple[Run, float]]:
-    """Each run's prediction from a fit that saw no run of its model. A set's models go to the folds in turn."""
-    fold_of = {model: index % folds for index, model in enumerate(dict.fromkeys(run.model for run, _ in cases))}
+    """Each run's prediction from a fit that saw no run of its model. A set's models go to the folds in turn.
+
+    The models of trainers.jsonl are left out by whole families.
+    """
+
+    def unit(run: Run) -> str:
+        return f"family {run.family}" if run.is_recent else run.model
+
+    fold_of = {name: index % folds for index, name in enumerate(dict.fromkeys(unit(run) for run, _ in cases))}
     fits = [
-        Constants(fit_runs(entries, values, [case for case in cases if fold_of[case[0].model] != fold]))
+        Constants(fit_runs(entries, values, [case for case in cases if fold_of[unit(case[0])] != fold]))
         for fold in range(folds)
     ]
-    return [(run, predict(fits[fold_of[run.model]])) for run, predict in cases]
+    return [(run, predict(fits[fold_of[unit(run)]])) for run, predict in cases]
 
 
 def write(entries: dict, values: dict) -> None:
@@ -162,6 +167,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--write", action="store_true", help="save the values in constants.json")
     parser.add_argument("--folds", type=int, default=4, help="fits that each leave some models out; 0 for none")
+    parser.add_argument("--worst", type=int, default=0, help="list so many runs of each set")
     args = parser.parse_args()
     entries = json.loads(FILE.read_text(encoding="utf-8"))
     starts = {name: entry.get("start", entry["value"]) for name, entry in entries.items()}
@@ -175,7 +181,7 @@ def main() -> None:
                 print(f"{name:34}{entry['start']:10.3g} ->{values[name]:10.3g}")
         print("\nFitted to all runs")
         constants = Constants(values)
-        print_scores([(run, predict(constants)) for run, predict in cases])
+        print_scores([(run, predict(constants)) for run, predict in cases], args.worst)
         if args.write:
             write(entries, values)
         if args.folds > 1:

@@ -22,6 +22,15 @@ class Run(NamedTuple):
     tokens_per_second: float
     group: str | None  # runs of one model, cluster and global batch: the choices of one plan
     rank_only: bool  # too noisy for its times to be a target
+    is_recent: bool = False  # of trainers.jsonl
+
+    @property
+    def family(self) -> str:
+        return self.config["model_type"].partition("_v")[0].replace("kimi_k2", "deepseek")
+
+    @property
+    def has_experts(self) -> bool:
+        return any(self.config.get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
 
 
 def reference_folder() -> Path:
@@ -42,21 +51,25 @@ def ask(config: dict, flags: str, folder: Path, command: str = "estimate") -> di
 
 
 def question(flags: str) -> tuple[Settings, Hardware]:
-    """Turn flags that each take a value into the arguments of `estimate`."""
-    words = flags.split()
-    values = {flag[2:].replace("-", "_"): value for flag, value in zip(words[::2], words[1::2], strict=True)}
+    """Turn flags into the arguments of `estimate`."""
+    pairs = (flag.partition(" ") for flag in flags.removeprefix("--").split(" --"))
+    values = {name.replace("-", "_"): value or True for name, _, value in pairs}
     hardware = {name: values.pop(name) for name in Hardware.__struct_fields__ if name in values}
     return Settings(**values), Hardware(**hardware)
 
 
 def read_runs() -> list[Run]:
     runs = []
-    for name in ("speed", "layouts"):
-        for line in (reference_folder() / "gpu-runs" / f"{name}.jsonl").read_text().splitlines():
-            row = json.loads(line)
-            fields = (row[key] for key in ("set", "model", "config", "flags", "tokens_per_second"))
-            runs.append(Run(*fields, group=row.get("group"), rank_only=name == "layouts"))
+    for name in ("speed", "layouts", "trainers"):
+        for row in read_rows(name):
+            if row.get("tokens_per_second") and not (name == "trainers" and row.get("caveat")):
+                fields = (row[key] for key in ("set", "model", "config", "flags", "tokens_per_second"))
+                runs.append(Run(*fields, row.get("group"), rank_only=name == "layouts", is_recent=name == "trainers"))
     return runs
+
+
+def read_rows(name: str) -> list[dict]:
+    return [json.loads(line) for line in (reference_folder() / "gpu-runs" / f"{name}.jsonl").read_text().splitlines()]
 
 
 def pick_ratios(predicted: list[tuple[Run, float]]) -> list[float]:
@@ -73,12 +86,15 @@ def print_scores(predicted: list[tuple[Run, float]], worst: int = 0) -> None:
     sets = defaultdict(list)
     for run, speed in predicted:
         sets[run.set].append((run, speed))
-    print(f"{'set':16}{'runs':>5}{'median':>8}{'p90':>8}{'bias':>8}{'pick mean':>11}{'worst':>8}")
+    for kind, has_experts in (("dense", False), ("experts", True)):
+        if pairs := [(run, speed) for run, speed in predicted if run.is_recent and run.has_experts == has_experts]:
+            sets[f"trainers, {kind}"] = pairs
+    print(f"{'set':22}{'runs':>5}{'median':>8}{'p90':>8}{'bias':>8}{'pick mean':>11}{'worst':>8}")
     for name, pairs in sets.items():
         errors = sorted(((speed / run.tokens_per_second - 1, run) for run, speed in pairs), key=lambda e: abs(e[0]))
         sizes = [abs(error) for error, _ in errors]
         figures = (statistics.median(sizes), sizes[len(sizes) * 9 // 10], statistics.median(e for e, _ in errors))
-        line = f"{name:16}{len(pairs):5}" + "".join(" " * 8 if pairs[0][0].rank_only else f"{x:8.1%}" for x in figures)
+        line = f"{name:22}{len(pairs):5}" + "".join(" " * 8 if pairs[0][0].rank_only else f"{x:8.1%}" for x in figures)
         if picks := pick_ratios(pairs):
             line += f"{statistics.mean(picks):11.1%}{min(picks):8.1%}"
         print(line)

@@ -15,7 +15,7 @@ def family_notes(shape: Shape, workload: Workload, kind: DeviceKind) -> Iterator
         yield assumption("text-only", "The input is text alone: the vision tower is held, but neither run nor trained")
     if recurrent := next((block.mixer for block in shape.blocks if isinstance(block.mixer, Recurrent)), None):
         yield _recurrence_note(recurrent, workload, kind)
-    if shape.quirks.dense_experts and shape.has_experts and not layers.fused_elementwise:
+    if shape.quirks.dense_experts and shape.has_experts and not layers.own_experts:
         text = "transformers runs every expert of this model on every token, and memory, FLOPs and time count that"
         yield assumption("dense-experts", text)
     if any(attention.indexer for attention in shape.attentions) and not layers.own_attention:

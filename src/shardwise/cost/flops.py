@@ -17,9 +17,7 @@ def flops_per_token(shape: Shape, workload: Workload) -> int:
     config = config._replace(
         attention="eager", layers=LayerFacts(), quantization=None, training=workload.task == "train"
     )
-    if (
-        workload.facts.layers.fused_elementwise
-    ):  # a trainer with layers of its own runs only the experts that are chosen
+    if workload.facts.layers.own_experts:
         config = config._replace(quirks=config.quirks.replace(dense_experts=False))
     if workload.task == "generate":
         config = config._replace(cached=True, tokens=1, past=workload.seq + workload.new_tokens // 2 - 1)

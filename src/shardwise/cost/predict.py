@@ -41,16 +41,17 @@ def with_host(prediction: Prediction, profile: Profile) -> Prediction:
     layout, cluster = prediction.layout, prediction.cluster
     if not (layout and layout.offload):
         return prediction
-    hosts = host_memory(profile, layout, cluster)
+    hosts = host_memory(profile, prediction.workload, layout, cluster)
     fits = prediction.fits and all(host.fits for host in hosts)
     prediction = prediction.replace(devices=(*prediction.devices, *hosts), fits=fits, tight=fits and prediction.tight)
-    return prediction.noted(*offload_notes(profile, layout, cluster))
+    return prediction.noted(*offload_notes(profile, prediction.workload, layout, cluster))
 
 
 def training_devices(shape: Shape, workload: Workload, layout: Layout, cluster: Cluster) -> tuple[DeviceMemory, ...]:
     profile = training_profile(shape, workload, layout, cluster.target)
     allowance = step_allowance(shape, profile, workload, layout, cluster)
-    return *in_training(_ranks(profile, workload, layout, cluster), allowance), *host_memory(profile, layout, cluster)
+    devices = in_training(_ranks(profile, workload, layout, cluster), allowance)
+    return *devices, *host_memory(profile, workload, layout, cluster)
 
 
 def step_allowance(

@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from shardwise.cost.held_weights import held_weights
-from shardwise.cost.replay.config import PassConfig
+from shardwise.cost.replay.config import PassConfig, share
 from shardwise.cost.replay.model import BlockKind, replay
 from shardwise.cost.segments import Profile, Segment
 from shardwise.spec.architecture import Target
@@ -68,7 +68,11 @@ def base_pass(shape: Shape, workload: Workload, target: Target, batch: int, toke
 
 def training_profile(shape: Shape, workload: Workload, layout: Layout, target: Target) -> Profile:
     config = training_pass(shape, workload, target, layout.batch, sharding_of(workload, layout).fsdp)._replace(
+        tokens=share(workload.seq, layout.cp),
         tp=layout.tp,
+        cp=layout.cp,
+        ep=layout.ep,
+        selective=layout.recompute == "selective",
         sequence_parallel=layout.sequence_parallel and layout.tp > 1,
         recompute_attention=layout.recompute == "attention",
         chunked_loss=layout.loss == "chunked",
@@ -81,7 +85,11 @@ def training_profile(shape: Shape, workload: Workload, layout: Layout, target: T
 
 @lru_cache(_CACHED_REPLAYS)
 def training_pass(shape: Shape, workload: Workload, target: Target, batch: int, fsdp: bool) -> PassConfig:
-    config = base_pass(shape, workload, target, batch, workload.seq)._replace(training=True)
+    config = base_pass(shape, workload, target, batch, workload.seq)._replace(training=True, fp8=workload.fp8)
+    if workload.facts.layers.own_quirks:
+        config = config._replace(quirks=workload.facts.layers.own_quirks)
+    if workload.compile:
+        config = config._replace(compiled=True, layers=config.layers._replace(fused_elementwise=True))
     narrow = DTYPE_BYTES[workload.compute_dtype]
     if fsdp:
         has_policy = workload.autocast or workload.master_weights

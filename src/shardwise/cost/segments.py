@@ -5,20 +5,24 @@ from typing import Literal, NamedTuple
 from shardwise.cost.spans import Span
 from shardwise.spec.record import Record
 
-KernelKind = Literal["matmul", "attention", "memory", "all_reduce", "all_gather", "reduce_scatter"]
+KernelKind = Literal[
+    "matmul", "attention", "memory", "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send"
+]
+KernelAxis = Literal["tp", "cp", "ep"]
 
 
 class Kernel(NamedTuple):
-    """A kernel is one launch on one device. Collectives are among the tensor-parallel ranks."""
+    """A kernel is one launch on one device."""
 
     kind: KernelKind
-    moved_bytes: int  # read plus written; for a collective, the size of the whole tensor
+    moved_bytes: int  # read plus written; for a collective, the whole tensor; for an all-to-all, one rank's
     flops: int = 0  # really executed: a fused causal attention kernel skips half of its scores
     # matmul: (products, m, n, k). attention: (sequences × heads, queries, keys, head size).
     dims: tuple[int, ...] = ()
     itemsize: int = 2
     launches: int = 1  # above 1, the figures are totals over that many equal launches
     in_place: bool = False  # writes to memory that it already has
+    axis: KernelAxis = "tp"  # of a collective
 
 
 class Weight(NamedTuple):
@@ -31,6 +35,7 @@ class Weight(NamedTuple):
     itemsize: int  # of its gradient
     tied: bool = False  # the head's use of the embedding's matrix
     unsharded_bytes: int = 0  # of those stored: bitsandbytes' scales, which FSDP2 leaves whole on every rank
+    routed: bool = False  # it belongs to routed experts
 
 
 class Segment(Record, frozen=True, kw_only=True, eq=False):

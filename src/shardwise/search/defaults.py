@@ -118,6 +118,7 @@ def given_layout(settings: Settings) -> Layout:
         fields.setdefault("recompute", "full")
     if settings.stack:
         fields.setdefault("loss", STACKS[settings.stack].default_loss)
+        fields.setdefault("sequence_parallel", "tp alone" not in STACKS[settings.stack].features)
     return Layout(**fields)
 
 

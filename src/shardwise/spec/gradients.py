@@ -18,11 +18,13 @@ class GradientFacts(NamedTuple):
     copies_into_buckets: bool = False  # torch's DDP keeps buckets as large as the gradients, beside them
     reduces_in_16_bits: bool = False  # sharded gradients, and those of fp16 runs
     fused_accumulation: bool = False  # the weight gradient's matmul adds into the fp32 gradient
+    pipelines_keep_weights: bool = False  # under a pipeline, FSDP gathers and reduces once a step
     offloads_by_fsdp: bool = True  # FSDP2 keeps the shards of weights and gradients in RAM with the optimizer's
 
 
 ENGINE_GRADIENTS = GradientFacts()
 TRAINER_GRADIENTS = GradientFacts(copies_into_buckets=True)
+TORCHTITAN_GRADIENTS = GradientFacts(copies_into_buckets=True, pipelines_keep_weights=True)
 MEGATRON_GRADIENTS = GradientFacts(
     fsdp_stages=("full",),
     persistent_buffers=True,

@@ -326,7 +326,7 @@ class Settings(Record, frozen=True, kw_only=True):
         Sequence[str] | None,
         _training(
             "LIST",
-            "Keep any of optimizer, activations and weights in RAM, or none. `plan` tries it where --on lists cpu:SIZE.",
+            "Keep any of optimizer, activations and weights in RAM. `plan` tries it where --on lists cpu:SIZE.",
             parsers.some_of(get_args(layout.Offloaded)),
             field="split.offload",
             unsaid=(),

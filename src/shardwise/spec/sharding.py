@@ -15,6 +15,7 @@ class Sharding(NamedTuple):
     fsdp: bool = False  # FSDP holds the weights. It then also does the casting that autocast or a master copy would
     reshards_after_forward: bool = False  # FSDP drops a block's gathered weights until its backward pass
     defers_reduce: bool = False  # FSDP accumulates whole gradients, and reduces them in a step's last micro-batch
+    gathers_once: bool = False  # the gathered weights stay from a step's first pass to its last
     in_ram: tuple[str, ...] = ()  # which of the three wait in the host's RAM
     expert_ranks: int | None = None  # what takes the place of those ranks for routed experts, under `--ep`
     stage: Shard = "none"
@@ -43,10 +44,12 @@ def sharding_of(workload: Workload, layout: Layout) -> Sharding:
     elif stage == "none" or max(layout.shard_ranks, layout.expert_shard_ranks) == 1:
         return _UNSHARDED._replace(in_ram=in_ram) if in_ram else _UNSHARDED
     fsdp = stage in facts.fsdp_stages
+    once_a_step = layout.pp > 1 and facts.pipelines_keep_weights
     sharding = Sharding(
         fsdp=fsdp,
-        reshards_after_forward=stage == "full",
-        defers_reduce=fsdp and layout.defer_reduce,
+        reshards_after_forward=stage == "full" and not once_a_step,
+        defers_reduce=fsdp and (layout.defer_reduce or once_a_step),
+        gathers_once=once_a_step,
         in_ram=in_ram,
         expert_ranks=layout.expert_shard_ranks if layout.ep > 1 else None,
         stage=stage,

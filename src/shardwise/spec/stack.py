@@ -7,15 +7,24 @@ import re
 from typing import Literal, NamedTuple
 
 from shardwise.spec.errors import InputError, unknown
-from shardwise.spec.gradients import ENGINE_GRADIENTS, MEGATRON_GRADIENTS, TRAINER_GRADIENTS, GradientFacts
+from shardwise.spec.gradients import (
+    ENGINE_GRADIENTS,
+    MEGATRON_GRADIENTS,
+    TORCHTITAN_GRADIENTS,
+    TRAINER_GRADIENTS,
+    GradientFacts,
+)
 from shardwise.spec.quantization import TRANSFORMERS_5_17_FORMATS, TRANSFORMERS_FORMATS, PackedFormat
+from shardwise.spec.quirks import Quirks
 from shardwise.spec.record import Record
 
 Task = Literal["train", "generate", "forward", "serve"]
 Kernels = Literal["stock", "fused"]
 # When a GPU gives each token a copy of its experts' weights, in a pass without gradients.
 ExpertCopies = Literal["when-faster", "when-small", "in-decoding", "never"]
-Feature = Literal["fp8", "compile", "offload weights", "recompute attention", "recompute selective"]
+Feature = Literal[
+    "fp8", "compile", "offload weights", "recompute attention", "recompute selective", "shard optimizer", "tp alone"
+]
 
 
 class LayerFacts(NamedTuple):
@@ -36,6 +45,15 @@ class LayerFacts(NamedTuple):
     expert_copies: ExpertCopies = "when-faster"
     autocasts_experts: bool = False  # under autocast they run in 16 bits, as linear layers do
     own_grouped_matmul: bool = False  # one kernel for all experts, on any card
+    # Each rank routes only its own positions, and runs only the chosen experts, whatever the family's code does.
+    own_experts: bool = False
+    own_quirks: Quirks | None = None  # how its own models are written, in place of each family's code in transformers
+    fused_norms: bool = False  # even where the other element-wise work is not
+    shards_loss_in_place: bool = True  # under tensor parallelism
+    recomputes_to_the_end: bool = False  # torch's own checkpoint stops once it has all that was saved
+    compiles_loss: bool = False  # `--compile` covers it, as well as the blocks
+    loss_chunks: Literal["rows", "like-hidden"] = "rows"  # so many rows, or logits as large as the head's input
+    keeps_fp8_inputs: bool = False  # a product saves its input as it was cast, and not in 16 bits
     # How context-parallel ranks attend: each to the whole sequence for some heads, or to keys that go round a ring.
     context: Literal["all-to-all", "ring"] = "all-to-all"
 
@@ -72,7 +90,9 @@ class Stack(Record, frozen=True, kw_only=True, cache_hash=True):
     runs_here: bool = False  # `train`, `generate`, `measure` and the trace can run it
     engine_limits: bool = False  # it has only the splits that shardwise's engine has
     # What it has of the choices that only some trainers offer
-    features: frozenset[Feature] = frozenset({"compile", "offload weights", "recompute attention"})
+    features: frozenset[Feature] = frozenset(
+        {"compile", "offload weights", "recompute attention", "shard optimizer", "tp alone"}
+    )
     default_loss: Literal["plain", "chunked"] = "plain"
     counts_ends: bool = False  # the embedding and the loss each count as a block when it cuts pipeline stages
     serving: ServingFacts = ServingFacts()
@@ -118,7 +138,7 @@ LIGER = TRANSFORMERS.replace(
     summary="transformers with Liger's fused kernels",
     tasks=("train",),
     version=None,
-    layers=LayerFacts(fused_elementwise=True),
+    layers=LayerFacts(fused_elementwise=True, loss_chunks="like-hidden"),
     default_loss="chunked",
     runs_here=False,
 )
@@ -126,8 +146,20 @@ TORCHTITAN = Stack(
     name="torchtitan",
     summary="its own models on FSDP2",
     tasks=("train",),
-    layers=LayerFacts(own_attention=True, autocasts_experts=True, context="ring"),
+    layers=LayerFacts(
+        own_attention=True,
+        autocasts_experts=True,
+        own_experts=True,
+        recomputes_to_the_end=True,
+        own_quirks=Quirks(rotary="complex"),
+        fused_norms=True,
+        shards_loss_in_place=False,
+        compiles_loss=True,
+        context="ring",
+    ),
     features=frozenset({"fp8", "compile", "offload weights", "recompute selective"}),
+    gradients=TORCHTITAN_GRADIENTS,
+    expandable_segments=True,
     counts_ends=True,
 )
 MEGATRON = Stack(
@@ -146,9 +178,12 @@ MEGATRON = Stack(
         expert_copies="never",
         autocasts_experts=True,
         own_grouped_matmul=True,
+        own_experts=True,
+        recomputes_to_the_end=True,
+        keeps_fp8_inputs=True,
         context="ring",
     ),
-    features=frozenset({"fp8", "recompute attention"}),
+    features=frozenset({"fp8", "recompute attention", "shard optimizer", "tp alone"}),
     counts_ends=True,
     gradients=MEGATRON_GRADIENTS,
     scatters_pipeline_sends=True,

@@ -1,38 +1,51 @@
 """Predicts what a training step keeps in the RAM of each node."""
 
+from collections import Counter
 from collections.abc import Iterator
 
+from shardwise.cost.memory.stage import StageMemory
 from shardwise.cost.segments import Profile
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout
 from shardwise.spec.notes import Note, assumption, warning
-from shardwise.spec.prediction import DeviceMemory
+from shardwise.spec.prediction import PARTS, DeviceMemory
 from shardwise.spec.schedule import Pipeline, in_flight
 from shardwise.spec.units import format_bytes
+from shardwise.spec.workload import Workload
 
 
-def offloaded_bytes(profile: Profile, layout: Layout, cluster: Cluster) -> int:
-    """Return the pinned RAM of the fullest node. torch's pinned allocator rounds each tensor up to a power of two."""
+def offloaded_bytes(profile: Profile, workload: Workload, layout: Layout, cluster: Cluster) -> dict[str, int]:
+    """Return the RAM that the fullest node pins, by part. The model state counts as the optimizer's."""
+    cuts = layout.stage_blocks(len(profile.blocks))
+    # torch's pinned allocator rounds each tensor up to a power of two.
     sizes = [block.offloaded_bytes and 1 << (block.offloaded_bytes - 1).bit_length() for block in profile.blocks]
-    stages = [sum(sizes[blocks.start : blocks.stop]) for blocks in layout.stage_blocks(len(sizes))]
-    pipeline = Pipeline(
-        layout.schedule if layout.pp > 1 else "1f1b", layout.pp, layout.virtual_stages, layout.grad_accum
-    )
-    # The first ranks have the most micro-batches in flight, and share the first node.
-    ranks = [rank // layout.stride("pp") for rank in range(min(cluster.ranks_per_node, layout.ranks))]
-    return sum(ranks.count(rank) * in_flight(pipeline, rank) * max(stages[rank :: layout.pp]) for rank in set(ranks))
+    inputs = [sum(sizes[blocks.start : blocks.stop]) for blocks in cuts]
+    states = [StageMemory(profile, workload, layout, index, blocks).total("host") for index, blocks in enumerate(cuts)]
+    schedule = layout.schedule if layout.pp > 1 else "1f1b"
+    pipeline = Pipeline(schedule, layout.pp, layout.virtual_stages, layout.grad_accum)
+    per_node, per_stage = min(cluster.ranks_per_node, layout.ranks), layout.ranks_per_stage
+
+    def of_node(first: int) -> dict[str, int]:
+        ranks = Counter(rank // per_stage for rank in range(first, min(first + per_node, layout.ranks))).items()
+        return {
+            "optimizer": sum(count * sum(states[rank :: layout.pp]) for rank, count in ranks),
+            "activations": sum(n * in_flight(pipeline, rank) * max(inputs[rank :: layout.pp]) for rank, n in ranks),
+        }
+
+    firsts = {rank * per_stage // per_node * per_node for rank in range(layout.pp)}
+    return max(map(of_node, firsts), key=lambda parts: sum(parts.values()))
 
 
-def host_memory(profile: Profile, layout: Layout, cluster: Cluster) -> tuple[DeviceMemory, ...]:
+def host_memory(profile: Profile, workload: Workload, layout: Layout, cluster: Cluster) -> tuple[DeviceMemory, ...]:
     """Return the record of a node's RAM, if the layout offloads to it and its size is listed."""
     if not (layout.offload and cluster.compute_kind == "gpu" and (ram := next(cluster.devices("cpu"), None))):
         return ()
-    size = offloaded_bytes(profile, layout, cluster)
+    parts = offloaded_bytes(profile, workload, layout, cluster)
     memory = DeviceMemory(
         name=ram.name,
         blocks=0,
-        peak_bytes=size,
-        parts={"activations": size},
+        peak_bytes=sum(parts.values()),
+        parts=dict.fromkeys(PARTS, 0) | parts,
         state={"weights": 0, "gradients": 0, "optimizer": 0},
         reserve_bytes=ram.reserve_bytes,
         capacity_bytes=ram.capacity_bytes,
@@ -41,13 +54,13 @@ def host_memory(profile: Profile, layout: Layout, cluster: Cluster) -> tuple[Dev
     return (memory,)
 
 
-def offload_notes(profile: Profile, layout: Layout, cluster: Cluster) -> Iterator[Note]:
+def offload_notes(profile: Profile, workload: Workload, layout: Layout, cluster: Cluster) -> Iterator[Note]:
     if not layout.offload:
         return
     if cluster.compute_kind == "cpu" or cluster.main.unified_bytes:
         yield warning("offload-saves-nothing", "--offload saves nothing here: the device's memory is the host's RAM")
     elif not cluster.count("cpu"):
-        size = format_bytes(offloaded_bytes(profile, layout, cluster))
+        size = format_bytes(sum(offloaded_bytes(profile, workload, layout, cluster).values()))
         yield assumption(
             "unchecked-ram", f"Offloading pins {size} of each node's RAM; add cpu:SIZE to --on to check it"
         )

@@ -1,7 +1,7 @@
 """Counts the weights, gradients and optimizer state that a rank holds of one segment, under a sharding."""
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardwise.cost.memory.optimizer import Trained, state_bytes
 from shardwise.cost.segments import Segment, Weight
@@ -21,13 +21,18 @@ class ModelStateBytes(NamedTuple):
     gathered: int = 0  # under FSDP2: all the weights, as the layers use them
     reduced: int = 0  # and all their gradients, as they are summed over ranks
     trained: tuple[Trained, ...] = ()
+    host: int = 0  # what is offloaded, and so counts in none of the first three
 
 
 @lru_cache(16384)
 def model_state(segment: Segment, workload: Workload, sharding: Sharding, pipelined: bool = False) -> ModelStateBytes:
     """Sum the state of a segment's weights. In a pipeline, the last stage has its own copy of a tied matrix."""
-    states = [_of_weight(weight, workload, sharding) for weight in segment.weights if pipelined or not weight.tied]
-    return ModelStateBytes(
+    states = [
+        _of_weight(weight, workload, sharding.of_experts if weight.routed else sharding)
+        for weight in segment.weights
+        if pipelined or not weight.tied
+    ]
+    whole = ModelStateBytes(
         weights=sum(state.weights for state in states),
         gradients=sum(state.gradients for state in states),
         optimizer=sum(state.optimizer for state in states),
@@ -36,11 +41,22 @@ def model_state(segment: Segment, workload: Workload, sharding: Sharding, pipeli
         reduced=sum(state.reduced for state in states),
         trained=tuple(part for state in states for part in state.trained),
     )
+    if not sharding.in_ram:
+        return whole
+    # An optimizer that leaves the gradients on the device steps on a copy of its own.
+    host = sum(getattr(whole, part) for part in sharding.in_ram) + whole.updated_bytes * (not sharding.fsdp)
+    emptied: dict[str, Any] = dict.fromkeys(sharding.in_ram, 0)
+    return whole._replace(host=host, **emptied)
 
 
 @lru_cache(16384)
 def _of_weight(weight: Weight, workload: Workload, sharding: Sharding) -> ModelStateBytes:
+    facts = workload.facts
+    is_even = facts.gradients.flat_buffers or (weight.routed and facts.layers.own_experts)
+
     def elements(ranks: int) -> int:
+        if is_even:
+            return -(-weight.count // ranks)
         return -(-weight.rows // ranks) * (weight.count // weight.rows)  # by rows, padded to equal shards
 
     used_bytes = (weight.stored_bytes - weight.unsharded_bytes) * elements(sharding.weights) // weight.count

@@ -27,13 +27,16 @@ class StageMemory:
     def __init__(self, profile: Profile, workload: Workload, layout: Layout, index: int, blocks: range) -> None:
         self.profile, self.workload, self.layout = profile, workload, layout
         self.sharding = sharding_of(workload, layout)
+        if self.sharding.in_ram and not profile.cuda:  # a CPU's memory is the RAM
+            self.sharding = self.sharding._replace(in_ram=())
         self.is_first, self.is_last = index == 0, index == layout.stage_count - 1
         runs = groupby(profile.blocks[blocks.start : blocks.stop])
         self.blocks = [self._run_of(segment, len(list(run))) for segment, run in runs]
         self.before = [self._run_of(profile.embedding)] if self.is_first else []
         self.after = [self._run_of(profile.head)] if self.is_last else []
         self.runs = [*self.before, *self.blocks, *self.after]
-        self._packs = layout.dp > 1 and self.sharding.gradients == 1 and not workload.facts.gradients.flat_buffers
+        has_buckets = layout.gradient_ranks > 1 and self.sharding.gradients == 1 and not self.sharding.fsdp
+        self._packs = has_buckets and not workload.facts.gradients.flat_buffers
         self._defers = self.sharding.defers_reduce and layout.grad_accum > 1
         self.last_pass_differs = self._packs or self._defers
 

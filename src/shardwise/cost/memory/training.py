@@ -59,6 +59,8 @@ class RankMemory:
         )
 
     def update(self) -> Span:
+        if self.stages[0].sharding.in_ram:
+            return Span()
         trained = [part for stage in self.stages for run in stage.runs for part in run.model_state.trained]
         all_bytes = sum(stage.total("updated_bytes") for stage in self.stages)
         return spike("temporaries", step_bytes(self.workload, self.kind, trained, all_bytes))

@@ -35,6 +35,11 @@ class PassConfig(NamedTuple):
     tp: int = 1
     sequence_parallel: bool = False
     # Training
+    cp: int = 1  # `tokens` is then this rank's part of a sequence
+    ep: int = 1
+    fp8: bool = False
+    compiled: bool = False
+    selective: bool = False  # checkpoints keep what is dear to make again
     recompute_attention: bool = False
     chunked_loss: bool = False
     deferred_loss: bool = False  # the chunked loss makes its gradients in backward
@@ -92,6 +97,7 @@ class Replay(Ops):
         super().__init__(cuda=config.cuda, recording=config.training, autocast=config.autocast)
         self.config, self.quirks = config, config.quirks
         self.fp32_gradients = config.fp32_gradients
+        self.stops_early = not config.layers.recomputes_to_the_end
         self.weights: list[Weight] = []
 
     def targets(self, module: str | None) -> bool:

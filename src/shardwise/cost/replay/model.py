@@ -184,6 +184,7 @@ def _step(run: Replay, x: Tensor, kind: BlockKind, positions: Positions) -> tupl
             [*positions.tensors(), *filter(None, [run.picks])],
             _early_bytes(run.config, kind.block, x),
             offload=run.config.offloads_inputs,
+            selective=run.config.selective,
         )
     else:
         out = block(run, x, kind.block, positions, returned)

@@ -41,6 +41,8 @@ class WeightSeconds(NamedTuple):
     gather: float = 0.0  # each step, after the update
     update: float = 0.0
     update_host: float = 0.0
+    uploaded: float = 0.0  # bytes, for each pass over offloaded weights
+    downloaded: float = 0.0  # bytes of gradients that an offloaded optimizer takes
 
 
 class _Sizes(NamedTuple):
@@ -55,14 +57,31 @@ class _Sizes(NamedTuple):
 
 
 @functools.lru_cache(maxsize=16384)
-def weight_seconds(segment: Segment, worker: Worker, workload: Workload, data: DataParallel) -> WeightSeconds:
+def weight_seconds(
+    segment: Segment, worker: Worker, workload: Workload, data: DataParallel, experts: DataParallel | None = None
+) -> WeightSeconds:
+    """`experts` holds the groups of routed experts, where they have their own."""
+    if experts and any(weight.routed for weight in segment.weights):
+        dense, routed = _apart(segment)
+        both = weight_seconds(dense, worker, workload, data), weight_seconds(routed, worker, workload, experts)
+        return WeightSeconds(*map(sum, zip(*both, strict=True)))
     sizes = _sizes(segment, workload, data.pipelined)
-    if data.sharding.gradients > 1:
+    if data.sharding.gradients > 1 or data.sharding.fsdp:
         traffic = _sharded_gradients(sizes, worker, workload, data)
     else:
         traffic = _whole_gradients(segment, sizes, worker, workload, data)
     update, update_host = _update_seconds(sizes, worker, workload, data.sharding)
+    if data.sharding.in_ram:  # FSDP2 uploads its shards as they are, and casts them on the device
+        ranks, own = data.sharding.optimizer, 2 * sizes.narrow_bytes if workload.autocast else sizes.kept_bytes
+        uploaded = own + sizes.gathered_bytes - sizes.narrow_bytes if data.sharding.fsdp else sizes.narrow_bytes
+        return traffic._replace(accumulate=0.0, uploaded=uploaded / ranks, downloaded=own / ranks)
     return traffic._replace(update=update, update_host=update_host)
+
+
+@functools.lru_cache(maxsize=4096)
+def _apart(segment: Segment) -> tuple[Segment, Segment]:
+    dense, routed = (tuple(each for each in segment.weights if each.routed == wanted) for wanted in (False, True))
+    return segment.replace(weights=dense), segment.replace(weights=routed)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -103,7 +122,8 @@ def _sharded_gradients(sizes: _Sizes, worker: Worker, workload: Workload, data: 
         )
     if not sharding.fsdp:  # the weights stay whole, so they are gathered once, after the update
         return seconds._replace(gather=data.shard.seconds("all_gather", sizes.made_bytes, sizes.trained_tensors))
-    gathers = min(sizes.tensors, 1) * (data.forward_passes + 1 if sharding.reshards_after_forward else 1)
+    gathers = min(sizes.tensors, 1.0) * (data.forward_passes + 1 if sharding.reshards_after_forward else 1)
+    gathers /= data.micro_batches if sharding.gathers_once else 1
     tensor_host = 0.0 if facts.flat_buffers else sizes.tensors * speeds.host_seconds
     share = 1 / data.micro_batches  # of the passes, those that reduce
     return seconds._replace(

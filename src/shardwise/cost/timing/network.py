@@ -26,6 +26,7 @@ class CommGroup(NamedTuple):
     send_bytes_per_s: float = 1.0
     blend: float = 0.0
     spans_nodes: bool = False
+    exchange_bytes_per_s: float = 1.0  # of an all-to-all, counting all that a rank holds
 
     def seconds(self, kind: str, size_bytes: float, launches: float = 1) -> float:
         """Time `launches` collectives on tensors that together hold `size_bytes` when unsharded."""
@@ -33,6 +34,8 @@ class CommGroup(NamedTuple):
             return 0.0
         if kind == "send":
             latency, transfer = self.send_latency, size_bytes / self.send_bytes_per_s
+        elif kind == "all_to_all":
+            latency, transfer = self.send_latency, size_bytes / self.exchange_bytes_per_s
         else:
             latency, transfer = self.ring_latency, size_bytes * (1 - 1 / self.ranks) / self.bus_bytes_per_s
             if kind == "all_reduce":
@@ -63,6 +66,7 @@ def group_of(cluster: Cluster, ranks: int, stride: int, constants: Constants) ->
     used = node / cluster.gpus_per_node  # in a rack, each GPU has its own adapter
     network = network_bytes_per_s(cluster, constants) * used * constants["network_share"]
     hop = constants["network_hop_seconds"]
+    local = max(node // stride, 1) / ranks  # the share of an all-to-all that stays within the node
     return CommGroup(
         ranks=ranks,
         # The groups that share a node share its network.
@@ -73,6 +77,7 @@ def group_of(cluster: Cluster, ranks: int, stride: int, constants: Constants) ->
         send_bytes_per_s=min(inside.send_bytes_per_s, network / node),
         blend=inside.blend,
         spans_nodes=True,
+        exchange_bytes_per_s=1 / max(local / inside.bus_bytes_per_s, (1 - local) * node / network),
     )
 
 
@@ -110,6 +115,7 @@ def _within_node(device: Device, ranks: int, constants: Constants) -> CommGroup:
         send_latency=hop,
         send_bytes_per_s=rate * (_mesh_share(2) if link == "mesh" else 1),
         blend=constants["latency_blend"],
+        exchange_bytes_per_s=rate * (_mesh_share(ranks) if link == "mesh" else 1) / (1 - 1 / ranks),
     )
 
 
@@ -131,4 +137,5 @@ def _loopback(device: Device, ranks: int, constants: Constants) -> CommGroup:
         ring_latency=(ranks - 1) * hop,
         send_latency=hop,
         send_bytes_per_s=rate,
+        exchange_bytes_per_s=rate / (1 - 1 / ranks),
     )

@@ -8,15 +8,14 @@ from typing import NamedTuple
 from shardwise.cost.segments import Kernel, Segment
 from shardwise.cost.timing.constants import Constants, fitted
 from shardwise.cost.timing.network import CommGroup, group_of
-from shardwise.cost.timing.roofline import Speeds, speed_is_known, speeds_of
+from shardwise.cost.timing.roofline import KernelStyle, Speeds, speed_is_known, speeds_of
 from shardwise.spec.hardware import Cluster, Device, DeviceKind
-from shardwise.spec.stack import Kernels
 from shardwise.spec.workload import DType
 
 # The causes of time, which are also the keys of `timing.parts` in JSON.
 PIPELINE_TRAFFIC, PIPELINE_BUBBLE = "pipeline traffic", "pipeline bubble"
 DATA_PARALLEL, OPTIMIZER, OFFLOAD = "data-parallel", "optimizer", "offload"
-PART_NAMES = ("compute", "memory traffic", "tensor-parallel", "host")
+PART_NAMES = ("compute", "memory traffic", "tensor-parallel", "host", "context-parallel", "expert-parallel")
 
 
 class Work(NamedTuple):
@@ -26,10 +25,12 @@ class Work(NamedTuple):
     memory: float = 0.0
     collectives: float = 0.0
     host: float = 0.0
+    context: float = 0.0
+    experts: float = 0.0
 
     @property
     def device(self) -> float:
-        return self.compute + self.memory + self.collectives
+        return self.compute + self.memory + self.collectives + self.context + self.experts
 
     def plus(self, other: "Work", times: float = 1) -> "Work":
         return Work(
@@ -37,6 +38,8 @@ class Work(NamedTuple):
             self.memory + other.memory * times,
             self.collectives + other.collectives * times,
             self.host + other.host * times,
+            self.context + other.context * times,
+            self.experts + other.experts * times,
         )
 
 
@@ -51,10 +54,14 @@ class Worker(NamedTuple):
     resplit_seconds: float  # the host's, for a gather or scatter of sequence parallelism
     pass_host_seconds: float
     sharpness: float  # 1 where the host does the arithmetic too, and the two times add
+    context_peers: CommGroup = CommGroup()
+    expert_peers: CommGroup = CommGroup()
+    ring_overlap: float = 0.0  # the share of the keys' way round that attention hides, as far as it lasts
+    dispatch_factor: float = 1.0  # on the time that the links alone would take
 
     def work(self, kernels: Iterable[tuple[Kernel, int]]) -> Work:
         """Sum the time of `kernels`, each of which comes with the number of times that it is launched."""
-        compute = memory = collectives = host = 0.0
+        compute = memory = collectives = host = context = experts = attending = ring = 0.0
         for kernel, count in kernels:
             launches = count * kernel.launches
             if kernel.kind == "memory":
@@ -64,13 +71,22 @@ class Worker(NamedTuple):
                 arithmetic, traffic = (self.speeds.matmul if kernel.kind == "matmul" else self.speeds.attention)(kernel)
                 compute += count * arithmetic
                 memory += count * traffic
+                attending += count * arithmetic * (kernel.kind == "attention")
                 host += launches * self.speeds.product_host_seconds
+            elif kernel.axis != "tp":
+                peers = self.context_peers if kernel.axis == "cp" else self.expert_peers
+                seconds = count * peers.seconds(kernel.kind, kernel.moved_bytes, kernel.launches)
+                context += seconds * (kernel.axis == "cp")
+                ring += seconds * (kernel.kind == "send")
+                experts += seconds * (kernel.axis == "ep")
+                host += launches * self.collective_host_seconds
             else:
                 collectives += count * self.peers.seconds(kernel.kind, kernel.moved_bytes, kernel.launches)
                 host += launches * (
                     self.collective_host_seconds if kernel.kind == "all_reduce" else self.resplit_seconds
                 )
-        return Work(compute, memory, collectives * self.exposed_share, host)
+        context -= self.ring_overlap * min(ring, attending)
+        return Work(compute, memory, collectives * self.exposed_share, host, context, experts * self.dispatch_factor)
 
     def overlapped(self, work: Work) -> Work:
         """Return the wall time, shared out by what each cause would save at the margin.
@@ -83,15 +99,17 @@ class Worker(NamedTuple):
         on_device, on_host = (device / longer) ** self.sharpness, (work.host / longer) ** self.sharpness
         unit = longer * (on_device + on_host) ** (1 / self.sharpness - 1)
         scale = unit * on_device / device
-        return Work(work.compute * scale, work.memory * scale, work.collectives * scale, unit * on_host)
+        return Work().plus(work, scale)._replace(host=unit * on_host)
 
 
 class KernelContext(NamedTuple):
     """A kernel context holds what decides the speed of a kernel, beside the device."""
 
     dtype: DType
-    kernels: Kernels = "stock"
+    kernels: KernelStyle = "stock"
     tp: int = 1
+    cp: int = 1
+    ep: int = 1
 
 
 @functools.lru_cache(maxsize=1024)
@@ -99,6 +117,8 @@ def worker_of(device: Device, cluster: Cluster, kind: KernelContext, constants: 
     on_gpu = device.kind == "gpu"
     sharpness = constants["host_sharpness.coupled" if kind.tp > 1 else "host_sharpness"]
     collective = constants["host_collective_seconds"]
+    experts = group_of(cluster, kind.ep, 1, constants)
+    dispatch = f"dispatch_factor.{'network' if experts.spans_nodes else 'node'}"
     return Worker(
         kind=device.kind,
         speeds=speeds_of(device, kind.dtype, kind.kernels, cluster.given_peak_flops, constants),
@@ -108,6 +128,10 @@ def worker_of(device: Device, cluster: Cluster, kind: KernelContext, constants: 
         resplit_seconds=constants.of("host_resplit_seconds", kind.kernels, default=collective) if on_gpu else 0.0,
         pass_host_seconds=constants["host_pass_seconds"] if on_gpu else 0.0,
         sharpness=sharpness if on_gpu else 1.0,
+        context_peers=group_of(cluster, kind.cp, kind.tp, constants),
+        expert_peers=experts,
+        ring_overlap=constants["ring_overlap"] if on_gpu else 0.0,
+        dispatch_factor=constants.of(dispatch, kind.kernels) if on_gpu else 1.0,
     )
 
 

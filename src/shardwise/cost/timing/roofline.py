@@ -3,15 +3,17 @@
 import functools
 from dataclasses import dataclass
 from math import inf, log
-from typing import Protocol
+from typing import Literal, Protocol
 
 from shardwise.cost.segments import Kernel
 from shardwise.cost.timing.constants import Constants
 from shardwise.spec.calibration import MOVED_PER_OUTPUT, Calibration, Rates, matmul_size
 from shardwise.spec.hardware import Device
-from shardwise.spec.stack import Kernels
 from shardwise.spec.units import MiB
 from shardwise.spec.workload import DType
+
+# Whose fitted rates apply. compiled: torch's own attention and products, with generated kernels between them.
+KernelStyle = Literal["stock", "compiled", "fused"]
 
 _OLDER_HOSTS = ("volta", "turing", "ampere")
 _MAPPED_BYTES = 32 * MiB  # from here up, glibc's malloc always asks the system for new pages
@@ -52,6 +54,8 @@ class DatasheetSpeeds:
     ramp_keys: float = 0.0
     heads_bytes_per_s: float = inf
     fault_bytes_per_s: float = inf  # of new pages, on a CPU
+    fp8_gain: float = 1.0
+    grouped_share: float = 1.0
 
     @property
     def product_host_seconds(self) -> float:
@@ -64,6 +68,7 @@ class DatasheetSpeeds:
         tail = self.tail_elements / (outputs + self.tail_elements or 1)
         arithmetic = kernel.flops / self._flops(kernel) * (1 + tail)
         thin = products > 1 and min(m, n, k) <= _LARGEST_HEAD
+        arithmetic /= self.grouped_share if products > 1 and not thin else 1
         arithmetic, traffic = self._roofline(kernel, arithmetic, kernel.moved_bytes / (self.thin_share if thin else 1))
         return arithmetic, traffic + kernel.launches * _mapped_output(kernel) / self.fault_bytes_per_s
 
@@ -79,7 +84,7 @@ class DatasheetSpeeds:
         return moved_bytes / self.elementwise_bytes_per_s + faults + launches * self.kernel_seconds
 
     def _flops(self, kernel: Kernel) -> float:
-        return self.single_flops if kernel.itemsize == 4 else self.half_flops
+        return self.single_flops if kernel.itemsize == 4 else self.half_flops * self.fp8_gain ** (kernel.itemsize == 1)
 
     def _roofline(self, kernel: Kernel, arithmetic: float, moved_bytes: float) -> tuple[float, float]:
         traffic, least = moved_bytes / self.stream_bytes_per_s, kernel.launches * self.kernel_seconds
@@ -153,7 +158,9 @@ def speed_is_known(device: Device, given_peak_flops: float | None) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def speeds_of(device: Device, dtype: DType, kernels: Kernels, peak_flops: float | None, constants: Constants) -> Speeds:
+def speeds_of(
+    device: Device, dtype: DType, kernels: KernelStyle, peak_flops: float | None, constants: Constants
+) -> Speeds:
     """Return a device's speeds, from its calibration if it has one.
 
     `peak_flops` is that of `dtype` as the user gave it, and counts only for a GPU that has none.
@@ -167,7 +174,7 @@ def speeds_of(device: Device, dtype: DType, kernels: Kernels, peak_flops: float 
 
 
 def _datasheet(
-    device: Device, dtype: DType, kernels: Kernels, given: float | None, constants: Constants
+    device: Device, dtype: DType, kernels: KernelStyle, given: float | None, constants: Constants
 ) -> DatasheetSpeeds:
     family = device.architecture or "other"
     fp32_share = constants["typical_fp32_share"]
@@ -184,10 +191,10 @@ def _datasheet(
     return DatasheetSpeeds(
         half_flops=best * sustained,
         single_flops=single * constants["best_matmul_share"] * sustained,
-        attention_share=constants.of(f"attention_share.{kernels}", family),
+        attention_share=constants.of(f"attention_share.{'fused' if kernels == 'fused' else 'stock'}", family),
         stream_bytes_per_s=bandwidth * constants["stream_share"],
         elementwise_bytes_per_s=bandwidth * constants[f"elementwise_share.{kernels}"],
-        host_seconds=constants[f"host_seconds.{kernels}"] * older,
+        host_seconds=_host_seconds(kernels, constants) * older,
         product_host_factor=constants["host_product_factor"],
         kernel_seconds=constants["kernel_seconds"],
         tail_elements=constants["matmul_tail_elements"],
@@ -195,10 +202,16 @@ def _datasheet(
         thin_share=constants["thin_matmul_share"],
         ramp_keys=constants["attention_ramp_keys"],
         heads_bytes_per_s=constants["decode_heads_bytes_per_s"],
+        fp8_gain=(device.fp8_flops or 2 * half) / half * constants.of("fp8_share", family),
+        grouped_share=constants["grouped_matmul_share"],
     )
 
 
-def _generic_cpu(device: Device, kernels: Kernels, constants: Constants) -> DatasheetSpeeds:
+def _host_seconds(kernels: KernelStyle, constants: Constants) -> float:
+    return constants["host_seconds.stock" if kernels == "stock" else "host_seconds.fused"]
+
+
+def _generic_cpu(device: Device, kernels: KernelStyle, constants: Constants) -> DatasheetSpeeds:
     cores = device.cores or 1.0
     flops = cores * constants["cpu_core_flops"]
     bandwidth = min(cores * constants["cpu_core_bytes_per_s"], constants["cpu_bytes_per_s"])
@@ -210,19 +223,19 @@ def _generic_cpu(device: Device, kernels: Kernels, constants: Constants) -> Data
         attention_share=constants["attention_share.stock"],
         stream_bytes_per_s=bandwidth,
         elementwise_bytes_per_s=bandwidth,
-        host_seconds=constants[f"host_seconds.{kernels}"] / min(cores, 1.0),
+        host_seconds=_host_seconds(kernels, constants) / min(cores, 1.0),
         fault_bytes_per_s=min(cores * constants["cpu_core_fault_bytes_per_s"], bandwidth),
     )
 
 
 def _measured(
-    calibration: Calibration, device: Device, dtype: DType, kernels: Kernels, constants: Constants
+    calibration: Calibration, device: Device, dtype: DType, kernels: KernelStyle, constants: Constants
 ) -> CalibratedSpeeds:
     on_gpu = device.kind == "gpu"
     cores = 1.0 if on_gpu else device.cores or 1.0
     threads = int(cores) if cores >= 1 else cores  # a rank starts whole threads
     rates = min(calibration.rates, key=lambda measured: abs(log(measured.threads / threads)))
-    style_factor = constants[f"host_seconds.{kernels}"] / constants["host_seconds.stock"]
+    style_factor = _host_seconds(kernels, constants) / constants["host_seconds.stock"]
     return CalibratedSpeeds(
         rates=rates,
         half="bfloat16" if dtype == "float32" else dtype,

@@ -1,6 +1,7 @@
 """Predicts the time of one optimizer step under a layout, in closed form."""
 
 import functools
+import math
 from collections import Counter
 from typing import NamedTuple
 
@@ -22,13 +23,17 @@ from shardwise.cost.timing.overlap import (
     segment_work,
     worker_of,
 )
-from shardwise.cost.timing.throughput import basis_of, speeds_are_known
+from shardwise.cost.timing.roofline import KernelStyle
+from shardwise.cost.timing.throughput import basis_of, speeds_are_known, upload_bytes_per_s
 from shardwise.spec.gradients import bucket_bytes
 from shardwise.spec.hardware import Cluster, Device
 from shardwise.spec.layout import Layout, MeshAxis
+from shardwise.spec.optimizers import OPTIMIZERS
 from shardwise.spec.prediction import Timing
 from shardwise.spec.sharding import Sharding, sharding_of
 from shardwise.spec.workload import Workload
+
+_HOST_CLIP_PASSES = _HOST_ADD_PASSES = 3
 
 _SegmentCounts = tuple[tuple[Segment, int], ...]  # distinct segments, and how many of each
 
@@ -40,7 +45,10 @@ class _StepInputs(NamedTuple):
     constants: Constants
 
     def worker(self, device: Device) -> Worker:
-        kind = KernelContext(self.workload.compute_dtype, self.workload.facts.kernels, self.layout.tp)
+        layout, facts = self.layout, self.workload.facts
+        is_compiled = facts.kernels == "stock" and (self.workload.compile or facts.layers.fused_elementwise)
+        style: KernelStyle = "compiled" if is_compiled else facts.kernels
+        kind = KernelContext(self.workload.compute_dtype, style, layout.tp, layout.cp, layout.ep)
         return worker_of(device, self.cluster, kind, self.constants)
 
     def group(self, axis: MeshAxis) -> CommGroup:
@@ -48,18 +56,27 @@ class _StepInputs(NamedTuple):
 
     def data_parallel(self, profile: Profile) -> DataParallel:
         layout, sharding = self.layout, sharding_of(self.workload, self.layout)
-        has_buckets = layout.dp > 1 and sharding.gradients == 1
+        has_buckets = layout.gradient_ranks > 1 and sharding.gradients == 1
         gradient_bytes = _gradient_bytes(profile, self.workload.master_weights) if has_buckets else 0
         return DataParallel(
             sharding=sharding,
-            whole=group_of(self.cluster, layout.dp, layout.stride("dp_shard"), self.constants),
-            shard=self.group("dp_shard"),
+            whole=group_of(self.cluster, layout.gradient_ranks, layout.tp, self.constants),
+            shard=group_of(self.cluster, layout.shard_ranks, layout.tp, self.constants),
             replicate=self.group("dp_replicate"),
             forward_passes=forward_passes(profile, self.workload, layout),
             pipelined=layout.pp > 1,
             bucket_bytes=bucket_bytes(gradient_bytes // layout.stage_count),
             micro_batches=layout.grad_accum if sharding.defers_reduce else 1,
         )
+
+    def of_experts(self, data: DataParallel) -> DataParallel | None:
+        if (layout := self.layout).ep == 1:
+            return None
+        ranks = layout.expert_shard_ranks
+        whole, shard = (
+            group_of(self.cluster, n, layout.ep, self.constants) for n in (ranks * layout.dp_replicate, ranks)
+        )
+        return data._replace(sharding=data.sharding.of_experts, whole=whole, shard=shard)
 
     def overlap(self, name: str) -> float:
         """Return the fraction of traffic that overlaps compute. It is 0 on CPUs, where the same cores do both."""
@@ -74,6 +91,7 @@ class _RankSeconds(NamedTuple):
     reduce: float  # for each step
     update: float
     offload: float  # for each micro-batch
+    offloaded_update: float
 
     @property
     def micro_batch(self) -> float:
@@ -114,10 +132,10 @@ def step_parts(
     parts = {name: seconds * micro_batches for name, seconds in zip(PART_NAMES, slowest.work, strict=True)}
     parts[PIPELINE_TRAFFIC] = handover * micro_batches + ties
     parts[PIPELINE_BUBBLE] = bubble_seconds(pace, round_trip, micro_batches, chunks)
-    parts[OFFLOAD] = slowest.offload * micro_batches
+    parts[OFFLOAD] = slowest.offload * micro_batches + max(rank.offloaded_update for rank, _ in ranks)
     busy = sum(parts.values())
     last = max((rank for rank, _ in ranks), key=lambda rank: rank.reduce + rank.update)
-    waiting = busy * constants["straggler_share"] * node_doublings(cluster) if layout.dp > 1 else 0.0
+    waiting = busy * constants["straggler_share"] * node_doublings(cluster) if layout.gradient_ranks > 1 else 0.0
     parts[DATA_PARALLEL] = slowest.sharding * micro_batches + last.reduce + waiting
     parts[OPTIMIZER] = last.update
     return {name: seconds for name, seconds in parts.items() if seconds > 0}
@@ -150,13 +168,14 @@ def _rank(
 ) -> _RankSeconds:
     worker, layout = inputs.worker(device), inputs.layout
     work, window = Work(host=worker.pass_host_seconds), 0.0
+    experts = inputs.of_experts(data)
     totals = [0.0] * len(WeightSeconds._fields)
     unhidden = WeightSeconds()  # the embedding is gathered first and reduced last, with nothing to hide behind
     for segment, count in segments:
         forward, backward = segment_work(segment, worker)
         work = work.plus(forward, count * data.forward_passes).plus(backward, count)
         window += count * max(backward.device, backward.host)
-        own = weight_seconds(segment, worker, inputs.workload, data)
+        own = weight_seconds(segment, worker, inputs.workload, data, experts)
         totals = [total + count * seconds for total, seconds in zip(totals, own, strict=True)]
         if segment is profile.embedding:
             unhidden = own
@@ -167,13 +186,36 @@ def _rank(
     hidden_reduce = inputs.overlap("gradient_overlap.network" if data.whole.spans_nodes else "gradient_overlap") * min(
         state.reduce - unhidden.reduce, window / layout.virtual_stages
     )
+    waits = _offload_seconds(segments, worker, device) if "activations" in layout.offload else 0.0
+    moving, stepping = _offloaded_state_seconds(inputs, data.sharding, state, device, sum(work))
     return _RankSeconds(
         work=work,
         sharding=state.sharding - hidden_sharding,
         reduce=state.reduce - hidden_reduce + state.gather,
         update=sum(worker.overlapped(Work(memory=state.update, host=state.update_host))),
-        offload=_offload_seconds(segments, worker, device) if layout.offload else 0.0,
+        offload=waits + moving,
+        offloaded_update=stepping,
     )
+
+
+def _offloaded_state_seconds(
+    inputs: _StepInputs, sharding: Sharding, state: WeightSeconds, device: Device, busy: float
+) -> tuple[float, float]:
+    """Time the waits for offloaded state in each micro-batch, and the host's update with its copies in each step."""
+    if not sharding.in_ram:
+        return 0.0, 0.0
+    cluster, constants, layout = inputs.cluster, inputs.constants, inputs.layout
+    given = cluster.ram_bytes_per_s and cluster.ram_bytes_per_s * constants["ram_share"]
+    ram = (given or constants["host_update_bytes_per_s"]) / min(cluster.ranks_per_node, layout.ranks)
+    link = upload_bytes_per_s(device, constants) if device.kind == "gpu" else math.inf
+    up, down = state.uploaded / link, state.downloaded / link
+    update = (OPTIMIZERS[inputs.workload.optimizer].fused_passes + _HOST_CLIP_PASSES) * state.downloaded / ram
+    if not sharding.fsdp:
+        return 0.0, down + update + up
+    each = down + 2 * up * sharding.reshards_after_forward
+    each += _HOST_ADD_PASSES * state.downloaded / ram * (1 - 1 / layout.grad_accum)
+    hidden = inputs.overlap("sharding_overlap") * min(each, busy)
+    return each - hidden, update + up * (not sharding.reshards_after_forward)
 
 
 def _offload_seconds(segments: _SegmentCounts, worker: Worker, device: Device) -> float:

@@ -55,7 +55,7 @@ class LayoutEvaluator:
             strict=True,
         )
         usage = Usage(max(peaks), min(spares), all(fits))
-        for host in host_memory(profile, layout, self.cluster):
+        for host in host_memory(profile, self.workload, layout, self.cluster):
             if not host.fits:
                 usage = Usage(usage.peak_bytes, min(usage.spare_bytes, host.spare_bytes), fits=False)
         return usage

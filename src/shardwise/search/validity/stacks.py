@@ -16,6 +16,8 @@ def stack_problems(workload: Workload, layout: Layout, cluster: Cluster) -> Iter
         "offload weights": ("weights" in layout.offload, "--offload weights"),
         "recompute attention": (layout.recompute == "attention", "--recompute attention"),
         "recompute selective": (layout.recompute == "selective", "--recompute selective"),
+        "shard optimizer": (layout.shard == "optimizer", "--shard optimizer"),
+        "tp alone": (layout.tp > 1 and not layout.sequence_parallel, "--no-sequence-parallel"),
     }
     for feature, (is_asked, flag) in asked.items():
         if is_asked and feature not in workload.facts.features:

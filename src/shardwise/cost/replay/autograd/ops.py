@@ -17,7 +17,7 @@ from shardwise.cost.replay.autograd.tape import (
     Tape,
     Tensor,
 )
-from shardwise.cost.segments import Kernel, KernelKind
+from shardwise.cost.segments import Kernel, KernelAxis, KernelKind
 
 Dims = tuple[int, int, int, int]  # products, m, n, k
 
@@ -217,17 +217,31 @@ class Ops(Tape):
         flops = flops or 2 * products * m * n * k
         self.allocator.kernels.append(Kernel("matmul", moved, flops, dims, itemsize, launches, in_place))
 
-    def product(self, a: Tensor, b: Tensor, dims: Dims, bias: Tensor | None = None, count: int | None = None) -> Tensor:
+    def product(
+        self,
+        a: Tensor,
+        b: Tensor,
+        dims: Dims,
+        bias: Tensor | None = None,
+        count: int | None = None,
+        *,
+        fp8: bool = False,
+    ) -> Tensor:
         """Replay `a @ b + bias` on operands that need no cast or copy.
 
-        `count` is the number of elements in the output, where `dims` are rounded.
+        `count` is the number of elements in the output, where `dims` are rounded. With `fp8`, it has `b`'s type.
         """
         products, m, n, k = dims
-        itemsize = a.itemsize
+        itemsize = b.itemsize if fp8 else a.itemsize
         saved_at = self.allocator.bookmark()
-        out = self.new(products * m * n if count is None else count, itemsize, BY_HEAD if products > 1 else BY_TOKEN)
-        flops = 2 * out.count * k
-        self.multiply(dims, itemsize, flops)
+        made = products * m * n if count is None else count
+        flops, operand_itemsize = 2 * made * k, 1 if fp8 else itemsize
+
+        def multiplied() -> Tensor:
+            self.multiply(dims, operand_itemsize, flops)
+            return self.new(made, itemsize, BY_HEAD if products > 1 else BY_TOKEN)
+
+        out = self.once(multiplied, every_other=True) if products == 1 else multiplied()
         if not self.tracks(a, b, bias):
             return out
         of_a, of_b, order = a.node and a.count, b.node and b.count, out.order
@@ -237,12 +251,22 @@ class Ops(Tape):
             for index, size, sides in ((1, of_b, (products, k, n, m)), (0, of_a, (products, m, k, n))):
                 if size:
                     found[index] = self.new(size, itemsize, order).view()
-                    self.multiply(sides, itemsize, flops)
+                    self.multiply(sides, operand_itemsize, flops)
             return found
 
         self.record(out, (a, b, bias), backward, (b if a.node else None, a if b.node else None))
         self.last_save = saved_at  # operands are saved before the product runs
         return out
 
-    def communicate(self, kind: KernelKind, size_bytes: int) -> None:
-        self.allocator.kernels.append(Kernel(kind, size_bytes))
+    def communicate(self, kind: KernelKind, size_bytes: int, axis: KernelAxis = "tp", launches: int = 1) -> None:
+        self.allocator.kernels.append(Kernel(kind, size_bytes, launches=launches, axis=axis))
+
+    def exchange(self, x: Tensor, axis: KernelAxis, count: int = 0) -> Tensor:
+        """Replay an all-to-all, and the one of its gradient. `count` is for where padding or repeats are sent too."""
+        count, itemsize, own = count or x.count, x.itemsize, x.count
+
+        def swapped(count: int) -> Tensor:
+            self.communicate("all_to_all", count * itemsize, axis)
+            return self.new(count, itemsize)
+
+        return self.record(self.once(lambda: swapped(count)), (x,), lambda _: (swapped(own),))

@@ -52,6 +52,15 @@ class Node:
         self.uses = 0  # of a leaf: how many gradients are still to come
 
 
+class _Selection:
+    """This is what a selective checkpoint keeps of its forward pass, in order."""
+
+    def __init__(self) -> None:
+        self.outputs: list[Tensor] = []
+        self.is_recomputing = False
+        self.products = 0
+
+
 class Tape:
     def __init__(self, *, cuda: bool, recording: bool) -> None:
         self.cuda = cuda
@@ -60,6 +69,8 @@ class Tape:
         self.nodes: list[Node] = []
         self.fp32_gradients = False  # each gradient is added to an fp32 one, and freed
         self.last_save = self.allocator.bookmark()  # when a tensor was last saved for backward
+        self.stops_early = True  # a recomputation does, once it has all that was saved
+        self._selection: _Selection | None = None
 
     def new(self, count: int, itemsize: int, order: int = BY_TOKEN, part: int | None = None) -> Tensor:
         allocator = self.allocator
@@ -93,6 +104,19 @@ class Tape:
             yield
         finally:
             self.recording = recording
+
+    def once(self, make: Callable[[], Tensor], *, every_other: bool = False) -> Tensor:
+        """Make an output that a selective checkpoint keeps, and so does not make again. Of products, it keeps half."""
+        if (selection := self._selection) is None:
+            return make()
+        selection.products += every_other
+        if every_other and selection.products % 2 == 0:
+            return make()
+        if selection.is_recomputing:
+            return selection.outputs.pop(0)
+        out = make()
+        selection.outputs.append(Tensor(out.storage, out.count, out.itemsize, out.order))
+        return out
 
     def saved_for(self, tensors: Sequence[Tensor]) -> list[Any]:
         """Return what is saved for backward by all the operations that led to `tensors`."""
@@ -204,6 +228,7 @@ class Tape:
         early_bytes: int = 0,
         *,
         offload: bool = False,
+        selective: bool = False,
     ) -> Tensor:
         """Replay activation checkpointing: keep only `inputs` and `held`, and run `function` again in backward.
 
@@ -213,9 +238,10 @@ class Tape:
         if not self.recording:
             return function(*inputs)
         state = None if self.cuda else self.new(CPU_RANDOM_STATE_BYTES, 1)
-        self.recording = False
+        selection = _Selection() if selective else None
+        self.recording, self._selection = False, selection
         out = function(*inputs)
-        self.recording = True
+        self.recording, self._selection = True, None
         kept = [tensor.view() for tensor in inputs] if offload else list(inputs)
         for tensor in kept if offload else ():
             tensor.storage = None
@@ -227,11 +253,15 @@ class Tape:
                 tensor.storage = self.new(tensor.count, tensor.itemsize).storage
                 holder.saved = [*holder.saved, tensor.storage, self.new(tensor.count, tensor.itemsize).storage]
             self.last_save, first = self.allocator.bookmark(), len(self.nodes)
+            if selection:
+                self._selection, selection.is_recomputing, selection.products = selection, True, 0
             again = function(*kept)
+            self._selection = None
             for node in self.nodes[first:]:
                 node.recomputed = True
             self.allocator.part = TEMPORARIES
-            self.allocator.rewind(self.last_save)  # torch stops once it has all that was saved
+            if self.stops_early:
+                self.allocator.rewind(self.last_save)
             del early
             if again.node:
                 again.node.gradient = gradient

@@ -3,11 +3,12 @@
 from shardwise.cost.replay.autograd.allocator import CACHE
 from shardwise.cost.replay.autograd.tape import BY_HEAD, BY_TOKEN, FP32, Tensor
 from shardwise.cost.replay.config import PassConfig, Replay, share
+from shardwise.cost.replay.layers.context import attend_in_context
 from shardwise.cost.replay.layers.indexer import pick_keys, selection_mask
 from shardwise.cost.replay.layers.linear import copy_to_tp_region, joined, linear, reduce_from_tp_region
 from shardwise.cost.replay.layers.norms import norm
 from shardwise.cost.replay.layers.positions import Positions, rotate
-from shardwise.cost.replay.layers.sdpa import Heads, attend
+from shardwise.cost.replay.layers.sdpa import Heads
 from shardwise.spec.shape import Attention
 
 
@@ -56,9 +57,9 @@ def attention(run: Replay, x: Tensor, spec: Attention, positions: Positions) -> 
     if config.recompute_attention and config.attention != "flash":
         held = [mask] if mask else []
         mask = mask and mask.view()
-        out, weights = run.checkpoint(lambda *again: attend(run, again, mask, heads)[0], qkv, held), None
+        out, weights = run.checkpoint(lambda *again: attend_in_context(run, again, mask, heads)[0], qkv, held), None
     else:
-        out, weights = attend(run, qkv, mask, heads)
+        out, weights = attend_in_context(run, qkv, mask, heads)
     if spec.gated:
         out = run.mul(out, run.unary(named[0], saves_output=True))
     out = reduce_from_tp_region(run, linear(run, out, spec.output))

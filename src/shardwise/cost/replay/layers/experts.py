@@ -2,6 +2,7 @@
 
 from shardwise.cost.replay.autograd.tape import FP32, InputGradients, Tensor
 from shardwise.cost.replay.config import Replay
+from shardwise.cost.replay.layers.dispatch import among_all, held_here, own_slice, returned, sent
 from shardwise.cost.replay.layers.grouped import dispatched, expert_matrices, grouped_product, merged_with_adapter
 from shardwise.cost.replay.layers.linear import affine, copy_to_tp_region, linear, reduce_from_tp_region
 from shardwise.cost.replay.layers.mlp import activate, gate, local_mlp, mlp
@@ -14,13 +15,15 @@ _SORTING_KERNELS = 8  # sort, divide, cast, histogram, running sum and the inver
 
 def experts(run: Replay, x: Tensor, spec: Experts) -> Tensor:
     """Replay a mixture. Its shared expert lies in the same tensor-parallel region, except in Megatron-LM."""
+    if run.config.ep > 1 and run.config.layers.own_experts:
+        return _on_own_positions(run, x, spec)
     is_apart = run.config.layers.fused_tensor_parallel and spec.shared
     whole = copy_to_tp_region(run, x)
-    if run.quirks.dense_experts and not run.config.layers.fused_elementwise:
+    if run.quirks.dense_experts and not run.config.layers.own_experts:
         return reduce_from_tp_region(run, _all_experts(run, whole, spec))
     shared = local_mlp(run, whole, spec.shared) if spec.shared and spec.shared_gate and not is_apart else None
     shares, chosen = _route(run, whole, spec)
-    out = _mix(run, linear(run, whole, spec.latent[0]) if spec.latent else whole, shares, spec)
+    out = _mix_whole(run, linear(run, whole, spec.latent[0]) if spec.latent else whole, shares, spec)
     if spec.latent:
         out = linear(run, out, spec.latent[1])
     if is_apart:
@@ -36,6 +39,23 @@ def experts(run: Replay, x: Tensor, spec: Experts) -> Tensor:
     return out if is_apart else reduce_from_tp_region(run, out)
 
 
+def _on_own_positions(run: Replay, x: Tensor, spec: Experts) -> Tensor:
+    """Replay expert parallelism where tensor-parallel peers route different positions, and so gather none."""
+    is_divided = run.config.sequence_parallel
+    own = x if is_divided else own_slice(run, x)
+    shares, chosen = _route(run, own, spec)
+    out = _mix(run, linear(run, own, spec.latent[0]) if spec.latent else own, shares, spec)
+    out = linear(run, out, spec.latent[1]) if spec.latent else out
+    out = out if is_divided else reduce_from_tp_region(run, among_all(run, out, x.count))
+    if spec.shared:
+        shared = mlp(run, x, spec.shared)
+        if spec.shared_gate:
+            shared = run.mul(run.unary(linear(run, x, spec.shared_gate), saves_output=True), shared)
+        out = run.add(out, shared)
+    del chosen
+    return out
+
+
 def normed_branches(run: Replay, residual: Tensor, dense: Tensor, spec: Experts, named: list[Tensor | None]) -> Tensor:
     """Replay Gemma 4's routed experts, which read the residual stream, and add them to the `dense` MLP's output."""
     after_dense, in_router, before, after = spec.norms
@@ -45,7 +65,7 @@ def normed_branches(run: Replay, residual: Tensor, dense: Tensor, spec: Experts,
     shares, chosen = _route(run, routed, spec)
     del routed
     shares = run.mul(shares, run.gather(run.parameter(spec.count), shares.count))
-    second = _mix(run, copy_to_tp_region(run, norm(run, residual, before)), shares, spec)
+    second = _mix_whole(run, copy_to_tp_region(run, norm(run, residual, before)), shares, spec)
     second = norm(run, reduce_from_tp_region(run, second), after)
     named += (second, *chosen)
     return run.add(first, second)
@@ -94,13 +114,20 @@ def _route(run: Replay, x: Tensor, spec: Experts) -> tuple[Tensor, list[Tensor]]
     return run.cast(shares, logits.itemsize) if spec.routing == "softmax-cast" else shares, [logits, chosen]
 
 
+def _mix_whole(run: Replay, x: Tensor, shares: Tensor, spec: Experts) -> Tensor:
+    """Mix within a tensor-parallel region, where every peer has all positions."""
+    if run.config.ep == 1:
+        return _mix(run, x, shares, spec)
+    return among_all(run, _mix(run, own_slice(run, x), own_slice(run, shares), spec), x.count)
+
+
 def _mix(run: Replay, x: Tensor, shares: Tensor, spec: Experts) -> Tensor:
-    up, down = spec.mlp.inputs[0], spec.mlp.output
+    up, down = held_here(run, spec.mlp.inputs[0]), held_here(run, spec.mlp.output)
     picks = shares.count
     run.launch(0, _SORTING_KERNELS)
     sorted_ids, order = run.indices(picks), run.indices(picks)
     selected = run.gather(x, x.count * spec.active, run.indices(picks))
-    selected, copies = dispatched(run, selected, spec)
+    selected, copies = dispatched(run, sent(run, selected), spec)
     up_weight, bias = expert_matrices(run, up)
     bias = bias and run.gather(bias, picks * run.sides(up)[1], sorted_ids)
     rows = grouped_product(run, selected, up_weight, bias, up)
@@ -109,6 +136,18 @@ def _mix(run: Replay, x: Tensor, shares: Tensor, spec: Experts) -> Tensor:
     bias = bias and run.gather(bias, picks * down.outputs, sorted_ids)
     rows = grouped_product(run, rows, down_weight, bias, down)
     del copies
+    rows = returned(run, rows)
+    if run.config.layers.own_grouped_matmul:  # the shares were applied with the activation, so no output is kept
+        full, picked = rows.count, shares.count
+        run.launch(rows.size_bytes)
+        return run.record(
+            run.new(x.count, x.itemsize), (rows, shares), lambda g: (run.map(g.view(count=full)), run.new(picked, FP32))
+        )
+    if run.config.layers.own_experts:  # back in order, and then a product with the shares in fp32
+        wide = run.cast(run.gather(rows, rows.count, order), FP32)
+        return run.cast(
+            run.product(run.cast(shares, FP32), wide, (picks // spec.active, 1, down.outputs, spec.active)), x.itemsize
+        )
     rows = run.record(run.map(rows), (rows,), lambda gradient: (run.map(gradient),), (order, rows))
     return run.cast(_weighted_sum(run, rows, shares, x.count), x.itemsize)
 

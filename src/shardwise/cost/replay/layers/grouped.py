@@ -3,7 +3,7 @@
 from shardwise.cost.replay.autograd.allocator import TEMPORARIES
 from shardwise.cost.replay.autograd.tape import InputGradients, Tensor
 from shardwise.cost.replay.config import PassConfig, Replay, is_quantized, share
-from shardwise.cost.replay.layers.linear import is_adapted
+from shardwise.cost.replay.layers.linear import fp8_product, is_adapted
 from shardwise.spec.kernel_choice import ExpertCall, copies_experts
 from shardwise.spec.shape import Experts, Linear
 
@@ -29,7 +29,7 @@ def dispatched(run: Replay, rows: Tensor, spec: Experts) -> tuple[Tensor, Tensor
         return rows, run.scratch(call.copied_bytes)
     if not config.expert_kernels.loops or config.layers.own_grouped_matmul:
         return rows, None
-    launches = len(matrices) * (spec.count - 1)
+    launches = len(matrices) * (spec.count // config.ep - 1)
 
     def backward(gradient: Tensor) -> InputGradients:
         run.launch(0, launches if config.lora else 2 * launches)
@@ -57,7 +57,7 @@ def merged_with_adapter(run: Replay, weight: Tensor, spec: Linear) -> Tensor:
 
 
 def expert_matrices(run: Replay, spec: Linear) -> tuple[Tensor, Tensor | None]:
-    inputs, outputs = run.sides(spec)
+    (inputs, outputs), first = run.sides(spec), len(run.weights)
     if run.config.quantization and is_quantized(spec, run.config.quantization):
         run.packed(spec.copies, outputs, inputs, spec.scheme or run.config.quantization)
         weight = Tensor(None, spec.copies * outputs * inputs, run.config.compute_itemsize)
@@ -66,7 +66,9 @@ def expert_matrices(run: Replay, spec: Linear) -> tuple[Tensor, Tensor | None]:
     weight = merged_with_adapter(run, weight, spec)
     if run.cuda and run.config.layers.autocasts_experts:
         weight = run.autocast_weight(weight, cached=False)
-    return weight, run.parameter(spec.copies, outputs) if spec.bias else None
+    bias = run.parameter(spec.copies, outputs) if spec.bias else None
+    run.weights[first:] = [each._replace(routed=True) for each in run.weights[first:]]
+    return weight, bias
 
 
 def grouped_product(run: Replay, rows: Tensor, weight: Tensor, bias: Tensor | None, spec: Linear) -> Tensor:
@@ -74,6 +76,8 @@ def grouped_product(run: Replay, rows: Tensor, weight: Tensor, bias: Tensor | No
     picks = rows.count // inputs
     visited = min(picks, spec.copies)
     dims = (visited, share(picks, visited), outputs, inputs)
+    if run.config.fp8 and run.config.layers.own_grouped_matmul:
+        return fp8_product(run, rows, weight, dims, bias, picks * outputs)
     out = run.product(run.cast(rows, weight.itemsize), weight, dims, bias, count=picks * outputs)
     kernel, stored = run.allocator.kernels[-1], run.config.quantization
     if stored and is_quantized(spec, stored):

@@ -54,9 +54,28 @@ def head(run: Replay, shape: Shape, x: Tensor, table: Tensor) -> list[Tensor]:
         logits = run.cast(logits, FP32)
     made = [logits]
     if config.training:
-        made.append((_in_place_loss if config.tp > 1 or config.layers.in_place_loss else _plain_loss)(run, logits))
+        made.append(_loss(run, logits))
     run.allocator.part = ACTIVATIONS
     return made
+
+
+def _loss(run: Replay, logits: Tensor) -> Tensor:
+    config, layers = run.config, run.config.layers
+    if layers.in_place_loss or (config.tp > 1 and layers.shards_loss_in_place):
+        return _in_place_loss(run, logits)
+    return (_compiled_loss if config.compiled and layers.compiles_loss and config.tp == 1 else _plain_loss)(run, logits)
+
+
+def _compiled_loss(run: Replay, logits: Tensor) -> Tensor:
+    """Replay a cross-entropy in two kernels, which widen the logits as they read them."""
+    count, itemsize = logits.count, logits.itemsize
+    run.launch(2 * logits.size_bytes)
+
+    def backward(_: Tensor) -> InputGradients:
+        run.launch(2 * count * itemsize)
+        return (run.new(count, itemsize, part=LOGITS),)
+
+    return run.record(run.new(1, FP32), (logits,), backward, (logits,))
 
 
 def _plain_loss(run: Replay, logits: Tensor) -> Tensor:
@@ -68,6 +87,9 @@ def _plain_loss(run: Replay, logits: Tensor) -> Tensor:
 
     def of_picking(_: Tensor) -> InputGradients:
         run.launch(count * FP32, 2)
+        if run.config.tp > 1:  # DTensor's `loss_parallel` writes the gradient out long-hand, with three more alive
+            run.launch(7 * count * FP32, 3)
+            run.new(3 * count, FP32, part=LOGITS)
         return (run.new(count, FP32, part=LOGITS),)
 
     def of_softmax(gradient: Tensor) -> InputGradients:
@@ -113,18 +135,23 @@ def _chunked_loss(run: Replay, shape: Shape, x: Tensor, weights: tuple[Tensor, T
     hidden, itemsize = shape.embedding_dim or shape.hidden, config.compute_itemsize
     vocab, rows = table.count // hidden, x.count // hidden
     chunk = min(rows, LOSS_CHUNK_ROWS["gpu" if config.cuda else "cpu"])
+    if like_hidden := config.layers.loss_chunks == "like-hidden":
+        chunk = min(rows, 1 << (share(rows, share(vocab, hidden)) - 1).bit_length())
     chunks = share(rows, chunk)
     sizes = [tensor and tensor.node and tensor.count for tensor in (x, *weights)]
     per_logit = (2 * FP32 if shape.logits == "capped" else FP32) + (itemsize if itemsize < FP32 else 0)
 
     def sweep(*, gradients: bool) -> list[Tensor | None]:
         made = [run.new(size, itemsize, part=TEMPORARIES) if size and gradients else None for size in sizes]
-        run.new(chunk * vocab, per_logit, part=LOGITS)
+        run.new(chunk * vocab, itemsize if like_hidden else per_logit, part=LOGITS)
         products = ((1, chunk, vocab, hidden), (1, chunk, hidden, vocab), (1, vocab, hidden, chunk))
         for sides, needed in zip(products, (True, *made), strict=False):
             if needed:
                 run.multiply(sides, itemsize, 2 * rows * vocab * hidden, chunks, in_place=True)
-        run.launch(rows * vocab * (6 * FP32 + 2 * itemsize), 10 * chunks, in_place=True)
+        if like_hidden:  # one kernel turns logits into their gradient, and each chunk's share of the head's is added
+            run.launch(3 * rows * vocab * itemsize + 2 * chunks * (sizes[1] or 0) * itemsize, 2 * chunks, in_place=True)
+        else:
+            run.launch(rows * vocab * (6 * FP32 + 2 * itemsize), 10 * chunks, in_place=True)
         return made
 
     kept = sweep(gradients=not config.deferred_loss)

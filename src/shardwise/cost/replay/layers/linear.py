@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 
+from shardwise.cost.replay.autograd.ops import Dims
 from shardwise.cost.replay.autograd.tape import InputGradients, Tensor
 from shardwise.cost.replay.config import Replay, is_quantized
 from shardwise.cost.replay.layers.lean import add_product, linear_input
 from shardwise.cost.segments import Kernel, Weight
 from shardwise.spec.shape import Linear
 from shardwise.spec.workload import Lora
+
+_FP8_CAST_BYTES = 6  # for each element: two reads in 16 bits, and a write for each orientation
 
 
 def is_adapted(linear: Linear, lora: Lora | None) -> bool:
@@ -56,6 +59,8 @@ def _base_layer(run: Replay, spec: Linear, inputs: int, outputs: int) -> Callabl
         scales = weight.count // run.config.scale_group
         run.weights.append(Weight(scales, scales, scales * weight.itemsize, False, weight.itemsize))
     bias = run.parameter(outputs) if spec.bias else None
+    if run.config.fp8 and spec.split != "none":
+        return lambda x: fp8_product(run, x, weight, _dims(x, inputs, outputs), bias)
     if run.config.layers.fused_elementwise or not run.quirks.bare_products:
         return lambda x: affine(run, x, weight, bias, inputs)
 
@@ -86,6 +91,27 @@ def affine(run: Replay, x: Tensor, weight: Tensor, bias: Tensor | None, inputs: 
     bias = bias and run.autocast_weight(bias)
     weight = run.autocast_weight(weight)
     return run.product(run.autocast_down(x), weight, _dims(x, inputs, weight.count // inputs), bias)
+
+
+def fp8_product(
+    run: Replay, x: Tensor, weight: Tensor, dims: Dims, bias: Tensor | None, count: int | None = None
+) -> Tensor:
+    """Replay a product in FP8. Each operand, here and in backward, is scanned for its range, cast and transposed."""
+    x, weight = run.autocast_down(x), run.autocast_weight(weight)
+    held = (
+        min(x.count, x.storage.size_bytes // x.itemsize) if x.storage else x.count
+    )  # it may be gathered after the cast
+    narrow = run.map(x.view(count=held), x.view(count=held), itemsize=1)
+    run.launch(x.size_bytes + _FP8_CAST_BYTES * weight.count * (not run.config.layers.keeps_fp8_inputs), 2)
+    if run.config.layers.keeps_fp8_inputs:  # its gradient stays in 16 bits
+        x = run.record(Tensor(narrow.storage, x.count, x.itemsize), (x,), lambda gradient: (gradient,))
+    out = run.product(x, weight, dims, bias, count, fp8=True)
+
+    def backward(gradient: Tensor) -> InputGradients:
+        run.launch(_FP8_CAST_BYTES * gradient.count, 2)
+        return (gradient,)
+
+    return run.record(out.view(count=out.count), (out,), backward)
 
 
 def _dims(x: Tensor, inputs: int, outputs: int) -> tuple[int, int, int, int]:
@@ -147,11 +173,14 @@ def reduce_from_tp_region(run: Replay, x: Tensor) -> Tensor:
     if not config.sequence_parallel:
         run.communicate("all_reduce", x.size_bytes)
         return x
-    whole = x.count
+    whole, itemsize = x.count, x.itemsize
 
     def backward(gradient: Tensor) -> InputGradients:
         run.communicate("all_gather", whole * gradient.itemsize)
         return (run.new(whole, gradient.itemsize),)
 
-    run.communicate("reduce_scatter", x.size_bytes)
-    return run.record(run.new(whole // config.rows * config.residual_rows, x.itemsize), (x,), backward)
+    def scattered() -> Tensor:
+        run.communicate("reduce_scatter", whole * itemsize)
+        return run.new(whole // config.rows * config.residual_rows, itemsize)
+
+    return run.record(run.once(scattered), (x,), backward)

@@ -19,7 +19,10 @@ def local_mlp(run: Replay, x: Tensor, spec: Mlp) -> Tensor:
         halves = [linear(run, x, matrix) for matrix in spec.inputs]
         first, up = halves if len(halves) == 2 else run.split(halves[0], (halves[0].count // 2,) * 2)
         return linear(run, first, spec.output, up=up)
-    if len(spec.inputs) == 2 and not run.config.layers.packed_projections:
+    is_separate = len(spec.inputs) == 2 and not run.config.layers.packed_projections
+    if is_separate and run.config.layers.fused_elementwise:
+        inner = _fused_gate(run, *(linear(run, x, matrix) for matrix in spec.inputs))
+    elif is_separate:
         inner = run.mul(activate(run, linear(run, x, spec.inputs[0]), spec), linear(run, x, spec.inputs[1]))
     elif not spec.gated:
         inner = activate(run, linear(run, x, spec.inputs[0]), spec)
@@ -27,6 +30,11 @@ def local_mlp(run: Replay, x: Tensor, spec: Mlp) -> Tensor:
         both = linear(run, x, joined(spec.inputs))
         inner = gate(run, both, spec)
     return linear(run, inner, spec.output)
+
+
+def _fused_gate(run: Replay, first: Tensor, up: Tensor) -> Tensor:
+    """Replay a gated activation in one kernel. Liger's backward writes over what it saved, which is not counted on."""
+    return run.record(run.map(first, up), (first, up), lambda g: (run.map(g, g), run.map(g)), (first, up))
 
 
 def gate(run: Replay, both: Tensor, spec: Mlp) -> Tensor:

@@ -11,10 +11,9 @@ def norm(run: Replay, x: Tensor, spec: Norm, *, is_whole: bool = True) -> Tensor
     weight = run.parameter(spec.width) if spec.learned else None
     bias = run.parameter(spec.width) if spec.learned and spec.bias else None
     rows = max(x.count // spec.width, 1)
-    if spec.kind == "layer" or run.config.layers.fused_elementwise:
-        return _one_kernel(
-            run, x if run.config.layers.fused_elementwise else run.autocast_fp32(x), (weight, bias), rows
-        )
+    is_fused = run.config.layers.fused_elementwise or run.config.layers.fused_norms
+    if spec.kind == "layer" or is_fused:
+        return _one_kernel(run, x if is_fused else run.autocast_fp32(x), (weight, bias), rows)
     if run.config.is_lean and is_whole:
         return lean_norm(run, x, weight, lambda: _long_hand(run, x, weight, spec))
     return _long_hand(run, x, weight, spec)

@@ -54,6 +54,7 @@ def _table(run: Replay, attention: Attention, rows: int, itemsize: int) -> Tenso
 
 def _mask(run: Replay, attention: Attention, itemsize: int) -> Tensor | None:
     config = run.config
+    config = config._replace(tokens=config.tokens * config.cp)  # a rank attends to whole sequences
     keys = config.visible(attention.window)
     if config.attention == "flash" or config.layers.own_attention or attention.indexer:
         return None

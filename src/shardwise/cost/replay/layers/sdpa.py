@@ -21,6 +21,7 @@ class Heads(NamedTuple):
     queries: int
     keys: int
     batch: int
+    ring: int = 1  # so many ranks each have that many queries and keys of a sequence, and pass the keys round
 
     @property
     def products(self) -> int:
@@ -30,7 +31,7 @@ class Heads(NamedTuple):
 def attend(run: Replay, qkv: tuple[Tensor, ...], mask: Tensor | None, heads: Heads) -> tuple[Tensor, Tensor | None]:
     """Return attention's output, laid out by token, and the attention weights where the code returns them."""
     query, key, value = qkv
-    if run.config.attention != "eager":
+    if run.config.attention != "eager" or heads.ring > 1:
         return _by_token(run, _sdpa(run, query, key, value, mask, heads), heads), None
     key, value = _repeat(run, key, heads), _repeat(run, value, heads)
     named: list[Tensor] = []  # what the family's code keeps a name for until attention returns
@@ -143,12 +144,13 @@ def _tiled(run: Replay, qkv: tuple[Tensor, ...], mask: Tensor | None, heads: Hea
     spec, itemsize, counts = heads.spec, qkv[0].itemsize, [tensor.count for tensor in qkv]
     rows = heads.products * heads.queries
     # A causal kernel skips the scores above the diagonal, and flash those outside the window too.
-    band = min(heads.keys, spec.window or heads.keys)
-    triangle = min(band, heads.queries) ** 2 // 2 if heads.keys == heads.queries else heads.queries**2 // 2
-    scores = heads.products * (heads.queries * heads.keys if mask else heads.queries * band - triangle)
+    ring, queries, keys = heads.ring, heads.ring * heads.queries, heads.ring * heads.keys
+    band = min(keys, spec.window or keys)
+    triangle = min(band, queries) ** 2 // 2 if keys == queries else queries**2 // 2
+    scores = heads.products * (queries * keys if mask else queries * band - triangle) // ring
     flops = 2 * scores * (spec.head_dim + spec.value_dim)
     dims = (heads.products, heads.queries, heads.keys, spec.head_dim)
-    moved = (sum(counts) + rows * spec.value_dim) * itemsize
+    moved = ring * (sum(counts) + rows * spec.value_dim) * itemsize
     tile_rows = min(heads.queries, next(tile for start, tile in _CPU_QUERY_TILES if heads.queries >= start))
     tile = tile_rows * min(heads.keys, _CPU_KEY_TILE)
     narrow = tile * itemsize if itemsize < FP32 else 0
@@ -161,16 +163,28 @@ def _tiled(run: Replay, qkv: tuple[Tensor, ...], mask: Tensor | None, heads: Hea
             run.scratch((counts[0] + rows) * FP32 + repeated_bytes)
         else:
             run.scratch(2 * (tile * FP32 + narrow))
-        run.allocator.kernels.append(
-            Kernel("attention", 2 * moved, flops * 5 // 2, dims, itemsize)
-        )  # it recomputes scores
+        go_round(2)  # with their gradients
+        with_scores = flops * 5 // 2  # which it makes again
+        run.allocator.kernels.append(Kernel("attention", 2 * moved, with_scores, dims, itemsize, ring))
         return found
 
-    out = run.new(rows * spec.value_dim, itemsize, BY_HEAD if order == BY_HEAD else BY_TOKEN)
-    row_sums = run.new(rows, FP32)
+    def go_round(copies: int) -> None:
+        """Pass keys and values on, and merge each rank's result into the sum."""
+        if ring > 1:
+            size_bytes = copies * sum(counts[1:]) * itemsize
+            run.scratch(ring * size_bytes // copies + size_bytes)
+            run.communicate("send", (ring - 1) * size_bytes, "cp", ring - 1)
+            run.launch(3 * (ring - 1) * counts[0] * itemsize, 2 * (ring - 1), in_place=True)
+
+    def attended() -> Tensor:
+        out = run.new(rows * spec.value_dim, itemsize, BY_HEAD if order == BY_HEAD else BY_TOKEN)
+        go_round(1)
+        run.allocator.kernels.append(Kernel("attention", moved, flops, dims, itemsize, ring))
+        return out
+
+    out, row_sums = run.once(attended), run.once(lambda: run.new(rows, FP32))
     if not run.cuda:
         run.scratch((tile + tile_rows * (2 + spec.head_dim)) * FP32 + narrow)
-    run.allocator.kernels.append(Kernel("attention", moved, flops, dims, itemsize))
     return run.record(out, qkv, backward, (*qkv, out, row_sums, mask))
 
 
