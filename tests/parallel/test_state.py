@@ -130,6 +130,8 @@ def test_fresh_weights_are_drawn_as_transformers_draws_them(family):
     for name, ours in engine.gather().items():
         ours, spread = ours.float(), theirs[name].float().std(correction=0).item()
         widest = max(spread, ours.std(correction=0).item())  # four values can lie close by chance
+        if ours.numel() == 1 and ".gate_" in name:  # one drawn value has no spread of its own
+            widest = engine.model.config.get_text_config().initializer_range
         slack = 6 * widest / ours.numel() ** 0.5 + 1e-7
         assert ours.std(correction=0).item() == pytest.approx(spread, abs=slack), name
         assert ours.mean().item() == pytest.approx(theirs[name].float().mean().item(), abs=slack), name

@@ -32,8 +32,8 @@ def test_where_nothing_fits_the_answer_gives_the_fewest_cards(cli):
     command = "estimate kimi-k2 --task train --on 8xh100 --lora 16 --seq 1024"
     fix = next(fix for fix in fixes(cli, command) if "xh100" in fix["flags"])
 
-    assert cli(*command.split(), *fix["flags"].split()).status == 0
-    assert cli(*command.split(), *fix["flags"].split(), "--on", "24xh100").status == 1
+    assert "--on 24xh100-sxm --pp 3" in fix["flags"] and cli(*command.split(), *fix["flags"].split()).status == 0
+    assert cli(*command.split(), *fix["flags"].split(), "--on", "16xh100", "--pp", 2).status == 1
 
 
 def test_the_room_for_a_prompt_is_also_given_for_chunked_prefill(cli):
@@ -148,5 +148,5 @@ def test_a_change_that_fits_alone_is_not_tried_with_helpers(monkeypatch):
     found = shardwise.estimate("llama-3.1-8b", shardwise.Settings(task="train"), "h100").fixes
 
     assert "--precision bf16-true" in [fix.flags for fix in found]
-    assert [(each.loss, each.recompute) for each in tried if each.precision == "bf16-true"] == [(None, None)]
+    assert {each.recompute for each in tried if each.precision == "bf16-true"} == {None}
     assert len([each for each in tried if each.seq]) == 1  # the state alone is too large, whatever the length

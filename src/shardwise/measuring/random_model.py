@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 
+from shardwise.modeling.blocks import has_own_code
 from shardwise.modeling.kernels import choose_kernels, target_of
 from shardwise.modeling.lora import add_lora
 from shardwise.modeling.quantize import Quantizer
@@ -85,7 +86,7 @@ def run_generation(
     """Generate exactly `workload.new_tokens` greedy tokens, after prefilling the prompt in `chunks`."""
     if len(chunks) > 1 and not module.config.is_encoder_decoder:
         options["prefill_chunk_size"] = chunks[0] if list(chunks) == prefill_chunks(sum(chunks), chunks[0]) else chunks
-    if workload.padded and len(tokens) > 1:
+    if workload.padded and len(tokens) > 1 and not has_own_code(module):  # which gets no mask in a real run
         options["attention_mask"] = mask = torch.ones_like(tokens)
         mask[-1, : tokens.shape[1] // 2] = 0
     count = workload.new_tokens

@@ -131,7 +131,7 @@ def step_parts(
 
     parts = {name: seconds * micro_batches for name, seconds in zip(PART_NAMES, slowest.work, strict=True)}
     parts[PIPELINE_TRAFFIC] = handover * micro_batches + ties
-    parts[PIPELINE_BUBBLE] = bubble_seconds(pace, round_trip, micro_batches, chunks)
+    parts[PIPELINE_BUBBLE] = bubble_seconds(pace, round_trip, micro_batches, chunks) if layout.pp > 1 else 0.0
     parts[OFFLOAD] = slowest.offload * micro_batches + max(rank.offloaded_update for rank, _ in ranks)
     busy = sum(parts.values())
     last = max((rank for rank, _ in ranks), key=lambda rank: rank.reduce + rank.update)

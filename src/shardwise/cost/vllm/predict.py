@@ -19,7 +19,7 @@ from shardwise.spec.units import format_bytes
 from shardwise.spec.vllm import VllmPrediction, VllmSetup
 
 
-class Outcome(NamedTuple):
+class ServingOutcome(NamedTuple):
     """An outcome is the few figures of a set-up that a search needs."""
 
     setup: VllmSetup
@@ -46,7 +46,7 @@ class Outcome(NamedTuple):
         return int(held_requests(self.budgets, self.setup.seq + self.setup.new_tokens))
 
 
-def outcome_of(model: Served, setup: VllmSetup, cluster: Cluster, constants: Constants | None = None) -> Outcome:
+def outcome_of(model: Served, setup: VllmSetup, cluster: Cluster, constants: Constants | None = None) -> ServingOutcome:
     device, sizes = cluster.smallest, fitted(memory.FILE)
     budgets = memory.stage_budgets(model, setup, device, sizes)
     starts = longest_requests(budgets, setup) >= 1 and not is_over_budget(setup, device)
@@ -58,10 +58,12 @@ def outcome_of(model: Served, setup: VllmSetup, cluster: Cluster, constants: Con
     is_safe = is_safe and safe_seqs == setup.max_seqs
     work, variants = pass_work(model, setup, cluster)
     rates = _rates(constants or fitted(time.FILE), tuple(variants.items()))
-    return Outcome(setup, starts, is_safe, safe_seqs, budgets, time.latency(work, load_of(setup, budgets), rates))
+    return ServingOutcome(
+        setup, starts, is_safe, safe_seqs, budgets, time.latency(work, load_of(setup, budgets), rates)
+    )
 
 
-def outcome_within_states(model: Served, setup: VllmSetup, cluster: Cluster) -> Outcome:
+def outcome_within_states(model: Served, setup: VllmSetup, cluster: Cluster) -> ServingOutcome:
     """Predict a set-up, with fewer sequences if the cache has no room for their recurrent states."""
     found = outcome_of(model, setup, cluster)
     if 0 < found.safe_seqs < setup.max_seqs:
@@ -153,7 +155,7 @@ def _token_flops(shape: Shape, depth: int) -> int:
     return total
 
 
-def _notes(prediction: VllmPrediction, model: Served, found: Outcome) -> Iterator[Note]:
+def _notes(prediction: VllmPrediction, model: Served, found: ServingOutcome) -> Iterator[Note]:
     setup, cluster = prediction.setup, prediction.cluster
     if is_over_budget(setup, cluster.smallest):
         free = format_bytes(free_bytes(cluster.smallest))

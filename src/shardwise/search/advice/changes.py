@@ -128,7 +128,7 @@ def other_splits(request: Request, current: Prediction) -> Iterator[Change]:
     for factor in divisors(layout.dp)[1:]:
         if (tp := layout.tp * factor) <= cluster.gpus_per_node:
             yield change(f"split each layer over {tp} devices", factor, tp=tp, sequence_parallel=True)
-    if (pp := layout.pp * layout.dp) <= request.model.id.blocks:
+    if (pp := layout.micro_batches_at_once) <= request.model.id.blocks:
         yield change(f"use a pipeline of {pp} stages", layout.dp, pp=pp)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from shardwise.cost.vllm.memory import is_over_budget, longest_requests
-from shardwise.cost.vllm.predict import Outcome, outcome_of, predict
+from shardwise.cost.vllm.predict import ServingOutcome, outcome_of, predict
 from shardwise.search.advice.changes import Change
 from shardwise.search.advice.largest import largest
 from shardwise.search.servers import defaults_note, first_fixes
@@ -26,7 +26,7 @@ SECONDS_AN_HOUR = 3600
 
 class Solved(NamedTuple):
     prediction: VllmPrediction
-    ranked: list[Outcome]  # each split that a plan weighed, the best first
+    ranked: list[ServingOutcome]  # each split that a plan weighed, the best first
 
 
 def solve(request: VllmRequest) -> Solved:
@@ -89,7 +89,7 @@ def _helped(changed: VllmRequest, current: VllmPrediction) -> VllmPrediction | N
     return prediction if only_starts or is_good(prediction) else None
 
 
-def _alternative(found: Outcome) -> Fix:
+def _alternative(found: ServingOutcome) -> Fix:
     setup = found.setup
     flags = as_flags(split_values(setup) | {"concurrency": setup.concurrency})
     peak = round(max(sum(budget[1:5]) for budget in found.budgets))

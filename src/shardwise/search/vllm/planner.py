@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shardwise.cost.vllm.predict import Outcome, outcome_of, outcome_within_states, spread
+from shardwise.cost.vllm.predict import ServingOutcome, outcome_of, outcome_within_states, spread
 from shardwise.search.vllm.request import VllmRequest, described_setup, server_defaults, split_problem
 from shardwise.spec.vllm import LoadPoint, VllmSetup
 
@@ -24,7 +24,7 @@ class Limits(NamedTuple):
     ttft: float
     tpot: float
 
-    def excess(self, found: Outcome) -> float:
+    def excess(self, found: ServingOutcome) -> float:
         """Return the factor by which the limits would have to grow."""
         return max(found.ttft / self.ttft, found.tpot / self.tpot)
 
@@ -36,27 +36,27 @@ class VllmPlanner:
         given = {name: getattr(request.settings, name) or float("inf") for name in Limits._fields}
         self.limits = Limits(**{name: limit / spread(name, self.model.shape) for name, limit in given.items()})
 
-    def ranked(self, gpus: int | None = None) -> list[Outcome]:
+    def ranked(self, gpus: int | None = None) -> list[ServingOutcome]:
         """Return the best set-up of each split that starts: those that carry the load first, by their speed."""
         best = [max(found, key=self.merit) for split in self.splits(gpus) if (found := list(self._loaded(split)))]
         return sorted(best, key=self.merit, reverse=True)
 
-    def carries(self, found: Outcome) -> bool:
+    def carries(self, found: ServingOutcome) -> bool:
         """Say whether the limits hold, and no request waits for room."""
         return found.is_safe and self.limits.excess(found) <= 1 and self._has_room(found)
 
-    def merit(self, found: Outcome) -> tuple[float, ...]:
+    def merit(self, found: ServingOutcome) -> tuple[float, ...]:
         setup, usual = found.setup, self.base.prefill_chunk
         handicap = 1 + WORTHWHILE * ((setup.prefill_chunk != usual) + (setup.pp > 1) + (setup.ep > 1))
         excess = max(self.limits.excess(found), 1)
         return found.is_safe, -excess, self._has_room(found), found.tokens_per_second / handicap
 
-    def fewest_gpus(self) -> Outcome | None:
+    def fewest_gpus(self) -> ServingOutcome | None:
         """Return the set-up on the fewest of the listed GPUs that carries the load."""
         found = []
         for split in self.splits():
 
-            def carried(replicas: int, split: VllmSetup = split) -> list[Outcome]:
+            def carried(replicas: int, split: VllmSetup = split) -> list[ServingOutcome]:
                 return [each for each in self._loaded(split.replace(dp=replicas)) if self.carries(each)]
 
             counts = range(self.request.settings.dp or 1, split.dp + 1)
@@ -64,7 +64,7 @@ class VllmPlanner:
                 found += carried(counts[bisect_left(counts, True, key=lambda count: bool(carried(count)))])
         return max(found, key=lambda each: (-each.setup.gpus, self.merit(each)), default=None)
 
-    def by_load(self, found: Outcome) -> Iterator[LoadPoint]:
+    def by_load(self, found: ServingOutcome) -> Iterator[LoadPoint]:
         """Yield what a set-up does as its users double, for as long as its cache holds them."""
         setup, users = found.setup, 1
         while (
@@ -90,14 +90,14 @@ class VllmPlanner:
                     if not split_problem(shape, split, gpus):
                         yield split
 
-    def outcome(self, split: VllmSetup, concurrency: int) -> Outcome:
+    def outcome(self, split: VllmSetup, concurrency: int) -> ServingOutcome:
         """Predict a split under a load, with as many sequences as that needs. Fewer leave more to the cache."""
         needed = min(max(-(-concurrency // split.dp), LEAST_SEQS), MOST_SEQS, split.prefill_chunk)
         setup = split.replace(concurrency=concurrency, max_seqs=self.request.settings.max_seqs or needed)
         predicted = outcome_of if self.request.settings.max_seqs else outcome_within_states
         return predicted(self.model, setup, self.request.cluster)
 
-    def _loaded(self, split: VllmSetup) -> Iterator[Outcome]:
+    def _loaded(self, split: VllmSetup) -> Iterator[ServingOutcome]:
         """Yield a split under each token budget: with the given load, or else with the most users that it carries."""
         settings, usual = self.request.settings, server_defaults(self.request.cluster.smallest)[0]
         least = max(self.model.least_step_tokens, settings.max_seqs or 0)
@@ -112,11 +112,11 @@ class VllmPlanner:
                 first = self._most_users(chunked, min(first.cached_requests, settings.max_seqs or MOST_SEQS))
             yield first
 
-    def _most_users(self, split: VllmSetup, most: int) -> Outcome:
+    def _most_users(self, split: VllmSetup, most: int) -> ServingOutcome:
         users = bisect_left(range(1, most + 1), True, key=lambda n: not self.carries(self.outcome(split, n * split.dp)))
         return self.outcome(split, max(users, 1) * split.dp)
 
-    def _has_room(self, found: Outcome) -> bool:
+    def _has_room(self, found: ServingOutcome) -> bool:
         setup = found.setup
         return -(-setup.concurrency // setup.dp) <= min(found.cached_requests, setup.max_seqs)
 
