@@ -98,6 +98,8 @@ class StepAllowance(NamedTuple):
         if allowance.allocator == "expandable":
             return _overhead(allowance, made, PAGE_HOLES.on(device), TRAINING_PAGE_MARGIN.on(device))
         fsdp = sharding_of(self.workload, self.layout).fsdp
+        if self.workload.facts.gradients.persistent_buffers and not fsdp:
+            transient_bytes -= gradient_bytes
         share = FSDP_HOLES if fsdp and self.workload.facts.fsdp_fragments else HOLES
         holes = _holes(device, made, share, peak_bytes, transient_bytes)
         worse = MARGIN_SHARE * transient_bytes if largest is None else LARGEST_TENSORS * largest

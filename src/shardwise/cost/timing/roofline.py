@@ -10,10 +10,11 @@ from shardwise.cost.timing.constants import Constants
 from shardwise.spec.calibration import MOVED_PER_OUTPUT, Calibration, Rates, matmul_size
 from shardwise.spec.hardware import Device
 from shardwise.spec.units import MiB
-from shardwise.spec.workload import DType
+from shardwise.spec.workload import DType, Workload
 
 # Whose fitted rates apply. compiled: torch's own attention and products, with generated kernels between them.
-KernelStyle = Literal["stock", "compiled", "fused"]
+# fused: apex's kernels and flash-attn. te: Transformer Engine's, with cuDNN's attention.
+KernelStyle = Literal["stock", "compiled", "fused", "te"]
 
 _OLDER_HOSTS = ("volta", "turing", "ampere")
 _MAPPED_BYTES = 32 * MiB  # from here up, glibc's malloc always asks the system for new pages
@@ -152,6 +153,14 @@ def _decoding_seconds(kernel: Kernel, heads_bytes_per_s: float) -> float:
     return 2 * min(heads, _FEW_HEADS) * keys * head_dim * kernel.itemsize / heads_bytes_per_s
 
 
+def kernel_style(workload: Workload) -> KernelStyle:
+    """Return the style of a training step. Megatron-LM runs bf16 weights and fused attention in Transformer Engine."""
+    facts = workload.facts
+    if facts.kernels == "stock":
+        return "compiled" if workload.compile or facts.layers.fused_elementwise else "stock"
+    return "te" if workload.weight_dtype == "bfloat16" and workload.attention != "eager" else "fused"
+
+
 def speed_is_known(device: Device, given_peak_flops: float | None) -> bool:
     peak = device.fp16_flops or device.fp32_flops or given_peak_flops
     return device.kind == "cpu" or bool(peak) or device.calibration is not None
@@ -191,7 +200,7 @@ def _datasheet(
     return DatasheetSpeeds(
         half_flops=best * sustained,
         single_flops=single * constants["best_matmul_share"] * sustained,
-        attention_share=constants.of(f"attention_share.{'fused' if kernels == 'fused' else 'stock'}", family),
+        attention_share=constants.of(f"attention_share.{'stock' if kernels == 'compiled' else kernels}", family),
         stream_bytes_per_s=bandwidth * constants["stream_share"],
         elementwise_bytes_per_s=bandwidth * constants[f"elementwise_share.{kernels}"],
         host_seconds=_host_seconds(kernels, constants) * older,
@@ -208,7 +217,7 @@ def _datasheet(
 
 
 def _host_seconds(kernels: KernelStyle, constants: Constants) -> float:
-    return constants["host_seconds.stock" if kernels == "stock" else "host_seconds.fused"]
+    return constants[f"host_seconds.{'fused' if kernels == 'compiled' else kernels}"]
 
 
 def _generic_cpu(device: Device, kernels: KernelStyle, constants: Constants) -> DatasheetSpeeds:

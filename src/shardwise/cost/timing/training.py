@@ -23,7 +23,7 @@ from shardwise.cost.timing.overlap import (
     segment_work,
     worker_of,
 )
-from shardwise.cost.timing.roofline import KernelStyle
+from shardwise.cost.timing.roofline import kernel_style
 from shardwise.cost.timing.throughput import basis_of, speeds_are_known, upload_bytes_per_s
 from shardwise.spec.gradients import bucket_bytes
 from shardwise.spec.hardware import Cluster, Device
@@ -45,9 +45,7 @@ class _StepInputs(NamedTuple):
     constants: Constants
 
     def worker(self, device: Device) -> Worker:
-        layout, facts = self.layout, self.workload.facts
-        is_compiled = facts.kernels == "stock" and (self.workload.compile or facts.layers.fused_elementwise)
-        style: KernelStyle = "compiled" if is_compiled else facts.kernels
+        layout, style = self.layout, kernel_style(self.workload)
         kind = KernelContext(self.workload.compute_dtype, style, layout.tp, layout.cp, layout.ep)
         return worker_of(device, self.cluster, kind, self.constants)
 
@@ -80,7 +78,7 @@ class _StepInputs(NamedTuple):
 
     def overlap(self, name: str) -> float:
         """Return the fraction of traffic that overlaps compute. It is 0 on CPUs, where the same cores do both."""
-        return self.constants[name] if self.cluster.compute_kind == "gpu" else 0.0
+        return self.constants.of(name, kernel_style(self.workload)) if self.cluster.compute_kind == "gpu" else 0.0
 
 
 class _RankSeconds(NamedTuple):

@@ -10,7 +10,7 @@ from shardwise.cost.segments import Kernel, Weight
 from shardwise.spec.shape import Linear
 from shardwise.spec.workload import Lora
 
-_FP8_CAST_BYTES = 6  # for each element: two reads in 16 bits, and a write for each orientation
+_FP8_CAST_BYTES = 4  # for each element: a read in 16 bits, and a write for each orientation
 
 
 def is_adapted(linear: Linear, lora: Lora | None) -> bool:
@@ -98,17 +98,18 @@ def fp8_product(
 ) -> Tensor:
     """Replay a product in FP8. Each operand, here and in backward, is scanned for its range, cast and transposed."""
     x, weight = run.autocast_down(x), run.autocast_weight(weight)
-    held = (
-        min(x.count, x.storage.size_bytes // x.itemsize) if x.storage else x.count
-    )  # it may be gathered after the cast
-    narrow = run.map(x.view(count=held), x.view(count=held), itemsize=1)
-    run.launch(x.size_bytes + _FP8_CAST_BYTES * weight.count * (not run.config.layers.keeps_fp8_inputs), 2)
-    if run.config.layers.keeps_fp8_inputs:  # its gradient stays in 16 bits
+    # Transformer Engine scales by the ranges of earlier steps, and casts a weight once a step.
+    keeps = run.config.layers.keeps_fp8_inputs
+    moved = _FP8_CAST_BYTES + (0 if keeps else x.itemsize)
+    held = min(x.count, x.storage.size_bytes // x.itemsize) if x.storage else x.count  # a gather follows the cast
+    narrow = run.new(held, 1)
+    run.launch(moved * (held + (0 if keeps else weight.count)), 1 if keeps else 4)
+    if keeps:  # its gradient stays in 16 bits
         x = run.record(Tensor(narrow.storage, x.count, x.itemsize), (x,), lambda gradient: (gradient,))
     out = run.product(x, weight, dims, bias, count, fp8=True)
 
     def backward(gradient: Tensor) -> InputGradients:
-        run.launch(_FP8_CAST_BYTES * gradient.count, 2)
+        run.launch(moved * gradient.count, 1 if keeps else 2)
         return (gradient,)
 
     return run.record(out.view(count=out.count), (out,), backward)
