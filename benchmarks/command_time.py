@@ -34,6 +34,8 @@ COMMANDS = {
     "shardwise estimate gpt2": (OURS, 20),
     "shardwise estimate gpt2 --task train --on a100": (OURS, 20),
     "shardwise plan llama-3.1-405b --task train --on 1024xh100": (OURS, 2),
+    "shardwise plan llama-3.1-70b --task train --on 64xh100": (OURS, None),
+    "shardwise plan llama-3.1-70b --task serve --on 64xh100": (OURS, None),
 }
 
 
