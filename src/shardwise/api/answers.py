@@ -13,7 +13,7 @@ from shardwise.search.validity.problem import raise_first
 from shardwise.search.validity.runnable import length_problems, unsupported_layout, unsupported_workload
 from shardwise.spec.errors import InputError
 from shardwise.spec.notes import assumption
-from shardwise.spec.plan import Alternative, PlanResult, plan_of
+from shardwise.spec.plan import Alternative, PlanResult, Reason, plan_of
 from shardwise.spec.prediction import HardwareOption, Prediction
 
 
@@ -45,9 +45,10 @@ def plan_result(request: Request, *, limits: bool = True) -> PlanResult:
     solver = Planner()
     request, options = _on_chosen_cards(request, Planner("quick"))
     alternatives: tuple[Alternative, ...] = ()
+    reasons: tuple[Reason, ...] = ()
     with predictor_for(request.model) as predictor:
         if predictor.QUICK:
-            prediction, alternatives = solver.compare(request)
+            prediction, alternatives, reasons = solver.compare(request)
         elif request.task == "train":
             prediction, alternatives = first_that_fits(request, predictor)
         else:
@@ -64,6 +65,7 @@ def plan_result(request: Request, *, limits: bool = True) -> PlanResult:
         plan=plan_of(prediction),
         prediction=prediction,
         alternatives=alternatives,
+        reasons=reasons,
         fixes=prediction.fixes,
     )
 

@@ -23,11 +23,18 @@ def plan_view(result: PlanResult) -> RenderableType:
         else:
             add_breakdown(sheet, prediction)
             add_devices(sheet, prediction)
+            _add_reasons(sheet, result)
             _add_runners_up(sheet, result)
         add_fixes(sheet, prediction)
         add_assumptions(sheet, prediction.assumptions)
 
     return Page(fill)
+
+
+def _add_reasons(sheet: Sheet, result: PlanResult) -> None:
+    if result.reasons:
+        sheet.gap()
+        sheet.columns([["Why", "without it"], *([each.choice, each.without] for each in result.reasons)], heading=True)
 
 
 def _add_runners_up(sheet: Sheet, result: PlanResult) -> None:

@@ -67,6 +67,10 @@ def _stack(settings: Settings, task: Task) -> str:
     return stack.name
 
 
+def _named_stack(settings: Settings) -> Stack:
+    return STACKS[settings.stack] if settings.stack else BY_KERNELS[cast(Kernels, settings.kernels or "stock")]
+
+
 def with_default_stack(settings: Settings, stack: Stack) -> Settings:
     """Return `settings`, with `stack` unless they name another."""
     return settings if settings.stack or settings.kernels else settings.replace(stack=stack.name)
@@ -96,7 +100,7 @@ def _precision(settings: Settings, cluster: Cluster, task: Task) -> Precision:
     if cluster.compute_kind == "cpu":
         return "fp32"
     has_bf16 = all(group.device.has_bf16 for group in cluster.groups if group.device.kind == "gpu")
-    mode = "mixed" if training and not settings.lora else "true"
+    mode = _named_stack(settings).default_mixing if training and not settings.lora else "true"
     return cast(Precision, f"{'bf16' if has_bf16 else 'fp16'}-{mode}")
 
 
@@ -147,9 +151,8 @@ def resolve_layout(model: Model, settings: Settings, cluster: Cluster) -> Layout
         if schedule == "interleaved" and stages == 1:  # one stage a rank leaves nothing to interleave
             schedule = "1f1b"
     layout = layout.replace(shard=(settings.shard or "full") if layout.shard_ranks > 1 else "none")
-    stack = STACKS[settings.stack] if settings.stack else BY_KERNELS[cast(Kernels, settings.kernels or "stock")]
     return layout.replace(
-        stages=stages_with_ends(model.id.blocks, layout.pp * stages) if stack.counts_ends else (),
+        stages=stages_with_ends(model.id.blocks, layout.pp * stages) if _named_stack(settings).counts_ends else (),
         defer_reduce=layout.defer_reduce and layout.can_defer_reduce,
         sequence_parallel=layout.sequence_parallel and layout.tp > 1,
         schedule=schedule,

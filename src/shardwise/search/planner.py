@@ -1,6 +1,8 @@
 """Finds the best set-up that a request leaves open."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
 from shardwise.cost import predict
 from shardwise.cost.memory.expert_cache import as_placed
@@ -9,12 +11,28 @@ from shardwise.cost.segments import Piece
 from shardwise.search.estimator import Estimator, described_placement
 from shardwise.search.layouts.alternatives import alternatives
 from shardwise.search.layouts.branch_and_bound import Effort, LayoutSearch, Trial
+from shardwise.search.layouts.candidates import Candidates
+from shardwise.search.layouts.reasons import reasons
 from shardwise.search.placement.device_map import choose_placement, prefill_chunks
 from shardwise.search.request import Request
-from shardwise.spec.plan import Alternative
+from shardwise.spec.errors import InputError
+from shardwise.spec.plan import Alternative, Reason
 from shardwise.spec.prediction import Prediction
 
 RUNNERS_UP = 8
+OFFLOADS = (
+    ("activations",),
+    ("optimizer",),
+    ("optimizer", "activations"),
+    ("optimizer", "weights"),
+    ("optimizer", "activations", "weights"),
+)
+
+
+class Comparison(NamedTuple):
+    prediction: Prediction
+    alternatives: tuple[Alternative, ...] = ()
+    reasons: tuple[Reason, ...] = ()
 
 
 class Planner:
@@ -36,7 +54,12 @@ class Planner:
 
     def spare_bytes(self, request: Request) -> int:
         if request.task == "train":
-            return max(LayoutSearch(each, self.effort, safe=self.safe).spare_bytes() for each in _offloads(request))
+            spares = []
+            for each in _offloads(request):
+                spares.append(LayoutSearch(each, self.effort, safe=self.safe).spare_bytes())
+                if spares[-1] >= 0:
+                    break
+            return max(spares)
         return Estimator(safe=self.safe).spare_bytes(_chunked(request))
 
     def predict(self, request: Request) -> Prediction:
@@ -45,31 +68,36 @@ class Planner:
             return predict.predict_training(request.model, request.workload, best.layout, request.cluster)
         return _best_placement(request)
 
-    def compare(self, request: Request) -> tuple[Prediction, tuple[Alternative, ...]]:
-        """Return the prediction of the best set-up, and the layouts that lost to it."""
+    def compare(self, request: Request) -> Comparison:
+        """Return the prediction of the best set-up, the layouts that lost to it, and why it is as it is."""
         if request.task != "train":
-            return _best_placement(request), ()
+            return Comparison(_best_placement(request))
         search, (best, *others) = self._search(request, RUNNERS_UP)
         prediction = predict.predict_training(request.model, request.workload, best.layout, request.cluster)
-        return prediction, alternatives(search.evaluator, best, others, prediction)
+        lost = alternatives(search.evaluator, best, others, prediction)
+        return Comparison(prediction, lost, tuple(reasons(search, best)) if best.fits else ())
 
     def _search(self, request: Request, runners_up: int = 0) -> tuple[LayoutSearch, list[Trial]]:
-        """Offload only where nothing else fits, and it does."""
+        """Offload only where nothing else fits, and then as fast as can be."""
         found = []
         for each in _offloads(request):
             search = LayoutSearch(each, self.effort)
             found.append((search, search.run(runners_up)))
-            if found[-1][1][0].fits:
+            if found[0][1][0].fits:
                 break
-        return max(found, key=lambda pair: (pair[1][0].fits, pair[1][0].usage.fits))
+        fitting = [pair for pair in found if pair[1][0].fits] or [pair for pair in found if pair[1][0].usage.fits][:1]
+        return min(fitting or found[:1], key=lambda pair: pair[1][0].seconds)
 
 
-def _offloads(request: Request) -> list[Request]:
-    """Return the request, and then the same with offloading if it lists RAM and leaves that open."""
+def _offloads(request: Request) -> Iterator[Request]:
+    """Yield the request, and then the same with each kind of offloading, if it lists RAM and leaves that open."""
+    yield request
     settings, cluster = request.settings, request.cluster
-    is_open = request.offload and settings.offload is None and settings.recompute not in ("none", "attention")
-    has_ram = cluster.compute_kind == "gpu" and cluster.count("cpu") > 0
-    return [request, request.changed(offload=("activations",))] if is_open and has_ram else [request]
+    if request.offload and settings.offload is None and cluster.compute_kind == "gpu" and cluster.count("cpu"):
+        for offload in OFFLOADS:
+            with suppress(InputError):  # the stack or the other flags rule it out
+                Candidates(changed := request.changed(offload=offload)).base_layouts()
+                yield changed
 
 
 def _chunked(request: Request) -> Request:

@@ -2,7 +2,7 @@
 
 from shardwise.spec.layout import Layout
 
-_SHARDS = {"none": "", "optimizer": "ZeRO-1", "gradients": "ZeRO-2", "full": "ZeRO-3"}
+SHARD_WORDS = {"none": "", "optimizer": "ZeRO-1", "gradients": "ZeRO-2", "full": "ZeRO-3"}
 
 
 def layout_words(layout: Layout, *, with_accumulation: bool = False) -> str:
@@ -13,7 +13,7 @@ def layout_words(layout: Layout, *, with_accumulation: bool = False) -> str:
     words = (
         " × ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1),
         f"ep {layout.ep}" if layout.ep > 1 else "",
-        _SHARDS[layout.shard] if layout.shard_ranks > 1 else "",
+        SHARD_WORDS[layout.shard] if layout.shard_ranks > 1 else "",
         f"HSDP in {layout.dp_replicate:,} groups of {layout.shard_ranks:,}" if is_hybrid else "",
         "one reduction a step" if layout.defer_reduce else "",
         "SP" if layout.sequence_parallel else "",

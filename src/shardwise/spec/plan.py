@@ -58,6 +58,13 @@ class Alternative(Record, frozen=True, kw_only=True):
     reason: str  # why it lost
 
 
+class Reason(Record, frozen=True, kw_only=True):
+    """A reason says what the same plan would lose without one of its choices."""
+
+    choice: str  # "tp 8"
+    without: str  # "needs 31.0 GiB more"
+
+
 class PlanResult(Document, frozen=True, kw_only=True, tag="plan-result"):
     """This document is the answer of `plan`. When nothing fits, its `plan` is the set-up that comes closest."""
 
@@ -67,6 +74,7 @@ class PlanResult(Document, frozen=True, kw_only=True, tag="plan-result"):
     prediction: Prediction
     alternatives: tuple[Alternative, ...] = ()  # those that fit safely first, fastest first
     fixes: tuple[Fix, ...] = ()
+    reasons: tuple[Reason, ...] = ()
 
     def __post_init__(self) -> None:
         structs.force_setattr(self, "stack", self.prediction.stack)

@@ -94,6 +94,7 @@ class Stack(Record, frozen=True, kw_only=True, cache_hash=True):
         {"compile", "offload weights", "recompute attention", "shard optimizer", "tp alone"}
     )
     default_loss: Literal["plain", "chunked"] = "plain"
+    default_mixing: Literal["mixed", "master"] = "mixed"  # how it trains in 16 bits, where no `--precision` says
     counts_ends: bool = False  # the embedding and the loss each count as a block when it cuts pipeline stages
     serving: ServingFacts = ServingFacts()
     server: str | None = None  # for an inference server, the module under `shardwise.api` that answers for it
@@ -184,6 +185,7 @@ MEGATRON = Stack(
         context="ring",
     ),
     features=frozenset({"fp8", "recompute attention", "shard optimizer", "tp alone"}),
+    default_mixing="master",
     counts_ends=True,
     gradients=MEGATRON_GRADIENTS,
     scatters_pipeline_sends=True,

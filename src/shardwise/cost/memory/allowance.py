@@ -63,9 +63,9 @@ class Communicators(NamedTuple):
 def communicators(layout: Layout, rank: int, *, trains_tied: bool) -> Communicators:
     """Count the NCCL communicators of a pipeline rank. With `trains_tied`, its two ends sum a shared gradient."""
     is_end = rank in (0, layout.pp - 1)
-    is_hybrid = layout.dp_replicate > 1 and layout.shard_ranks > 1 and layout.shard != "none"
+    is_hybrid = layout.dp_replicate > 1 and layout.shard_ranks > 1 and (layout.shard != "none" or layout.offloads_state)
     groups = (layout.tp > 1) + (layout.gradient_ranks > 1) + is_hybrid + (layout.pp > 1 and trains_tied and is_end)
-    groups += (layout.cp > 1) + (layout.ep > 1) * (1 + (layout.expert_shard_ranks > 1))
+    groups += (layout.cp > 1) + _expert_groups(layout)
     return Communicators(groups, min(layout.pp - 1, 1 if is_end and layout.virtual_stages == 1 else 2))
 
 
@@ -92,7 +92,7 @@ class StepAllowance(NamedTuple):
         if (allowance := device.allowance) is None:
             return Overhead(device.reserve_bytes, {})
         made = communicators(self.layout, rank, trains_tied=self.tied and self.workload.lora is None)
-        is_ddp = self.layout.gradient_ranks > 1 and not sharding_of(self.workload, self.layout).fsdp
+        is_ddp = self.layout.dp > 1 and self.layout.shard in ("none", "optimizer")
         if is_ddp and self.workload.facts.gradients.copies_into_buckets:
             made = made._replace(bucket_bytes=gradient_bytes)
         if allowance.allocator == "expandable":

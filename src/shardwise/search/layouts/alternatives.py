@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shardwise.cost.timing.training import training_time
+from shardwise.cost.timing.throughput import speeds_are_known
 from shardwise.search import wording
 from shardwise.search.layouts.branch_and_bound import Trial
 from shardwise.search.layouts.candidates import hybrids
@@ -12,10 +12,19 @@ from shardwise.spec.layout import Layout
 from shardwise.spec.options import as_flags
 from shardwise.spec.plan import Alternative
 from shardwise.spec.plan_options import layout_values
-from shardwise.spec.prediction import Prediction, Timing
+from shardwise.spec.prediction import Prediction
 from shardwise.spec.units import format_bytes
 
 _TIE = 0.0005  # a loss of speed that would print as 0.0%
+_CAUSES = {
+    "tensor-parallel": "tensor-parallel traffic",
+    "context-parallel": "context-parallel traffic",
+    "expert-parallel": "the experts' all-to-all",
+    "data-parallel": "data-parallel traffic",
+    "host": "launching kernels",
+    "optimizer": "the optimizer's step",
+    "offload": "copies to and from RAM",
+}
 
 
 def alternative(layout: Layout, usage: Usage, cluster: Cluster, reason: str = "") -> Alternative:
@@ -48,29 +57,41 @@ def alternative(layout: Layout, usage: Usage, cluster: Cluster, reason: str = ""
 def alternatives(
     evaluator: LayoutEvaluator, best: Trial, others: Sequence[Trial], chosen: Prediction
 ) -> tuple[Alternative, ...]:
-    def reason(trial: Trial) -> str:
-        slower = 1 - best.seconds / trial.seconds
-        if slower <= -_TIE:
-            return f"{-slower:.1%} faster, for {format_bytes(trial.peak_bytes - best.peak_bytes)} more"
-        if slower < _TIE:
-            return "no faster"
-        timing = training_time(evaluator.profile(trial.layout), evaluator.workload, trial.layout, evaluator.cluster)
-        if not (timing and chosen.timing):
-            return "likely slower"
-        cause = _cause(trial.layout, timing, best.layout, chosen.timing)
-        return f"{slower:.{1 if slower < 0.1 else 0}%} slower: {cause}"
-
     rate = chosen.tokens_per_second
     return tuple(
-        alternative(trial.layout, trial.usage, evaluator.cluster, reason(trial) if trial.fits else "").replace(
-            tokens_per_second=rate and rate * (best.seconds / trial.seconds)
-        )
+        alternative(
+            trial.layout, trial.usage, evaluator.cluster, loss_of_speed(evaluator, trial, best) if trial.fits else ""
+        ).replace(tokens_per_second=rate and rate * (best.seconds / trial.seconds))
         for trial in others
     )
 
 
-def _cause(layout: Layout, timing: Timing, best: Layout, best_timing: Timing) -> str:
-    """Name the part of the step time that grew most over the best layout's."""
-    scale = layout.global_batch / best.global_batch
-    part = max(timing.parts, key=lambda name: timing.parts[name] - scale * best_timing.parts.get(name, 0))
-    return part.replace("_", " ")
+def loss_of_speed(evaluator: LayoutEvaluator, trial: Trial, best: Trial) -> str:
+    """Say how much slower a layout is than the best, and name the part of the step that grew most."""
+    slower = 1 - best.seconds / trial.seconds
+    if slower <= -_TIE:
+        return f"{-slower:.1%} faster, for {format_bytes(trial.peak_bytes - best.peak_bytes)} more"
+    if slower < _TIE:
+        return "no faster"
+    if not speeds_are_known(evaluator.cluster):
+        return "likely slower"
+    parts, least = evaluator.step_parts(trial.layout), evaluator.step_parts(best.layout)
+    scale = trial.layout.global_batch / best.layout.global_batch
+    part = max(parts, key=lambda name: parts[name] - scale * least.get(name, 0))
+    cause = _CAUSES.get(part, part)
+    if part in ("compute", "memory traffic"):
+        cause = _work_cause(trial.layout, best.layout, len(evaluator.shape.blocks))
+    return f"{slower:.{1 if slower < 0.1 else 0}%} slower: {cause}"
+
+
+def _work_cause(layout: Layout, best: Layout, blocks: int) -> str:
+    if (layout.recomputed_blocks(blocks), layout.recompute == "full") > (
+        best.recomputed_blocks(blocks),
+        best.recompute == "full",
+    ):
+        return "more recomputation"
+    if layout.loss != best.loss:
+        return f"the {layout.loss} loss"
+    if layout.pp > 1 and layout.stage_count != best.stage_count and layout.batch >= best.batch and layout.tp <= best.tp:
+        return "less even stages"
+    return "smaller kernels"

@@ -55,8 +55,8 @@ class LowerBounds:
         """
         if self.state_bytes(candidate) > self.evaluator.room_bytes:
             return math.inf
-        # Recomputing attention alone counts as free.
-        kept = self._rates_of(candidate, "attention" if "attention" in recomputes else candidate.recompute)
+        # What is milder than recomputing whole blocks counts as free.
+        kept = self._rates_of(candidate, recomputes[max(len(recomputes) - 2, 0)])
         if self._may_fit(candidate, kept):
             return 0.0
         whole = self._rates_of(candidate, recomputes[-1])
@@ -86,11 +86,13 @@ class LowerBounds:
         return state.lasting_bytes + (state.gradient_bytes if steady else 0)
 
     def _reference(self, candidate: Layout, recompute: Recompute) -> Layout:
-        return candidate.replace(batch=self.batch, pp=1, recompute=recompute)
+        """Return a candidate with whole sequences, since dividing them only adds to their cost."""
+        return candidate.replace(batch=self.batch, pp=1, dp=candidate.gradient_ranks, cp=1, recompute=recompute)
 
     def _rates_of(self, candidate: Layout, recompute: Recompute) -> _SequenceCost:
         key = (
             candidate.tp,
+            candidate.ep,
             candidate.sequence_parallel,
             sharding_of(self.evaluator.workload, candidate).fsdp,
             candidate.loss,
@@ -100,10 +102,11 @@ class LowerBounds:
             layout = self._reference(candidate, recompute)
             saved = sum(block.forward.net[INDEX["activations"]] for block in self.evaluator.profile(layout).blocks)
             self._rates[key] = _SequenceCost(sum(self.evaluator.costs(layout)) / self.batch, saved / self.batch)
-        return self._rates[key]
+        whole, cp = self._rates[key], candidate.cp
+        return whole if cp == 1 else _SequenceCost(whole.seconds / cp, whole.saved_bytes / cp)
 
     def _state(self, candidate: Layout) -> _StateBytes:
-        key = (candidate.dp_shard, candidate.tp, candidate.shard)
+        key = (candidate.shard_ranks, candidate.tp, candidate.ep, candidate.shard)
         if key not in self._states:
             workload = self.evaluator.workload
             profile = self.evaluator.profile(self._reference(candidate, candidate.recompute))

@@ -30,6 +30,7 @@ MOST_EVALUATIONS = {"full": 150, "quick": 6}
 MOST_QUIETER_EVALUATIONS = 60
 _MOVED_BY_TRAFFIC = (DATA_PARALLEL, PIPELINE_BUBBLE)  # a stage that waits for its gathers lengthens the bubble too
 QUICK_STAGES = 16
+LONG_SEQ = 2**15  # from here on, context parallelism usually wins
 LEAN_FAMILIES = 4  # the ways of dividing the weights that are tried for whether anything fits at all
 # A CPU's RAM is shared with all else on the machine, and its times are rough: so near the fastest, the leanest wins.
 CPU_TIE = 0.02
@@ -68,7 +69,7 @@ class LayoutSearch:
         self._tie = CPU_TIE if request.cluster.compute_kind == "cpu" else 0.0
         self._trials: dict[Layout, Trial] = {}
         self._partial_pipelines = PARTIAL_PIPELINES if effort == "full" else 0
-        self._savings: dict[tuple[bool, bool, Loss], tuple[list[Loss], list[Recompute]]] = {}
+        self._savings: dict[tuple[bool, bool, bool, Loss], tuple[list[Loss], list[Recompute]]] = {}
 
     def spare_bytes(self) -> int:
         """Return the memory left by the first layout found to fit. If none does, it is below zero, and rough."""
@@ -83,12 +84,15 @@ class LayoutSearch:
 
     def run(self, runners_up: int = 0) -> list[Trial]:
         """Return all that was tried: the pick, what else fits, fastest first, and then the rest, closest first."""
-        fitting = self._branch_and_bound(
-            [(0.0, base) for base in self.base_layouts], runners_up, MOST_EVALUATIONS[self.effort]
-        )
+        fitting: list[Trial] = []
+        for group in self._groups():  # each has its own evaluations, so that more axes cannot crowd out the best
+            to_beat = min((trial.seconds for trial in fitting), default=math.inf)
+            self._partial_pipelines = PARTIAL_PIPELINES if self.effort == "full" else 0
+            wanted = 0 if fitting else runners_up
+            fitting += self._branch_and_bound(group, wanted, MOST_EVALUATIONS[self.effort], to_beat)
         if not fitting:
             for candidate in self._leanest():
-                if (lean := self._try(self._lean(candidate))).fits:
+                if (lean := self.trial(self._lean(candidate))).fits:
                     *_, last = self._refinements(candidate)
                     fitting.append(last if isinstance(last, Trial) else lean)
         too_large = [trial for trial in self._trials.values() if not trial.fits]
@@ -97,6 +101,14 @@ class LayoutSearch:
         trials = sorted({*fitting, *too_large}, key=_rank)
         pick = self._lean_tie(trials)
         return [pick, *(trial for trial in trials if trial is not pick)]
+
+    def _groups(self) -> list[list[tuple[float, Layout]]]:
+        """Group the candidates by whether they divide sequences and experts. The likeliest winners come first."""
+        is_long = self.evaluator.workload.seq >= LONG_SEQ
+        groups: dict[tuple[bool, bool], list[tuple[float, Layout]]] = {}
+        for base in self.base_layouts:
+            groups.setdefault((base.ep == 1, (base.cp > 1) != is_long), []).append((0.0, base))
+        return [groups[key] for key in sorted(groups)]
 
     def _branch_and_bound(
         self, candidates: list[tuple[float, Layout]], runners_up: int, evaluations: int, to_beat: float = math.inf
@@ -173,7 +185,7 @@ class LayoutSearch:
         yield (bound := self.bounds.seconds(candidate))
         yield bound + (added := self.bounds.recompute_seconds(candidate, recomputes))
         yield self._seconds(self.evaluator.balanced(candidate)) + added
-        if not added and (plain := self._try(candidate)).fits:
+        if not added and (plain := self.trial(candidate)).fits:
             yield plain
             return
         partial = len(recomputes) > 1 and (candidate.pp == 1 or self._partial_pipelines > 0)
@@ -183,11 +195,11 @@ class LayoutSearch:
         fitting: list[Trial] = []
         for loss in losses:
             *milder, leanest = (candidate.replace(loss=loss, recompute=what) for what in recomputes)
-            if not added and (first := next((trial for trial in map(self._try, milder) if trial.fits), None)):
+            if not added and (first := next((trial for trial in map(self.trial, milder) if trial.fits), None)):
                 fitting.append(first)
                 if first.layout.recompute == candidate.recompute:
                     break
-            if (last := self._try(leanest)).fits:
+            if (last := self.trial(leanest)).fits:
                 fitting.append(self._fewest_recomputed(last) if partial else last)
         if fitting:
             if candidate.pp > 1:
@@ -195,7 +207,7 @@ class LayoutSearch:
             yield min(fitting, key=_rank)
 
     def _open_savings(self, candidate: Layout) -> tuple[list[Loss], list[Recompute]]:
-        key = (candidate.tp > 1, candidate.pp > 1, candidate.loss)
+        key = (candidate.tp > 1, candidate.pp > 1, candidate.cp > 1, candidate.loss)
         if key not in self._savings:
             losses, (first, *more) = self.candidates.savings(candidate)
             useful = [what for what in more if what == "full" or self.bounds.saves_memory(candidate, what)]
@@ -204,14 +216,16 @@ class LayoutSearch:
 
     def _leanest(self) -> list[Layout]:
         """Return the candidates that are likeliest to fit: the leanest batch of each split with the least state."""
-        base_layouts: dict[tuple[int, int, int, Shard], Layout] = {}
+        base_layouts: dict[tuple[object, ...], Layout] = {}
         for candidate in sorted(self.base_layouts, key=lambda f: (f.batch, not f.sequence_parallel, f.virtual_stages)):
-            base_layouts.setdefault((candidate.dp, candidate.tp, candidate.pp, candidate.shard), candidate)
-        # Among those with much the same state, tensor parallelism leads: it divides the activations too.
+            base_layouts.setdefault((*candidate.mesh.values(), candidate.ep, candidate.shard), candidate)
+        # Among those with much the same state, tensor and context parallelism lead: they divide activations too.
         order = sorted(
-            base_layouts.values(), key=lambda f: (round(math.log2(self.bounds.state_bytes(f) + 1), 1), f.pp, -f.tp)
+            base_layouts.values(),
+            key=lambda f: (round(math.log2(self.bounds.state_bytes(f) + 1), 1), f.pp, f.dp, -f.tp, -f.ep),
         )
-        smallest = order[:LEAN_FAMILIES]
+        undivided = [candidate for candidate in order if candidate.cp == candidate.ep == 1]
+        smallest = list(dict.fromkeys(order[:LEAN_FAMILIES] + undivided[:LEAN_FAMILIES]))
         # One large micro-batch can be leaner than several small ones, as no gradients wait beside its activations.
         whole = [f.replace(batch=f.batch * f.grad_accum, grad_accum=1) for f in smallest if f.pp == 1 < f.grad_accum]
         # Autocast keeps a 16-bit copy of a stage's weights through its pass, so smaller stages can be leaner too.
@@ -236,9 +250,9 @@ class LayoutSearch:
             return self.evaluator.usage(partial).spare_bytes - headroom
 
         kept = largest(spare, blocks // 2, blocks - 1) if whole.usage.spare_bytes > headroom else 0
-        return min(whole, self._try(layout.replace(recompute=blocks - kept)), key=_rank) if kept else whole
+        return min(whole, self.trial(layout.replace(recompute=blocks - kept)), key=_rank) if kept else whole
 
-    def _try(self, candidate: Layout) -> Trial:
+    def trial(self, candidate: Layout) -> Trial:
         if candidate not in self._trials:
             layout, usage = self.evaluator.fitted(candidate)
             self._trials[candidate] = Trial(layout, usage, self._seconds(layout))
@@ -255,7 +269,9 @@ def _simplicity(layout: Layout) -> tuple[int, ...]:
     return (
         *savings,
         layout.pp,
+        layout.cp,
         layout.tp,
+        layout.ep,
         shard,
         layout.virtual_stages,
         layout.sequence_parallel,

@@ -1,16 +1,20 @@
 """Lists the training layouts that a request leaves open, and chooses the global batch that they share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
-from typing import get_args
+from math import gcd
+from typing import cast, get_args
 
+from shardwise.cost.replay.config import share
 from shardwise.search.defaults import given_layout, replicas_on, resolve_layout
 from shardwise.search.request import Request
+from shardwise.search.validity.axes import context_obstacle, expert_count
 from shardwise.search.validity.layout import layout_problems
 from shardwise.search.validity.problem import Problem, divisors
 from shardwise.search.validity.runnable import even_degrees, unsupported_layout
+from shardwise.search.validity.stacks import stack_problems
 from shardwise.spec.errors import InputError
-from shardwise.spec.hardware import Cluster
+from shardwise.spec.hardware import GPUS_PER_NODE, Cluster
 from shardwise.spec.layout import Layout, Loss, Recompute, Schedule, Shard
 from shardwise.spec.sharding import sharding_of
 
@@ -20,9 +24,14 @@ DEVICE_TOKENS = {"gpu": 16_384, "cpu": 2_048}
 MOST_DEVICE_SEQUENCES = 8
 MOST_STEP_TOKENS = 2**22  # 4M tokens, the batch that Llama 2 was pre-trained with
 
+MOST_LONG_STEP_TOKENS = 2**24  # Llama 3 kept 16M tokens a step as its sequences grew to 128k
+
+# The fewest positions that context parallelism leaves a rank: on one node, where the space is small, and on more.
+LEAST_CONTEXT_TOKENS = 256, 2048
 MOST_MICRO_BATCH_TOKENS = 2**18  # kernels gain nothing from more
 VIRTUAL_STAGES = (2, 4, 8)
-HYBRID_SHARDS = ("gradients", "full")  # they talk in every micro-batch, so HSDP has the most to save
+_SHARDS: tuple[Shard, ...] = get_args(Shard)
+HYBRID_SHARDS: tuple[Shard, ...] = ("gradients", "full")  # they talk in every micro-batch, so HSDP has the most to save
 _SET_LATER = ("batch", "grad_accum", "shard", "defer_reduce", "sequence_parallel", "schedule", "virtual_stages")
 
 
@@ -50,7 +59,7 @@ class Candidates:
         """Say whether every given flag has an effect: `--shard` needs ranks to shard over, and so for tp and pp."""
         settings = self.settings
         return not (
-            (candidate.dp_shard == 1 and settings.shard not in (None, "none"))
+            (candidate.shard_ranks == 1 and settings.shard not in (None, "none"))
             or (candidate.dp_replicate > 1 and candidate.shard == "none" and settings.shard is None)
             or (settings.defer_reduce and not candidate.defer_reduce)
             or (candidate.tp == 1 and settings.sequence_parallel)
@@ -60,7 +69,8 @@ class Candidates:
     def savings(self, candidate: Layout) -> tuple[list[Loss], list[Recompute]]:
         """Return the losses and kinds of activation checkpointing open to a candidate, from fastest to leanest."""
         losses: list[Loss] = [] if self.settings.loss or candidate.loss == "chunked" else ["chunked"]
-        recomputes: list[Recompute] = [] if self.settings.recompute or candidate.offload else ["attention", "full"]
+        is_set = self.settings.recompute or "activations" in candidate.offload
+        recomputes: list[Recompute] = [] if is_set else ["attention", "selective", "full"]
         return (
             [candidate.loss, *(loss for loss in losses if self.allows(candidate.replace(loss=loss)))],
             [candidate.recompute, *(what for what in recomputes if self.allows(candidate.replace(recompute=what)))],
@@ -94,6 +104,8 @@ class Candidates:
         raise min((problems[layout] for layout in meant), key=len)[0].error()
 
     def _runs(self, layout: Layout) -> bool:
+        if any(stack_problems(self.workload, layout, self.request.cluster)):
+            return False
         return not self.workload.facts.runs_here or not any(
             unsupported_layout(self.request.model, self.workload, layout)
         )
@@ -109,36 +121,64 @@ class Candidates:
         fixed = given_layout(settings.replace(**dict.fromkeys(_SET_LATER)))
         for tp in [settings.tp] if settings.tp else degrees:
             for pp in [settings.pp] if settings.pp else divisors(max(devices // tp, 1)):
-                mesh = fixed.replace(tp=tp, pp=pp)
-                mesh = mesh.replace(dp=settings.dp or max(devices // mesh.ranks_per_replica, 1))
-                if not layout_problems(request.model, self.workload, mesh, request.cluster, to_run=False):
-                    yield mesh
+                for cp in [settings.cp] if settings.cp else self._context_degrees(max(devices // (tp * pp), 1)):
+                    mesh = fixed.replace(tp=tp, pp=pp, cp=cp, sequence_parallel=tp > 1)
+                    mesh = mesh.replace(dp=settings.dp or max(devices // mesh.ranks_per_replica, 1))
+                    for each in [mesh] if settings.ep else self._with_experts(mesh):
+                        if not layout_problems(request.model, self.workload, each, request.cluster, to_run=False):
+                            yield each
+
+    def _context_degrees(self, ranks: int) -> list[int]:
+        request = self.request
+        if context_obstacle(request.model.shape):
+            return [1]
+        if self.settings.dp and self.settings.tp and self.settings.pp:
+            return divisors(ranks)
+        least = LEAST_CONTEXT_TOKENS[request.devices > request.cluster.ranks_per_node]
+        return [cp for cp in divisors(ranks) if cp == 1 or self.workload.seq >= cp * least]
+
+    def _with_experts(self, mesh: Layout) -> list[Layout]:
+        """List a mesh with each expert-parallel degree. Among many nodes, a degree that fills none gains nothing."""
+        degrees = divisors(gcd(expert_count(self.request.model.shape), mesh.shard_ranks * mesh.tp))
+        least = min(degrees[-1], GPUS_PER_NODE) if mesh.ranks > GPUS_PER_NODE else 1
+        return [mesh.replace(ep=ep) for ep in degrees if ep == 1 or ep >= least]
 
     def _candidates_on(self, mesh: Layout) -> Iterator[Layout]:
         settings = self.settings
-        shards: tuple[Shard, ...] = get_args(Shard) if mesh.dp_shard > 1 else ("none",)
-        shards = tuple(shard for shard in shards if mesh.dp_shard == 1 or settings.shard in (None, shard))
-        divided = [value for value in (False, True) if settings.sequence_parallel in (None, value)]
+        shards: Sequence[Shard] = ["none"]
+        if mesh.shard_ranks > 1:  # offloaded state is sharded in any case
+            opened = (
+                HYBRID_SHARDS if mesh.offloads_state and self.workload.facts.gradients.offloads_by_fsdp else _SHARDS
+            )
+            shards = [cast(Shard, settings.shard)] if settings.shard else opened
+        # Context and expert parallelism are there to divide activations, so they go with sequence parallelism.
+        divided = (
+            [True] if max(mesh.cp, mesh.ep) > 1 and share(self.workload.seq, mesh.cp) % mesh.tp == 0 else [False, True]
+        )
+        divided = divided if settings.sequence_parallel is None else [settings.sequence_parallel]
         for shard, sequence_parallel in product(shards, divided if mesh.tp > 1 else [False]):
             split = mesh.replace(shard=shard, sequence_parallel=sequence_parallel)
             if self._runs(split):
-                for batch, grad_accum in self._batches(mesh.dp):
+                for batch, grad_accum in self._batches(mesh):
                     for schedule, virtual in self._schedules(mesh.pp, grad_accum):
                         whole = split.replace(
                             batch=batch, grad_accum=grad_accum, schedule=schedule, virtual_stages=virtual
                         )
                         yield whole.replace(defer_reduce=whole.can_defer_reduce) if settings.defer_reduce else whole
 
-    def _batches(self, dp: int) -> list[tuple[int, int]]:
-        batch, grad_accum = self.settings.batch, self.settings.grad_accum
+    def _batches(self, mesh: Layout) -> list[tuple[int, int]]:
+        batch, grad_accum, dp = self.settings.batch, self.settings.grad_accum, mesh.dp
         if self.global_batch is None:
             return [(batch or 1, grad_accum or 1)]
         if self.global_batch % dp:
             return []
-        share = self.global_batch // dp
-        pairs = [(size, share // size) for size in divisors(share)]
+        own = self.global_batch // dp
+        pairs = [(size, own // size) for size in divisors(own)]
         pairs = [pair for pair in pairs if batch in (None, pair[0]) and grad_accum in (None, pair[1])]
-        return pairs[:1] + [pair for pair in pairs[1:] if pair[0] * self.workload.seq <= MOST_MICRO_BATCH_TOKENS]
+        if mesh.cp > 1 and not (self.settings.cp or self.settings.dp):  # whole sequences to more replicas beat parts
+            return [pair for pair in pairs if batch or grad_accum or gcd(pair[0], mesh.cp) == 1][:2]
+        most = MOST_MICRO_BATCH_TOKENS * mesh.cp
+        return pairs[:1] + [pair for pair in pairs[1:] if pair[0] * self.workload.seq <= most]
 
     def _schedules(self, pp: int, grad_accum: int) -> list[tuple[Schedule, int]]:
         if pp == 1:
@@ -172,8 +212,9 @@ def hybrids(layout: Layout, cluster: Cluster) -> list[Layout]:
     """Return the HSDP forms of a ZeRO-2 or ZeRO-3 layout whose shard groups fill fewer, whole nodes."""
     if layout.shard not in HYBRID_SHARDS or layout.dp_replicate > 1 or cluster.compute_kind != "gpu":
         return []
-    forms = (layout.replace(dp_replicate=groups) for groups in divisors(layout.dp)[1:-1])
-    return [form for form in forms if form.stride("dp_replicate") % cluster.ranks_per_node == 0]
+    forms = (layout.replace(dp_replicate=groups) for groups in divisors(layout.dp)[1:])
+    whole = (form for form in forms if form.shard_ranks > 1 and form.stride("dp_replicate") % form.ep == 0)
+    return [form for form in whole if form.stride("dp_replicate") % cluster.ranks_per_node == 0]
 
 
 def choose_global_batch(request: Request) -> int | None:
@@ -190,4 +231,8 @@ def choose_global_batch(request: Request) -> int | None:
         return settings.grad_accum * replicas
     tokens = min(DEVICE_TOKENS[request.cluster.compute_kind], MOST_STEP_TOKENS // devices)
     sequences = min(max(tokens // request.workload.seq, 1), MOST_DEVICE_SEQUENCES)
-    return devices * (1 << sequences.bit_length() - 1)
+    total = devices * (1 << sequences.bit_length() - 1)
+    can_divide = not (context_obstacle(request.model.shape) or settings.dp or settings.cp == 1)
+    while can_divide and total % 2 == 0 and total * request.workload.seq > MOST_LONG_STEP_TOKENS:
+        total //= 2
+    return total
