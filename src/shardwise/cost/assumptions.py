@@ -6,6 +6,7 @@ from shardwise.cost.family_notes import family_notes
 from shardwise.cost.kernel_notes import kernel_notes, padding_notes
 from shardwise.cost.memory.model_state import model_state
 from shardwise.cost.segments import Profile
+from shardwise.cost.timing.roofline import kernel_style
 from shardwise.cost.timing.training import forward_passes
 from shardwise.cost.weight_notes import weight_notes
 from shardwise.spec.hardware import Cluster
@@ -17,6 +18,8 @@ from shardwise.spec.shape import Shape
 from shardwise.spec.sharding import sharding_of
 from shardwise.spec.units import format_bytes
 from shardwise.spec.workload import Workload
+
+TUNED_GAIN = 0.5  # of Megatron-Bridge's dense records over their predictions; docs/time.md has the figures
 
 
 def workload_notes(shape: Shape, workload: Workload, split: Layout | Placement, cluster: Cluster) -> Iterator[Note]:
@@ -44,6 +47,23 @@ def layout_notes(profile: Profile, workload: Workload, layout: Layout) -> Iterat
     if (sharding := sharding_of(workload, layout)).fsdp:
         size = format_bytes(max(model_state(segment, workload, sharding).gathered for segment in set(profile.blocks)))
         yield assumption("fsdp-gathers", f"Temporaries include the weights that FSDP2 gathers: {size} a block")
+    if sharding.fsdp and sharding.in_ram and "weights" not in layout.offload:
+        text = "The shards of the weights and gradients wait in RAM with the optimizer, as FSDP2 offloads them"
+        yield assumption("offload-by-fsdp", text)
+    if layout.ep > 1:
+        text = (
+            "Routing is taken as even. A rank whose experts draw more tokens needs more memory, and the others wait for "
+            "it; that is worst early in pre-training"
+        )
+        yield assumption("even-routing", text)
+    if workload.fp8 and workload.facts.layers.keeps_fp8_inputs:
+        yield assumption("fp8-weights", "FP8 copies take the place of the 16-bit weights, as under --fp8-param-gather")
+    if kernel_style(workload) == "te" and profile.cuda:
+        text = (
+            "The speed is that of a usual set-up: NVIDIA's tuned records, with bf16 gradients, "
+            f"CUDA graphs and overlapped traffic, are up to {TUNED_GAIN:.0%} faster"
+        )
+        yield assumption("untuned", text)
     if forward_passes(profile, workload, layout) > 1:
         yield assumption("router-loss", "The router loss is over the whole batch, which takes one more forward pass")
     elif profile.router_loss and not workload.facts.whole_batch_router_loss:

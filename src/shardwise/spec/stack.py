@@ -93,6 +93,7 @@ class Stack(Record, frozen=True, kw_only=True, cache_hash=True):
     features: frozenset[Feature] = frozenset(
         {"compile", "offload weights", "recompute attention", "shard optimizer", "tp alone"}
     )
+    has_chunked_loss: bool = True  # without, `--loss chunked` is described, and never chosen
     default_loss: Literal["plain", "chunked"] = "plain"
     default_mixing: Literal["mixed", "master"] = "mixed"  # how it trains in 16 bits, where no `--precision` says
     counts_ends: bool = False  # the embedding and the loss each count as a block when it cuts pipeline stages
@@ -161,6 +162,7 @@ TORCHTITAN = Stack(
     features=frozenset({"fp8", "compile", "offload weights", "recompute selective"}),
     gradients=TORCHTITAN_GRADIENTS,
     expandable_segments=True,
+    has_chunked_loss=False,
     counts_ends=True,
 )
 MEGATRON = Stack(
@@ -186,6 +188,7 @@ MEGATRON = Stack(
     ),
     features=frozenset({"fp8", "recompute attention", "shard optimizer", "tp alone"}),
     default_mixing="master",
+    has_chunked_loss=False,
     counts_ends=True,
     gradients=MEGATRON_GRADIENTS,
     scatters_pipeline_sends=True,

@@ -92,7 +92,7 @@ class StepAllowance(NamedTuple):
         if (allowance := device.allowance) is None:
             return Overhead(device.reserve_bytes, {})
         made = communicators(self.layout, rank, trains_tied=self.tied and self.workload.lora is None)
-        is_ddp = self.layout.dp > 1 and self.layout.shard in ("none", "optimizer")
+        is_ddp = self.layout.gradient_ranks > 1 and not sharding_of(self.workload, self.layout).fsdp
         if is_ddp and self.workload.facts.gradients.copies_into_buckets:
             made = made._replace(bucket_bytes=gradient_bytes)
         if allowance.allocator == "expandable":

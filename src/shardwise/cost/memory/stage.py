@@ -38,6 +38,7 @@ class StageMemory:
         has_buckets = layout.gradient_ranks > 1 and self.sharding.gradients == 1 and not self.sharding.fsdp
         self._packs = has_buckets and not workload.facts.gradients.flat_buffers
         self._defers = self.sharding.defers_reduce and layout.grad_accum > 1
+        self.contents = (self.is_first, self.is_last, *((run.segment, run.repeats) for run in self.blocks))
         self.last_pass_differs = self._packs or self._defers
 
     def _run_of(self, segment: Segment, repeats: int = 1) -> SegmentRun:

@@ -116,11 +116,11 @@ class RankMemory:
     def peaks(self) -> dict[str, Bytes]:
         """Return the bytes that are alive at the peak of each phase."""
         live, peaks = self.resting(gradients=False).net, {"forward": ZERO, "backward": ZERO}
-        spans: dict[tuple[str, StageMemory, bool, bool, bool], Span] = {}
+        spans: dict[tuple[object, ...], Span] = {}
         for passes in self.schedule_passes():
             phase, repeats = passes.phase, passes.repeats
             is_backward = phase == "backward"
-            key = (phase, passes.stage, passes.fresh and is_backward, passes.gathered, passes.last and is_backward)
+            key = (phase, passes.stage.contents, passes.gathered, is_backward and (passes.fresh, passes.last))
             if key not in spans:
                 spans[key] = chain(passes.spans())
             span = spans[key].repeated(repeats) if repeats > 1 else spans[key]

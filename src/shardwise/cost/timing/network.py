@@ -77,7 +77,7 @@ def group_of(cluster: Cluster, ranks: int, stride: int, constants: Constants) ->
         send_bytes_per_s=min(inside.send_bytes_per_s, network / node),
         blend=inside.blend,
         spans_nodes=True,
-        exchange_bytes_per_s=1 / max(local / inside.bus_bytes_per_s, (1 - local) * node / network),
+        exchange_bytes_per_s=1 / max(local / inside.bus_bytes_per_s, (1 - local) * node * crowding / network),
     )
 
 

@@ -66,7 +66,7 @@ def free_changes(request: Request, current: Prediction) -> Iterator[Change]:
         yield Change("use the 1F1B schedule", {"schedule": "1f1b"}, part="activations")
     if layout.tp > 1 and not layout.sequence_parallel:
         yield Change("divide the sequence too", {"sequence_parallel": True}, part="activations")
-    if layout.loss == "plain":
+    if layout.loss == "plain" and workload.facts.has_chunked_loss:
         yield Change("use the chunked loss", {"loss": "chunked"}, part="logits")
     yield from smaller_batches(request, current)[-1:]
     if layout.dp_replicate > 1:

@@ -92,6 +92,6 @@ def _work_cause(layout: Layout, best: Layout, blocks: int) -> str:
         return "more recomputation"
     if layout.loss != best.loss:
         return f"the {layout.loss} loss"
-    if layout.pp > 1 and layout.stage_count != best.stage_count and layout.batch >= best.batch and layout.tp <= best.tp:
+    if layout.pp > 1 and layout.stages != best.stages and layout.batch >= best.batch and layout.tp <= best.tp:
         return "less even stages"
     return "smaller kernels"

@@ -64,7 +64,7 @@ class LayoutSearch:
             plain = [candidate for candidate in plain if candidate.pp <= QUICK_STAGES]
             self.base_layouts = plain or self.base_layouts
         self.bounds = LowerBounds(self.evaluator, max(candidate.batch for candidate in self.base_layouts))
-        if not request.settings.loss:
+        if self.candidates.chooses_loss:
             self.base_layouts = self._with_faster_loss(self.base_layouts)
         self._tie = CPU_TIE if request.cluster.compute_kind == "cpu" else 0.0
         self._trials: dict[Layout, Trial] = {}

@@ -45,6 +45,7 @@ class Candidates:
         self.request = request
         self.settings = request.settings
         self.workload = request.workload
+        self.chooses_loss = self.workload.facts.has_chunked_loss and not self.settings.loss
         self.global_batch = choose_global_batch(request)
 
     def base_layouts(self) -> list[Layout]:
@@ -68,7 +69,7 @@ class Candidates:
 
     def savings(self, candidate: Layout) -> tuple[list[Loss], list[Recompute]]:
         """Return the losses and kinds of activation checkpointing open to a candidate, from fastest to leanest."""
-        losses: list[Loss] = [] if self.settings.loss or candidate.loss == "chunked" else ["chunked"]
+        losses: list[Loss] = ["chunked"] if self.chooses_loss and candidate.loss != "chunked" else []
         is_set = self.settings.recompute or "activations" in candidate.offload
         recomputes: list[Recompute] = [] if is_set else ["attention", "selective", "full"]
         return (

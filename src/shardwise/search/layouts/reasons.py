@@ -10,6 +10,8 @@ from shardwise.spec.layout import Layout
 from shardwise.spec.plan import Reason
 from shardwise.spec.units import format_bytes
 
+_WORTH_SAYING = 0.001
+
 
 def reasons(search: LayoutSearch, best: Trial) -> Iterator[Reason]:
     """Yield a reason for each choice that the search made, and that the user did not."""
@@ -23,7 +25,7 @@ def reasons(search: LayoutSearch, best: Trial) -> Iterator[Reason]:
             trial = search.trial(plainer)
             if not trial.fits:
                 yield Reason(choice=choice, without=f"needs {format_bytes(-trial.usage.spare_bytes)} more on a device")
-            elif trial.seconds > best.seconds:
+            elif trial.seconds > best.seconds * (1 + _WORTH_SAYING):
                 yield Reason(choice=choice, without=loss_of_speed(search.evaluator, trial, best))
 
 
