@@ -46,6 +46,7 @@ CASES = {
     "router loss, dp × pp": Case({"dp": 2, "pp": 2}, CONFIGS["mixtral"]),
     "hsdp × pp": Case({**HSDP, "pp": 2, "shard": "full"}, SHORT),
     "ep × hsdp": Case({**HSDP, "tp": 2, "ep": 2, "shard": "full", "recompute": "full"}, CONFIGS["mixtral"], rows=4),
+    "cp × ep × pp": Case({"dp": 2, "cp": 2, "pp": 2, "ep": 2, "shard": "optimizer"}, CONFIGS["mixtral"], rows=4),
     "ep × pp": Case({"dp": 2, "pp": 2, "ep": 2}, CONFIGS["mixtral"], rows=4),
     "2 × 2 × 2, zero-1, sp": Case({"dp": 2, "tp": 2, "pp": 2, "shard": "optimizer", "sequence_parallel": True}, SHORT),
 }

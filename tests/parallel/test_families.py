@@ -133,6 +133,7 @@ LAYOUTS = {
     "attention": {"batch": 4, "recompute": "attention"},
     "tp": {"tp": 2, "batch": 8},
     "sp": {"tp": 2, "batch": 8, "sequence_parallel": True, "loss": "chunked"},
+    "cp": {"cp": 2, "batch": 8},
     "ep": {"dp": 2, "ep": 2, "batch": 4, "shard": "full"},
 }
 

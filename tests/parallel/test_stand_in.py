@@ -31,6 +31,8 @@ SPLIT = {
     "zero-1": Case({"dp": 2, "shard": "optimizer", "batch": 4}, SHORT),
     "tp, sp, chunked": Case({"tp": 2, "sequence_parallel": True, "loss": "chunked", "batch": 8}, SHORT),
     "pp": Case({"pp": 2, "batch": 4}, SHORT),
+    "cp": Case({"cp": 2, "batch": 8}, SHORT, {"attention": "sdpa"}),
+    "ep": Case({"dp": 2, "ep": 2, "batch": 4}, CONFIGS["mixtral"]),
 }
 CASES = ALONE | SPLIT
 ONE, TWO = LaunchConfig(isolate=True, threads=1), LaunchConfig(count=2, threads=1)
@@ -66,7 +68,8 @@ def own_reads(reads):
 def test_a_step_mixes_no_devices_and_waits_only_for_its_loss_and_norm(name, steps):
     for (figures, reads), (on_cpu, _) in steps[name]:
         assert figures == pytest.approx(on_cpu, rel=1e-3)
-        assert own_reads(reads) == {"engine.py": 2}
+        sizes = {"expert_parallel.py": 2} if name == "ep" else {}  # of each block's all-to-all
+        assert own_reads(reads) == {"engine.py": 2} | sizes
 
 
 def test_planted_faults_are_caught():

@@ -184,10 +184,10 @@ class Engine:
         return Evaluation(loss=self._whole(loss).item(), tokens=tokens)
 
     def _run(self, micro_batches: list[MicroBatch], before: Callable[[Action], None]) -> Tensor:
-        place = self.coordinates
+        place, replica = self.coordinates, self._parts.mesh.dense.replicas.index
         # Tensor-parallel peers must drop the same activations, unless each has its own positions.
         peer = place.tp if self._parts.layout.sequence_parallel else 0
-        dropout = seeded(self.device, "dropout", self._tuning.seed, self._steps, place.pp, place.dp, peer)
+        dropout = seeded(self.device, "dropout", self._tuning.seed, self._steps, place.pp, replica, peer)
         with dropout, self._objective.running(micro_batches):
             loss = self._runner.run(micro_batches, before)
         # FSDP2 leaves parameters gathered after a pass that has no backward.

@@ -58,9 +58,8 @@ class TokenBatcher:
         dp = self.mesh.dp
         pieces = even_pieces(len(ids), dp.size * -(-len(ids) // (dp.size * self.rows)))
         batch, total = Batch(ids, labels, mask), sum(counts)
-        return MicroBatches(
-            [self._take(batch, rows, sum(counts[rows]), total) for rows in pieces[dp.index :: dp.size]], total
-        )
+        taken = (self._take(batch, rows, sum(counts[rows]), total) for rows in pieces[dp.index :: dp.size])
+        return MicroBatches([micro_batch.replace(filled=padding) for micro_batch in taken], total)
 
     def _take(self, batch: Batch, rows: slice, tokens: int, total: int) -> MicroBatch:
         is_filler = rows.start == rows.stop

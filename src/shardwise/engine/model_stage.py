@@ -36,7 +36,7 @@ class ModelStage(Stage):
         self._structure, self._objective, self._stream = structure, objective, stream
         self._is_last = index == layout.stage_count - 1
         self._stand_ins: dict[str, nn.Module] = {}
-        self._length_divisor = 1
+        self._length_divisor = layout.cp
         if layout.pp == 1:
             self.blocks = structure.blocks
             self.owned = nn.ModuleList([structure.model])
@@ -59,7 +59,7 @@ class ModelStage(Stage):
         if not self._is_last:
             self._stand_ins |= {name: _Later() for name in names.after}
         if layout.sequence_parallel and own.start > 0:
-            self._length_divisor = layout.tp
+            self._length_divisor *= layout.tp
 
     def _stand_in_before(self, module: nn.Module, width: int) -> nn.Module:
         if module is self._structure.embedding:

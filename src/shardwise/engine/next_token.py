@@ -19,6 +19,7 @@ from shardwise.engine.router_loss import RouterLoss
 from shardwise.modeling import packing
 from shardwise.modeling.structure import ModelStructure
 from shardwise.modeling.varlen import without_cudnn
+from shardwise.parallel.context_parallel import ContextParallel
 from shardwise.parallel.mesh import Mesh
 from shardwise.parallel.pipeline.stage import MicroBatch
 from shardwise.spec.engine import LOSS_CHUNK_ROWS
@@ -34,13 +35,14 @@ class NextTokenLoss(Objective):
         self._pipelined, self._scale = layout.pp > 1, 1.0
         self._ragged: RaggedBatcher | None = None
         self._packer = packing.Packer(model, recompute=layout.recompute == "attention")
+        self._context = ContextParallel(structure, self._packer, mesh.cp) if layout.cp > 1 else None
         self._follows_length = packing.rotary_follows_length(model)
         self._batcher = TokenBatcher(
             mesh=mesh,
             rows=layout.batch,
             vocab=model.config.get_text_config().vocab_size,
             shift=int(structure.predicts_next_token),
-            length_multiple=layout.tp if layout.sequence_parallel else 1,
+            length_multiple=layout.cp * (layout.tp if layout.sequence_parallel else 1),
             masks_padding=bool(getattr(model.config.get_text_config(), "output_router_logits", False)),
         )
         self._options: dict[str, Any] = {}
@@ -84,7 +86,9 @@ class NextTokenLoss(Objective):
         with ExitStack() as stack:
             if any(each.padded_width for each in micro_batches):
                 stack.enter_context(without_cudnn())
-            if any(each.boundaries for each in micro_batches):
+            if self._context:
+                stack.enter_context(self._context.installed())
+            elif any(each.boundaries for each in micro_batches):
                 stack.enter_context(self._packer.installed())
             yield
 
@@ -104,10 +108,12 @@ class NextTokenLoss(Objective):
         return self._router.value if self._router else 0.0
 
     def loss(self, model: Callable[..., Any], micro_batch: MicroBatch) -> Tensor:
+        if self._context:
+            micro_batch = self._context.enter(micro_batch)
         inputs = {"input_ids": micro_batch.inputs, **self._options}
         if micro_batch.mask is not None:
             inputs["attention_mask"] = micro_batch.mask
-        if micro_batch.boundaries:
+        if micro_batch.positions is not None:
             # With no mask at all, transformers would wait for the device, to find the boundaries in the positions.
             everything = micro_batch.inputs.new_ones((), dtype=torch.bool).expand_as(micro_batch.inputs)
             inputs |= {"position_ids": micro_batch.positions, "attention_mask": everything}
@@ -128,7 +134,7 @@ class NextTokenLoss(Objective):
                 del self._head.forward
             raise AssertionError(f"{type(self._structure.model).__name__} did not call its head")
         is_sharded, learnt = self._vocabulary.axis.size > 1, micro_batch.learnt
-        if learnt is None and not is_sharded:
+        if learnt is None and not (is_sharded or self._context):
             loss: Tensor = forward(labels=micro_batch.targets).loss
             return loss * micro_batch.weight
         with nullcontext() if learnt is None else self._structure.head.register_forward_pre_hook(_picking(learnt)):
@@ -136,7 +142,7 @@ class NextTokenLoss(Objective):
         targets = _next_tokens(micro_batch) if learnt is None else _next_tokens(micro_batch)[learnt]
         if is_sharded:
             return sharded_cross_entropy(logits, targets, self._vocabulary, _per_token(micro_batch))
-        return functional.cross_entropy(logits.float(), targets) * micro_batch.weight
+        return functional.cross_entropy(logits.float(), targets, reduction="sum") * _per_token(micro_batch)
 
     def _finish_in_chunks(self, micro_batch: MicroBatch, hidden: Tensor) -> NoReturn:
         how = Chunking(scale=_per_token(micro_batch), only=micro_batch.learnt, **self._chunking)
@@ -154,7 +160,8 @@ def _picking(positions: Tensor) -> Callable[..., Tensor]:
 
 
 def _next_tokens(micro_batch: MicroBatch) -> Tensor:
-    return functional.pad(micro_batch.targets[:, 1:], (0, 1), value=IGNORED).flatten()
+    later = micro_batch.targets[:, 1:]  # under context parallelism they reach into the next rank's part
+    return functional.pad(later, (0, micro_batch.inputs.shape[1] - later.shape[1]), value=IGNORED).flatten()
 
 
 def _per_token(micro_batch: MicroBatch) -> float:

@@ -67,7 +67,7 @@ class Packer:
         self.model, self.recompute = model, recompute
         self.stock = ""  # the name of the model's own attention
         configs = (getattr(module, "config", None) for module in model.modules())
-        self._configs = list({id(each): each for each in configs if isinstance(each, PreTrainedConfig)}.values())
+        self.configs = list({id(each): each for each in configs if isinstance(each, PreTrainedConfig)}.values())
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -76,7 +76,7 @@ class Packer:
         name = f"packed_{self.stock}"  # some families look for "flash" in it
         AttentionInterface.register(name, _attention)
         AttentionMaskInterface.register(name, _Visibility)
-        with compat.attention_named(self._configs, name):
+        with compat.attention_named(self.configs, name):
             yield
 
     @contextmanager

@@ -16,6 +16,7 @@ class MicroBatch(Record, frozen=True, kw_only=True):
     tokens: int  # that its mean loss is taken over
     weight: float  # of that mean in the loss that is differentiated
     is_filler: bool = False  # no part of the batch: it only keeps this rank in step with its peers
+    filled: int = 0  # positions that were added to each row, so that ranks can divide it
     # Where a batch's padding has been left out:
     padded_width: int | None = None  # of that batch
     learnt: Tensor | None = None  # the flat positions whose next token is learnt

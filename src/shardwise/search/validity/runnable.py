@@ -80,8 +80,11 @@ def missing_packages(workload: Workload, shape: Shape | None = None) -> Iterator
 def unsupported_layout(model: Model, workload: Workload, layout: Layout) -> Iterator[Problem]:
     """Yield the reasons why the trainer would refuse this layout."""
     shape = model.shape
-    if layout.cp > 1:
-        yield Problem(message="--cp is described, and not run", hint="use --cp 1")
+    if layout.cp > 1 and shape and (obstacle := _attention_obstacle(model, shape)):
+        yield Problem(
+            message=f"--cp {layout.cp} does not run on this {model.id.model_type} model: {obstacle}",
+            hint="use --cp 1, with --recompute full and --loss chunked for long sequences",
+        )
     if shape and layout.tp > 1:
         yield from _tensor_problems(shape, workload, layout)
     for flag, plain in _needs_structure(layout):
@@ -121,10 +124,24 @@ def unsupported_layout(model: Model, workload: Workload, layout: Layout) -> Iter
         )
 
 
+def _attention_obstacle(model: Model, shape: Shape) -> str | None:
+    """Return why positions cannot be swapped for heads around a model's attention, if they cannot."""
+    config = model.config.get("text_config") or model.config
+    if not shape.quirks.attention_interface or config.get("reorder_and_upcast_attn"):
+        return "its layers do not call transformers' attention function"
+    if shape.model_type.startswith("llama4"):
+        return "its layers count positions themselves, for their chunks and temperature"
+    if config.get("use_bidirectional_attention") in (True, "all") or not config.get("is_causal", True):
+        return "its attention is not causal"
+    return None
+
+
 def _needs_structure(layout: Layout) -> Iterator[tuple[str, str]]:
     """Yield the layout's flags that reach inside the model, each with the value that does not."""
     if layout.pp > 1:
         yield f"--pp {layout.pp}", "--pp 1, with --shard full to divide the model"
+    if layout.cp > 1:
+        yield f"--cp {layout.cp}", "--cp 1"
     if layout.ep > 1:
         yield f"--ep {layout.ep}", "--ep 1, with --shard full to divide the model"
     if "activations" in layout.offload:
