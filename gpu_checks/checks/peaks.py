@@ -42,6 +42,8 @@ CASES = {
     "adapters under stock code": (LLAMA, {**_TILED, "stack": "transformers"}),
     "adapters on 4-bit weights": (LLAMA, {**_TILED, "quantize": "nf4"}),
     "offloaded activations": (LLAMA, {**_TILED, "offload": "activations"}),
+    "the optimizer in RAM": (LLAMA, {**_TRAIN, "offload": "optimizer", "grad_accum": 2}),
+    "weights in RAM": (LLAMA, {**_TRAIN, "offload": "weights", "recompute": "full"}),
     "experts": (MIXTRAL, {**_TRAIN, "precision": "bf16-true"}),
     "experts in decoding": (MIXTRAL, {**_GENERATE, "seq": 16}),
     "padded prompts": (LLAMA, {**_GENERATE, "padded": True}),

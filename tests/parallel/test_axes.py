@@ -32,7 +32,7 @@ from tests.parallel.reference import (
     plain_model,
     run_cases,
 )
-from tests.parallel.test_families import CONFIGS
+from tests.parallel.test_families import CONFIGS, UNDESCRIBED
 from tests.parallel.test_packing import OTHERS, chats, plain
 from tests.parallel.test_precision import peft_loop
 from tests.parallel.test_state import hand_over, resumed, run_and_save
@@ -64,10 +64,13 @@ PLAIN = {
     "cp 8: more ranks than heads, and a length that they do not divide": Case({"cp": 8, "batch": 8}, BIASED),
     "cp 4 × zero-3: heads that do not divide": Case({"cp": 4, "dp": 2, "batch": 4, "shard": "full"}, SIX_HEADS),
     "cp × sp × pp": Case({"cp": 2, **SP, "pp": 2, "batch": 4, "shard": "full", "loss": "chunked"}, TIED),
-    "cp × ep × hsdp": Case({"cp": 2, "dp": 4, "dp_replicate": 2, "ep": 4, "shard": "full", "recompute": "full"}, MIXTRAL),
+    "cp × ep × hsdp": Case(
+        {"cp": 2, "dp": 4, "dp_replicate": 2, "ep": 4, "shard": "full", "recompute": "full"}, MIXTRAL
+    ),
     "cp × ep × tp × ddp": Case({"cp": 2, "dp": 2, "tp": 2, "ep": 4, "batch": 4}, SHARED),
     "optimizer in ram": Case({**OPTIMIZER, "batch": 4}, TIED),
     "weights in ram": Case({**WEIGHTS, "batch": 4, "recompute": "full", "loss": "chunked"}, TIED),
+    "in ram, undescribed": Case({**WEIGHTS, "batch": 4}, UNDESCRIBED),
     "in ram, without --shard": Case({**OPTIMIZER, "dp": 2}, TIED),
     "in ram, groups of one": Case({**OPTIMIZER, "dp": 2, "dp_replicate": 2}, TIED),
     "in ram × ep × sp × pp": Case({**OPTIMIZER, **EIGHT, **SP, "dp": 2, "pp": 2}, MIXTRAL),
@@ -225,7 +228,7 @@ def test_gathered_weights_stay_through_a_step_unless_they_are_offloaded(offload,
         (CONFIGS["llama4_text"], {}, TWO, "every expert"),
         (CONFIGS["llama4"], {}, {"cp": 2}, "count positions"),
         (CONFIGS["bloom"], {}, {"cp": 2}, "attention function"),
-        (CONFIGS["gemma3_text"] | {"use_bidirectional_attention": True}, {}, {"cp": 2}, "not causal"),
+        (LLAMA | {"is_causal": False}, {}, {"cp": 2}, "not causal"),
         (MIXTRAL, {"optimizer": "adafactor"}, TWO, "--ep 2 divides them"),
         (LLAMA, {"optimizer": "adafactor"}, {"dp": 2, **OPTIMIZER}, "--offload optimizer divides them"),
         (LLAMA, {"quantize": "int8", "lora": Lora(rank=2)}, WEIGHTS, "--offload weights cannot"),

@@ -21,6 +21,7 @@ from tests.release.surface import run
         ("text-run", "--data text.txt --on cpu:1GiB"),
         ("text-run", "--data text.txt --plan training-plan.json --kernels stock"),
         ("lora-run", "--data chats.jsonl"),
+        ("text-run", "--data text.txt --on 2xcpu:1GiB --cp 2 --offload optimizer"),
         ("lora-run", "--data chats.jsonl --on 2xcpu:1GiB --dp 2 --shard full"),
     ],
 )

@@ -81,7 +81,14 @@ class ContextParallel:
         return compat.mask_function(inner)(**arguments | whole)
 
     def _attention(
-        self, inner: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+        self,
+        inner: str,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Any,
+        **options: Any,
     ) -> tuple[Tensor, None]:
         """Take [batch, heads, own positions, width], and return [batch, own positions, heads, width]."""
         axis, heads = self._axis, query.shape[1]
