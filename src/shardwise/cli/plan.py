@@ -52,7 +52,9 @@ def command(
     from shardwise.api.plan_files import write_plan
     from shardwise.api.planning import plan
     from shardwise.console import say, warn
+    from shardwise.export.launch import LAUNCH_SCRIPT
     from shardwise.spec.plan import PlanResult
+    from shardwise.spec.stack import STACKS
 
     check_output_flag("file", PLAN)
     if folder is not None:
@@ -80,4 +82,7 @@ def command(
             say(f"Saved the plan. `shardwise {runner}` runs it with --plan {shlex.quote(file)}")
     if exported:
         say(f"Wrote {', '.join(map(str, exported))}")
+    for script in (path for path in exported if path.name == LAUNCH_SCRIPT):
+        tool = STACKS[result.stack]
+        say(f"With {tool.name} {tool.version} installed, start it on each host: sh {shlex.quote(str(script))}")
     return 0

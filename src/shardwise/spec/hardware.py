@@ -13,6 +13,7 @@ DeviceKind = Literal["gpu", "cpu", "disk"]
 
 GPUS_PER_NODE = 8
 _LARGEST_SERVER = 16  # GPUs; a larger node is a rack of many hosts on one NVLink switch
+_GPUS_PER_TRAY = 4  # of an NVL72 rack
 
 
 class Device(Record, frozen=True, kw_only=True, omit_defaults=True):
@@ -90,6 +91,11 @@ class Cluster(Record, frozen=True, kw_only=True, cache_hash=True):
         if node <= _LARGEST_SERVER or gpus <= node:
             return node
         return next((part for part in range(node, node // 2, -1) if gpus % part == 0), node)
+
+    @property
+    def gpus_per_host(self) -> int:
+        """Return the GPUs under one operating system, which in a rack are those of one tray."""
+        return self.gpus_per_node if self.gpus_per_node <= _LARGEST_SERVER else _GPUS_PER_TRAY
 
     @property
     def compute_kind(self) -> DeviceKind:
