@@ -121,3 +121,30 @@ def test_an_fsdp_export_saves_its_model_and_reduces_each_micro_batch(tmp_path):
 
     assert accelerator.gradient_accumulation_kwargs == {"sync_each_batch": True}
     assert config.fsdp_config["fsdp_state_dict_type"] == "FULL_STATE_DICT"
+
+
+@pytest.mark.parametrize(("loss", "kernels"), [(None, None), ("plain", {"fused_linear_cross_entropy": False})])
+def test_the_trainer_switches_liger_and_compile_on(tmp_path, capsys, loss, kernels):
+    export_plan(
+        plan("tiny-llama", TRAIN.replace(stack="liger", compile=True, loss=loss), "cpu", exportable=True), tmp_path
+    )
+    arguments = transformers.TrainingArguments(tmp_path / "run", **keywords(tmp_path, "training_arguments"))
+    assert (arguments.use_liger_kernel, arguments.liger_kernel_config, arguments.torch_compile) == (True, kernels, True)
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_offloaded_state_goes_to_fsdp_and_the_new_axes_are_refused(tmp_path):
+    from accelerate.commands import launch
+
+    offloaded = TRAIN.replace(offload=["weights"])
+    export_plan(plan("tiny-llama", offloaded, "2xh100", exportable=True), tmp_path)
+    given = launch.launch_command_parser().parse_args(["--config_file", str(tmp_path / "accelerate.yaml"), "train.py"])
+    assert launch._validate_launch_command(given)[0].fsdp_offload_params is True
+
+    for name, settings, on, named in (
+        ("tiny-llama", offloaded, "h100", "only under FSDP"),
+        ("tiny-llama", TRAIN.replace(cp=2), "2xh100", "--cp"),
+        ("mixtral-8x7b", TRAIN.replace(ep=2), "2xh100", "no --ep 2"),
+    ):
+        with pytest.raises(InputError, match=named):
+            plan(name, settings, on, exportable=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from shardwise.console import warn
 from shardwise.export.launch import LAUNCH_SCRIPT, Arguments, launch_script, quoted
-from shardwise.export.megatron_model import FAMILIES, mlps_of, model_arguments, obstacle, rope_differences
+from shardwise.export.megatron_model import FAMILIES, mlps_of, model_arguments, model_differences, obstacle
 from shardwise.export.pretraining import checked_model, lacks, length_problems, shared_problems
 from shardwise.search.validity.problem import Problem, raise_first, uneven
 from shardwise.spec.layout import Layout
@@ -128,10 +128,8 @@ def files(plan: TrainingPlan, read_model: Callable[[], Model]) -> dict[str, str]
     }
     for difference in differences(plan.workload, plan).values():
         warn(difference)
-    if rope := list(rope_differences(model)):
-        warn(
-            f"{TOOL} cannot be given this model's RoPE, which matters if you load its weights: it has {'; '.join(rope)}"
-        )
+    if other := list(model_differences(model)):
+        warn(f"the model that {TOOL} builds has {'; '.join(other)}, which matters if you load weights")
     # One queue starts each collective before the product that hides it. FSDP needs several.
     queues = "unset CUDA_DEVICE_MAX_CONNECTIONS" if _uses_fsdp(plan) else "export CUDA_DEVICE_MAX_CONNECTIONS=1"
     title = f"For {TOOL}, checked out in $MEGATRON_DIR. Arguments are passed on: --data-path, --train-iters, --lr, ..."

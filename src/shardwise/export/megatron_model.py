@@ -140,18 +140,21 @@ def _rope(attention: Attention, constants: ModelConstants) -> Arguments:
     }
 
 
-def rope_differences(model: Model) -> Iterator[str]:
-    """Yield what the arguments cannot say of the model's RoPE scaling."""
+def model_differences(model: Model) -> Iterator[str]:
+    """Yield what the model that Megatron-LM builds has, and no argument can change."""
     constants = ModelConstants(model)
     kind = constants.rope_type
-    is_latent = bool(model.shape and model.shape.attentions[0].latent)
+    latent = model.shape.attentions[0].latent if model.shape else None
+    is_latent = latent is not None
+    if latent and not latent.query_rank:  # one switch gives both the queries and the keys their norm
+        yield "one more norm before each query projection"
     if kind not in ("default", "yarn") and (kind != "llama3" or is_latent):
-        yield f"no {kind} scaling"
+        yield f"no {kind} scaling of RoPE"
         return
     fixed = _LLAMA3_SCALING if kind == "llama3" else _LATENT_YARN if kind == "yarn" and is_latent else {}
     for key, value in fixed.items():
         if (own := constants.rope_number(key, value)) != value:
-            yield f"{key} {value}, not {own:g}"
+            yield f"RoPE {key} {value}, not {own:g}"
 
 
 def _experts(shape: Shape, experts: Experts, constants: ModelConstants) -> Arguments:
