@@ -54,11 +54,13 @@ def test_the_search_picks_what_the_tool_does_exactly(tmp_path, stack, name, on):
     assert export_plan(result, tmp_path)
 
 
-def test_a_pipeline_that_is_asked_for_is_planned_as_torchtitan_runs_it():
-    settings = Settings(stack="torchtitan", pp=2, global_batch=64)
-    chosen = plan("llama-3.1-8b", settings, "8xh100", exportable=True).plan
-    assert chosen.pp == 2
-    assert exporter_of("torchtitan", "train").differences(chosen.workload, chosen.layout) == {}
+@pytest.mark.parametrize("stack", STACKS)
+def test_the_fixes_for_a_plan_that_does_not_fit_can_be_exported(cli, tmp_path, stack):
+    command = ("plan", "qwen3-8b", "--on", "a100-40gb", "--stack", stack, "--export", tmp_path)
+    fixes = cli(*command, "--json").json["fixes"]
+    assert fixes
+    for fix in fixes:
+        assert cli(*command, *fix["flags"].split()).status == 0, fix
 
 
 def test_the_command_says_how_to_start_and_the_folder_holds_one_plan(cli, tmp_path):

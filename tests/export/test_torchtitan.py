@@ -66,7 +66,7 @@ def test_a_pipeline_lists_its_stages_and_cuts_the_local_batch(tmp_path):
         ("llama-3.1-8b", {"precision": "fp16-mixed"}, "--precision fp16-mixed"),
         ("llama-3.1-8b", {"shard": "optimizer"}, "--shard optimizer"),
         ("llama-3.1-8b", {"recompute": 5}, "--recompute 5"),
-        ("llama-3.1-8b", {"tp": 2, "sequence_parallel": False}, "sequence parallelism"),
+        ("llama-3.1-8b", {"tp": 2, "sequence_parallel": False}, "--no-sequence-parallel"),
         ("llama-3.1-8b", {"tp": 8, "pp": 2}, "without FSDP"),
         ("llama-3.1-8b", {"seq": 1001}, "--seq 1001"),
     ],
@@ -84,7 +84,7 @@ def test_constants_that_the_flavor_fixes_otherwise_are_said(tmp_path, capsys):
 
 
 def test_folders_names_stay_text(tmp_path):
-    odd = 'it\'s "$(echo a)" \\ 𝛂 [x]'
+    odd = 'it\'s "$(echo a)" \\ 🙂 [x]'
     folder = write_config(tmp_path / odd, FLAVORS[0].config)
     export_plan(described(folder, "h100", stack="torchtitan"), out := tmp_path / f"out {odd}")
     assert config_in(out)["model"]["hf_assets_path"] == str(folder)

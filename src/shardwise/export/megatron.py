@@ -33,8 +33,9 @@ _TRIAL = [
 
 
 def held(settings: Settings) -> Settings:
-    own = Settings(loss="plain", offload=(), precision="bf16-master").replace(**settings.given())
-    return own.replace(precision=f"{own.precision}-master") if own.precision in ("bf16", "fp16") else own
+    """Read a bare `--precision bf16` as Megatron-LM's own `--bf16`."""
+    is_bare = settings.precision in ("bf16", "fp16")
+    return settings.replace(precision=f"{settings.precision}-master") if is_bare else settings
 
 
 def problems(model: Model, workload: Workload, layout: Layout) -> Iterator[Problem]:

@@ -28,7 +28,7 @@ _WITH_FLEX_ATTENTION = ("deepseek_v3", "gpt_oss")  # which it does not run under
 
 
 def held(settings: Settings) -> Settings:
-    return Settings(loss="plain", offload=()).replace(**settings.given())
+    return settings
 
 
 def problems(model: Model, workload: Workload, layout: Layout) -> Iterator[Problem]:
@@ -47,10 +47,8 @@ def problems(model: Model, workload: Workload, layout: Layout) -> Iterator[Probl
     yield from _sharding_problems(workload, layout)
     yield from _schedule_problems(layout)
     yield from length_problems(TOOL, workload.seq, 2 * layout.cp * layout.tp, layout)
-    if layout.recompute not in ("none", "selective", "full"):
+    if isinstance(layout.recompute, int):  # it can only take every so many blocks
         yield lacks(TOOL, f"--recompute {layout.recompute}", "use --recompute selective or --recompute full")
-    if layout.tp > 1 and not layout.sequence_parallel:
-        yield lacks(TOOL, "tensor parallelism without sequence parallelism", "add --sequence-parallel")
 
 
 def _workload_problems(workload: Workload, flavor: Flavor) -> Iterator[Problem]:
@@ -84,9 +82,7 @@ def _sharding_problems(workload: Workload, layout: Layout) -> Iterator[Problem]:
         return
     fsdp = "use --shard full or --shard gradients, with --dp or --cp of 2 or more"
     is_divided = layout.ranks_per_replica > 1 or layout.ep > 1
-    if layout.shard == "optimizer":
-        yield lacks(TOOL, "--shard optimizer", fsdp)
-    elif layout.offloads_state:
+    if layout.offloads_state:
         yield lacks(TOOL, "--offload without FSDP", fsdp)
     elif layout.cp > 1 or layout.ep > 1 or (layout.dp > 1 and is_divided):
         yield lacks(TOOL, "--shard none beside --cp, --ep, --tp or --pp", fsdp)
@@ -110,15 +106,7 @@ def _uses_fsdp(workload: Workload, layout: Layout) -> bool:
 
 
 def differences(workload: Workload, layout: Layout) -> dict[str, str]:
-    if layout.pp == 1 or not _uses_fsdp(workload, layout):
-        return {}
-    sharding, found = sharding_of(workload, layout), {}
-    more = "so it may need more memory than this plan"
-    if sharding.reshards_after_forward:
-        found["shard"] = f"in a pipeline torchtitan keeps a stage's weights gathered, {more}: use --shard gradients"
-    if layout.can_defer_reduce and not sharding.defers_reduce:
-        found["defer_reduce"] = f"in a pipeline torchtitan reduces gradients once a step, {more}: use --defer-reduce"
-    return found
+    return {}  # it has each setting exactly, or not at all
 
 
 def files(plan: TrainingPlan, read_model: Callable[[], Model]) -> dict[str, str]:
@@ -126,8 +114,6 @@ def files(plan: TrainingPlan, read_model: Callable[[], Model]) -> dict[str, str]
     raise_first(problems(model, plan.workload, plan))
     flavor = model.shape and flavor_of(model.shape)
     assert flavor
-    for difference in differences(plan.workload, plan).values():
-        warn(difference)
     if constants := list(other_constants(model, flavor)):
         warn(f"torchtitan's {flavor.name} {flavor.flavor} has this model's sizes, but {'; '.join(constants)}")
     command = [f'-m torchtitan.train --job.config-file "$(dirname -- "$0")/{CONFIG_FILE}"']

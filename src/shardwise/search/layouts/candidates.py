@@ -10,7 +10,7 @@ from shardwise.search.defaults import given_layout, replicas_on, resolve_layout
 from shardwise.search.request import Request
 from shardwise.search.validity.axes import context_obstacle, expert_count
 from shardwise.search.validity.layout import layout_problems
-from shardwise.search.validity.problem import Problem, divisors
+from shardwise.search.validity.problem import Problem, divisors, raise_first
 from shardwise.search.validity.runnable import even_degrees, unsupported_layout
 from shardwise.search.validity.stacks import stack_problems
 from shardwise.spec.errors import InputError
@@ -93,16 +93,13 @@ class Candidates:
         return list(rules(self.request.model, self.workload, layout)) if rules else []
 
     def _exportable(self, layouts: list[Layout]) -> list[Layout]:
-        """Keep what the export can express, or raise for the layout that comes closest. Some tools always defer."""
-        problems = {layout: self._export_problems(layout) for layout in layouts}
-        if self.settings.defer_reduce is None:
-            refused = (layout for layout in layouts if problems[layout] and layout.can_defer_reduce)
-            deferred = [layout.replace(defer_reduce=True) for layout in refused]
-            problems |= {layout: self._export_problems(layout) for layout in deferred}
-        meant = [layout for layout in problems if self._puts_flags_to_use(layout)] or list(problems)
+        """Keep what the export can express, or raise for the layout that comes closest."""
+        raise_first(stack_problems(self.workload, given_layout(self.settings), self.request.cluster))
+        meant = [layout for layout in layouts if self._puts_flags_to_use(layout)] or layouts
+        problems = {layout: self._export_problems(layout) for layout in meant}
         if kept := [layout for layout in meant if not problems[layout]]:
             return kept
-        raise min((problems[layout] for layout in meant), key=len)[0].error()
+        raise min(problems.values(), key=len)[0].error()
 
     def _runs(self, layout: Layout) -> bool:
         if any(stack_problems(self.workload, layout, self.request.cluster)):
