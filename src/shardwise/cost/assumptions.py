@@ -52,8 +52,8 @@ def layout_notes(profile: Profile, workload: Workload, layout: Layout) -> Iterat
         yield assumption("offload-by-fsdp", text)
     if layout.ep > 1:
         text = (
-            "Routing is taken as even. A rank whose experts draw more tokens needs more memory, and the others wait for "
-            "it; that is worst early in pre-training"
+            "Routing is taken as even. A rank whose experts draw more tokens needs more memory, and the others "
+            "wait for it; that is worst early in pre-training"
         )
         yield assumption("even-routing", text)
     if workload.fp8 and workload.facts.layers.keeps_fp8_inputs:

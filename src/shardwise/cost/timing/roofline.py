@@ -196,6 +196,7 @@ def _datasheet(
     if dtype == "bfloat16" and not device.has_bf16:  # emulated without tensor cores
         best = single * constants["best_matmul_share"]
     sustained = constants.of("matmul_share", family) if measured else constants["matmul_share"]
+    sustained = constants.of("matmul_share", device.id, default=sustained)
     older = constants["older_host_factor"] if family in _OLDER_HOSTS else 1.0
     return DatasheetSpeeds(
         half_flops=best * sustained,

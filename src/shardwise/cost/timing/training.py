@@ -236,6 +236,8 @@ def _pipeline_traffic(inputs: _StepInputs, sharding: Sharding, profile: Profile)
     if inputs.workload.facts.scatters_pipeline_sends and not layout.sequence_parallel:
         size //= layout.tp
     one = inputs.constants["pipeline_handover_seconds"] + stages.seconds("send", size)
+    if layout.virtual_stages > 1:
+        one *= 1 - inputs.constants.of("handover_overlap", kernel_style(inputs.workload), default=0.0)
     tied = sum(w.count * w.itemsize for w in profile.head.weights if w.tied and w.trainable)
     tied //= sharding.optimizer if not inputs.workload.facts.gradients.flat_buffers else sharding.gradients
     return 2 * layout.virtual_stages * one, stages.seconds("send", tied) if tied else 0.0

@@ -6,7 +6,7 @@ from shardwise.cost.replay.autograd.ops import Dims
 from shardwise.cost.replay.autograd.tape import InputGradients, Tensor
 from shardwise.cost.replay.config import Replay, is_quantized
 from shardwise.cost.replay.layers.lean import add_product, linear_input
-from shardwise.cost.segments import Kernel, Weight
+from shardwise.cost.segments import Kernel, KernelKind, Weight
 from shardwise.spec.shape import Linear
 from shardwise.spec.workload import Lora
 
@@ -150,7 +150,7 @@ def copy_to_tp_region(run: Replay, x: Tensor) -> Tensor:
     local, whole = x.count, x.count // config.residual_rows * config.rows
 
     def backward(gradient: Tensor) -> InputGradients:
-        run.communicate("reduce_scatter" if config.sequence_parallel else "all_reduce", gradient.size_bytes)
+        _resplit(run, "reduce_scatter" if config.sequence_parallel else "all_reduce", gradient.size_bytes)
         if config.sequence_parallel and config.layers.fused_tensor_parallel:
             run.communicate("all_gather", gradient.size_bytes)
         return (
@@ -159,7 +159,7 @@ def copy_to_tp_region(run: Replay, x: Tensor) -> Tensor:
 
     if not config.sequence_parallel:
         return run.record(x.view(count=whole), (x,), backward)
-    run.communicate("all_gather", whole * x.itemsize)
+    _resplit(run, "all_gather", whole * x.itemsize)
     if not config.layers.fused_tensor_parallel:
         return run.record(run.new(whole, x.itemsize), (x,), backward)
     run.scratch(whole * x.itemsize)  # Megatron-LM saves only its shard, and gathers again in backward
@@ -177,11 +177,18 @@ def reduce_from_tp_region(run: Replay, x: Tensor) -> Tensor:
     whole, itemsize = x.count, x.itemsize
 
     def backward(gradient: Tensor) -> InputGradients:
-        run.communicate("all_gather", whole * gradient.itemsize)
+        _resplit(run, "all_gather", whole * gradient.itemsize)
         return (run.new(whole, gradient.itemsize),)
 
     def scattered() -> Tensor:
-        run.communicate("reduce_scatter", whole * itemsize)
+        _resplit(run, "reduce_scatter", whole * itemsize)
         return run.new(whole // config.rows * config.residual_rows, itemsize)
 
     return run.record(run.once(scattered), (x,), backward)
+
+
+def _resplit(run: Replay, kind: KernelKind, size_bytes: int) -> None:
+    """Record a collective. Parts of several sequences need a copy to lie side by side, unless positions come first."""
+    run.communicate(kind, size_bytes)
+    if kind != "all_reduce" and run.config.batch > 1 and not run.config.layers.fused_tensor_parallel:
+        run.launch(2 * size_bytes)
