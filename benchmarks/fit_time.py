@@ -35,6 +35,7 @@ TYPICAL_ERROR = 0.05  # log errors beyond this count less and less, so outliers 
 PRIOR_WEIGHT = 0.03
 CONTENDER_SHARE = 0.7  # of a group's best speed: the layouts whose order matters to a plan
 ORDER_WEIGHT = 2  # of errors relative to the other contenders, which decide a pick, over absolute ones
+RECENT_WEIGHT = 0.5  # trainers.jsonl has many small sets, of single readings and tuned records
 PICK_SOFTNESS = 0.02
 LIMITS = {"_share": 1, "_exposed": 1, "_overlap": 0.9}  # collectives always take some cores and bandwidth from compute
 ALL_REDUCE_NETWORK = "3200Gbit/s"  # of the measured B200 nodes
@@ -121,7 +122,7 @@ def fit_runs(entries: dict, values: dict, cases: list[tuple[Run, Predictor]]) ->
     cases = [(run, predict) for run, predict in cases if usable(run)]
     sizes = Counter(run.set for run, _ in cases)
     # A set counts by the root of its size: its runs share a cluster and a trainer, so they are far from independent.
-    weights = np.array([sizes[run.set] ** -0.25 for run, _ in cases])
+    weights = np.array([sizes[run.set] ** -0.25 * (RECENT_WEIGHT if run.is_recent else 1) for run, _ in cases])
     measured = np.log([run.tokens_per_second for run, _ in cases])
     timed = np.array([not run.rank_only for run, _ in cases])
     contenders = defaultdict(list)
