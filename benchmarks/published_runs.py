@@ -76,9 +76,18 @@ def pick_ratios(predicted: list[tuple[Run, float]]) -> list[float]:
     """For each group, the measured speed of the predicted winner over the best one. Ties count against us."""
     groups = defaultdict(list)
     for run, speed in predicted:
-        if run.group:
-            groups[run.group].append((speed, -run.tokens_per_second))
-    return [max(pairs)[1] / min(measured for _, measured in pairs) for pairs in groups.values()]
+        if group := run.group or (run.is_recent and _job_of(run)):
+            groups[group].append((speed, -run.tokens_per_second))
+    compared = (pairs for pairs in groups.values() if len({speed for speed, _ in pairs}) > 1)
+    return [max(pairs)[1] / min(measured for _, measured in pairs) for pairs in compared]
+
+
+def _job_of(run: Run) -> tuple:
+    """Return what a plan holds fixed."""
+    settings, hardware = question(run.flags)
+    batch = settings.batch * settings.grad_accum * settings.dp
+    held = settings.stack, settings.seq, settings.precision, settings.fp8, settings.compile, settings.optimizer_impl
+    return run.set, run.model, hardware.on, batch, settings.lora, *held
 
 
 def print_scores(predicted: list[tuple[Run, float]], worst: int = 0) -> None:

@@ -1,8 +1,6 @@
 """The verdict of `estimate` on published training runs that completed, and on those that ran out of memory.
 
 SHARDWISE_REFERENCE_DATA=DIR python benchmarks/published_verdicts.py [--list]
-
-A run under a trainer that shardwise does not describe is asked about under the nearest one.
 """
 
 import argparse
@@ -15,16 +13,9 @@ from pathlib import Path
 
 from published_runs import ask, reference_folder
 
-from shardwise.spec.stack import STACKS
-
-NEAREST = {"liger": "transformers --loss chunked", "deepspeed": "transformers", "torchtitan": "transformers"}
-
 
 def verdict(row: dict, folder: Path) -> str:
-    def nearest(found: re.Match) -> str:
-        return found[0] if found[1] in STACKS else f"--stack {NEAREST[found[1]]}"
-
-    answer = ask(row["config"], re.sub(r"--stack ([\w.]+)\S*", nearest, row["flags"]), folder)
+    answer = ask(row["config"], row["flags"], folder)
     if answer is None:
         return "not expressible"
     return "does not fit" if not answer["fits"] else "tight" if answer["tight"] else "fits"
