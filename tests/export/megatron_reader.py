@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import typing
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -49,8 +50,10 @@ def read(job):
         create_gloo_process_groups=False,
     )
     found = {name: value for name, value in vars(args).items() if isinstance(value, int | float | str | None)}
+    layout = config.pipeline_model_parallel_layout
+    blocks_of = layout.get_num_layers_to_build if layout else partial(get_num_layers_to_build, config)
     found["stages"] = [
-        get_num_layers_to_build(config, vp_stage=turn if virtual else None, pp_rank=rank)
+        blocks_of(vp_stage=turn if virtual else None, pp_rank=rank)
         for turn in range(virtual or 1)
         for rank in range(args.pipeline_model_parallel_size)
     ]

@@ -65,7 +65,9 @@ def test_the_fixes_for_a_plan_that_does_not_fit_can_be_exported(cli, tmp_path, s
 
 def test_the_command_says_how_to_start_and_the_folder_holds_one_plan(cli, tmp_path):
     common = ("plan", "qwen3-0.6b", "--on", "2xh100", "--export", tmp_path)
-    assert f"sh {tmp_path / 'launch.sh'}" in cli(*common, "--stack", "torchtitan").err
+    said = cli(*common, "--stack", "torchtitan").err
+    assert f"sh {tmp_path / 'launch.sh'}" in said
+    assert "will not run it" not in said
     assert cli(*common, "--kernels", "fused", "--task", "train", "--set", "num_hidden_layers=3").status == 0
     assert "--num-layers 3 " in (tmp_path / "launch.sh").read_text()
     assert not (tmp_path / "torchtitan.toml").exists()

@@ -66,16 +66,17 @@ def command(
     finally:  # a full or broken stdout must not cost the file
         if file and result.fits:
             write_plan(result, file)
+    notes = result.prediction.notes if isinstance(result, PlanResult) else ()
+    elsewhere = [note.text for note in notes if note.code == "does-not-run-here"]
     for warning in result.prediction.warnings:
-        warn(warning)
+        if not (exported and warning in elsewhere):  # an export is meant for another tool
+            warn(warning)
     if not result.fits:
         if file or folder:
             warn("nothing fits, so no plan was written")
         return 1
     if file:
-        if not isinstance(result, PlanResult) or any(
-            note.code == "does-not-run-here" for note in result.prediction.notes
-        ):
+        if elsewhere or not isinstance(result, PlanResult):
             say(f"Saved the plan. `shardwise estimate` shows it with --plan {shlex.quote(file)}")
         else:
             runner = {"train": "train", "generate": "generate", "forward": "measure"}[result.plan.workload.task]
