@@ -6,7 +6,6 @@ SHARDWISE_REFERENCE_DATA=DIR python benchmarks/published_verdicts.py [--list]
 import argparse
 import json
 import os
-import re
 import tempfile
 from collections import Counter
 from pathlib import Path

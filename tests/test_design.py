@@ -9,7 +9,7 @@ import shardwise
 SOURCE = Path(shardwise.__file__).parent
 TREES = {path.relative_to(SOURCE).as_posix(): ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
 NODES = [(name, node) for name, tree in TREES.items() for node in ast.walk(tree)]
-DEGREES = {"dp", "tp", "pp", "dp_replicate", "dp_shard"}
+DEGREES = {"dp", "tp", "pp", "cp", "ep", "dp_replicate", "dp_shard"}
 
 
 def test_a_class_name_has_one_meaning():
@@ -41,5 +41,6 @@ def test_private_names_of_transformers_stay_in_one_module():
         return {name} if isinstance(name, str) and name.startswith("_") and not name.startswith("__") else set()
 
     gathered = {each for name, node in NODES if name == "modeling/compat.py" for each in private_names(node)}
+    gathered -= {"_grouped_mm"}  # an operator of torch's has this name too
     assert "_attn_implementation" in gathered
     assert {name for name, node in NODES if private_names(node) & gathered} == {"modeling/compat.py"}

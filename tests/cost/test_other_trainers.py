@@ -58,7 +58,9 @@ def test_experts_take_their_own_mesh():
 
     state = estimate("qwen3-30b-a3b", Settings(stack="megatron", task="train", ep=8, shard="optimizer"), "16xh100")
     routed = 48 * 128 * 3 * 2048 * 768
-    assert state.devices[0].state["optimizer"] == pytest.approx(12 * (routed / 8 / 2 + (state.parameters - routed) / 16))
+    assert state.devices[0].state["optimizer"] == pytest.approx(
+        12 * (routed / 8 / 2 + (state.parameters - routed) / 16)
+    )
 
 
 def test_an_all_to_all_is_far_cheaper_within_a_rack():

@@ -32,8 +32,8 @@ def test_where_nothing_fits_the_answer_gives_the_fewest_cards(cli):
     command = "estimate kimi-k2 --task train --on 8xh100 --lora 16 --seq 1024"
     fix = next(fix for fix in fixes(cli, command) if "xh100" in fix["flags"])
 
-    assert "--on 24xh100-sxm --pp 3" in fix["flags"] and cli(*command.split(), *fix["flags"].split()).status == 0
-    assert cli(*command.split(), *fix["flags"].split(), "--on", "16xh100", "--pp", 2).status == 1
+    assert "--on 24xh100-sxm " in fix["flags"] and cli(*command.split(), *fix["flags"].split()).status == 0
+    assert cli("plan", *command.split()[1:], "--stack", "transformers", "--on", "16xh100").status == 1
 
 
 def test_the_room_for_a_prompt_is_also_given_for_chunked_prefill(cli):

@@ -25,7 +25,7 @@ def is_safe(prediction):
         ("estimate llama-3.1-8b --task generate --on rtx-3060", ["nf4", "int8", "2xrtx-3060", "rtx-3060,cpu"]),
         ("estimate llama-3.1-8b --task generate --on rtx-4090 --seq 48k", ["--prefill-chunk"]),
         ("plan llama-3.1-70b --on a100 --no-offload", ["2xa100", "nf4"]),
-        ("plan llama-3.1-8b --on rtx-4090 --lora 8 --batch 1 --recompute none", ["--recompute full"]),
+        ("plan llama-3.1-8b --on rtx-4090 --lora 8 --batch 1 --seq 4k --recompute none", ["--recompute full"]),
         ("plan gpt2 --on cpu:40MiB,disk --seq 64", ["MiB,disk"]),
     ],
 )

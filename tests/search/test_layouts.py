@@ -162,7 +162,8 @@ SLOW_NODES = Hardware(on="32xa100", network="100Gbit/s")
 
 
 def test_hsdp_is_chosen_where_nodes_are_far_apart_and_no_hybrid_is_faster():
-    settings = Settings(task="train", seq=4096, global_batch=128, tp=1, pp=1, shard="full", recompute="full")
+    settings = Settings(task="train", seq=4096, global_batch=128, tp=1, pp=1, cp=1, shard="full", recompute="full")
+    settings = settings.replace(stack="shardwise")
     result = plan("llama-3.1-8b", settings, SLOW_NODES)
     tried = [
         estimate("llama-3.1-8b", settings.replace(dp_replicate=groups, batch=batch, loss=loss), SLOW_NODES)

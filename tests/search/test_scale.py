@@ -60,7 +60,7 @@ def test_a_long_context_is_divided_as_llama_3_was():
 
 
 def test_many_experts_are_spread_and_the_answer_says_what_it_assumes(cli):
-    result = cli(*"plan qwen3-235b-a22b --stack megatron --seq 4k --on 256xh100 --json".split()).json
+    result = cli(*["plan", "qwen3-235b-a22b", "--stack", "megatron", "--seq", "4k", "--on", "256xh100", "--json"]).json
     chosen = result["plan"]
     assert result["fits"] and 8 <= chosen["ep"] <= 64 and chosen["tp"] <= 4
     assert "even-routing" in [note["code"] for note in result["prediction"]["notes"]]

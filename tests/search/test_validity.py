@@ -48,7 +48,7 @@ def test_what_cannot_even_be_described(layout, model, message, hint):
         (Layout(), LLAMA, {"kernels": "fused"}, "another trainer"),
         (Layout(tp=2, sequence_parallel=True), LLAMA, {"seq": 33}, "--seq 33"),
         (Layout(dp=2, shard="full"), LLAMA, {"optimizer": "adafactor"}, "whole matrices"),
-        (Layout(dp=2, shard="full"), LLAMA, {"quantize": "nf4", "lora": Lora(rank=4)}, "quantized"),
+        (Layout(dp=2, shard="full"), LLAMA, {"quantize": "int8", "lora": Lora(rank=4)}, "quantized"),
         (Layout(pp=2), LLAMA, {"lora": Lora(rank=4, targets=("lm_head",))}, "lm_head"),
         (Layout(loss="chunked"), T5, {}, "--loss chunked"),
     ],

@@ -11,7 +11,8 @@ from shardwise.spec.options import flag_of
 from shardwise.spec.plan_options import OPTIONS
 from shardwise.spec.workload import Lora, Workload
 
-NO_FLAG = {"workload.lora", "split.stages", "split.device_map"}  # what the search alone decides, and a nested record
+# What the search alone decides, and a nested record.
+NO_FLAG = {"workload.lora", "split.stages", "split.device_map", "split.dense_map"}
 
 
 def test_every_field_of_a_plan_has_an_option():

@@ -65,7 +65,7 @@ def test_one_fact_can_change_alone(monkeypatch):
 
 
 def test_megatrons_zero_2_gathers_no_weights_in_memory_or_in_time():
-    settings = Settings(task="train", stack="megatron", grad_accum=8)
+    settings = Settings(task="train", stack="megatron", grad_accum=8, precision="bf16-mixed")
     (one, one_time), (two, two_time) = (figures(settings.replace(shard=stage)) for stage in ("optimizer", "gradients"))
     assert two[0].state["weights"] == one[0].state["weights"]
     assert two_time.parts["memory traffic"] <= one_time.parts["memory traffic"]

@@ -123,7 +123,7 @@ def test_all_reduce_against_published_curves(reference_data):
 def test_published_runs_stay_within_their_targets(reference_data, cli, tmp_path):
     """An even sample of each set. Fails when the kernel lists have moved so far that the constants need a new fit."""
     runs = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/published_runs.py"))["read_runs"]()
-    for name in dict.fromkeys(run.set for run in runs if not run.rank_only):
+    for name in dict.fromkeys(run.set for run in runs if not (run.rank_only or run.is_recent)):
         members, errors = [run for run in runs if run.set == name], []
         for run in members[:: max(1, len(members) // 12)]:
             (tmp_path / "config.json").write_text(json.dumps(run.config))

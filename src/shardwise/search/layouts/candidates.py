@@ -50,6 +50,7 @@ class Candidates:
 
     def base_layouts(self) -> list[Layout]:
         """Return the valid layouts, before any saving of memory that only costs speed. Raise if there is none."""
+        raise_first(stack_problems(self.workload, given_layout(self.settings), self.request.cluster))
         base_layouts = [candidate for mesh in self._meshes() for candidate in self._candidates_on(mesh)]
         if not base_layouts:
             raise self._refusal()
@@ -94,7 +95,6 @@ class Candidates:
 
     def _exportable(self, layouts: list[Layout]) -> list[Layout]:
         """Keep what the export can express, or raise for the layout that comes closest."""
-        raise_first(stack_problems(self.workload, given_layout(self.settings), self.request.cluster))
         meant = [layout for layout in layouts if self._puts_flags_to_use(layout)] or layouts
         problems = {layout: self._export_problems(layout) for layout in meant}
         if kept := [layout for layout in meant if not problems[layout]]:
