@@ -27,6 +27,7 @@ CHECKS = (
     Check("fits", module("fits", "expandable"), 150),
     Check("peaks", module("peaks"), 180),
     Check("generation", module("generation"), 90),
+    Check("streamed-experts", module("streamed_experts", "results"), 60),
     Check("training", module("training"), 90),
     Check("packing", module("packing"), 60),
     Check(
@@ -39,6 +40,7 @@ CHECKS = (
     Check("several-gpus", module("several_gpus"), 240),
     Check("speed", module("speed"), 180, optional=True),
     Check("packing-speed", module("packing", "speed"), 240, optional=True),
+    Check("streamed-experts-speed", module("streamed_experts", "speed"), 120, optional=True),
 )
 REHEARSAL_PATIENCE = 5  # a few busy cores take that much longer than a GPU's host
 

@@ -201,8 +201,8 @@ def test_experts_reach_a_gpu_before_they_are_used(on, place, folder, monkeypatch
 def test_a_failed_read_leaves_no_wrong_expert_behind(folder, monkeypatch):
     model, _ = shardwise.load(folder, SHORT, squeezed(folder, 0.3))
 
-    def fail(self, part, out):
-        out.fill_(torch.nan)
+    def fail(self, part, out, dtype):
+        torch.frombuffer(out, dtype=dtype).fill_(torch.nan)
         raise RunError("the disk failed")
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="disk failed"):

@@ -54,23 +54,22 @@ class RamExpertCache:
             # One that has arrived goes first, if there is any.
             expert = next((each for each, slot in waiting.items() if not self._reads[slot]), next(iter(waiting)))
             self._arrive(stack, expert, waiting[expert])
-            visitor(expert, self._matrix(stack, expert, waiting.pop(expert)))
+            visitor(expert, _matrix_in(self._buffer, self._offset(stack, expert, waiting.pop(expert)), stack))
             hits = max(hits - 1, 0)
 
-    def _matrix(self, stack: ExpertStack, expert: int, slot: int) -> torch.Tensor:
-        return _matrix_in(self._buffer, slot * self._slot_bytes + stack.phase(expert), stack)
+    def _offset(self, stack: ExpertStack, expert: int, slot: int) -> int:
+        return slot * self._slot_bytes + stack.phase(expert)
 
     def _fetch(self, stack: ExpertStack, expert: int, busy: Collection[int]) -> int:
         self._read_into(slot := self.table.evict(busy), stack, expert)
         return slot
 
     def _read_into(self, slot: int, stack: ExpertStack, expert: int) -> None:
-        for extent in stack.extents[expert]:
-            extent.file.check()
         if reads := self._reads[slot]:  # those of a pass that was interrupted may still be writing
             wait(reads)
             reads.clear()
-        reads.extend(self._reader.start(stack.extents[expert], self._matrix(stack, expert, slot)))
+        target = memoryview(self.memory)[self._offset(stack, expert, slot) :]
+        reads.extend(self._reader.start(stack.extents[expert], target, stack.weight.dtype))
         self.table.assign(stack, expert, slot)
 
     def _arrive(self, stack: ExpertStack, expert: int, slot: int) -> None:

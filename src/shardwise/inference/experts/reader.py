@@ -7,10 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import torch
 
-from shardwise.checkpoint.tensors import raw_bytes
 from shardwise.cost.memory.expert_cache import EXPERT_READERS
-from shardwise.inference.offload.disk import ReadMode, forced_reading
-from shardwise.inference.offload.files import SECTOR_BYTES, Extent, private_memory, round_up, tensor_in
+from shardwise.inference.offload.disk import READ_BYTES, ReadMode, forced_reading
+from shardwise.inference.offload.files import SECTOR_BYTES, Extent, private_memory, round_up
 
 COLD_READS = 8  # in a row, of what was read before and has left the page cache: then that is not keeping the experts
 
@@ -31,16 +30,18 @@ class ExpertReader:
         self._seen: set[Extent] = set()
         self._cold_reads = 0
 
-    def start(self, extents: Sequence[Extent], out: torch.Tensor) -> Iterator[Future[None]]:
-        """Begin to fill `out` with the extents, end to end, and yield each read."""
-        flat, done = out.view(-1), 0
+    def start(self, extents: Sequence[Extent], out: memoryview, dtype: torch.dtype) -> Iterator[Future[None]]:
+        """Begin to fill `out` with the extents, end to end and in `dtype`, and yield each thread's part of that."""
+        for file in {extent.file for extent in extents}:
+            file.check()
         for extent in extents:
             self._watch(extent)
-            step = (self._buffer_bytes - 2 * SECTOR_BYTES) // extent.dtype.itemsize
+            step = READ_BYTES // extent.dtype.itemsize
             for start in range(0, extent.count_elements, step):
                 part = extent.elements(start, start + step)
-                yield self._threads.submit(self._read, part, flat[done : done + part.count_elements])
-                done += part.count_elements
+                size_bytes = part.count_elements * dtype.itemsize
+                yield self._threads.submit(self._read, part, out[:size_bytes], dtype)
+                out = out[size_bytes:]
 
     def _watch(self, extent: Extent) -> None:
         is_cold = self.reading == "direct" or not extent.file.is_cached((extent.offset + extent.stop) // 2)
@@ -51,19 +52,23 @@ class ExpertReader:
                 self.reading, self._watching = "direct", False
         self._seen.add(extent)
 
-    def _read(self, part: Extent, out: torch.Tensor) -> None:
+    def _read(self, part: Extent, out: memoryview, dtype: torch.dtype) -> None:
         direct = self.reading == "direct"
-        if part.dtype == out.dtype and not direct:
-            part.file.read(raw_bytes(out), part.offset)
+        if part.dtype == dtype and not direct:
+            part.file.read(out, part.offset)
             return
         # A direct read covers whole sectors, and the halves of a fused matrix do not meet at the edge of one.
         if not hasattr(self._local, "buffer"):
-            self._local.buffer = private_memory(self._buffer_bytes)
-        lead, size_bytes = part.offset % SECTOR_BYTES, part.stop - part.offset
-        buffer = memoryview(self._local.buffer)
-        part.file.read_sectors(buffer[: round_up(lead + size_bytes, SECTOR_BYTES)], part.offset - lead, direct=direct)
-        if part.dtype == out.dtype:  # torch's copy would start a team of threads for each reader
-            np.copyto(np.asarray(raw_bytes(out)), np.asarray(buffer[lead : lead + size_bytes]))
-            return
-        with torch.inference_mode():  # this thread does not share the caller's mode
-            out.copy_(tensor_in(self._local.buffer, lead, part.shape, part.dtype))
+            self._local.buffer = memoryview(private_memory(self._buffer_bytes))
+        buffer, stored_size = self._local.buffer, part.dtype.itemsize
+        step = (len(buffer) - 2 * SECTOR_BYTES) // stored_size
+        for start in range(0, part.count_elements, step):
+            count, offset = min(step, part.count_elements - start), part.offset + start * stored_size
+            lead = offset % SECTOR_BYTES
+            stop = lead + count * stored_size
+            part.file.read_sectors(buffer[: round_up(stop, SECTOR_BYTES)], offset - lead, direct=direct)
+            stored, target = buffer[lead:stop], out[start * dtype.itemsize : (start + count) * dtype.itemsize]
+            if part.dtype == dtype:  # torch's copy would start a team of threads for each reader
+                np.copyto(np.asarray(target), np.asarray(stored))
+            else:
+                torch.frombuffer(target, dtype=dtype).copy_(torch.frombuffer(stored, dtype=part.dtype))

@@ -86,11 +86,17 @@ def _grouped_product(func: Any, rows: Any, stack: Any, offs: Any = None, **other
     if not isinstance(stack, ExpertsTensor) or offs is None or any(value is not None for value in others.values()):
         return None
     spans = list(pairwise([0, *offs.tolist()]))
-    sizes, out = offs.diff(prepend=offs.new_zeros(1)), rows.new_empty((len(rows), stack.shape[2]))
+    out = rows.new_empty((len(rows), stack.weight.shape[2]))
+    loops = (
+        rows.is_cpu and func is compat.grouped_products()[0]
+    )  # over plain products, which cost less when called directly
 
     def multiply(expert: int, matrix: torch.Tensor) -> None:
         start, stop = spans[expert]
-        out[start:stop] = func(rows[start:stop], matrix[None], offs=sizes[expert : expert + 1])
+        if loops:
+            torch.mm(rows[start:stop], matrix, out=out[start:stop])
+        else:
+            out[start:stop] = func(rows[start:stop], matrix[None], offs=offs[expert : expert + 1] - start)
 
     stack.visit({expert: stop - start for expert, (start, stop) in enumerate(spans) if stop > start}, multiply)
     return out  # type: ignore[no-any-return]
