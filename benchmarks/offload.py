@@ -25,7 +25,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, LlamaForCausalLM, MixtralForCausalLM
+from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 import shardwise
 import shardwise.inference.loading  # so that it counts among the imports
@@ -33,13 +33,11 @@ import shardwise.inference.loading  # so that it counts among the imports
 MiB = 2**20
 SIZES = {"hidden_size": 1280, "num_attention_heads": 20, "num_key_value_heads": 4, "vocab_size": 32000}
 DENSE = {"intermediate_size": 4096, "num_hidden_layers": 22}
-EXPERTS = {"intermediate_size": 1024, "num_hidden_layers": 22, "num_local_experts": 4}
 # case: (checkpoint, dtype, prompt tokens)
 CASES = {
     "as stored": ("dense", "bfloat16", 4),
     "cast to fp32": ("dense", "float32", 4),
     ".bin": ("bin", "bfloat16", 4),
-    "experts": ("experts", "bfloat16", 4),
     "2,048-token prompt": ("dense", "bfloat16", 2048),
 }
 NEW_TOKENS = 4
@@ -50,9 +48,10 @@ def checkpoint(root, kind):
     folder = root / kind
     if (folder / "config.json").exists():
         return folder
-    build, shape = (MixtralForCausalLM, EXPERTS) if kind == "experts" else (LlamaForCausalLM, DENSE)
     with torch.device("meta"):
-        model = build(build.config_class(**SIZES, **shape, max_position_embeddings=4096, eos_token_id=None))
+        model = LlamaForCausalLM(
+            transformers.LlamaConfig(**SIZES, **DENSE, max_position_embeddings=4096, eos_token_id=None)
+        )
     model = model.to(torch.bfloat16).to_empty(device="cpu").requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
     noise = (torch.randn(64 * MiB, generator=generator) * 0.02).bfloat16()

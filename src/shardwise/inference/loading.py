@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatch
 from importlib.metadata import version
@@ -48,6 +49,7 @@ from shardwise.spec.prediction import DeviceMemory
 SLACK_FACTOR = 4  # times the caches and activations
 SLACK_SHARE = 0.5  # of the weights, for the holes left while casting them
 PROBE_TOKENS = 2  # the second step is the first that reads a cache
+CACHED_KERNELS = 24  # more than the shapes that a decoded token multiplies by
 _CPU = torch.device("cpu")
 
 
@@ -77,6 +79,8 @@ def load_model(job: Job, path: Path, options: Mapping[str, Any], *, quiet: bool 
     dtype, target = getattr(torch, plan.workload.weight_dtype), _target(job, plan)
     if _is_tight(job, plan):
         rss.return_freed_memory()
+    if target.experts and target.main == "cpu":
+        _limit_cached_kernels()
     skeleton = skeleton_for(job.model, plan.workload, folder, attention=options.get("attn_implementation"))
     _check_map(skeleton, plan.device_map)
     if job.model.shape is None and not quiet:
@@ -237,6 +241,15 @@ def _is_tight(job: Job, plan: GenerationPlan) -> bool:
     weights = ram.parts["weights"]
     slack_bytes = SLACK_FACTOR * (ram.peak_bytes - weights) + SLACK_SHARE * weights
     return offloads(plan.device_map, plan.cluster) or ram.spare_bytes < slack_bytes
+
+
+def _limit_cached_kernels() -> None:
+    """Keep oneDNN from holding a kernel for every number of rows that an expert has seen, outside any budget.
+
+    It and torch each have such a cache, of 1,024 by default, and read its size at the first 16-bit product.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(CACHED_KERNELS))
 
 
 def _check_map(skeleton: Any, device_map: Mapping[str, Place]) -> None:
