@@ -77,7 +77,7 @@ def speed() -> None:
     if card.REHEARSING:
         models = Path(tempfile.mkdtemp())
         # The benchmark allows a quarter of its size, which must hold a few whole blocks.
-        save(models / "mixture", MIXTURE | {"num_hidden_layers": 8, "hidden_size": 64}, dtype=torch.bfloat16)
+        save(models / "mixture", MIXTURE | {"num_hidden_layers": 16, "hidden_size": 64}, dtype=torch.bfloat16)
         command += ["--folder", models, "--tokens", 4]
     with finding("streamed_experts.py", "measured") as figures:
         figures["printed"] = subprocess.run(
