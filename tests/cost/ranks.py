@@ -12,7 +12,7 @@ from shardwise.spec.layout import Layout
 from shardwise.spec.workload import Lora, Workload
 from tests.cost.cases import FAMILIES, draw_config
 
-
+AXES = [("ep",), ("cp",), ("offload",), ("cp", "ep"), ("ep", "offload"), ("cp", "ep", "offload")]
 EXPERT_FAMILIES = ("mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3", "glm4_moe")
 
 

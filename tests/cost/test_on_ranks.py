@@ -63,3 +63,18 @@ def test_routers_that_transformers_makes_in_fp32_are_sharded_with_16_bit_weights
     case = config, Workload(task="train", seq=16, precision="bf16-true"), Layout(dp=2, shard="full")
     [readings] = measured_on_ranks([case])
     assert max(map(abs, rank_errors(predicted(*case, "2xcpu:1GiB"), readings))) <= 0.03
+
+
+def test_context_and_expert_parallelism_and_offloading_match_each_rank():
+    workload = Workload(task="train", seq=64, precision="fp32", optimizer="sgd")
+    experts = TINY_LLAMA | {"model_type": "mixtral", "num_local_experts": 4, "num_hidden_layers": 3}
+    cases = [
+        (experts, workload, Layout(dp=2, tp=2, ep=4, batch=4, sequence_parallel=True)),
+        (experts, workload.replace(seq=8), Layout(dp=4, ep=4, shard="full")),
+        (experts, workload.replace(seq=8), Layout(dp=4, ep=4)),
+        (experts, workload, Layout(dp=2, cp=2, ep=2, shard="full", recompute="full")),
+        (TINY_LLAMA, workload.replace(seq=256), Layout(cp=4, batch=2, recompute="attention", loss="chunked")),
+        (TINY_LLAMA, workload.replace(seq=8), Layout(cp=2, pp=2, grad_accum=3, offload=("optimizer",))),
+    ]
+    for case, readings in zip(cases, measured_on_ranks(cases), strict=True):
+        assert max(map(abs, rank_errors(predicted(*case, "4xcpu:1GiB"), readings))) <= 0.03, case

@@ -1,5 +1,6 @@
 """Defines what a replay leaves for each piece of a model: its weights, its memory over time and its kernels."""
 
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from shardwise.cost.spans import Span
@@ -69,6 +70,13 @@ class Segment(Record, frozen=True, kw_only=True, eq=False):
     @property
     def trainable(self) -> int:
         return sum(weight.count for weight in self.weights if weight.trainable)
+
+
+@lru_cache(maxsize=4096)
+def dense_and_routed(segment: Segment) -> tuple[Segment, Segment]:
+    """Return the segment twice: without the weights of routed experts, and with those alone."""
+    dense, routed = (tuple(each for each in segment.weights if each.routed == wanted) for wanted in (False, True))
+    return segment.replace(weights=dense), segment.replace(weights=routed)
 
 
 class Profile(Record, frozen=True, kw_only=True, eq=False):

@@ -63,8 +63,7 @@ def set_reduction(modules: list[FSDPModule], sharding: Sharding, *, last_pass: b
     HSDP's all-reduce between groups, which crosses the slow links, always waits for a step's last pass. Weights that
     are gathered from RAM stay until then too, unless they leave after every forward pass.
     """
-    stay = bool(sharding.in_ram) and not sharding.reshards_after_forward
     for module in modules:
         module.set_requires_gradient_sync(last_pass or not sharding.defers_reduce, recurse=False)
         module.set_requires_all_reduce(last_pass, recurse=False)
-        module.set_reshard_after_backward(last_pass or not stay, recurse=False)
+        module.set_reshard_after_backward(last_pass or not sharding.gathers_once, recurse=False)

@@ -49,7 +49,7 @@ def sharding_of(workload: Workload, layout: Layout) -> Sharding:
         fsdp=fsdp,
         reshards_after_forward=stage == "full" and not once_a_step,
         defers_reduce=fsdp and (layout.defer_reduce or once_a_step),
-        gathers_once=once_a_step,
+        gathers_once=once_a_step or (bool(in_ram) and stage == "gradients" and workload.facts.runs_here),
         in_ram=in_ram,
         expert_ranks=layout.expert_shard_ranks if layout.ep > 1 else None,
         stage=stage,

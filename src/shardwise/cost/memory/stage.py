@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shardwise.cost.buckets import BucketLoad, Turns, bucket_load, bucket_turns
 from shardwise.cost.memory.model_state import ModelStateBytes, model_state
-from shardwise.cost.segments import Profile, Segment
+from shardwise.cost.segments import Profile, Segment, dense_and_routed
 from shardwise.cost.spans import INDEX, Repeats, Span, change, spike
 from shardwise.spec.gradients import bucket_bytes
 from shardwise.spec.layout import Layout
@@ -23,10 +23,23 @@ class SegmentRun(NamedTuple):
     model_state: ModelStateBytes
 
 
+class _Group(NamedTuple):
+    """A group holds the weights that FSDP2 gathers in one collective, from so many ranks."""
+
+    state: ModelStateBytes
+    ranks: int
+    made_bytes: int  # of whole gradients, by its backward pass
+
+    @property
+    def buffer_bytes(self) -> int:
+        return self.state.gathered if self.ranks > 1 else 0
+
+
 class StageMemory:
     def __init__(self, profile: Profile, workload: Workload, layout: Layout, index: int, blocks: range) -> None:
         self.profile, self.workload, self.layout = profile, workload, layout
         self.sharding = sharding_of(workload, layout)
+        self.stays_gathered = self.sharding.gathers_once and layout.grad_accum > 1  # until its last backward pass
         if self.sharding.in_ram and not profile.cuda:  # a CPU's memory is the RAM
             self.sharding = self.sharding._replace(in_ram=())
         self.is_first, self.is_last = index == 0, index == layout.stage_count - 1
@@ -39,7 +52,7 @@ class StageMemory:
         self._packs = has_buckets and not workload.facts.gradients.flat_buffers
         self._defers = self.sharding.defers_reduce and layout.grad_accum > 1
         self.contents = (self.is_first, self.is_last, *((run.segment, run.repeats) for run in self.blocks))
-        self.last_pass_differs = self._packs or self._defers
+        self.last_pass_differs = self._packs or self._defers or self.stays_gathered
 
     def _run_of(self, segment: Segment, repeats: int = 1) -> SegmentRun:
         return SegmentRun(segment, repeats, model_state(segment, self.workload, self.sharding, self.layout.pp > 1))
@@ -106,33 +119,47 @@ class StageMemory:
         receives = self.sharding.optimizer > 1 and not self.profile.cuda
         return spike("temporaries", max(bucket.small_bytes, bucket.largest_bytes) if receives else bucket.copied_bytes)
 
-    # FSDP2. Each block is a group, and the rest of the stage is the root group. Weights are gathered into one buffer
-    # and copied out of it, and gradients are copied into one buffer to be summed. A buffer lives until the next
-    # group's exists, so that communication overlaps computation.
+    # FSDP2. Each block is a group, and the rest of the stage is the root group. Under `ep`, a block's routed experts
+    # are a second one. Weights are gathered into one buffer and copied out of it, and gradients are copied into one
+    # buffer to be summed. A buffer lives until the next group's exists, so that communication overlaps computation.
 
     @property
-    def _root(self) -> ModelStateBytes:
-        ends = [run.model_state for run in (*self.before, *self.after)]
-        return ModelStateBytes(
+    def _root(self) -> _Group:
+        runs = (*self.before, *self.after)
+        ends = [run.model_state for run in runs]
+        state = ModelStateBytes(
             gradients=sum(end.gradients for end in ends),
             gathered=sum(end.gathered for end in ends),
             reduced=sum(end.reduced for end in ends),
             trained=tuple(part for end in ends for part in end.trained),
         )
+        return _Group(state, self.sharding.weights, sum(run.segment.backward.net[_GRADIENTS] for run in runs))
+
+    def _groups(self, run: SegmentRun) -> tuple[_Group, ...]:
+        sharding, made = self.sharding, run.segment.backward.net[_GRADIENTS]
+        if sharding.expert_ranks is None or not dense_and_routed(run.segment)[1].weights:
+            return (_Group(run.model_state, sharding.weights, made),)
+        dense, routed = (model_state(part, self.workload, sharding) for part in dense_and_routed(run.segment))
+        of_routed = made * routed.reduced // max(run.model_state.reduced, 1)
+        return _Group(dense, sharding.weights, made - of_routed), _Group(routed, sharding.expert_ranks, of_routed)
 
     @property
     def _reshards(self) -> bool:
         return self.sharding.reshards_after_forward
 
     def _gathering_forward(self, opening: Repeats, gathered: bool) -> Repeats:
-        buffer = 0 if gathered else self._root.gathered
-        spans = [(_temporary(2 * buffer), 1), *opening]
+        root = self._root
+        buffer = 0 if gathered else root.buffer_bytes
+        spans = [(_temporary(0 if gathered else buffer + root.state.gathered), 1), *opening]
         for run in self.blocks:
-            size = 0 if gathered and not self._reshards else run.model_state.gathered
-            body = _temporary(size).then(run.segment.forward, _temporary(-size if self._reshards else 0))
-            spans.append((self._gather(size).then(_temporary(-buffer), body), 1))
-            spans.append((self._gather(size).then(_temporary(-size), body), run.repeats - 1))
-            buffer = size
+            groups = () if gathered and not self._reshards else self._groups(run)
+            left = _temporary(-run.model_state.gathered if self._reshards else 0)
+            for count in (1, run.repeats - 1):
+                steps = []
+                for group in groups:
+                    steps += [self._gather(group), _temporary(-buffer), _temporary(group.state.gathered)]
+                    buffer = group.buffer_bytes
+                spans.append((Span().then(*steps, run.segment.forward, left), count))
         return [*spans, *((run.segment.forward, 1) for run in self.after), (_temporary(-buffer), 1)]
 
     def _gathering_backward(self, fresh: bool, gathered: bool, last: bool) -> Repeats:
@@ -141,41 +168,40 @@ class StageMemory:
         def through(run: SegmentRun) -> Span:
             return run.segment.accumulating if adds else run.segment.backward
 
-        def finish(group: ModelStateBytes, made: int, older_buffer: int, *, is_root: bool = False) -> Span:
-            """Return what follows a group's backward pass, which has left `made` bytes of whole gradients."""
-            held = Span()
+        def finish(group: _Group, older_buffer: int, *, is_root: bool = False) -> Span:
+            """Return what follows a group's backward pass."""
+            held, made = Span(), group.made_bytes
+            dropped = _temporary(0 if self.stays_gathered and not last else -group.state.gathered)
             if self._defers:
-                held, made = self._accumulate(group, made, fresh), group.reduced if self._casts else made
+                held, made = self._accumulate(group, fresh), group.state.reduced if self._casts else made
                 if not last:
-                    dropped = _temporary(-group.gathered)
                     return dropped.then(held) if fresh else held.then(dropped)
-            kept = self._last_gradient_bytes(made) if is_root else 0
-            return held.then(self._reduce(group, made, older_buffer, fresh or self._defers, kept))
+            kept = _last_gradient_bytes(group.state, made) if is_root else 0
+            return held.then(dropped, self._reduce(group, made, older_buffer, fresh or self._defers, kept))
 
-        reduces = last or not self._defers
-        fetched = [run.model_state.gathered if self._reshards or not gathered else 0 for run in self.blocks]
-        if gathered:
-            spans = [(self._gather(fetched[-1] if fetched else 0), 1)]
-        else:  # the backward pass before has also cleared the order by which FSDP2 prefetches
-            spans = [(self._gather_now(self._root.gathered), 1)]
+        reduces, root = last or not self._defers, self._root
+        blocks = [self._groups(run) for run in self.blocks]
+        missing = [groups if self._reshards or not gathered else () for groups in blocks]
+        # A lone group prefetches only the one before it. An earlier backward pass has cleared that order.
+        ready = missing[-1][-1:] if gathered and missing else ()
+        spans = [(self._gather(group), 1) for group in ready] if gathered else [(self._copy_out(root, False), 1)]
         spans += [(through(run), 1) for run in self.after]
         buffer = 0
         for index, run in reversed(list(enumerate(self.blocks))):
-            size, following = fetched[index], fetched[index - 1] if index else 0
-            plan = [(size, 1), (size, run.repeats - 2), (following, 1)] if run.repeats > 1 else [(following, 1)]
-            for prefetched, count in plan:
-                arrive = (
-                    spike("temporaries", size).then(self._gather(prefetched)) if gathered else self._gather_now(size)
-                )
-                made = run.segment.backward.net[_GRADIENTS]
-                spans.append((arrive.then(through(run), finish(run.model_state, made, buffer)), count))
-                buffer = (run.model_state.reduced or buffer) if reduces else 0
+            groups, own, following = blocks[index], missing[index], missing[index - 1] if index else ()
+            plan = [(own, 1), (own, run.repeats - 2), (following, 1)] if run.repeats > 1 else [(following, 1)]
+            for coming, count in plan:
+                steps = [self._copy_out(group, at >= len(own) - len(ready)) for at, group in enumerate(own)]
+                ready = coming[-len(groups) :] if gathered else ()
+                steps += [*map(self._gather, reversed(ready)), through(run), finish(groups[-1], buffer)]
+                steps += [finish(group, 0) for group in groups[:-1]]
+                spans.append((Span().then(*steps), count))
+                buffer = (run.model_state.reduced + (0 if groups[-1].state.reduced else buffer)) if reduces else 0
         spans += [(self.profile.context.backward, 1), *((through(run), 1) for run in self.before)]
-        made = sum(run.segment.backward.net[_GRADIENTS] for run in (*self.before, *self.after))
         return [
             *spans,
-            (finish(self._root, made, buffer, is_root=True), 1),
-            (_temporary(-(self._root.reduced or buffer) if reduces else 0), 1),
+            (finish(root, buffer, is_root=True), 1),
+            (_temporary(-(root.state.reduced or buffer) if reduces else 0), 1),
         ]
 
     @property
@@ -183,52 +209,54 @@ class StageMemory:
         """Say whether FSDP2 gathers 16-bit weights from fp32 shards, and reduces their gradients in fp32."""
         return self.workload.autocast or self.workload.master_weights
 
-    def _accumulate(self, group: ModelStateBytes, made_bytes: int, fresh: bool) -> Span:
+    def _accumulate(self, group: _Group, fresh: bool) -> Span:
         """Hold a group's 16-bit gradients back from their reduction: widen them one by one, or add them in fp32."""
-        if not self._casts or not group.trained:
+        state, made_bytes = group.state, group.made_bytes
+        if not self._casts or not state.trained:
             return Span()
-        wide = [part.elements * part.itemsize * self.sharding.gradients for part in group.trained]
+        wide = [part.elements * part.itemsize * group.ranks for part in state.trained]
         if not fresh:  # a CPU widens each before it adds
-            freed = accumulate((made_bytes * size // group.reduced for size in wide), initial=0)
+            freed = accumulate((made_bytes * size // state.reduced for size in wide), initial=0)
             copy = 0 if self.profile.cuda else max(size - gone for size, gone in zip(wide, freed, strict=False))
             return spike("temporaries", copy).then(change("gradients", -made_bytes))
-        alive = made_bytes * wide[-1] // group.reduced
-        return change("gradients", group.reduced - made_bytes).then(spike("gradients", alive))
+        alive = made_bytes * wide[-1] // state.reduced
+        return change("gradients", state.reduced - made_bytes).then(spike("gradients", alive))
 
-    def _gather(self, size_bytes: int) -> Span:
-        """Return the span of an all-gather. fp32 shards are cast first, and gloo gathers into a buffer of its own."""
+    def _gather(self, group: _Group) -> Span:
+        """Return the span of an all-gather. Shards are cast or uploaded first, and gloo has a buffer of its own."""
+        size = group.buffer_bytes
         is_narrow = self.workload.master_weights and self.workload.lora  # frozen weights need no master copy
-        meanwhile = (size_bytes // self.sharding.weights if self._casts and not is_narrow else 0) + (
-            0 if self.profile.cuda else size_bytes
-        )
-        return _temporary(size_bytes).then(spike("temporaries", meanwhile))
+        is_copied = (self._casts and not is_narrow) or self.sharding.in_ram
+        meanwhile = (size // group.ranks if is_copied else 0) + (0 if self.profile.cuda else size)
+        return _temporary(size).then(spike("temporaries", meanwhile))
 
-    def _gather_now(self, size_bytes: int) -> Span:
-        return self._gather(size_bytes).then(spike("temporaries", size_bytes))
+    def _copy_out(self, group: _Group, prefetched: bool) -> Span:
+        """Return the span in which a backward pass gets a group's weights, and lets their buffer go."""
+        gather = Span() if prefetched else self._gather(group)
+        return gather.then(_temporary(group.state.gathered), _temporary(-group.buffer_bytes))
 
-    def _last_gradient_bytes(self, made_bytes: int) -> int:
-        """Return the bytes of the root group's last gradient, which FSDP2 holds until the sum is made.
-
-        In a block that gradient is only a vector, but here it is a table.
-        """
-        trained = self._root.trained
-        return made_bytes * trained[-1].elements // sum(part.elements for part in trained) if trained else 0
-
-    def _reduce(
-        self, group: ModelStateBytes, made_bytes: int, older_buffer: int, fresh: bool, held_bytes: int = 0
-    ) -> Span:
-        """Drop a group's gathered weights, and reduce-scatter its whole gradients into this rank's shard."""
-        dropped = _temporary(-group.gathered)
-        if not group.reduced:
-            return dropped
-        return dropped.then(
-            _temporary(-older_buffer),
-            _temporary(group.reduced),
+    def _reduce(self, group: _Group, made_bytes: int, older_buffer: int, fresh: bool, held_bytes: int) -> Span:
+        """Reduce-scatter a group's whole gradients into this rank's shard, which goes on to RAM if it is offloaded."""
+        reduced = group.state.reduced
+        if not reduced:
+            return Span()
+        own = reduced // group.ranks
+        return _temporary(-older_buffer).then(
+            _temporary(reduced),
             change("gradients", held_bytes - made_bytes),
-            change("gradients", group.gradients),
-            spike("temporaries", 0 if self.profile.cuda else group.reduced),  # gloo all-reduces a copy
-            change("gradients", -held_bytes - (0 if fresh else group.gradients)),
+            change("gradients", own),
+            spike("temporaries", 0 if self.profile.cuda or group.ranks == 1 else reduced),  # gloo all-reduces a copy
+            change("gradients", (group.state.gradients if fresh else 0) - own - held_bytes),
         )
+
+
+def _last_gradient_bytes(root: ModelStateBytes, made_bytes: int) -> int:
+    """Return the bytes of the root group's last gradient, which FSDP2 holds until the sum is made.
+
+    In a block that gradient is only a vector, but here it is a table.
+    """
+    trained = root.trained
+    return made_bytes * trained[-1].elements // sum(part.elements for part in trained) if trained else 0
 
 
 def _temporary(size_bytes: int) -> Span:

@@ -69,12 +69,12 @@ class RankMemory:
         """Return enough of the pipeline schedule's passes to include its peak."""
         if not self.stages[0].sharding.fsdp:
             return self._schedule()
-        schedule_passes, latest = [], dict.fromkeys(self.stages, "backward")
+        schedule_passes, gathered = [], dict.fromkeys(self.stages, False)
         for passes in self._schedule():
-            schedule_passes.append(passes._replace(repeats=1, gathered=latest[passes.stage] == "forward"))
+            schedule_passes.append(passes._replace(repeats=1, gathered=gathered[passes.stage]))
+            gathered[passes.stage] = passes.phase == "forward" or passes.stage.stays_gathered
             if passes.repeats > 1:
-                schedule_passes.append(passes._replace(repeats=passes.repeats - 1, gathered=passes.phase == "forward"))
-            latest[passes.stage] = passes.phase
+                schedule_passes.append(passes._replace(repeats=passes.repeats - 1, gathered=gathered[passes.stage]))
         return schedule_passes
 
     def _schedule(self) -> list[_Passes]:

@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from shardwise.cost.buckets import bucket_load
-from shardwise.cost.segments import Segment
+from shardwise.cost.segments import Segment, dense_and_routed
 from shardwise.cost.timing.network import CommGroup
 from shardwise.cost.timing.overlap import Worker
 from shardwise.spec.optimizers import OPTIMIZERS, implementation
@@ -62,7 +62,7 @@ def weight_seconds(
 ) -> WeightSeconds:
     """`experts` holds the groups of routed experts, where they have their own."""
     if experts and any(weight.routed for weight in segment.weights):
-        dense, routed = _apart(segment)
+        dense, routed = dense_and_routed(segment)
         both = weight_seconds(dense, worker, workload, data), weight_seconds(routed, worker, workload, experts)
         return WeightSeconds(*map(sum, zip(*both, strict=True)))
     sizes = _sizes(segment, workload, data.pipelined)
@@ -76,12 +76,6 @@ def weight_seconds(
         uploaded = own + sizes.gathered_bytes - sizes.narrow_bytes if data.sharding.fsdp else sizes.narrow_bytes
         return traffic._replace(accumulate=0.0, uploaded=uploaded / ranks, downloaded=own / ranks)
     return traffic._replace(update=update, update_host=update_host)
-
-
-@functools.lru_cache(maxsize=4096)
-def _apart(segment: Segment) -> tuple[Segment, Segment]:
-    dense, routed = (tuple(each for each in segment.weights if each.routed == wanted) for wanted in (False, True))
-    return segment.replace(weights=dense), segment.replace(weights=routed)
 
 
 @functools.lru_cache(maxsize=4096)

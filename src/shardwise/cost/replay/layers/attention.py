@@ -54,12 +54,7 @@ def attention(run: Replay, x: Tensor, spec: Attention, positions: Positions) -> 
             heads = heads._replace(spec=spec.replace(window=spec.indexer.top_k))
         else:
             mask = selection_mask(run, named[-1], qkv[0].itemsize)
-    if config.recompute_attention and config.attention != "flash":
-        held = [mask] if mask else []
-        mask = mask and mask.view()
-        out, weights = run.checkpoint(lambda *again: attend_in_context(run, again, mask, heads)[0], qkv, held), None
-    else:
-        out, weights = attend_in_context(run, qkv, mask, heads)
+    out, weights = attend_in_context(run, qkv, mask, heads)
     if spec.gated:
         out = run.mul(out, run.unary(named[0], saves_output=True))
     out = reduce_from_tp_region(run, linear(run, out, spec.output))

@@ -1,5 +1,7 @@
 """Replays the way of tokens to the expert-parallel ranks that hold their experts, and back. Routing counts as even."""
 
+from collections.abc import Callable
+
 from shardwise.cost.replay.autograd.tape import InputGradients, Tensor
 from shardwise.cost.replay.config import Replay
 from shardwise.spec.shape import Linear
@@ -21,13 +23,53 @@ def among_all(run: Replay, x: Tensor, count: int) -> Tensor:
     return x if run.config.tp == 1 else run.pad(x, count)
 
 
+def on_their_ranks(
+    run: Replay, x: Tensor, shares: Tensor, active: int, mix: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    """Replay the engine's hooks around stock experts, which `mix` rows that have one pick each, with their shares."""
+    order, own_experts = run.indices(shares.count), run.indices(shares.count)
+    run.communicate("all_to_all", 0, "ep")  # the counts
+    shares = _travel(run, shares, 1, order, outward=True)
+    arrived = _travel(run, x, active, order, outward=True)
+    out = _travel(run, mix(arrived, shares), active, order, outward=False)
+    del own_experts
+    return out
+
+
+def _travel(run: Replay, x: Tensor, picks: int, order: Tensor, *, outward: bool) -> Tensor:
+    """Send each row to its `picks` experts, or bring their results back and add them. The gradient goes the other way."""
+    spread = Tensor(None, x.count * picks if outward else x.count, x.itemsize)
+
+    def moved(outward: bool) -> Tensor:
+        rows = run.map(spread) if outward else None
+        run.communicate("all_to_all", spread.size_bytes, "ep")
+        rows = run.new(spread.count, spread.itemsize)
+        if outward:
+            return rows
+        rows = run.map(rows)
+        return rows if picks == 1 else run.reduce(rows, spread.count // picks)
+
+    def backward(_: Tensor) -> InputGradients:
+        return (moved(not outward),)
+
+    # The order is kept beside the graph, so a recomputation does not go on for its sake.
+    last_save = run.last_save
+    out = run.record(moved(outward), (x,), backward, (order,))
+    run.last_save = last_save
+    return out
+
+
+def _sorts_twice(run: Replay) -> bool:
+    return run.config.ep > 1 and run.config.layers.own_experts
+
+
 def sent(run: Replay, rows: Tensor) -> Tensor:
     """Exchange rows that are sorted by expert, and sort those that arrive by expert again."""
-    return rows if run.config.ep == 1 else _reordered(run, run.exchange(rows, "ep"))
+    return _reordered(run, run.exchange(rows, "ep")) if _sorts_twice(run) else rows
 
 
 def returned(run: Replay, rows: Tensor) -> Tensor:
-    return rows if run.config.ep == 1 else run.exchange(_reordered(run, rows), "ep")
+    return run.exchange(_reordered(run, rows), "ep") if _sorts_twice(run) else rows
 
 
 def _reordered(run: Replay, rows: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from shardwise.cost.replay.autograd.tape import FP32, InputGradients, Tensor
 from shardwise.cost.replay.config import Replay
-from shardwise.cost.replay.layers.dispatch import among_all, held_here, own_slice, returned, sent
+from shardwise.cost.replay.layers.dispatch import among_all, held_here, on_their_ranks, own_slice, returned, sent
 from shardwise.cost.replay.layers.grouped import dispatched, expert_matrices, grouped_product, merged_with_adapter
 from shardwise.cost.replay.layers.linear import affine, copy_to_tp_region, linear, reduce_from_tp_region
 from shardwise.cost.replay.layers.mlp import activate, gate, local_mlp, mlp
@@ -118,7 +118,12 @@ def _mix_whole(run: Replay, x: Tensor, shares: Tensor, spec: Experts) -> Tensor:
     """Mix within a tensor-parallel region, where every peer has all positions."""
     if run.config.ep == 1:
         return _mix(run, x, shares, spec)
-    return among_all(run, _mix(run, own_slice(run, x), own_slice(run, shares), spec), x.count)
+    own, shares = own_slice(run, x), own_slice(run, shares)
+    if run.config.layers.own_experts:
+        return among_all(run, _mix(run, own, shares, spec), x.count)
+    single = spec.replace(active=1)
+    out = on_their_ranks(run, own, shares, spec.active, lambda rows, weights: _mix(run, rows, weights, single))
+    return among_all(run, out, x.count)
 
 
 def _mix(run: Replay, x: Tensor, shares: Tensor, spec: Experts) -> Tensor:
