@@ -1,5 +1,6 @@
 """Predicts memory through one micro-batch's forward and backward pass on one pipeline stage."""
 
+from functools import partial
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
@@ -48,7 +49,12 @@ class StageMemory:
         self.before = [self._run_of(profile.embedding)] if self.is_first else []
         self.after = [self._run_of(profile.head)] if self.is_last else []
         self.runs = [*self.before, *self.blocks, *self.after]
-        has_buckets = layout.gradient_ranks > 1 and self.sharding.gradients == 1 and not self.sharding.fsdp
+        self._sums_experts = layout.dp_replicate * layout.expert_shard_ranks > 1
+        has_buckets = (
+            (layout.gradient_ranks > 1 or self._sums_experts)
+            and self.sharding.gradients == 1
+            and not self.sharding.fsdp
+        )
         self._packs = has_buckets and not workload.facts.gradients.flat_buffers
         self._defers = self.sharding.defers_reduce and layout.grad_accum > 1
         self.contents = (self.is_first, self.is_last, *((run.segment, run.repeats) for run in self.blocks))
@@ -109,15 +115,23 @@ class StageMemory:
         return [span for spans in by_run for span in spans]
 
     def _bucket_turns(self, runs: list[SegmentRun]) -> list[Turns]:
-        limit = bucket_bytes(self.total("gradients"))
-        widened, pipelined = self.workload.master_weights, self.layout.pp > 1
-        loads = [(bucket_load(run.segment, limit, widened=widened, pipelined=pipelined), run.repeats) for run in runs]
-        return bucket_turns(loads, limit)
+        widened, pipelined, ep = self.workload.master_weights, self.layout.pp > 1, self.layout.ep > 1
+        load = partial(bucket_load, widened=widened, pipelined=pipelined, ep=ep)
+        summed = [(self._summed(run.segment), run.repeats) for run in runs]
+        limit = bucket_bytes(sum(count * load(segment, 0).total_bytes for segment, count in summed))
+        return bucket_turns([(load(segment, limit), count) for segment, count in summed], limit)
+
+    def _summed(self, segment: Segment) -> Segment:
+        """Leave out the weights that have no replica, as under `ep` either the experts or the others may not."""
+        if self._sums_experts and self.layout.gradient_ranks > 1:
+            return segment
+        dense, routed = dense_and_routed(segment)
+        return routed if self._sums_experts else dense
 
     def _start_bucket(self, bucket: BucketLoad) -> Span:
         """Pack a bucket's small gradients, which are then freed. Under ZeRO-1, gloo receives into a buffer."""
-        receives = self.sharding.optimizer > 1 and not self.profile.cuda
-        return spike("temporaries", max(bucket.small_bytes, bucket.largest_bytes) if receives else bucket.copied_bytes)
+        receives = self.sharding.stage == "optimizer" and not self.profile.cuda
+        return spike("temporaries", max(bucket.packed_bytes, bucket.largest_bytes) if receives else bucket.copied_bytes)
 
     # FSDP2. Each block is a group, and the rest of the stage is the root group. Under `ep`, a block's routed experts
     # are a second one. Weights are gathered into one buffer and copied out of it, and gradients are copied into one

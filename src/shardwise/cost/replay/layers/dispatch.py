@@ -37,7 +37,7 @@ def on_their_ranks(
 
 
 def _travel(run: Replay, x: Tensor, picks: int, order: Tensor, *, outward: bool) -> Tensor:
-    """Send each row to its `picks` experts, or bring their results back and add them. The gradient goes the other way."""
+    """Send each row to its `picks` experts, or bring their results back and add them. Gradients go the other way."""
     spread = Tensor(None, x.count * picks if outward else x.count, x.itemsize)
 
     def moved(outward: bool) -> Tensor:
