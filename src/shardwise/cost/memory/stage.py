@@ -190,7 +190,7 @@ class StageMemory:
                 held, made = self._accumulate(group, fresh), group.state.reduced if self._casts else made
                 if not last:
                     return dropped.then(held) if fresh else held.then(dropped)
-            kept = _last_gradient_bytes(group.state, made) if is_root else 0
+            kept = _last_gradient_bytes(group.state, made) if is_root and group.ranks > 1 else 0
             return held.then(dropped, self._reduce(group, made, older_buffer, fresh or self._defers, kept))
 
         reduces, root = last or not self._defers, self._root
