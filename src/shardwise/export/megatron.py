@@ -190,6 +190,7 @@ def _sharding(plan: TrainingPlan) -> Arguments:
     overlaps = plan.gradient_ranks > 1
     arguments: Arguments = {
         "--use-distributed-optimizer": is_sharded or plan.offloads_state,
+        "--fp8-param-gather": plan.workload.fp8 and is_sharded,  # or Transformer Engine caches copies beside them
         "--num-distributed-optimizer-instances": plan.dp_replicate
         if plan.dp_replicate > 1 and (is_sharded or plan.offloads_state)
         else None,
