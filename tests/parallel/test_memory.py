@@ -36,7 +36,10 @@ def test_one_rank_holds_what_a_plain_loop_holds_and_recomputing_holds_less():
         optimizer.step()
         optimizer.zero_grad()
 
-    jobs = [(Case({"recompute": how}, LLAMA).setup(), 2) for how in ("none", 2, "full", "attention")]
+    jobs = [
+        (Case({"recompute": how}, LLAMA, {"stack": "transformers"}).setup(), 2)
+        for how in ("none", 2, "full", "attention")
+    ]
     [[plain, two_blocks, all_blocks, attention]] = launch(engine_peaks, jobs, ranks=LaunchConfig())
     assert plain == pytest.approx(peak_of(step, (model, optimizer)), rel=0.005)
     assert all_blocks < two_blocks < 0.8 * plain and attention < 0.8 * plain

@@ -155,7 +155,7 @@ def test_only_another_trainer_gets_a_split_that_we_do_not_run():
 def test_a_global_batch_below_the_devices_is_met_by_splitting_the_model():
     assert plan(MODEL, TRAIN.replace(global_batch=1), "4xa100").plan.dp == 1
     with pytest.raises(InputError, match="--global-batch 3 does not divide"):
-        plan(MODEL, TRAIN.replace(global_batch=3, tp=1, pp=1), "4xa100")
+        plan(MODEL, TRAIN.replace(global_batch=3, tp=1, pp=1, cp=1), "4xa100")
 
 
 SLOW_NODES = Hardware(on="32xa100", network="100Gbit/s")

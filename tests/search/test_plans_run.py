@@ -10,6 +10,7 @@ from shardwise import InputError, Settings, plan
 from shardwise.engine.build import EngineConfig, build_engine
 from shardwise.launcher.launch import LaunchConfig, launch
 from shardwise.models.read import model_from_config
+from shardwise.search.validity.axes import expert_count
 from tests.cost.cases import FAMILIES, draw_config
 
 FLAGS = {
@@ -38,6 +39,15 @@ TARGETS = (
 )
 
 
+def draw_axes(rng, model, ranks):
+    axes = {"offload": (rng.choice(["optimizer", "weights"]),)} if rng.random() < 0.2 else {}
+    if ranks > 1 and rng.random() < 0.2:
+        axes["cp"] = 2
+    if ranks > 1 and expert_count(model.shape) > 1 and rng.random() < 0.5:
+        axes["ep"] = 2
+    return axes
+
+
 def draw_plans(ranks, seeds):
     """The plans that fit, and how many requests were refused."""
     fitting, refused = [], 0
@@ -47,6 +57,7 @@ def draw_plans(ranks, seeds):
         flags = {name: rng.choice(values) for name, values in FLAGS.items() if rng.random() < 0.18}
         if "lora" in flags and rng.random() < 0.5:
             flags["lora_targets"] = rng.choice(TARGETS)
+        flags |= draw_axes(random.Random(seed), model, ranks)
         seq = rng.choice([8, 15, 32, 32, 520])  # the last is past the learned tables of positions
         settings = Settings(task="train", seq=seq, global_batch=ranks * (1 if seq > 32 else 2), **flags)
         try:

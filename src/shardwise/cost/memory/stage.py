@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shardwise.cost.buckets import BucketLoad, Turns, bucket_load, bucket_turns
 from shardwise.cost.memory.model_state import ModelStateBytes, model_state
-from shardwise.cost.segments import Profile, Segment, dense_and_routed
+from shardwise.cost.segments import Profile, Segment, Weight, dense_and_routed
 from shardwise.cost.spans import INDEX, Repeats, Span, change, spike
 from shardwise.spec.gradients import bucket_bytes
 from shardwise.spec.layout import Layout
@@ -30,6 +30,7 @@ class _Group(NamedTuple):
     state: ModelStateBytes
     ranks: int
     made_bytes: int  # of whole gradients, by its backward pass
+    weights: tuple[Weight, ...] = ()
 
     @property
     def buffer_bytes(self) -> int:
@@ -152,10 +153,13 @@ class StageMemory:
     def _groups(self, run: SegmentRun) -> tuple[_Group, ...]:
         sharding, made = self.sharding, run.segment.backward.net[_GRADIENTS]
         if sharding.expert_ranks is None or not dense_and_routed(run.segment)[1].weights:
-            return (_Group(run.model_state, sharding.weights, made),)
-        dense, routed = (model_state(part, self.workload, sharding) for part in dense_and_routed(run.segment))
+            return (_Group(run.model_state, sharding.weights, made, run.segment.weights),)
+        parts = dense_and_routed(run.segment)
+        dense, routed = (model_state(part, self.workload, sharding) for part in parts)
         of_routed = made * routed.reduced // max(run.model_state.reduced, 1)
-        return _Group(dense, sharding.weights, made - of_routed), _Group(routed, sharding.expert_ranks, of_routed)
+        return _Group(dense, sharding.weights, made - of_routed, parts[0].weights), _Group(
+            routed, sharding.expert_ranks, of_routed, parts[1].weights
+        )
 
     @property
     def _reshards(self) -> bool:
@@ -171,7 +175,7 @@ class StageMemory:
             for count in (1, run.repeats - 1):
                 steps = []
                 for group in groups:
-                    steps += [self._gather(group), _temporary(-buffer), _temporary(group.state.gathered)]
+                    steps += [self._gather(group), _temporary(-buffer), self._unpack(group)]
                     buffer = group.buffer_bytes
                 spans.append((Span().then(*steps, run.segment.forward, left), count))
         return [*spans, *((run.segment.forward, 1) for run in self.after), (_temporary(-buffer), 1)]
@@ -244,10 +248,21 @@ class StageMemory:
         meanwhile = (size // group.ranks if is_copied else 0) + (0 if self.profile.cuda else size)
         return _temporary(size).then(spike("temporaries", meanwhile))
 
+    def _unpack(self, group: _Group) -> Span:
+        """Return the span in which a group's weights appear. A lone rank uploads, casts and copies each in turn."""
+        made, uploads = _temporary(group.state.gathered), bool(self.sharding.in_ram)
+        if group.ranks > 1 or not (uploads or self._casts):
+            return made
+        sizes = [weight.stored_bytes for weight in group.weights]
+        arriving = 3 if uploads and self._casts else 1  # an fp32 shard is twice its cast
+        turns = zip(accumulate(sizes, initial=0), [0, *sizes], sizes, strict=False)
+        peak = max((done + max(last + arriving * size, 2 * size) for done, last, size in turns), default=0)
+        return spike("temporaries", peak).then(made)
+
     def _copy_out(self, group: _Group, prefetched: bool) -> Span:
         """Return the span in which a backward pass gets a group's weights, and lets their buffer go."""
         gather = Span() if prefetched else self._gather(group)
-        return gather.then(_temporary(group.state.gathered), _temporary(-group.buffer_bytes))
+        return gather.then(self._unpack(group), _temporary(-group.buffer_bytes))
 
     def _reduce(self, group: _Group, made_bytes: int, older_buffer: int, fresh: bool, held_bytes: int) -> Span:
         """Reduce-scatter a group's whole gradients into this rank's shard, which goes on to RAM if it is offloaded."""
