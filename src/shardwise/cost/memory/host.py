@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from shardwise.cost.memory.model_state import pinned_bytes
 from shardwise.cost.memory.stage import StageMemory
 from shardwise.cost.segments import Profile
 from shardwise.spec.hardware import Cluster
@@ -17,8 +18,7 @@ from shardwise.spec.workload import Workload
 def offloaded_bytes(profile: Profile, workload: Workload, layout: Layout, cluster: Cluster) -> dict[str, int]:
     """Return the RAM that the fullest node pins, by part. The model state counts as the optimizer's."""
     cuts = layout.stage_blocks(len(profile.blocks))
-    # torch's pinned allocator rounds each tensor up to a power of two.
-    sizes = [block.offloaded_bytes and 1 << (block.offloaded_bytes - 1).bit_length() for block in profile.blocks]
+    sizes = [pinned_bytes(block.offloaded_bytes) for block in profile.blocks]
     inputs = [sum(sizes[blocks.start : blocks.stop]) for blocks in cuts]
     states = [StageMemory(profile, workload, layout, index, blocks).total("host") for index, blocks in enumerate(cuts)]
     schedule = layout.schedule if layout.pp > 1 else "1f1b"

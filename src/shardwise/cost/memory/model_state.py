@@ -24,6 +24,11 @@ class ModelStateBytes(NamedTuple):
     host: int = 0  # what is offloaded, and so counts in none of the first three
 
 
+def pinned_bytes(size_bytes: int) -> int:
+    """Return what a tensor takes of torch's pinned allocator, which rounds up to a power of two."""
+    return size_bytes and 1 << (size_bytes - 1).bit_length()
+
+
 @lru_cache(16384)
 def model_state(segment: Segment, workload: Workload, sharding: Sharding, pipelined: bool = False) -> ModelStateBytes:
     """Sum the state of a segment's weights. In a pipeline, the last stage has its own copy of a tied matrix."""
@@ -43,8 +48,10 @@ def model_state(segment: Segment, workload: Workload, sharding: Sharding, pipeli
     )
     if not sharding.in_ram:
         return whole
-    # An optimizer that leaves the gradients on the device steps on a copy of its own.
-    host = sum(getattr(whole, part) for part in sharding.in_ram) + whole.updated_bytes * (not sharding.fsdp)
+    if sharding.fsdp:  # which pins each shard of a weight or a gradient
+        host = whole.optimizer + sum(pinned_bytes(state.weights) + pinned_bytes(state.gradients) for state in states)
+    else:  # an optimizer that leaves the gradients on the device steps on a copy of its own
+        host = whole.optimizer + whole.updated_bytes
     emptied: dict[str, Any] = dict.fromkeys(sharding.in_ram, 0)
     return whole._replace(host=host, **emptied)
 
