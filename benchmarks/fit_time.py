@@ -142,13 +142,17 @@ def fit_runs(entries: dict, values: dict, cases: list[tuple[Run, Predictor]]) ->
 def held_out(entries: dict, values: dict, cases: list[tuple[Run, Predictor]], folds: int) -> list[tuple[Run, float]]:
     """Each run's prediction from a fit that saw no run of its model. A set's models go to the folds in turn.
 
-    The models of trainers.jsonl are left out by whole families.
+    The models of trainers.jsonl are left out by whole families, each of which goes to the emptiest fold.
     """
 
     def unit(run: Run) -> str:
         return f"family {run.family}" if run.is_recent else run.model
 
-    fold_of = {name: index % folds for index, name in enumerate(dict.fromkeys(unit(run) for run, _ in cases))}
+    older = dict.fromkeys(unit(run) for run, _ in cases if not run.is_recent)
+    fold_of, sizes = {name: index % folds for index, name in enumerate(older)}, [0] * folds
+    for name, count in Counter(unit(run) for run, _ in cases if run.is_recent).most_common():
+        fold_of[name] = sizes.index(min(sizes))
+        sizes[fold_of[name]] += count
     fits = [
         Constants(fit_runs(entries, values, [case for case in cases if fold_of[unit(case[0])] != fold]))
         for fold in range(folds)

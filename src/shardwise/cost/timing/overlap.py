@@ -58,6 +58,7 @@ class Worker(NamedTuple):
     expert_peers: CommGroup = CommGroup()
     ring_overlap: float = 0.0  # the share of the keys' way round that attention hides, as far as it lasts
     dispatch_factor: float = 1.0  # on the time that the links alone would take
+    dispatch_seconds: float = 0.0  # for each all-to-all of the experts
 
     def work(self, kernels: Iterable[tuple[Kernel, int]]) -> Work:
         """Sum the time of `kernels`, each of which comes with the number of times that it is launched."""
@@ -78,7 +79,7 @@ class Worker(NamedTuple):
                 seconds = count * peers.seconds(kernel.kind, kernel.moved_bytes, kernel.launches)
                 context += seconds * (kernel.axis == "cp")
                 ring += seconds * (kernel.kind == "send")
-                experts += seconds * (kernel.axis == "ep")
+                experts += (seconds * self.dispatch_factor + launches * self.dispatch_seconds) * (kernel.axis == "ep")
                 host += launches * self.collective_host_seconds
             else:
                 collectives += count * self.peers.seconds(kernel.kind, kernel.moved_bytes, kernel.launches)
@@ -86,7 +87,7 @@ class Worker(NamedTuple):
                     self.collective_host_seconds if kernel.kind == "all_reduce" else self.resplit_seconds
                 )
         context -= self.ring_overlap * min(ring, attending)
-        return Work(compute, memory, collectives * self.exposed_share, host, context, experts * self.dispatch_factor)
+        return Work(compute, memory, collectives * self.exposed_share, host, context, experts)
 
     def overlapped(self, work: Work) -> Work:
         """Return the wall time, shared out by what each cause would save at the margin.
@@ -130,6 +131,7 @@ def worker_of(device: Device, cluster: Cluster, kind: KernelContext, constants: 
         sharpness=sharpness if on_gpu else 1.0,
         context_peers=group_of(cluster, kind.cp, kind.tp, constants),
         expert_peers=experts,
+        dispatch_seconds=constants["dispatch_seconds"] if on_gpu else 0.0,
         ring_overlap=constants["ring_overlap"] if on_gpu else 0.0,
         dispatch_factor=constants.of(dispatch, kind.kernels) if on_gpu else 1.0,
     )
