@@ -72,6 +72,13 @@ def test_the_peak_never_passes_the_prediction(train, files, tmp_path, sizes, fla
     assert 0.6 < result["runs"][0]["peak_bytes"][0] / result["prediction"]["peak_bytes"] <= 1
 
 
+def test_nor_do_the_tiles_of_a_shorter_row(train, files, tmp_path):
+    data = write_chats(tmp_path / "a.jsonl", [244])  # 507 tokens would be one tile, and the 520 planned are two
+    flags = "--on cpu --global-batch 1 --loss chunked --recompute full --lora 4 --set intermediate_size=512"
+    result = train(tmp_path / "run", f"{flags} --from-scratch", model=files["model"], data=data).json
+    assert result["runs"][0]["peak_bytes"][0] <= result["prediction"]["peak_bytes"]
+
+
 def test_a_much_fuller_step_is_metered_too(train, files, tmp_path):
     sizes = [200 if index == sample_at(2, 3, 0) else 2 for index in range(3)]
     data = write_chats(tmp_path / "a.jsonl", sizes)

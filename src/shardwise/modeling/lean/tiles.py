@@ -15,13 +15,16 @@ from torch import Tensor, nn
 from shardwise.spec.engine import mlp_tiles
 
 
-def tile_mlp(mlp: nn.Module, *, drops: bool) -> None:
+def tile_mlp(mlp: nn.Module, planned_rows: int, *, drops: bool) -> None:
     """`drops` says that it draws random numbers, which must be the same when a tile runs again."""
-    mlp.forward = torch.compiler.disable(partial(_forward, mlp, mlp.forward, drops), recursive=False)
+    mlp.forward = torch.compiler.disable(partial(_forward, mlp, mlp.forward, planned_rows, drops), recursive=False)
 
 
-def _forward(mlp: nn.Module, whole: Callable[[Tensor], Tensor], drops: bool, x: Tensor) -> Tensor:
-    count = mlp_tiles(x.numel() // x.shape[-1], "gpu" if x.is_cuda else "cpu")
+def _forward(mlp: nn.Module, whole: Callable[[Tensor], Tensor], planned_rows: int, drops: bool, x: Tensor) -> Tensor:
+    positions = x.numel() // x.shape[-1]
+    count = mlp_tiles(max(positions, planned_rows), "gpu" if x.is_cuda else "cpu")
+    if positions < planned_rows:  # a packed row: its tiles must be no larger than those that were predicted
+        count = -(-positions * count // planned_rows)
     if count == 1 or not (torch.is_grad_enabled() and x.requires_grad):
         return whole(x)
     rows = _Saved.apply(x.reshape(-1, x.shape[-1]))  # type: ignore[no-untyped-call]
