@@ -51,7 +51,11 @@ def test_hybrids_and_multimodal_models_match_the_allocator(task):
 @pytest.mark.parametrize("precision", ["fp32", "bf16-mixed"])
 def test_each_phase_matches_under_accumulation(tied, precision):
     config = TINY_LLAMA | {"tie_word_embeddings": tied, "vocab_size": 1000}
-    case = config, Workload(task="train", seq=16, precision=precision), Layout(batch=2, grad_accum=3)
+    case = (
+        config,
+        Workload(task="train", seq=16, precision=precision, stack="transformers"),
+        Layout(batch=2, grad_accum=3),
+    )
     assert predicted(*case).devices[0].phases == pytest.approx(measured(*case).phases, rel=0.005)
 
 

@@ -96,7 +96,7 @@ def test_a_target_that_peft_would_not_train_is_refused(cli, tmp_path, targets):
 )
 def test_memory_and_flops_follow_the_targets(targets, precision, recompute):
     config, layout = TINY_LLAMA | {"vocab_size": 1000}, Layout(batch=2, recompute=recompute)
-    workload = tuning(*targets, precision=precision, attention="eager")
+    workload = tuning(*targets, precision=precision, attention="eager", stack="transformers")
     prediction = predicted(config, workload, layout)
     assert prediction.peak_bytes == pytest.approx(measured(config, workload, layout).peak_bytes, rel=0.01)
     model, ids = real_model(config, workload, Layout()), torch.randint(3, 100, (1, 32))

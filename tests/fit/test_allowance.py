@@ -39,7 +39,8 @@ def test_expandable_segments_leave_fewer_holes(monkeypatch):
     assert causes(Hardware(on="h100", allocator="expandable"), batch=4)[0]["fragmentation"] == ours < theirs / 4
 
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:512")
-    assert causes("h100", batch=4, stack="shardwise")[0]["fragmentation"] == theirs
+    default = causes(Hardware(on="h100", allocator="default"), batch=4, stack="shardwise")[0]["fragmentation"]
+    assert causes("h100", batch=4, stack="shardwise")[0]["fragmentation"] == default > 4 * ours
 
 
 def test_a_given_reserve_replaces_every_cause_and_the_margin():

@@ -17,7 +17,7 @@ SMALL = {"batch": 2, "seq": 48, "recompute": "none", "loss": "plain"}
 @pytest.mark.parametrize(
     ("config", "settings"),
     [
-        (TINY_LLAMA, Settings(task="train", **SMALL)),
+        (TINY_LLAMA, Settings(task="train", stack="transformers", **SMALL)),
         (ZOO["t5"], Settings(task="train", **SMALL)),
         (TINY_LLAMA, Settings(task="forward", batch=2, seq=48)),
         (TINY_LLAMA, Settings(task="generate", batch=2, seq=48, new_tokens=4, prefill_chunk=16)),

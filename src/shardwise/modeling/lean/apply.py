@@ -28,4 +28,4 @@ def apply_lean_layers(structure: ModelStructure, workload: Workload, layout: Lay
         for module, block in zip(structure.blocks[:recomputed], shape.blocks, strict=False):
             if can_tile(block):
                 mlp = next(child for child in module.children() if hasattr(child, "down_proj"))
-                tile_mlp(mlp, layout.batch * workload.seq, drops=workload.lora.dropout > 0)
+                tile_mlp(mlp, layout.batch * -(-workload.seq // layout.cp), drops=workload.lora.dropout > 0)
