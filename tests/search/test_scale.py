@@ -81,8 +81,9 @@ def test_a_plan_offloads_the_optimizer_where_ram_is_listed():
     result = plan("llama-3.2-3b", settings, "4090,cpu:128GiB")
     gpu, host = result.prediction.devices
     assert result.fits and "optimizer" in result.plan.offload and gpu.state["optimizer"] == 0
-    # Its width is 3 × 1,024, so pinning rounds weights and gradients up by a third. Adam's moments are not pinned.
-    assert host.peak_bytes == pytest.approx((8 * 4 / 3 + 8) * result.prediction.parameters, rel=0.01)
+    # Pinned, a block's matrices of 96, 36 and 12 MiB take 128, 64 and 16, and the table 2 GiB. Adam's moments are not.
+    pinned = (28 * (3 * 128 + 2 * 64 + 2 * 16) + 2048) * 2**20
+    assert host.peak_bytes == pytest.approx(2 * pinned + 8 * result.prediction.parameters, rel=0.001)
     assert not plan("llama-3.2-3b", settings, "4090,cpu:32GiB").fits
 
 
