@@ -1,6 +1,6 @@
 """`shardwise.train` beside transformers' Trainer: the same model, global batch and tokens, each in a fresh process.
 
-    python benchmarks/beside_trainer.py [--quick] [--rounds N] [--steps N] [--model MODEL] [--lora RANK]
+    python benchmarks/beside_trainer.py [--quick] [--rounds N] [--steps N] [--model MODEL] [--lora RANK] [--cpu-time]
 
 On a CPU: SmolLM2-135M's shape at 2 × 1,024 tokens in fp32. With CUDA: Llama-3.2-1B's at 4 × 2,048, where Trainer runs
 with bf16=True, and with its defaults, which an 80 GB card may not hold.
@@ -15,6 +15,7 @@ import multiprocessing
 import resource
 import statistics
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -45,6 +46,10 @@ class Case:
     steps: int  # timed ones
     device: str
     lora: int | None = None
+    cpu_time: bool = False
+
+    def clock(self, _: object = None) -> float:
+        return time.process_time() if self.cpu_time else now(self.device)
 
     def ids(self) -> np.ndarray:
         vocab = read_model(self.preset).config["vocab_size"]
@@ -84,7 +89,7 @@ def run_trainer(case: Case, **arguments: bool) -> Figures:
         def on_step_end(self, args, state, control, **_):
             if state.global_step == 2:
                 self.meter.__exit__(None, None, None)
-            ends.append(now(case.device))
+            ends.append(case.clock())
 
     watch = Watch()
     with tempfile.TemporaryDirectory() as out:
@@ -106,7 +111,11 @@ def run_trainer(case: Case, **arguments: bool) -> Figures:
 
 
 def run_shardwise(case: Case, *, compile: bool = False, **fixed: object) -> Figures:
-    with tempfile.TemporaryDirectory() as work, mock.patch("shardwise.training.loop._Loop._save"):
+    with (
+        tempfile.TemporaryDirectory() as work,
+        mock.patch("shardwise.training.loop._Loop._save"),
+        mock.patch("shardwise.training.loop.now", case.clock),
+    ):
         np.save(Path(work) / "ids.npy", case.ids())
         result = shardwise.train(
             case.preset,
@@ -131,6 +140,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="timed steps in each turn")
     parser.add_argument("--model", help="another preset, or a folder with a config")
     parser.add_argument("--lora", type=int, help="train adapters of this rank")
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with OMP_NUM_THREADS=1")
     args = parser.parse_args()
     contenders = {"Trainer, defaults": run_trainer, "shardwise, as planned": run_shardwise}
     if torch.cuda.is_available():
@@ -144,7 +154,9 @@ def main() -> None:
     else:
         case = Case("smollm2-135m", batch=2, seq=128 if args.quick else 1024, steps=3, device="cpu")
         contenders["shardwise --batch 2"] = partial(run_shardwise, batch=2)
-    case = replace(case, steps=args.steps or case.steps, preset=args.model or case.preset, lora=args.lora)
+    case = replace(
+        case, steps=args.steps or case.steps, preset=args.model or case.preset, lora=args.lora, cpu_time=args.cpu_time
+    )
 
     turns: dict[str, list[Figures]] = {name: [] for name in contenders}
     for _ in range(args.rounds):

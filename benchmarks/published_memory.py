@@ -10,27 +10,10 @@ import os
 import statistics
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
 
-from published_runs import question, read_rows
-
-from shardwise.api.requests import make_request
-from shardwise.models.read import model_from_config
-from shardwise.search.estimator import Estimator
-from shardwise.spec.errors import InputError
-from shardwise.spec.prediction import Prediction
+from published_runs import predicted, read_rows
 
 GIB = 2**30
-
-
-def predictions() -> Iterator[tuple[dict, Prediction | None]]:
-    for row in read_rows("trainers"):
-        try:
-            settings, hardware = question(row["flags"])
-            request = make_request(model_from_config(row["config"]), settings, hardware, "train", searches=False)
-            yield row, Estimator().predict(request)
-        except InputError:
-            yield row, None
 
 
 def main() -> None:
@@ -39,7 +22,8 @@ def main() -> None:
     args, errors, found = parser.parse_args(), defaultdict(list), defaultdict(list)
     with tempfile.TemporaryDirectory() as home:
         os.environ["SHARDWISE_HOME"] = home
-        for row, prediction in predictions():
+        for row in read_rows("trainers"):
+            prediction = predicted(row)
             found["can be expressed"].append(prediction is not None)
             if prediction is None or row.get("caveat"):
                 continue

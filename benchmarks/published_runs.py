@@ -10,8 +10,12 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from shardwise import Hardware, Settings
+from shardwise import Hardware, InputError, Settings
+from shardwise.api.requests import make_request
 from shardwise.cli.main import main as shardwise
+from shardwise.models.read import model_from_config
+from shardwise.search.estimator import Estimator
+from shardwise.spec.prediction import Prediction
 
 
 class Run(NamedTuple):
@@ -56,6 +60,16 @@ def question(flags: str) -> tuple[Settings, Hardware]:
     values = {name.replace("-", "_"): value or True for name, _, value in pairs}
     hardware = {name: values.pop(name) for name in Hardware.__struct_fields__ if name in values}
     return Settings(**values), Hardware(**hardware)
+
+
+def predicted(row: dict) -> Prediction | None:
+    """Return the prediction of `estimate` without its search for fixes, or None if it refuses the question."""
+    try:
+        settings, hardware = question(row["flags"])
+        model = model_from_config(row["config"])
+        return Estimator().predict(make_request(model, settings, hardware, settings.task, searches=False))
+    except InputError:
+        return None
 
 
 def read_runs() -> list[Run]:

@@ -16,7 +16,7 @@ THUMB_MFU = 0.4
 def rule_of_thumb(answer: dict) -> float:
     """Training: 40% MFU, less a pipeline's bubble. Generation: one read of the weights for each token."""
     if layout := answer["layout"]:
-        ranks = layout["dp"] * layout["tp"] * layout["pp"]
+        ranks = layout["dp"] * layout["cp"] * layout["tp"] * layout["pp"]
         bubble = (layout["pp"] - 1) / (layout["virtual_stages"] * layout["grad_accum"])
         return THUMB_MFU * ranks * answer["peak_flops"] / answer["flops_per_token"] / (1 + bubble)
     return answer["cluster"]["groups"][0]["device"]["memory_bytes_per_s"] / (2 * answer["active_parameters"])

@@ -4,20 +4,18 @@ SHARDWISE_REFERENCE_DATA=DIR python benchmarks/published_verdicts.py [--list]
 """
 
 import argparse
-import json
 import os
 import tempfile
 from collections import Counter
-from pathlib import Path
 
-from published_runs import ask, reference_folder
+from published_runs import predicted, read_rows
 
 
-def verdict(row: dict, folder: Path) -> str:
-    answer = ask(row["config"], row["flags"], folder)
+def verdict(row: dict) -> str:
+    answer = predicted(row)
     if answer is None:
         return "not expressible"
-    return "does not fit" if not answer["fits"] else "tight" if answer["tight"] else "fits"
+    return "does not fit" if not answer.fits else "tight" if answer.tight else "fits"
 
 
 def main() -> None:
@@ -28,10 +26,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["SHARDWISE_HOME"] = folder
         for name in ("memory", "speed", "layouts", "trainers"):
-            for row in map(json.loads, (reference_folder() / "gpu-runs" / f"{name}.jsonl").read_text().splitlines()):
+            for row in read_rows(name):
                 if "caveat" in row:
                     continue
-                outcome, said = "out of memory" if row.get("out_of_memory") else "completed", verdict(row, Path(folder))
+                outcome, said = "out of memory" if row.get("out_of_memory") else "completed", verdict(row)
                 counts[outcome, said] += 1
                 if args.list and said in (("fits", "tight") if row.get("out_of_memory") else ("does not fit",)):
                     print(f"{outcome}, {said}: {name}/{row['set']} {row['model']} {row['flags']}")

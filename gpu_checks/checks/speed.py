@@ -24,9 +24,11 @@ def main() -> None:
             "beside_trainer.py": ["--model", card.config_folder(TINY_LLAMA)],
             "offload.py": ["--folder", models, "--tokens", 4],
         }
-    for script, arguments in scripts.items():
-        with finding(script, "measured") as figures:
-            command = map(str, [sys.executable, BENCHMARKS / script, "--quick", *arguments])
+    scripts["beside_trainer.py --lora 16"] = scripts["beside_trainer.py"]
+    for name, arguments in scripts.items():
+        script, *flags = name.split()
+        with finding(name, "measured") as figures:
+            command = map(str, [sys.executable, BENCHMARKS / script, "--quick", *flags, *arguments])
             printed = subprocess.run(list(command), stdout=subprocess.PIPE, text=True, check=True).stdout
             print(printed)
             figures["printed"] = printed

@@ -19,8 +19,6 @@ from shardwise.spec.sharding import sharding_of
 from shardwise.spec.units import format_bytes
 from shardwise.spec.workload import Workload
 
-TUNED_GAIN = 0.5  # of Megatron-Bridge's dense records over their predictions; docs/time.md has the figures
-
 
 def workload_notes(shape: Shape, workload: Workload, split: Layout | Placement, cluster: Cluster) -> Iterator[Note]:
     stack, training, kind = workload.facts, isinstance(split, Layout), cluster.compute_kind
@@ -58,10 +56,10 @@ def layout_notes(profile: Profile, workload: Workload, layout: Layout) -> Iterat
         yield assumption("even-routing", text)
     if workload.fp8 and workload.facts.layers.keeps_fp8_inputs:
         yield assumption("fp8-weights", "FP8 copies take the place of the 16-bit weights, as under --fp8-param-gather")
-    if kernel_style(workload) == "te" and profile.cuda:
+    if kernel_style(workload) == "te" and profile.cuda:  # docs/time.md has the runs
         text = (
-            "The speed is that of a usual set-up: NVIDIA's tuned records, with bf16 gradients, "
-            f"CUDA graphs and overlapped traffic, are up to {TUNED_GAIN:.0%} faster"
+            "Dense models that NVIDIA tuned, with bf16 gradients, CUDA graphs and overlapped traffic, ran up to a "
+            "third faster than predicted; plain set-ups ran up to a fifth slower"
         )
         yield assumption("untuned", text)
     if forward_passes(profile, workload, layout) > 1:

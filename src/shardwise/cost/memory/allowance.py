@@ -100,7 +100,9 @@ class StepAllowance(NamedTuple):
         fsdp = sharding_of(self.workload, self.layout).fsdp
         if self.workload.facts.gradients.persistent_buffers and not fsdp:
             transient_bytes -= gradient_bytes
-        share = FSDP_HOLES if fsdp and self.workload.facts.fsdp_fragments else HOLES
+        # Published runs that offload their state have no room for FSDP's share, so there it is only in the margin.
+        fragments = fsdp and self.workload.facts.fsdp_fragments and not self.layout.offloads_state
+        share = FSDP_HOLES if fragments else HOLES
         holes = _holes(device, made, share, peak_bytes, transient_bytes)
         worse = MARGIN_SHARE * transient_bytes if largest is None else LARGEST_TENSORS * largest
         worse = max(worse, FSDP_HOLES * transient_bytes - holes) if fsdp else worse
