@@ -29,8 +29,6 @@ def shared_problems(tool: str, workload: Workload, layout: Layout) -> Iterator[P
         yield lacks(tool, "--lora", "leave it out, or use --stack transformers or --stack liger")
     if layout.loss == "chunked":
         yield lacks(tool, "--loss chunked", "use --loss plain; --tp and --cp divide the logits")
-    if "activations" in layout.offload:
-        yield lacks(tool, "--offload activations", "leave it out; --cp divides the activations")
 
 
 def length_problems(tool: str, seq: int, multiple: int, layout: Layout) -> Iterator[Problem]:

@@ -75,7 +75,7 @@ class Planner:
         search, (best, *others) = self._search(request, RUNNERS_UP)
         prediction = predict.predict_training(request.model, request.workload, best.layout, request.cluster)
         lost = alternatives(search.evaluator, best, others, prediction)
-        return Comparison(prediction, lost, tuple(reasons(search, best)) if best.fits else ())
+        return Comparison(prediction, lost, tuple(reasons(search, best, request.settings.given())) if best.fits else ())
 
     def _search(self, request: Request, runners_up: int = 0) -> tuple[LayoutSearch, list[Trial]]:
         """Offload only where nothing else fits, and then as fast as can be."""

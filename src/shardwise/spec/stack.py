@@ -23,7 +23,14 @@ Kernels = Literal["stock", "fused"]
 # When a GPU gives each token a copy of its experts' weights, in a pass without gradients.
 ExpertCopies = Literal["when-faster", "when-small", "in-decoding", "never"]
 Feature = Literal[
-    "fp8", "compile", "offload weights", "recompute attention", "recompute selective", "shard optimizer", "tp alone"
+    "fp8",
+    "compile",
+    "offload weights",
+    "offload activations",
+    "recompute attention",
+    "recompute selective",
+    "shard optimizer",
+    "tp alone",
 ]
 
 
@@ -91,7 +98,7 @@ class Stack(Record, frozen=True, kw_only=True, cache_hash=True):
     engine_limits: bool = False  # it has only the splits that shardwise's engine has
     # What it has of the choices that only some trainers offer
     features: frozenset[Feature] = frozenset(
-        {"compile", "offload weights", "recompute attention", "shard optimizer", "tp alone"}
+        {"compile", "offload weights", "offload activations", "recompute attention", "shard optimizer", "tp alone"}
     )
     has_chunked_loss: bool = True  # without, `--loss chunked` is described, and never chosen
     default_loss: Literal["plain", "chunked"] = "plain"

@@ -57,7 +57,7 @@ def host_memory(profile: Profile, workload: Workload, layout: Layout, cluster: C
 def offload_notes(profile: Profile, workload: Workload, layout: Layout, cluster: Cluster) -> Iterator[Note]:
     if not layout.offload:
         return
-    if cluster.compute_kind == "cpu" or cluster.main.unified_bytes:
+    if cluster.compute_kind == "cpu":
         yield warning("offload-saves-nothing", "--offload saves nothing here: the device's memory is the host's RAM")
     elif not cluster.count("cpu"):
         size = format_bytes(sum(offloaded_bytes(profile, workload, layout, cluster).values()))

@@ -1,14 +1,18 @@
 """Lists the changes to a request that can save memory."""
 
 from collections.abc import Iterator
+from math import gcd
 from typing import Any, NamedTuple
 
 from shardwise.hardware.cluster import describe
 from shardwise.hardware.reserve import has_expandable_segments
+from shardwise.search.layouts.candidates import LEAST_CONTEXT_TOKENS
 from shardwise.search.request import Request
+from shardwise.search.validity.axes import expert_count
 from shardwise.search.validity.problem import divisors
 from shardwise.spec.allowance import EXPANDABLE_SETTING
 from shardwise.spec.architecture import CAPABILITY
+from shardwise.spec.hardware import GPUS_PER_NODE
 from shardwise.spec.lora_targets import narrowed
 from shardwise.spec.plan_options import OPTIONS
 from shardwise.spec.prediction import Part, Prediction
@@ -113,7 +117,13 @@ def smaller_batches(request: Request, current: Prediction) -> list[Change]:
 def other_splits(request: Request, current: Prediction) -> Iterator[Change]:
     """Yield the splits of the same cards that give each replica more of them, and keep the global batch."""
     layout, settings, cluster = current.layout, request.settings, request.cluster
-    if layout is None or layout.dp == 1:
+    if layout is None:
+        return
+    degrees = divisors(gcd(expert_count(request.shape), layout.shard_ranks * layout.tp))
+    for ep in degrees:
+        if ep > layout.ep and ep >= min(degrees[-1], GPUS_PER_NODE):
+            yield Change(f"split the experts over {ep} devices", {"ep": ep})
+    if layout.dp == 1:
         return
 
     def change(summary: str, factor: int, **values: Any) -> Change:
@@ -128,8 +138,25 @@ def other_splits(request: Request, current: Prediction) -> Iterator[Change]:
     for factor in divisors(layout.dp)[1:]:
         if (tp := layout.tp * factor) <= cluster.gpus_per_node:
             yield change(f"split each layer over {tp} devices", factor, tp=tp, sequence_parallel=True)
+    for factor in divisors(layout.dp)[1:]:
+        if (cp := layout.cp * factor) * LEAST_CONTEXT_TOKENS[-1] <= current.workload.seq:
+            yield change(f"split each sequence over {cp} devices", factor, cp=cp)
     if (pp := layout.micro_batches_at_once) <= request.model.id.blocks:
         yield change(f"use a pipeline of {pp} stages", layout.dp, pp=pp)
+
+
+def other_offloads(request: Request, current: Prediction) -> Iterator[Change]:
+    """Yield the ways to use the listed RAM: for the state, or, where RAM is what runs out, not at all."""
+    layout, cluster = current.layout, request.cluster
+    if layout is None or not (request.offload and cluster.compute_kind == "gpu" and cluster.count("cpu")):
+        return
+    if any(device.place == "host" and not device.fits for device in current.devices):
+        kept = {"recompute": layout.recompute} if "activations" in layout.offload else {}
+        yield Change("offload nothing", {"offload": (), **kept})
+        return
+    for name, words in (("optimizer", "the optimizer's state"), ("weights", "the weights and the optimizer's state")):
+        if name not in layout.offload:
+            yield Change(f"keep {words} in RAM", {"offload": (*layout.offload, name)})
 
 
 def major_changes(request: Request, current: Prediction) -> Iterator[list[Change]]:

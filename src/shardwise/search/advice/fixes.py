@@ -10,10 +10,11 @@ from shardwise.search.advice.changes import (
     activation_offload,
     free_changes,
     major_changes,
+    other_offloads,
     other_splits,
     smaller_batches,
 )
-from shardwise.search.advice.more_devices import larger_cap, larger_clusters, planned_splits
+from shardwise.search.advice.more_devices import larger_cap, larger_clusters, more_ram, planned_splits
 from shardwise.search.advice.ranking import SAME_SPEED, Offer, offer_of, ranked
 from shardwise.search.defaults import resolve_layout
 from shardwise.search.request import Request, Solver
@@ -90,8 +91,9 @@ class _Fixer:
         if not harmless and self._fits_tightly(self.free):
             yield self.free
         if not (harmless or self.solver.searches):
-            splits = (self._fitting_step((step,), self.free) for step in other_splits(self.request, self.current))
-            yield from (self._hastened(self._with_bargains(found)) for found in islice(filter(None, splits), 1))
+            yield from self._first_fitting(other_splits(self.request, self.current))
+            yield from self._first_fitting(other_offloads(self.request, self.current))
+        yield from self._first_fitting(more_ram(self.request, self.current))
         yield from self._more_memory()
         clusters = larger_clusters(self.request, self.current, searches=self.solver.searches)
         if more := self._more_cards(clusters, needed=not harmless):
@@ -108,6 +110,10 @@ class _Fixer:
                 found = self._with_bargains(self._last_resort(ladder[0], clusters))
             if found:
                 yield self._hastened(found)
+
+    def _first_fitting(self, steps: Iterable[Change]) -> Iterator[Changes]:
+        fitting = filter(None, (self._fitting_step((step,), self.free) for step in steps))
+        return (self._hastened(self._with_bargains(found)) for found in islice(fitting, 1))
 
     def _more_cards(self, clusters: list[list[Change]], *, needed: bool) -> Changes:
         """Find the fewest cards that fit. Unless they are `needed`, they must be few, and spare every other change."""

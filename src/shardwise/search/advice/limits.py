@@ -28,8 +28,10 @@ def with_limits(request: Request, prediction: Prediction) -> Prediction:
     spare, limit, seq = Estimator().spare_bytes, length_limit(request.model), prediction.workload.seq
     most = limit if limit and request.shape.hard_limit else max(limit or MAX_DIMENSION, seq)
 
+    least = split.cp if isinstance(split, Layout) else 1  # each context-parallel rank needs a position
+
     def longest(request: Request, start: int) -> int:
-        return largest(lambda seq: spare(request.changed(seq=seq)), start, most)
+        return largest(lambda seq: spare(request.changed(seq=max(seq, least))), start, most)
 
     max_seq, chunked = longest(request, seq), 0
     is_whole = request.task == "generate" and not request.settings.prefill_chunk

@@ -34,6 +34,19 @@ def larger_cap(request: Request, capacity_bytes: int) -> Change | None:
     return Change(f"allow {format_bytes(device.capacity_bytes)}", {"on": on})
 
 
+def more_ram(request: Request, current: Prediction) -> Iterator[Change]:
+    """Yield the change to RAM that holds what is offloaded, in a size that is sold, if the listed RAM does not."""
+    for host in current.devices:
+        if host.place == "host" and not host.fits:
+            size = max(1 << (host.capacity_bytes - host.spare_bytes).bit_length(), GiB)
+            groups = tuple(
+                group.replace(device=group.device.replace(capacity_bytes=size)) if group.device.kind == "cpu" else group
+                for group in request.cluster.groups
+            )
+            on = describe(request.cluster.replace(groups=groups))
+            yield Change(f"use {format_bytes(size)} of RAM", {"on": on}, adds_cards=True)
+
+
 def larger_clusters(request: Request, current: Prediction, *, searches: bool) -> list[list[Change]]:
     """List the changes to more of the same GPUs, the fewest first, in runs that each end at a doubling."""
     cluster, count = request.cluster, request.devices

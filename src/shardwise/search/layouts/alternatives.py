@@ -7,6 +7,7 @@ from shardwise.search import wording
 from shardwise.search.layouts.branch_and_bound import Trial
 from shardwise.search.layouts.candidates import hybrids
 from shardwise.search.layouts.evaluate import LayoutEvaluator, Usage
+from shardwise.search.validity.axes import expert_count
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout
 from shardwise.spec.options import as_flags
@@ -27,9 +28,13 @@ _CAUSES = {
 }
 
 
-def alternative(layout: Layout, usage: Usage, cluster: Cluster, reason: str = "") -> Alternative:
-    """Describe a layout that lost. `reason` is for one that fits safely."""
+def alternative(
+    layout: Layout, usage: Usage, cluster: Cluster, reason: str = "", *, routed: bool = False
+) -> Alternative:
+    """Describe a layout that lost. `reason` is for one that fits safely, and `routed` for a mixture of experts."""
     values = layout_values(layout) | ({"dp_replicate": 1} if hybrids(layout, cluster) else {})
+    if routed and layout.ranks > 1:  # left unsaid, `plan` would choose it anew
+        values["ep"] = layout.ep
     if layout.can_defer_reduce:
         values["defer_reduce"] = layout.defer_reduce
     if usage.spare_bytes < 0:
@@ -57,10 +62,14 @@ def alternative(layout: Layout, usage: Usage, cluster: Cluster, reason: str = ""
 def alternatives(
     evaluator: LayoutEvaluator, best: Trial, others: Sequence[Trial], chosen: Prediction
 ) -> tuple[Alternative, ...]:
-    rate = chosen.tokens_per_second
+    rate, routed = chosen.tokens_per_second, expert_count(evaluator.shape) > 1
     return tuple(
         alternative(
-            trial.layout, trial.usage, evaluator.cluster, loss_of_speed(evaluator, trial, best) if trial.fits else ""
+            trial.layout,
+            trial.usage,
+            evaluator.cluster,
+            loss_of_speed(evaluator, trial, best) if trial.fits else "",
+            routed=routed,
         ).replace(tokens_per_second=rate and rate * (best.seconds / trial.seconds))
         for trial in others
     )

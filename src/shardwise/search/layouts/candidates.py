@@ -133,7 +133,9 @@ class Candidates:
         if self.settings.dp and self.settings.tp and self.settings.pp:
             return divisors(ranks)
         least = LEAST_CONTEXT_TOKENS[request.devices > request.cluster.ranks_per_node]
-        return [cp for cp in divisors(ranks) if cp == 1 or self.workload.seq >= cp * least]
+        seq, is_ring = self.workload.seq, self.workload.facts.layers.context == "ring"
+        # A ring gives each rank two equal chunks, to balance causal work.
+        return [cp for cp in divisors(ranks) if cp == 1 or (seq >= cp * least and not (is_ring and seq % (2 * cp)))]
 
     def _with_experts(self, mesh: Layout) -> list[Layout]:
         """List a mesh with each expert-parallel degree. Among many nodes, a degree that fills none gains nothing."""

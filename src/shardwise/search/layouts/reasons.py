@@ -1,6 +1,6 @@
 """Says why a plan is as it is, by predicting it again without each of its choices."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from math import gcd
 
 from shardwise.search.layouts.alternatives import loss_of_speed
@@ -13,9 +13,8 @@ from shardwise.spec.units import format_bytes
 _WORTH_SAYING = 0.001
 
 
-def reasons(search: LayoutSearch, best: Trial) -> Iterator[Reason]:
+def reasons(search: LayoutSearch, best: Trial, given: Collection[str]) -> Iterator[Reason]:
     """Yield a reason for each choice that the search made, and that the user did not."""
-    given = search.candidates.settings.given()
     for name, choice, plainer in _plainer_layouts(best.layout):
         if name in given:
             continue
@@ -52,6 +51,8 @@ def _plainer_layouts(layout: Layout) -> Iterator[tuple[str, str, Layout | None]]
         yield "shard", SHARD_WORDS[layout.shard], layout.replace(shard="none", dp_replicate=1, defer_reduce=False)
     if layout.dp_replicate > 1:
         yield "dp_replicate", "HSDP", layout.replace(dp_replicate=1)
+    if layout.offload:
+        yield "offload", "offloading", layout.replace(offload=())
     if layout.recompute != "none" and "activations" not in layout.offload:
         yield "recompute", "recomputation", layout.replace(recompute="none")
     if layout.loss == "chunked":

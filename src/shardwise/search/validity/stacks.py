@@ -14,6 +14,7 @@ def stack_problems(workload: Workload, layout: Layout, cluster: Cluster) -> Iter
         "fp8": (workload.fp8, "--fp8"),
         "compile": (workload.compile, "--compile"),
         "offload weights": ("weights" in layout.offload, "--offload weights"),
+        "offload activations": ("activations" in layout.offload, "--offload activations"),
         "recompute attention": (layout.recompute == "attention", "--recompute attention"),
         "recompute selective": (layout.recompute == "selective", "--recompute selective"),
         "shard optimizer": (layout.shard == "optimizer", "--shard optimizer"),
@@ -26,6 +27,16 @@ def stack_problems(workload: Workload, layout: Layout, cluster: Cluster) -> Iter
             yield Problem(
                 message=f"the {workload.stack} stack has no {flag}", hint=f"leave it out, or use {one_of(able)}"
             )
+    if layout.cp > 1 and workload.facts.layers.context == "ring" and workload.attention == "eager":
+        yield Problem(
+            message=f"the {workload.stack} stack has --cp only with fused attention",
+            hint="use --attention flash, or --cp 1",
+        )
+    if layout.offload and cluster.main.unified_bytes:
+        yield Problem(
+            message=f"--offload saves nothing on the {cluster.main.name}: its memory is the host's RAM",
+            hint="use --offload none",
+        )
     if workload.fp8 and (workload.precision == "fp32" or workload.quantize):
         yield Problem(message="--fp8 casts 16-bit weights", hint="use --precision bf16-mixed, and no --quantize")
     lacking = (device for device in cluster.computing if device.fp16_flops or device.kind == "cpu")
