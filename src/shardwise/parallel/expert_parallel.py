@@ -53,21 +53,21 @@ def _cut(module: Any, ranks: int, dims: ShardDims) -> None:
             layer.num_experts = count // ranks
 
 
-class Traffic(NamedTuple):
-    """Traffic says how many rows this rank sends to each peer, and gets from each."""
+class TokenTraffic(NamedTuple):
+    """This says how many rows this rank sends to each peer, and gets from each."""
 
     sent: list[int]
     received: list[int]
     experts: Tensor  # of each row that it gets, counted among its own
 
 
-def agree_on_traffic(picks: Tensor, own_experts: int, axis: Axis) -> Traffic:
+def agree_on_traffic(picks: Tensor, own_experts: int, axis: Axis) -> TokenTraffic:
     """Tell the peers how many of these picks go to each of their experts. The host waits here, once, for the sizes."""
     counts = picks.new_zeros(2, axis.size * own_experts)
     counts[0].scatter_add_(0, picks, picks.new_ones(()).expand_as(picks))
     dist.all_to_all_single(counts[1], counts[0], group=axis.group)
     sent, received = counts.view(2, axis.size, own_experts).sum(dim=2).tolist()
-    return Traffic(sent, received, torch.repeat_interleave(counts[1], output_size=sum(received)) % own_experts)
+    return TokenTraffic(sent, received, torch.repeat_interleave(counts[1], output_size=sum(received)) % own_experts)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -63,7 +63,7 @@ def predict_training(model: Model, workload: Workload, layout: Layout, cluster: 
     ]
     first, micro_batches = stages[0], traced_micro_batches(layout)
     flops = sum(summary.flops.get(phase, 0) for summary in stages for phase in ("forward", "backward"))
-    flops *= layout.tp * layout.cp
+    flops *= layout.ranks_per_stage // layout.dp
     figures = _figures(model.id, first, flops / (micro_batches * layout.batch * workload.seq))
     prediction = _prediction(figures, workload, layout, cluster, devices, first).noted(*_model_notes(model), first=True)
     prediction = prediction.noted(*kernel_notes(model.shape, workload, layout, cluster))

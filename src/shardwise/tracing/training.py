@@ -120,10 +120,10 @@ def _trace(model: Model, step: TrainingCase, watch: Observer) -> TraceRun:
     return run
 
 
-def _even_traffic(picks: torch.Tensor, own_experts: int, axis: Axis) -> expert_parallel.Traffic:
+def _even_traffic(picks: torch.Tensor, own_experts: int, axis: Axis) -> expert_parallel.TokenTraffic:
     """Stand in for the exchange of counts, which hollow tensors do not have: a rank gets as many rows as it sends."""
     sizes = [len(range(peer, len(picks), axis.size)) for peer in range(axis.size)]
-    return expert_parallel.Traffic(sizes, sizes, torch.arange(len(picks)) % own_experts)
+    return expert_parallel.TokenTraffic(sizes, sizes, torch.arange(len(picks)) % own_experts)
 
 
 def _in_host_ram(like: torch.Tensor) -> torch.Tensor:

@@ -62,7 +62,7 @@ def _gpu(device: Device) -> Processor:
     )
 
 
-class _Group(NamedTuple):
+class _LayerGroup(NamedTuple):
     """A group is equal units in the same place."""
 
     layer: GgufLayer
@@ -80,11 +80,11 @@ class LlamaCppTimer:
         places += [gpu for gpu, count in zip(self.gpus, counts, strict=True) for _ in range(count)]
         self.crossings = max(sum(map(bool, counts)) - 1, 0) + (places[0] is not places[-1] and places[0] is self.host)
         self.groups = Counter(
-            _Group(layer, place, bool(layer.expert_bytes) and (index < setup.cpu_moe or place is self.host), False)
+            _LayerGroup(layer, place, bool(layer.expert_bytes) and (index < setup.cpu_moe or place is self.host), False)
             for index, (layer, place) in enumerate(zip(model.layers, places, strict=False))
             if layer.dense_bytes
         )
-        self.groups[_Group(model.head, places[-1], False, True)] = 1
+        self.groups[_LayerGroup(model.head, places[-1], False, True)] = 1
 
     def decoding(self, depth: float, sequences: int = 1) -> Terms:
         """Return the terms of one token for each of some sequences, whose contexts hold `depth` tokens."""
@@ -128,7 +128,7 @@ class LlamaCppTimer:
         """Return the share of a layer's experts that some tokens use. Routing is skewed, so they count for fewer."""
         return float(1 - (1 - self.model.active_share) ** (tokens ** fitted(FILE)["routing_exponent"]))
 
-    def _decoded(self, group: _Group, depth: float, sequences: int) -> Iterator[tuple[str, str, float]]:
+    def _decoded(self, group: _LayerGroup, depth: float, sequences: int) -> Iterator[tuple[str, str, float]]:
         layer, processor = group.layer, group.processor
         experts_on = self.host if group.experts_in_ram else processor
         routed = layer.expert_bytes * self._touched(sequences), layer.expert_weights * self.model.active_share
@@ -149,7 +149,7 @@ class LlamaCppTimer:
         if self.setup.attention == "eager" and not group.is_head:
             yield "latency", f"unfused_seconds.{processor.back_end}", 1
 
-    def _passed(self, group: _Group, tokens: int) -> Iterator[tuple[str, str, float]]:
+    def _passed(self, group: _LayerGroup, tokens: int) -> Iterator[tuple[str, str, float]]:
         """Yield the terms of one micro-batch, apart from attention. Only its last token goes through the head."""
         layer, processor = group.layer, self._reader(group, tokens)
         if tokens < LEAST_UPLOADED_BATCH or group.is_head:
@@ -182,7 +182,7 @@ class LlamaCppTimer:
         yield "arithmetic", f"scan.{name}", tokens * layer.state.state_floats / processor.shader_flops
         yield "latency", f"pass_seconds.{name}", 1
 
-    def _attended(self, group: _Group, tokens: int, depth: int) -> Iterator[tuple[str, str, float]]:
+    def _attended(self, group: _LayerGroup, tokens: int, depth: int) -> Iterator[tuple[str, str, float]]:
         state, size = group.layer.state, min(micro_batch(self.setup), tokens)
         processor = self._reader(group, size)
         is_fused = self.setup.attention != "eager"
@@ -195,7 +195,7 @@ class LlamaCppTimer:
             uploaded = pairs / size * self._read_bytes(state)
             yield "copies over PCIe", "upload", uploaded / processor.upload_bytes_per_s
 
-    def _reader(self, group: _Group, tokens: int) -> Processor:
+    def _reader(self, group: _LayerGroup, tokens: int) -> Processor:
         """Return what runs a micro-batch through a group."""
         borrows = self.gpus and group.processor is self.host and tokens >= LEAST_UPLOADED_BATCH
         return self.gpus[0] if borrows else group.processor
