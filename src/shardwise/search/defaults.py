@@ -7,10 +7,11 @@ from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout
 from shardwise.spec.model import Model
 from shardwise.spec.options import as_flags, flag_of
-from shardwise.spec.plan_options import ADAPTER_OPTIONS, given_fields, servers_with
+from shardwise.spec.plan_options import ADAPTER_OPTIONS, ZERO_OPTIONS, given_fields, servers_with
 from shardwise.spec.settings import Settings
 from shardwise.spec.stack import BY_KERNELS, SHARDWISE, STACKS, Kernels, Stack, Task
 from shardwise.spec.workload import Lora, Precision, Workload
+from shardwise.spec.zero import AUTO, ZeroConfig, zero_config
 
 DEFAULT_SEQ = 2048
 DEFAULT_NEW_TOKENS = 256
@@ -35,7 +36,7 @@ def resolve_workload(model: Model, settings: Settings, cluster: Cluster, task: T
     if task == "generate":
         fields.setdefault("new_tokens", DEFAULT_NEW_TOKENS)
     fields |= {"task": task, "stack": _stack(settings, task), "precision": _precision(settings, cluster, task)}
-    return Workload(**fields, lora=_lora(settings, task))
+    return Workload(**fields, lora=_lora(settings, task), zero=_zero(model, settings, task))
 
 
 def _refuse_servers_flags(settings: Settings) -> None:
@@ -93,6 +94,8 @@ def length_limit(model: Model) -> int | None:
 
 def _precision(settings: Settings, cluster: Cluster, task: Task) -> Precision:
     training = task == "train"
+    if _named_stack(settings).gradients.zero_engine and settings.precision in ("bf16", "fp16"):
+        return cast(Precision, f"{settings.precision}-master")
     if settings.precision in ("bf16", "fp16"):
         return cast(Precision, f"{settings.precision}-{'mixed' if training else 'true'}")
     if settings.precision:
@@ -100,7 +103,8 @@ def _precision(settings: Settings, cluster: Cluster, task: Task) -> Precision:
     if cluster.compute_kind == "cpu":
         return "fp32"
     has_bf16 = all(group.device.has_bf16 for group in cluster.groups if group.device.kind == "gpu")
-    mode = _named_stack(settings).default_mixing if training and not settings.lora else "true"
+    stack = _named_stack(settings)
+    mode = stack.default_mixing if training and (stack.gradients.zero_engine or not settings.lora) else "true"
     return cast(Precision, f"{'bf16' if has_bf16 else 'fp16'}-{mode}")
 
 
@@ -112,6 +116,19 @@ def _lora(settings: Settings, task: Task) -> Lora | None:
             message = f"{flag_of(name)} describes adapters, and no --lora asks for any"
             raise InputError(message, "add a rank, such as --lora 16")
     return None
+
+
+def _zero(model: Model, settings: Settings, task: Task) -> ZeroConfig | None:
+    if not (given := given_fields(settings, "workload.zero", task)):
+        return None
+    flag = flag_of(ZERO_OPTIONS[next(iter(given))])
+    if not _named_stack(settings).gradients.zero_engine:
+        raise InputError(
+            f"{flag} goes with DeepSpeed, and not with this stack", "add --stack deepspeed, or leave it out"
+        )
+    if model.shape is None and AUTO in given.values():
+        raise InputError(f"auto needs the hidden size of a {model.id.model_type} model", "give a number")
+    return zero_config(given, model.shape.hidden if model.shape else 0)
 
 
 def given_layout(settings: Settings) -> Layout:
@@ -150,7 +167,10 @@ def resolve_layout(model: Model, settings: Settings, cluster: Cluster) -> Layout
         stages = settings.virtual_stages or (DEFAULT_VIRTUAL_STAGES if schedule == "interleaved" else 1)
         if schedule == "interleaved" and stages == 1:  # one stage a rank leaves nothing to interleave
             schedule = "1f1b"
-    layout = layout.replace(shard=(settings.shard or "full") if layout.shard_ranks > 1 else "none")
+    if layout.shard_ranks > 1:
+        layout = layout.replace(shard=settings.shard or "full")
+    elif not _named_stack(settings).gradients.zero_engine:  # whose stages differ on one rank too
+        layout = layout.replace(shard="none")
     return layout.replace(
         stages=stages_with_ends(model.id.blocks, layout.pp * stages) if _named_stack(settings).counts_ends else (),
         defer_reduce=layout.defer_reduce and layout.can_defer_reduce,

@@ -20,11 +20,16 @@ class GradientFacts(NamedTuple):
     fused_accumulation: bool = False  # the weight gradient's matmul adds into the fp32 gradient
     pipelines_keep_weights: bool = False  # under a pipeline, FSDP gathers and reduces once a step
     offloads_by_fsdp: bool = True  # FSDP2 keeps the shards of weights and gradients in RAM with the optimizer's
+    # DeepSpeed's optimizers hold the state: 16-bit gradients, buckets of a set size, and weights gathered by module.
+    zero_engine: bool = False
 
 
 ENGINE_GRADIENTS = GradientFacts()
 TRAINER_GRADIENTS = GradientFacts(copies_into_buckets=True)
 TORCHTITAN_GRADIENTS = GradientFacts(copies_into_buckets=True, pipelines_keep_weights=True)
+DEEPSPEED_GRADIENTS = GradientFacts(
+    fsdp_stages=("full",), flat_buffers=True, reduces_in_16_bits=True, offloads_by_fsdp=False, zero_engine=True
+)
 MEGATRON_GRADIENTS = GradientFacts(
     fsdp_stages=("full",),
     persistent_buffers=True,

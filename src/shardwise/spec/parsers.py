@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from shardwise.spec.errors import InputError, shown, unknown
 from shardwise.spec.limits import MAX_LAYERS
 from shardwise.spec.options import Parser
 from shardwise.spec.units import parse_count, parse_number, parse_tokens
+from shardwise.spec.zero import AUTO
 
 
 def choice(names: Sequence[str], aliases: dict[str, str] | None = None) -> Parser:
@@ -36,6 +38,19 @@ def some_of(names: Sequence[str]) -> Parser:
 
 def count(least: int = 1, **limit: int) -> Parser:
     return lambda value, flag: parse_count(value, flag, least=least, **limit)
+
+
+def elements(least: int = 0, *, auto: bool = False) -> Parser:
+    """Make the parser of a size in a DeepSpeed config, which people write as `5e8`."""
+
+    def parse(value: object, flag: str) -> int | str:
+        if auto and str(value).strip().lower() == AUTO:
+            return AUTO
+        if (size := number("5e8, or auto" if auto else "1e9", positive=least > 0)(value, flag)) % 1:
+            raise InputError(f"{flag} counts elements, and {shown(value)} is not whole", f"use {math.ceil(size)}")
+        return min(int(size), sys.maxsize)
+
+    return parse
 
 
 def recompute(value: object, flag: str) -> str | int:

@@ -11,6 +11,12 @@ from shardwise.spec.workload import SERVED_FORMATS, Workload
 
 OPTIONS = options_of(Settings)
 ADAPTER_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.field.startswith("workload.lora."))
+# The option for each key of DeepSpeed's `zero_optimization`.
+ZERO_OPTIONS = {
+    option.field.rpartition(".")[2]: name
+    for name, option in OPTIONS.items()
+    if option.field.startswith("workload.zero.")
+}
 # The options that mean nothing to each task.
 UNUSED: dict[Task, tuple[str, ...]] = {
     task: tuple(name for name, option in OPTIONS.items() if task not in option.tasks) for task in get_args(Task)
@@ -25,7 +31,7 @@ def servers_with(name: str, value: Any) -> tuple[str, ...]:
 
 
 def given_fields(settings: Settings, record: str, task: Task) -> dict[str, Any]:
-    """Return what `settings` gives for `workload`, `workload.lora` or `split`, under that record's field names."""
+    """Return what `settings` gives for `workload`, a part of it, or `split`, under that record's field names."""
     fields = {}
     for name, value in settings.given().items():
         owner, _, field = OPTIONS[name].field.rpartition(".")
@@ -36,7 +42,7 @@ def given_fields(settings: Settings, record: str, task: Task) -> dict[str, Any]:
 
 def stored_values(workload: Workload, split: Layout | Placement) -> dict[str, Any]:
     """Return the value of every option that a plan keeps for its task. One that is not set is None."""
-    records = {"workload": workload, "workload.lora": workload.lora, "split": split}
+    records = {"workload": workload, "workload.lora": workload.lora, "workload.zero": workload.zero, "split": split}
     values = {}
     for name, option in OPTIONS.items():
         if option.field and workload.task in option.tasks:
@@ -47,6 +53,10 @@ def stored_values(workload: Workload, split: Layout | Placement) -> dict[str, An
 
 def has_effect(option: Option, split: Layout | Placement) -> bool:
     """Say whether an option matters to this split: a schedule, for one, does not without a pipeline."""
+    if (
+        option.field == "split.shard" and getattr(split, "shard", "none") != "none"
+    ):  # DeepSpeed's stages differ on one rank too
+        return True
     return not option.needs or getattr(split, option.needs, 1) > 1
 
 

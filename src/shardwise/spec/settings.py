@@ -12,6 +12,7 @@ from shardwise.spec.options import Option, Parser, parse_options
 from shardwise.spec.record import Record
 from shardwise.spec.stack import STACKS, Kernels, Task, check_kernels, parse_stack
 from shardwise.spec.units import parse_tokens
+from shardwise.spec.zero import ZeroConfig
 
 # A bare `bf16` or `fp16` stays as it is: its meaning depends on the task.
 _PRECISION_ALIASES = {"float32": "fp32", "32": "fp32", "float": "fp32", "fp32-true": "fp32", "32-true": "fp32"} | {
@@ -42,6 +43,12 @@ _cost = partial(Option, "Cost", on_resume="free")
 
 def _one_of(literal: Any, aliases: dict[str, str] | None = None) -> Parser:
     return parsers.choice(get_args(literal), aliases)
+
+
+def _zero(key: str, default: str, parse: Parser, metavar: str = "N") -> Option:
+    unsaid = getattr(ZeroConfig(), key)
+    text = f"Its {key}. Default: {default}."
+    return Option("DeepSpeed", metavar, text, parse, tasks=("train",), field=f"workload.zero.{key}", unsaid=unsaid)
 
 
 class ModelRef(Record, frozen=True):
@@ -334,6 +341,19 @@ class Settings(Record, frozen=True, kw_only=True):
             on_resume="free",
         ),
     ] = None
+    zero_bucket: Annotated[
+        int | str | None, _zero("reduce_bucket_size", "5e8", parsers.elements(1, auto=True), "N|auto")
+    ] = None
+    zero_overlap: Annotated[bool | None, _zero("overlap_comm", "off", parsers.switch, "")] = None
+    zero_sub_group: Annotated[int | None, _zero("sub_group_size", "1e9", parsers.elements())] = None
+    zero_prefetch: Annotated[
+        int | str | None, _zero("stage3_prefetch_bucket_size", "5e7", parsers.elements(auto=True), "N|auto")
+    ] = None
+    zero_persistence: Annotated[
+        int | str | None, _zero("stage3_param_persistence_threshold", "1e5", parsers.elements(auto=True), "N|auto")
+    ] = None
+    zero_max_live: Annotated[int | None, _zero("stage3_max_live_parameters", "1e9", parsers.elements())] = None
+    zero_reuse_distance: Annotated[int | None, _zero("stage3_max_reuse_distance", "1e9", parsers.elements())] = None
     new_tokens: Annotated[int | None, _generation("N", "Default: 256.", _COUNT, field="workload.new_tokens")] = None
     padded: Annotated[
         bool | None,

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from shardwise.spec.errors import InputError, unknown
 from shardwise.spec.gradients import (
+    DEEPSPEED_GRADIENTS,
     ENGINE_GRADIENTS,
     MEGATRON_GRADIENTS,
     TORCHTITAN_GRADIENTS,
@@ -144,6 +145,23 @@ LIGER = TRANSFORMERS.replace(
     default_loss="chunked",
     runs_here=False,
 )
+DEEPSPEED = Stack(
+    name="deepspeed",
+    summary="transformers under DeepSpeed's ZeRO",
+    tasks=("train",),
+    version="0.20.4",
+    gradients=DEEPSPEED_GRADIENTS,
+    default_mixing="master",
+    has_chunked_loss=False,
+    exporter="trainer",
+)
+DEEPSPEED_LIGER = DEEPSPEED.replace(
+    name="deepspeed+liger",
+    summary="transformers with Liger's fused kernels, under DeepSpeed's ZeRO",
+    layers=LIGER.layers,
+    default_loss=LIGER.default_loss,
+    has_chunked_loss=True,
+)
 TORCHTITAN = Stack(
     name="torchtitan",
     summary="its own models on FSDP2",
@@ -226,9 +244,22 @@ OLDER_VLLM = tuple(
 
 STACKS = {
     stack.name: stack
-    for stack in (TRANSFORMERS, SHARDWISE, LIGER, TORCHTITAN, MEGATRON, TRANSFORMERS_5_17, LLAMA_CPP, VLLM, *OLDER_VLLM)
+    for stack in (
+        TRANSFORMERS,
+        SHARDWISE,
+        LIGER,
+        DEEPSPEED,
+        DEEPSPEED_LIGER,
+        TORCHTITAN,
+        MEGATRON,
+        TRANSFORMERS_5_17,
+        LLAMA_CPP,
+        VLLM,
+        *OLDER_VLLM,
+    )
 }
 _SPELLINGS = dict.fromkeys(("llamacpp", "llama-cpp", "llama_cpp", "ollama", "lmstudio", "lm-studio"), LLAMA_CPP.name)
+_SPELLINGS["liger+deepspeed"] = DEEPSPEED_LIGER.name
 BY_KERNELS: dict[Kernels, Stack] = {"stock": TRANSFORMERS, "fused": MEGATRON}
 
 

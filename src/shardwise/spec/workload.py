@@ -6,6 +6,7 @@ from msgspec.structs import force_setattr
 
 from shardwise.spec.record import Record
 from shardwise.spec.stack import MEGATRON, SHARDWISE, STACKS, Kernels, Stack, Task, check_kernels, parse_stack
+from shardwise.spec.zero import ZeroConfig
 
 DType = Literal["float32", "bfloat16", "float16"]
 Precision = Literal["fp32", "bf16-mixed", "fp16-mixed", "bf16-true", "fp16-true", "bf16-master", "fp16-master"]
@@ -45,6 +46,7 @@ class Workload(Record, frozen=True, kw_only=True, cache_hash=True):
     quantize: Quantize | None = None
     fp8: bool = False  # the blocks' matrix products
     compile: bool = False
+    zero: ZeroConfig | None = None  # under DeepSpeed, and only there
     # Either of these two follows from the other. Plans that name no stack were made for shardwise or for Megatron.
     kernels: Kernels | None = None
     stack: str = ""
@@ -58,6 +60,7 @@ class Workload(Record, frozen=True, kw_only=True, cache_hash=True):
             force_setattr(self, "kernels", self.facts.kernels)
         else:
             check_kernels(self.stack, self.kernels)
+        force_setattr(self, "zero", (self.zero or ZeroConfig()) if self.facts.gradients.zero_engine else None)
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with some fields changed. The kernels follow a new stack, and the stack new kernels."""

@@ -26,6 +26,8 @@ def stack_problems(workload: Workload, layout: Layout, cluster: Cluster) -> Iter
             yield Problem(
                 message=f"the {workload.stack} stack has no {flag}", hint=f"leave it out, or use {one_of(able)}"
             )
+    if workload.zero:
+        yield from _zero_problems(workload, layout)
     if workload.fp8 and (workload.precision == "fp32" or workload.quantize):
         yield Problem(message="--fp8 casts 16-bit weights", hint="use --precision bf16-mixed, and no --quantize")
     lacking = (device for device in cluster.computing if device.fp16_flops or device.kind == "cpu")
@@ -33,4 +35,24 @@ def stack_problems(workload: Workload, layout: Layout, cluster: Cluster) -> Iter
         yield Problem(
             message=f"--fp8 needs FP8 units, and {device.name} has none",
             hint="leave it out, or use Ada, Hopper, Blackwell or MI300 cards",
+        )
+
+
+def _zero_problems(workload: Workload, layout: Layout) -> Iterator[Problem]:
+    lacking = {
+        "--tp": layout.tp > 1,
+        "--pp": layout.pp > 1,
+        "--ep": layout.ep > 1,
+        "--dp-replicate": layout.dp_replicate > 1,
+        "--defer-reduce": layout.defer_reduce,
+    }
+    for flag in (flag for flag, is_asked in lacking.items() if is_asked):
+        yield Problem(
+            message=f"the {workload.stack} stack is ZeRO alone, and has no {flag}",
+            hint="leave it out, or use --stack transformers or --stack megatron",
+        )
+    if workload.precision != "fp32" and not workload.master_weights:
+        yield Problem(
+            message=f"DeepSpeed trains 16-bit weights with an fp32 copy, and not as {workload.precision}",
+            hint=f"use --precision {workload.precision[:4]}",
         )
