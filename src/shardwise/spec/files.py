@@ -39,19 +39,24 @@ def _values_in(data: bytes) -> list[Any]:
     return values
 
 
-def _read_value(path: PathLike, what: str, limit_bytes: int, parse: Callable[[bytes], Any]) -> Any:
+def read_limited(path: PathLike, what: str, *, limit_bytes: int) -> bytes:
     try:
         with Path(path).expanduser().open("rb") as file:
             data = file.read(limit_bytes + 1)
     except (OSError, ValueError, RuntimeError) as error:
         reason = error.strerror if isinstance(error, OSError) else str(error)
-        raise InputError(f"cannot read the {what} {path}: {reason}", f"give the path of a JSON {what}") from error
+        raise InputError(f"cannot read the {what} {path}: {reason}", f"give the path of a {what}") from error
     if len(data) > limit_bytes:
         raise InputError(
             f"{path} is larger than {format_bytes(limit_bytes)}, the limit for a {what}",
             f"check that this is the {what}, not weights or data",
         )
     refuse_lfs_pointer(path, data, what)
+    return data
+
+
+def _read_value(path: PathLike, what: str, limit_bytes: int, parse: Callable[[bytes], Any]) -> Any:
+    data = read_limited(path, what, limit_bytes=limit_bytes)
     try:
         return parse(data)
     except json.JSONDecodeError as error:

@@ -1,6 +1,6 @@
 """Defines the records of what we expect of a run: memory by device and part, time by cause, and the assumptions."""
 
-from typing import Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 from msgspec.structs import force_setattr
 
@@ -110,6 +110,15 @@ class Bill(Record, frozen=True, kw_only=True):
     cost: float | None = None
 
 
+class Edit(Record, frozen=True, kw_only=True):
+    """An edit is one changed key of a user's job file."""
+
+    file: str
+    key: str  # with dots, where it lies within a section
+    old: Any  # None if the file does not have it
+    new: Any
+
+
 class Fix(Record, frozen=True, kw_only=True):
     """A fix is a suggested change to the request, with figures that are estimated anew for it."""
 
@@ -121,6 +130,10 @@ class Fix(Record, frozen=True, kw_only=True):
     changes_result: bool = False  # whether what is learnt or generated changes too
     changes_method: bool = False  # it trains adapters in place of the model, or on a shorter context
     tight: bool = False
+    # For a job file
+    edits: dict[str, Any] = {}  # its top-level keys, with their whole new values
+    diff: tuple[Edit, ...] = ()  # the same, key by key and file by file
+    other_flags: str = ""  # what goes with the edits and stands in no file, such as more devices
 
 
 class HardwareOption(Record, frozen=True, kw_only=True):
