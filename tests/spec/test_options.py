@@ -10,14 +10,21 @@ from shardwise.spec.layout import Layout, Placement
 from shardwise.spec.options import flag_of
 from shardwise.spec.plan_options import OPTIONS
 from shardwise.spec.workload import Lora, Workload
+from shardwise.spec.zero import ZeroConfig
 
 # What the search alone decides, and a nested record.
-NO_FLAG = {"workload.lora", "split.stages", "split.device_map", "split.dense_map"}
+NO_FLAG = {"workload.lora", "workload.zero", "split.stages", "split.device_map", "split.dense_map"}
 
 
 def test_every_field_of_a_plan_has_an_option():
     """A field without one would be lost on `--resume`, and could not be held fixed."""
-    records = [("workload", Workload), ("workload.lora", Lora), ("split", Layout), ("split", Placement)]
+    records = [
+        ("workload", Workload),
+        ("workload.lora", Lora),
+        ("workload.zero", ZeroConfig),
+        ("split", Layout),
+        ("split", Placement),
+    ]
     fields = {f"{owner}.{name}" for owner, record in records for name in record.__struct_fields__}
     assert fields - {option.field for option in OPTIONS.values()} == NO_FLAG
 

@@ -27,6 +27,7 @@ def export_plan(plan: PlanLike, folder: PathLike, *, model: ModelLike | None = N
     Generation gives `device_map.json` for `from_pretrained`. Data-parallel training gives `accelerate.yaml`, and
     `training_arguments.json` with keywords for `TrainingArguments`; under LoRA also `lora_config.json`. Both give
     `from_pretrained.json`, with the keywords that load the model as planned. Warns where those tools will differ.
+    A plan for DeepSpeed adds `deepspeed.json`.
     A server's plan gives the script that starts it, and llama.cpp's also a `Modelfile` for Ollama.
 
     A training plan for torchtitan or Megatron gives `launch.sh`, and torchtitan's also `torchtitan.toml`. These spell

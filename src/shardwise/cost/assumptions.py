@@ -1,16 +1,19 @@
 """Says what a predicted figure rests on, where the request alone does not."""
 
 from collections.abc import Iterator
+from typing import get_args
 
 from shardwise.cost.family_notes import family_notes
 from shardwise.cost.kernel_notes import kernel_notes, padding_notes
 from shardwise.cost.memory.model_state import model_state
+from shardwise.cost.memory.zero_buckets import gathered_bytes
+from shardwise.cost.memory.zero_stage import ZeroStageMemory
 from shardwise.cost.segments import Profile
 from shardwise.cost.timing.roofline import kernel_style
 from shardwise.cost.timing.training import forward_passes
 from shardwise.cost.weight_notes import weight_notes
 from shardwise.spec.hardware import Cluster
-from shardwise.spec.layout import Layout, Placement
+from shardwise.spec.layout import Layout, Placement, Shard
 from shardwise.spec.lora_targets import narrowed
 from shardwise.spec.notes import Note, assumption, warning
 from shardwise.spec.optimizers import implementation
@@ -43,11 +46,27 @@ def workload_notes(shape: Shape, workload: Workload, split: Layout | Placement, 
         yield warning("task-outside-stack", text)
 
 
+def _zero_notes(profile: Profile, workload: Workload, layout: Layout) -> Iterator[Note]:
+    memory = ZeroStageMemory(profile, workload, layout, 0, range(len(profile.blocks)))
+    if memory.stage != layout.shard:
+        stage = get_args(Shard).index(memory.stage)
+        yield assumption("zero-stage", f"DeepSpeed runs ZeRO-{stage}, which this offload needs")
+    if memory.stage == "none":
+        return
+    text = f"Temporaries include {format_bytes(memory.bucket_bytes)} for DeepSpeed's reduce_bucket_size"
+    if memory.stage == "full":
+        text += f", and up to {format_bytes(max(gathered_bytes(profile, memory.config)))} of gathered weights"
+    yield assumption("zero-buffers", text)
+
+
 def layout_notes(profile: Profile, workload: Workload, layout: Layout) -> Iterator[Note]:
-    if (sharding := sharding_of(workload, layout)).fsdp:
+    sharding = sharding_of(workload, layout)
+    if workload.zero:
+        yield from _zero_notes(profile, workload, layout)
+    elif sharding.fsdp:
         size = format_bytes(max(model_state(segment, workload, sharding).gathered for segment in set(profile.blocks)))
         yield assumption("fsdp-gathers", f"Temporaries include the weights that FSDP2 gathers: {size} a block")
-    if sharding.fsdp and sharding.in_ram and "weights" not in layout.offload:
+    if sharding.fsdp and sharding.in_ram and "weights" not in layout.offload and not workload.zero:
         text = "The shards of the weights and gradients wait in RAM with the optimizer, as FSDP2 offloads them"
         yield assumption("offload-by-fsdp", text)
     if layout.ep > 1:

@@ -14,20 +14,21 @@ from shardwise.spec.optimizers import OPTIMIZERS
 from shardwise.spec.plan import GenerationPlan, Plan, TrainingPlan
 from shardwise.spec.settings import Settings
 from shardwise.spec.sharding import sharding_of
-from shardwise.spec.stack import LIGER, TRANSFORMERS
+from shardwise.spec.stack import DEEPSPEED_LIGER, LIGER, STACKS, TRANSFORMERS
 from shardwise.spec.workload import Workload
 
+DEEPSPEED_CONFIG = "deepspeed.json"
 _ATTENTION = {"sdpa": "sdpa", "eager": "eager", "flash": "flash_attention_2"}
 
 
 def held(settings: Settings) -> Settings:
-    loss = "chunked" if settings.stack == LIGER.name else "plain"
+    loss = (STACKS[settings.stack] if settings.stack else TRANSFORMERS).default_loss
     return Settings(tp=1, pp=1, cp=1, ep=1, loss=loss, offload=()).replace(**settings.given())
 
 
 def files(plan: Plan, read_model: Callable[[], Model]) -> dict[str, str]:
     """Return the text of each file by its name, and warn where the Trainer will differ from the plan."""
-    if plan.workload.facts.exporter != TRANSFORMERS.exporter:
+    if plan.workload.facts.exporter != TRANSFORMERS.exporter and not plan.workload.zero:
         warn(f"the plan is for the {plan.workload.stack} stack, and these files are for transformers, which needs more")
     if (allowance := plan.cluster.main.allowance) and allowance.allocator == "expandable":
         warn(f"the plan counts on expandable segments: set {EXPANDABLE_SETTING} for the run")
@@ -68,7 +69,8 @@ def _loading(plan: Plan) -> dict[str, Any]:
     workload = plan.workload
     if workload.quantize:
         warn(f"the plan counts {workload.quantize} weights: pass a BitsAndBytesConfig to `from_pretrained` as well")
-    keywords = {"dtype": "float32" if workload.master_weights and workload.task == "train" else workload.weight_dtype}
+    is_autocast = workload.master_weights and workload.task == "train" and not workload.zero
+    keywords = {"dtype": "float32" if is_autocast else workload.weight_dtype}
     # Left alone, transformers takes SDPA wherever the model has it.
     return keywords | ({} if workload.attention == "sdpa" else {"attn_implementation": _ATTENTION[workload.attention]})
 
@@ -100,10 +102,10 @@ def problems(model: Model | None, workload: Workload, layout: Layout) -> Iterato
                 message=f"the export to the Trainer has no {flag} {degree}",
                 hint=f"plan again with {flag} 1 or with --stack megatron, {elsewhere}",
             )
-    if layout.offloads_state and layout.dp_shard == 1:
+    if layout.offloads_state and layout.dp_shard == 1 and not workload.zero:
         yield Problem(
             message="the Trainer can --offload optimizer or weights only under FSDP, which takes two GPUs or more",
-            hint=f"plan again without --offload, {elsewhere}",
+            hint=f"plan again without --offload or with --stack deepspeed, {elsewhere}",
         )
     if workload.fp8:
         yield Problem(message="the export to the Trainer has no --fp8", hint="use --stack torchtitan or megatron")
@@ -129,6 +131,12 @@ def accelerate_config(plan: TrainingPlan) -> dict[str, Any]:
         "machine_rank": 0,
         "use_cpu": on_cpu,
     }
+    if plan.workload.zero:  # accelerate refuses a precision beside DeepSpeed's own
+        del config["mixed_precision"]
+        files = {"deepspeed_config_file": DEEPSPEED_CONFIG, "zero3_init_flag": sharding_of(plan.workload, plan).fsdp}
+        if config["num_machines"] > 1:
+            files["deepspeed_multinode_launcher"] = "standard"
+        config |= {"distributed_type": "DEEPSPEED", "deepspeed_config": files}
     if _sharded(plan):
         config["fsdp_config"] = {
             "fsdp_version": 2,
@@ -164,7 +172,9 @@ def training_arguments(plan: TrainingPlan) -> dict[str, Any]:
         arguments["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
     if workload.compile:
         arguments["torch_compile"] = True
-    if workload.stack == LIGER.name:
+    if workload.zero:
+        arguments["deepspeed"] = DEEPSPEED_CONFIG
+    if _has_liger(workload):
         arguments["use_liger_kernel"] = True
         if plan.loss == "plain":
             arguments["liger_kernel_config"] = {"fused_linear_cross_entropy": False}
@@ -185,10 +195,10 @@ def lora_config(plan: TrainingPlan) -> dict[str, Any] | None:
 
 def differences(workload: Workload, layout: Layout) -> dict[str, str]:
     found = {}
-    if layout.loss == "chunked" and workload.stack != LIGER.name:
+    if layout.loss == "chunked" and not _has_liger(workload):
         found["loss"] = (
             "the Trainer has no chunked loss, so it will need more memory than this plan: "
-            "plan with --loss plain, or with --stack liger"
+            f"plan with --loss plain, or with --stack {(DEEPSPEED_LIGER if workload.zero else LIGER).name}"
         )
     if "activations" in layout.offload:
         found["offload"] = "the Trainer offloads no activations: in TRL's SFTConfig, set activation_offloading=True"
@@ -197,13 +207,15 @@ def differences(workload: Workload, layout: Layout) -> dict[str, str]:
             "the Trainer will recompute every block, which takes less memory than this plan and more time"
         )
     sharding = sharding_of(workload, layout)
-    if sharding.optimizer > 1 and sharding.stage == "optimizer":
+    if sharding.optimizer > 1 and sharding.stage == "optimizer" and not workload.zero:
         found["shard"] = "accelerate has no ZeRO-1 of its own, so the export shards gradients too"
     return found
 
 
 def _cautions(plan: TrainingPlan) -> Iterator[str]:
     """Yield the differences that no other layout would mend."""
+    if plan.workload.zero:
+        return
     allowance = plan.cluster.main.allowance
     if plan.dp > 1 and not _sharded(plan) and not (allowance and plan.workload.facts.gradients.copies_into_buckets):
         yield "torch's DistributedDataParallel keeps buckets as large as the gradients, which this plan does not count"
@@ -214,7 +226,12 @@ def _cautions(plan: TrainingPlan) -> Iterator[str]:
 
 
 def _sharded(plan: TrainingPlan) -> bool:
-    return sharding_of(plan.workload, plan).optimizer > 1
+    """Say whether the Trainer shards with FSDP."""
+    return sharding_of(plan.workload, plan).optimizer > 1 and not plan.workload.zero
+
+
+def _has_liger(workload: Workload) -> bool:
+    return workload.facts.layers == LIGER.layers
 
 
 def _mixed(plan: TrainingPlan) -> str | None:

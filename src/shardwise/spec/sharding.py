@@ -12,7 +12,7 @@ class Sharding(NamedTuple):
     weights: int = 1
     gradients: int = 1
     optimizer: int = 1
-    fsdp: bool = False  # FSDP holds the weights. It then also does the casting that autocast or a master copy would
+    fsdp: bool = False  # FSDP or ZeRO-3 holds the weights, and does the casting that autocast or a master copy would
     reshards_after_forward: bool = False  # FSDP drops a block's gathered weights until its backward pass
     defers_reduce: bool = False  # FSDP accumulates whole gradients, and reduces them in a step's last micro-batch
     gathers_once: bool = False  # the gathered weights stay from a step's first pass to its last
@@ -34,8 +34,26 @@ def _over(sharding: Sharding, ranks: int) -> Sharding:
     return sharding._replace(weights=ranks if sharding.fsdp else 1, gradients=gradients, optimizer=ranks)
 
 
+def _zero_sharding(layout: Layout) -> Sharding:
+    """Return DeepSpeed's. Only ZeRO-3 offloads weights, and stage 0 nothing, so an offload may raise the stage."""
+    stage, in_ram = layout.shard, tuple(part for part in layout.offload if part != "activations")
+    if "weights" in in_ram:
+        stage = "full"
+    elif in_ram and stage == "none":
+        stage = "gradients"
+    if stage == "none":
+        return _UNSHARDED
+    gradients = ("gradients",) if "optimizer" in in_ram and stage != "optimizer" else ()
+    sharding = Sharding(
+        fsdp=stage == "full", reshards_after_forward=stage == "full", in_ram=(*in_ram, *gradients), stage=stage
+    )
+    return _over(sharding, layout.shard_ranks)
+
+
 def sharding_of(workload: Workload, layout: Layout) -> Sharding:
     facts, stage = workload.facts.gradients, layout.shard
+    if facts.zero_engine:
+        return _zero_sharding(layout)
     in_ram: tuple[str, ...] = ("optimizer",) if layout.offloads_state else ()
     if in_ram and facts.offloads_by_fsdp:  # what differs is whether gathered weights stay on the device
         in_ram = ("weights", "gradients", "optimizer")

@@ -153,7 +153,7 @@ DEEPSPEED = Stack(
     gradients=DEEPSPEED_GRADIENTS,
     default_mixing="master",
     has_chunked_loss=False,
-    exporter="trainer",
+    exporter="deepspeed",
 )
 DEEPSPEED_LIGER = DEEPSPEED.replace(
     name="deepspeed+liger",

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from shardwise.cost.memory.stage import StageMemory
+from shardwise.cost.memory.training import stage_memory
 from shardwise.cost.segments import Profile
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout
@@ -20,7 +20,7 @@ def offloaded_bytes(profile: Profile, workload: Workload, layout: Layout, cluste
     # torch's pinned allocator rounds each tensor up to a power of two.
     sizes = [block.offloaded_bytes and 1 << (block.offloaded_bytes - 1).bit_length() for block in profile.blocks]
     inputs = [sum(sizes[blocks.start : blocks.stop]) for blocks in cuts]
-    states = [StageMemory(profile, workload, layout, index, blocks).total("host") for index, blocks in enumerate(cuts)]
+    states = [stage_memory(profile, workload, layout, index, blocks).host_bytes for index, blocks in enumerate(cuts)]
     schedule = layout.schedule if layout.pp > 1 else "1f1b"
     pipeline = Pipeline(schedule, layout.pp, layout.virtual_stages, layout.grad_accum)
     per_node, per_stage = min(cluster.ranks_per_node, layout.ranks), layout.ranks_per_stage

@@ -44,7 +44,12 @@ def model_state(segment: Segment, workload: Workload, sharding: Sharding, pipeli
     if not sharding.in_ram:
         return whole
     # An optimizer that leaves the gradients on the device steps on a copy of its own.
-    host = sum(getattr(whole, part) for part in sharding.in_ram) + whole.updated_bytes * (not sharding.fsdp)
+    has_own_copy = "optimizer" in sharding.in_ram if workload.zero else not sharding.fsdp
+    host = sum(getattr(whole, part) for part in sharding.in_ram) + whole.updated_bytes * has_own_copy
+    if (
+        workload.zero and sharding.stage == "optimizer"
+    ):  # new weights pass through a buffer as large as ZeRO-2's gradients
+        host += whole.gradients // sharding.optimizer
     emptied: dict[str, Any] = dict.fromkeys(sharding.in_ram, 0)
     return whole._replace(host=host, **emptied)
 
@@ -63,14 +68,18 @@ def _of_weight(weight: Weight, workload: Workload, sharding: Sharding) -> ModelS
     is_packed = weight.stored_bytes != weight.count * weight.itemsize
     # FSDP2 keeps fp32 shards, and casts them as it gathers.
     is_mixed = workload.autocast or (workload.master_weights and weight.trainable)
-    wide_shards = sharding.fsdp and is_mixed and not is_packed
+    wide_shards = sharding.fsdp and is_mixed and not is_packed and not workload.zero
     stored = _FP32 * elements(sharding.weights) if wide_shards else used_bytes
     if not weight.trainable:
         return ModelStateBytes(weights=stored + weight.unsharded_bytes, gathered=used_bytes * sharding.weights)
     has_copy = workload.master_weights and not sharding.fsdp and weight.itemsize != _FP32
+    if workload.zero:  # ZeRO-1 and ZeRO-2 copy their partition even if it is in fp32
+        has_copy = workload.master_weights or sharding.stage in ("optimizer", "gradients") or bool(sharding.in_ram)
     itemsize = _FP32 if wide_shards or has_copy else weight.itemsize
-    part = Trained(elements(sharding.optimizer), -(-weight.rows // sharding.optimizer), itemsize)
-    gradients = itemsize * elements(sharding.gradients)
+    is_flat = workload.zero and sharding.stage != "none"  # the optimizer then sees no rows to factor
+    rows = elements(sharding.optimizer) if is_flat else -(-weight.rows // sharding.optimizer)
+    part = Trained(elements(sharding.optimizer), rows, itemsize)
+    gradients = (weight.itemsize if workload.zero else itemsize) * elements(sharding.gradients)
     return ModelStateBytes(
         weights=stored,
         gradients=gradients,

@@ -27,7 +27,7 @@ class StageMemory:
     def __init__(self, profile: Profile, workload: Workload, layout: Layout, index: int, blocks: range) -> None:
         self.profile, self.workload, self.layout = profile, workload, layout
         self.sharding = sharding_of(workload, layout)
-        if self.sharding.in_ram and not profile.cuda:  # a CPU's memory is the RAM
+        if self.sharding.in_ram and not profile.cuda and not workload.zero:  # a CPU's memory is the RAM
             self.sharding = self.sharding._replace(in_ram=())
         self.is_first, self.is_last = index == 0, index == layout.stage_count - 1
         runs = groupby(profile.blocks[blocks.start : blocks.stop])
@@ -40,12 +40,21 @@ class StageMemory:
         self._defers = self.sharding.defers_reduce and layout.grad_accum > 1
         self.contents = (self.is_first, self.is_last, *((run.segment, run.repeats) for run in self.blocks))
         self.last_pass_differs = self._packs or self._defers
+        self.keeps_gradients = workload.facts.gradients.persistent_buffers and not self.sharding.fsdp
 
     def _run_of(self, segment: Segment, repeats: int = 1) -> SegmentRun:
         return SegmentRun(segment, repeats, model_state(segment, self.workload, self.sharding, self.layout.pp > 1))
 
     def total(self, figure: str) -> int:
         return sum(run.repeats * int(getattr(run.model_state, figure)) for run in self.runs)
+
+    @property
+    def host_bytes(self) -> int:
+        return self.total("host")
+
+    def buffers(self) -> Span:
+        """Return what the stack holds between steps, beside the model state."""
+        return Span()
 
     @property
     def _received_bytes(self) -> int:

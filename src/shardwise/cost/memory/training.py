@@ -6,6 +6,7 @@ from typing import NamedTuple
 from shardwise.cost.memory.device import highest_phase
 from shardwise.cost.memory.optimizer import step_bytes
 from shardwise.cost.memory.stage import StageMemory
+from shardwise.cost.memory.zero_stage import ZeroStageMemory
 from shardwise.cost.segments import Profile
 from shardwise.cost.spans import ZERO, Bytes, Repeats, Span, chain, change, named, plus, spike
 from shardwise.spec.hardware import Device, DeviceKind
@@ -16,6 +17,10 @@ from shardwise.spec.workload import Workload
 
 _TOKEN_ID_BYTES = 8
 _ROUNDS_TO_SETTLE = 3  # an interleaved schedule repeats itself after this many groups of micro-batches
+
+
+def stage_memory(profile: Profile, workload: Workload, layout: Layout, index: int, blocks: range) -> StageMemory:
+    return (ZeroStageMemory if workload.zero else StageMemory)(profile, workload, layout, index, blocks)
 
 
 class _Passes(NamedTuple):
@@ -43,27 +48,32 @@ class RankMemory:
         self.state = {
             part: sum(stage.total(part) for stage in stages) for part in ("weights", "gradients", "optimizer")
         }
-        self.keeps_gradients = self.workload.facts.gradients.persistent_buffers and not stages[0].sharding.fsdp
+        self.keeps_gradients = stages[0].keeps_gradients
 
     @classmethod
     def of(cls, profile: Profile, workload: Workload, layout: Layout, kind: DeviceKind, rank: int) -> "RankMemory":
         blocks = layout.stage_blocks(len(profile.blocks))
         indices = range(rank, len(blocks), layout.pp)
-        return cls([StageMemory(profile, workload, layout, index, blocks[index]) for index in indices], rank, kind)
+        return cls([stage_memory(profile, workload, layout, index, blocks[index]) for index in indices], rank, kind)
 
     def resting(self, *, gradients: bool) -> Span:
         return change("weights", self.state["weights"] + self.stages[0].profile.buffer_bytes).then(
             change("optimizer", self.state["optimizer"]),
             change("gradients", self.state["gradients"] if gradients or self.keeps_gradients else 0),
             change("activations", self.layout.batch * self.workload.seq * _TOKEN_ID_BYTES),
+            self.stages[0].buffers(),
         )
 
     def update(self) -> Span:
-        if self.stages[0].sharding.in_ram:
+        first = self.stages[0]
+        if isinstance(first, ZeroStageMemory) and first.stage != "none":
+            return first.update(self.kind)
+        if first.sharding.in_ram:
             return Span()
         trained = [part for stage in self.stages for run in stage.runs for part in run.model_state.trained]
         all_bytes = sum(stage.total("updated_bytes") for stage in self.stages)
-        return spike("temporaries", step_bytes(self.workload, self.kind, trained, all_bytes))
+        widened = all_bytes if self.workload.zero and self.workload.master_weights else 0  # gradients, all at once
+        return spike("temporaries", widened + step_bytes(self.workload, self.kind, trained, all_bytes))
 
     def schedule_passes(self) -> list[_Passes]:
         """Return enough of the pipeline schedule's passes to include its peak."""

@@ -1,7 +1,7 @@
 """Times what a segment's weights cost beside its kernels: gradient sums, data-parallel traffic and the update."""
 
 import functools
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from shardwise.cost.buckets import bucket_load
 from shardwise.cost.segments import Segment
@@ -71,7 +71,14 @@ def weight_seconds(
     else:
         traffic = _whole_gradients(segment, sizes, worker, workload, data)
     update, update_host = _update_seconds(sizes, worker, workload, data.sharding)
-    if data.sharding.in_ram:  # FSDP2 uploads its shards as they are, and casts them on the device
+    if workload.zero and (in_ram := data.sharding.in_ram):  # weights move in 16 bits, and gradients in fp32
+        ranks = data.sharding.optimizer
+        traffic = traffic._replace(
+            uploaded=(sizes.gathered_bytes if "weights" in in_ram else sizes.narrow_bytes) / ranks
+        )
+        if "optimizer" in in_ram:
+            return traffic._replace(accumulate=0.0, downloaded=sizes.kept_bytes / ranks)
+    elif data.sharding.in_ram:  # FSDP2 uploads its shards as they are, and casts them on the device
         ranks, own = data.sharding.optimizer, 2 * sizes.narrow_bytes if workload.autocast else sizes.kept_bytes
         uploaded = own + sizes.gathered_bytes - sizes.narrow_bytes if data.sharding.fsdp else sizes.narrow_bytes
         return traffic._replace(accumulate=0.0, uploaded=uploaded / ranks, downloaded=own / ranks)
@@ -100,6 +107,11 @@ def _sizes(segment: Segment, workload: Workload, pipelined: bool) -> _Sizes:
     )
 
 
+def _reduction(workload: Workload, sharding: Sharding) -> Literal["all_reduce", "reduce_scatter"]:
+    """DeepSpeed's ZeRO-1 and ZeRO-2 all-reduce each bucket, and keep their own part."""
+    return "all_reduce" if workload.zero and not sharding.fsdp else "reduce_scatter"
+
+
 def _sharded_gradients(sizes: _Sizes, worker: Worker, workload: Workload, data: DataParallel) -> WeightSeconds:
     """Time ZeRO-2 and ZeRO-3, which reduce-scatter each micro-batch, unless they defer that to the last.
 
@@ -111,7 +123,7 @@ def _sharded_gradients(sizes: _Sizes, worker: Worker, workload: Workload, data: 
     seconds = WeightSeconds(
         accumulate=_ADD_PASSES * sizes.kept_bytes / sharding.gradients / speeds.stream_bytes_per_s,
         host=worker.collective_host_seconds,
-        sharding=data.shard.seconds("reduce_scatter", reduced, reductions),
+        sharding=data.shard.seconds(_reduction(workload, sharding), reduced, reductions),
         reduce=data.replicate.seconds("all_reduce", reduced / sharding.gradients, reductions),
     )
     if sharding.defers_reduce:
@@ -138,7 +150,7 @@ def _whole_gradients(
 ) -> WeightSeconds:
     """Time plain data parallelism and ZeRO-1, which reduce once a step."""
     facts, shards = workload.facts.gradients, data.sharding.optimizer
-    is_narrow = facts.reduces_in_16_bits and workload.compute_dtype == "float16"
+    is_narrow = facts.zero_engine or (facts.reduces_in_16_bits and workload.compute_dtype == "float16")
     reduced = sizes.made_bytes if is_narrow else sizes.kept_bytes
     launches, gathers, packing = float(min(sizes.trained_tensors, 1)), float(sizes.trained_tensors), 0.0
     if not facts.flat_buffers and data.whole.ranks > 1 and sizes.trained_tensors:
@@ -147,7 +159,7 @@ def _whole_gradients(
         gathers = launches = load.large_tensors + (buckets if load.small_tensors else 0)
         packing = 2 * load.small_bytes / worker.speeds.stream_bytes_per_s
     if shards > 1:
-        reduce = data.shard.seconds("reduce_scatter", reduced, launches)
+        reduce = data.shard.seconds(_reduction(workload, data.sharding), reduced, launches)
         reduce += data.replicate.seconds("all_reduce", reduced / shards, launches)
     else:
         reduce = data.whole.seconds("all_reduce", reduced, launches)

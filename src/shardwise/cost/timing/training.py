@@ -210,10 +210,11 @@ def _offloaded_state_seconds(
     update = (OPTIMIZERS[inputs.workload.optimizer].fused_passes + _HOST_CLIP_PASSES) * state.downloaded / ram
     if not sharding.fsdp:
         return 0.0, down + update + up
-    each = down + 2 * up * sharding.reshards_after_forward
+    streams = sharding.reshards_after_forward and "weights" in sharding.in_ram
+    each = down + 2 * up * streams
     each += _HOST_ADD_PASSES * state.downloaded / ram * (1 - 1 / layout.grad_accum)
     hidden = inputs.overlap("sharding_overlap") * min(each, busy)
-    return each - hidden, update + up * (not sharding.reshards_after_forward)
+    return each - hidden, update + up * (not streams)
 
 
 def _offload_seconds(segments: _SegmentCounts, worker: Worker, device: Device) -> float:

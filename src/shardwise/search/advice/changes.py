@@ -13,12 +13,15 @@ from shardwise.spec.lora_targets import narrowed
 from shardwise.spec.plan_options import OPTIONS
 from shardwise.spec.prediction import Part, Prediction
 from shardwise.spec.shape import Shape
-from shardwise.spec.stack import SHARDWISE
+from shardwise.spec.sharding import sharding_of
+from shardwise.spec.stack import DEEPSPEED_LIGER, SHARDWISE
 from shardwise.spec.workload import Lora
+from shardwise.spec.zero import AUTO
 
 LORA_RANK = 16  # a common choice; the rank hardly moves the peak
 PREFILL_CHUNK = 512
 SHORTEST_SEQ = 16
+SMALL_ZERO_SIZE = 100_000_000  # elements: a tenth of DeepSpeed's defaults, and still a large message
 MOST_HALVINGS = 6  # a context that is shorter still is another job
 _LEAST_OFFLOADED = 0.05  # of the device, for one sequence in 16 bits
 _TRANSFORMERS_TRAPS = {"math-attention", "expert-copies"}  # the codes of their notes
@@ -50,7 +53,7 @@ def free_changes(request: Request, current: Prediction) -> Iterator[Change]:
         yield Change(
             "run recurrent layers in fused kernels", {"recurrence": "fused"}, part="activations", speeds_up=True
         )
-    if codes & _TRANSFORMERS_TRAPS and not workload.facts.engine_limits:
+    if codes & _TRANSFORMERS_TRAPS and not (workload.facts.engine_limits or workload.zero):
         yield Change("run it with shardwise, which picks leaner kernels", {"stack": SHARDWISE.name})
     if workload.attention == "eager" and request.shape.quirks.has_sdpa:
         yield Change("use SDPA attention", {"attention": "sdpa"}, part="activations")
@@ -68,13 +71,46 @@ def free_changes(request: Request, current: Prediction) -> Iterator[Change]:
         yield Change("divide the sequence too", {"sequence_parallel": True}, part="activations")
     if layout.loss == "plain" and workload.facts.has_chunked_loss:
         yield Change("use the chunked loss", {"loss": "chunked"}, part="logits")
+    elif layout.loss == "plain" and workload.zero:
+        yield Change("use Liger's kernels", {"stack": DEEPSPEED_LIGER.name, "loss": "chunked"}, part="logits")
     yield from smaller_batches(request, current)[-1:]
+    yield from _smaller_zero_buffers(request, current)
     if layout.dp_replicate > 1:
         yield Change("shard over all replicas", {"dp_replicate": 1}, part="optimizer")
     if layout.shard_ranks > 1 and layout.shard != "full":
         yield Change("shard weights, gradients and optimizer", {"shard": "full"}, part="optimizer")
     if layout.recompute != "full":
         yield Change("recompute every block", {"recompute": "full"}, part="activations")
+
+
+def _smaller_zero_buffers(request: Request, current: Prediction) -> Iterator[Change]:
+    zero, layout = current.workload.zero, current.layout
+    if not (zero and layout) or (stage := sharding_of(current.workload, layout).stage) == "none":
+        return
+    if zero.reduce_bucket_size > max(SMALL_ZERO_SIZE, request.shape.hidden**2):
+        yield Change("shrink DeepSpeed's reduce bucket", {"zero_bucket": AUTO}, part="temporaries")
+    if stage == "full" and max(zero.stage3_max_live_parameters, zero.stage3_max_reuse_distance) > SMALL_ZERO_SIZE:
+        values = dict.fromkeys(("zero_max_live", "zero_reuse_distance"), SMALL_ZERO_SIZE)
+        yield Change("gather fewer weights ahead", values, part="temporaries")
+    if stage == "full" and current.tightest.peak_phase == "optimizer" and zero.sub_group_size > SMALL_ZERO_SIZE:
+        yield Change("update in smaller groups", {"zero_sub_group": SMALL_ZERO_SIZE}, part="temporaries")
+
+
+def _state_offloads(current: Prediction) -> list[Change]:
+    """List DeepSpeed's offloads that are not on yet, mildest first."""
+    layout = current.layout
+    if not (layout and current.workload.zero) or current.cluster.compute_kind != "gpu":
+        return []
+    steps = (
+        ("offload the optimizer to RAM", ("optimizer",), "full" if layout.shard == "full" else "gradients"),
+        ("offload optimizer and weights to RAM", ("optimizer", "weights"), "full"),
+    )
+    changes = []
+    for summary, parts, shard in steps:
+        if parts[-1] not in layout.offload:
+            values: dict[str, Any] = {"offload": tuple(dict.fromkeys((*layout.offload, *parts)))}
+            changes.append(Change(summary, values if shard == layout.shard else values | {"shard": shard}))
+    return changes
 
 
 def activation_offload(request: Request, current: Prediction) -> Change | None:
@@ -139,7 +175,7 @@ def major_changes(request: Request, current: Prediction) -> Iterator[list[Change
     if workload.compute_dtype == "bfloat16" and not cluster.main.has_bf16:
         yield [Change("work in fp16, which this GPU has", {"precision": workload.precision.replace("bf", "fp")}, True)]
     if workload.precision == "fp32" and cluster.main.has_bf16:
-        yield [Change("work in 16 bits", {"precision": "bf16-true"}, True)]
+        yield [Change("work in 16 bits", {"precision": "bf16-master" if workload.zero else "bf16-true"}, True)]
     if current.layout is None:
         if plain_weights:
             yield [Change("quantize to 8 bits", {"quantize": "int8"}, True)]
@@ -159,6 +195,8 @@ def _halvings(seq: int) -> int:
 def _training_ladders(request: Request, current: Prediction, plain_weights: bool) -> Iterator[list[Change]]:
     workload = current.workload
     adapters: dict[str, Any] = {} if workload.lora else {"lora": LORA_RANK}
+    if request.offload and (offloads := _state_offloads(current)):
+        yield offloads
     if workload.precision != "fp32" and workload.weight_dtype == "float32":  # frozen weights need no fp32 copy
         short = {"precision": workload.precision.replace("mixed", "true")}
         if workload.lora:
@@ -192,7 +230,9 @@ def _leaner_full_training(current: Prediction) -> Iterator[Change]:
     workload, changes = current.workload, []
     if workload.optimizer in ("adamw", "adam") and current.cluster.compute_kind == "gpu":
         changes.append(Change("keep the optimizer's state in 8 bits", {"optimizer": "adamw-8bit"}, True))
-    if workload.precision in ("bf16-mixed", "bf16-master"):  # fp16 has too little range to hold Adam's state
+    if (
+        workload.precision in ("bf16-mixed", "bf16-master") and not workload.zero
+    ):  # fp16 has too little range to hold Adam's state
         changes.append(Change("keep weights, gradients and state in 16 bits", {"precision": "bf16-true"}, True))
     yield from changes
     if len(changes) == 2:

@@ -261,7 +261,7 @@ class _Fixer:
             request = self.request.changed(**values)
         except InputError:
             return None
-        if "stack" in values:  # the engine refuses what it cannot run
+        if "stack" in values and request.workload.facts.engine_limits:  # the engine refuses what it cannot run
             refusals = unsupported_workload(
                 request.model, request.workload, request.cluster, tp=request.settings.tp or 1
             )
