@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from shardwise.api.plan_files import PlanLike, any_plan_from, check_model
-from shardwise.api.requests import ModelLike, model_of
+from shardwise.api.requests import ModelLike, model_behind, model_of
 from shardwise.api.servers import server_named
 from shardwise.console import warn
 from shardwise.export.first_release import exported_files
@@ -67,7 +67,7 @@ def check_export_folder(folder: PathLike) -> None:
 
 def _model_for(plan: Plan, given: ModelLike | None) -> Model:
     try:
-        model = model_of(plan.model.name if given is None else given)
+        model = model_of(plan.model.name if given is None else model_behind(given))
         check_model(plan.model, model.id)
     except InputError as error:
         if given is not None:

@@ -1,10 +1,12 @@
 """Turns the arguments of a public function into a request."""
 
 import json
+import os
 from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable
 
 from shardwise.hardware.cluster import resolve_cluster, unused_gpu_note
+from shardwise.models.job_names import names_job
 from shardwise.models.read import model_from_config, read_model
 from shardwise.search.defaults import least_devices, with_default_stack, with_model_defaults
 from shardwise.search.request import Request, cluster_for
@@ -34,6 +36,21 @@ def model_of(model: ModelLike) -> Model:
     if isinstance(model, TransformersConfig):
         return model_from_config(json.loads(model.to_json_string(use_diff=False)))
     return read_model(model)
+
+
+def job_named(model: ModelLike) -> str | None:
+    """Return the path of the job file that stands in a model's place, if one does."""
+    name = model.name if isinstance(model, ModelRef) else model
+    return os.fspath(name) if isinstance(name, str | os.PathLike) and names_job(os.fspath(name)) else None
+
+
+def model_behind(model: ModelLike) -> ModelLike:
+    """Return the model that a job file names, and any other as it is."""
+    if job_named(model) is None:
+        return model
+    from shardwise.api.job_files import opened
+
+    return opened(model, (), follow=False)[1]
 
 
 def settings_of(settings: Settings | None, *, may_serve: bool = False) -> Settings:

@@ -146,4 +146,11 @@ def settings_flags(*, without: Collection[str] = ()) -> Decorator:
     return option_flags("settings", Settings, without=without)
 
 
+job_flag = flag(
+    "--job",
+    group="Model",
+    metavar="FILE",
+    multiple=True,
+    help="A DeepSpeed or accelerate config, or TrainingArguments as JSON. It may repeat; flags override files.",
+)
 plan_flag = flag("--plan", "plan_file", group="Model", metavar="FILE", help="Run this plan, in place of making one.")

@@ -4,7 +4,7 @@ import shlex
 
 import click
 
-from shardwise.cli.flags import Command, flag, hardware_flags, model_flags, settings_flags
+from shardwise.cli.flags import Command, flag, hardware_flags, job_flag, model_flags, settings_flags
 from shardwise.cli.output import Output, check_output_flag, output_flags
 from shardwise.spec.outputs import PLAN
 from shardwise.spec.settings import Hardware, ModelRef, Settings
@@ -14,6 +14,7 @@ Examples:
   shardwise plan llama-3.1-70b --task train --on 64xh100 --global-batch 512
   shardwise plan llama-3.1-8b --task train --lora 16 --on any
   shardwise plan llama-3.1-8b --on rtx-3060,cpu:32GiB --seq 8k -o plan.json
+  shardwise plan axolotl.yml --on 4xa100
   shardwise plan qwen3-30b-a3b --quantize q4_k_m --on rtx-3060,cpu:32GiB
   shardwise plan llama-3.3-70b --task serve --on 8xh100 --ttft 1s --tpot 40ms
 
@@ -22,6 +23,7 @@ Exit status: 0 if a set-up fits, and 1 if none does."""
 
 @click.command("plan", cls=Command, epilog=EPILOG)
 @model_flags
+@job_flag
 @hardware_flags
 @flag("--no-offload", group="Hardware", is_flag=True, help="Refuse, in place of offloading to RAM or disk.")
 @settings_flags()
@@ -36,6 +38,7 @@ Exit status: 0 if a set-up fits, and 1 if none does."""
 @output_flags(html=True)
 def command(
     model: ModelRef,
+    job: tuple[str, ...],
     hardware: Hardware,
     no_offload: bool,
     settings: Settings,
@@ -45,7 +48,8 @@ def command(
 ) -> int:
     """Find the fastest set-up that fits. Any flag that you give is held fixed.
 
-    MODEL is a preset, a Hub id, a folder, a config or a GGUF file. Without --task, this plans generation, unless a flag
+    MODEL is a preset, a Hub id, a folder, a config, a GGUF file, or a job file of Axolotl, LLaMA-Factory or TRL.
+    Without --task, this plans generation, unless a flag
     speaks of training. --on any lists the smallest set-ups that would do.
     """
     from shardwise.api.export import check_export_folder, export_plan
@@ -59,7 +63,7 @@ def command(
     check_output_flag("file", PLAN)
     if folder is not None:
         check_export_folder(folder)
-    result = plan(model, settings, hardware, offload=not no_offload, exportable=folder is not None)
+    result = plan(model, settings, hardware, offload=not no_offload, exportable=folder is not None, job=job)
     exported = export_plan(result, folder, model=model) if folder and result.fits else []  # first: it may refuse
     try:
         output.emit(result)

@@ -185,7 +185,7 @@ def _read_adapters(keys: Keys, reading: Reading) -> None:
     reading.values["lora_targets"] = with_parameters(targets, keys, "lora_target_parameters", reading)
     key, method = ("load_in_4bit", "nf4") if keys.word("adapter") == "qlora" else ("load_in_8bit", "int8")
     if keys.switch(key):
-        reading.values["quantize"] = method
+        reading.quantize(method)
     elif keys.switch("load_in_4bit") or (method == "nf4" and not keys.is_on("gptq")):
         text = (
             f"Axolotl quantizes to 4 bits only with both `adapter: qlora` and `load_in_4bit`, and {keys.file} has one"

@@ -120,8 +120,11 @@ def _differences(file: str, path: tuple[str, ...], old: Any, new: Any) -> Iterat
         yield Edit(file=file, key=".".join(path), old=old, new=new)
 
 
-def open_job(paths: Sequence[PathLike]) -> JobFiles:
+def open_job(paths: Sequence[PathLike], *, follow: bool = True) -> JobFiles:
+    """Read the files, and with `follow` those that they refer to."""
     files = [job_file(read_values(Path(path)), os.fspath(path)) for path in paths]
+    if not follow:
+        return JobFiles(files)
     for file in [file for file in files if file.tool is accelerate]:
         config = file.keys.section("deepspeed_config")
         if "deepspeed_config_file" in config and not any(_has_deepspeed(each) for each in files):

@@ -101,7 +101,7 @@ def read(keys: Keys, reading: Reading) -> None:
         reading.allocator = "expandable"
     if "quantization_bit" in keys:
         bits = keys.count("quantization_bit")
-        reading.values["quantize"] = "nf4" if bits <= 4 else "int8"
+        reading.quantize("nf4" if bits <= 4 else "int8")
         if bits not in (4, 8) or keys.word("quantization_method", "bnb") not in ("bnb", "bitsandbytes"):
             reading.unmodelled(f"quantization_method (taken as {reading.values['quantize']})", more=True)
         elif bits == 4 and not keys.switch("double_quantization", True):

@@ -25,7 +25,6 @@ class Circumstances(NamedTuple):
     devices: int = 1
     nodes: int = 1
     has_bf16: bool = True
-    on_gpus: bool = True
 
 
 class Reading:
@@ -71,6 +70,11 @@ class Reading:
             files = " and ".join(dict.fromkeys((self.sharded_in.file, keys.file)))
             raise InputError(f"both FSDP and DeepSpeed are asked for, in {files}", "keep one of them")
         self.sharder, self.sharded_in = sharder, self.sharded_in or keys
+
+    def quantize(self, method: str) -> None:
+        self.values["quantize"] = method
+        if self.weights != "fp32":  # the cost model has them in fp32, as peft prepares them
+            self.unmodelled("16-bit embeddings and norms beside quantized weights", more=False)
 
     def offload(self, *what: str) -> None:
         self.values["offload"] = (*self.values.get("offload", ()), *what)

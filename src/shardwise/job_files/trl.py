@@ -81,7 +81,7 @@ def read(keys: Keys, reading: Reading) -> None:
         reading.leave_out(keys, less=["activation_offloading"])
     reading.leave_out(keys.section("model_init_kwargs"), less=("use_kernels", "quantization_config"))
     if keys.switch("load_in_4bit") or keys.switch("load_in_8bit"):
-        reading.values["quantize"] = "nf4" if keys.switch("load_in_4bit") else "int8"
+        reading.quantize("nf4" if keys.switch("load_in_4bit") else "int8")
     if keys.switch("load_in_4bit") and not keys.switch("use_bnb_nested_quant"):
         reading.unmodelled("use_bnb_nested_quant false (0.4 bits a weight)", more=True)
     if keys.switch("use_peft"):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from shardwise.models.gguf.names import names_gguf
 from shardwise.models.hub import hub_file, hub_weight_bytes, unknown_model
+from shardwise.models.job_names import names_job
 from shardwise.models.presets import find_preset
 from shardwise.models.quantization import MODELOPT_FILE, quantization_config
 from shardwise.models.weight_files import tensor_bytes
@@ -35,6 +36,11 @@ def find_source(name: str, revision: str | None, *, depth: int = 0) -> ConfigSou
         raise InputError(
             f"{shown(name)} is in GGUF, which llama.cpp runs and this stack does not",
             "`shardwise plan` with no other --stack or --task prints llama.cpp's line; else name the original model",
+        )
+    if names_job(name):
+        raise InputError(
+            f"{shown(name)} is a job file, which only `estimate` and `plan` read",
+            "name the model itself; `shardwise plan FILE --stack shardwise -o plan.json` gives a --plan for that job",
         )
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises on an unknown user)
     if name and os.path.exists(path):  # noqa: PTH110 (Path's own raises on a long name)

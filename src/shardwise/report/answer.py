@@ -7,6 +7,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from shardwise.report import phrases
+from shardwise.report.edits import diff_lines
 from shardwise.report.memory import add_breakdown, add_devices, part_bars
 from shardwise.report.phrases import describe_setup, verdict
 from shardwise.report.sheet import Cell, Page, Sheet, in_phrases
@@ -65,8 +66,8 @@ def overview_view(overview: Overview) -> RenderableType:
     return Page(fill)
 
 
-def add_verdict(sheet: Sheet, prediction: Prediction) -> None:
-    sheet.line(verdict(prediction), _verdict_style(prediction))
+def add_verdict(sheet: Sheet, prediction: Prediction, condition: str = "") -> None:
+    sheet.line(verdict(prediction) + condition, _verdict_style(prediction))
     sheet.line(f"{phrases.model_words(prediction)}: {phrases.task_words(prediction)}")
     sheet.line(f"Stack: {phrases.stack_words(prediction)}", "dim")
 
@@ -89,7 +90,8 @@ def add_fix_rows(sheet: Sheet, title: str, fixes: Sequence[Fix], prediction: Bas
     if shown := fixes[:MOST_FIXES]:
         sheet.gap()
         heading = [title, "peak", "speed" if any(fix.tokens_per_second for fix in shown) else "", ""]
-        sheet.columns([heading, *(_fix_row(fix, prediction) for fix in shown)], right=(1, 2), heading=True)
+        rows = [heading, *(_fix_row(fix, prediction) for fix in shown)]
+        sheet.columns(rows, right=(1, 2), heading=True, below=[[], *map(diff_lines, shown)])
         sheet.aside(phrases.allocator_words(shown))
 
 
@@ -134,7 +136,7 @@ def speed_change(fix: Fix, prediction: BasePrediction) -> str:
 
 def _fix_row(fix: Fix, prediction: BasePrediction) -> Sequence[Cell]:
     note = Text(phrases.fix_caveats(fix), "dim")
-    return fix.flags, format_bytes(fix.peak_bytes), speed_change(fix, prediction), note
+    return fix.summary if fix.diff else fix.flags, format_bytes(fix.peak_bytes), speed_change(fix, prediction), note
 
 
 def _elsewhere(prediction: Prediction) -> str:

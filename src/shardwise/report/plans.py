@@ -2,8 +2,9 @@
 
 from rich.console import RenderableType
 
-from shardwise.report.answer import add_assumptions, add_figures, add_fixes, add_options, add_verdict
+from shardwise.report.answer import add_assumptions, add_figures, add_fix_rows, add_fixes, add_options, add_verdict
 from shardwise.report.memory import add_breakdown, add_devices
+from shardwise.report.phrases import verdict
 from shardwise.report.sheet import Cell, Page, Sheet, in_phrases
 from shardwise.spec.plan import Alternative, PlanResult
 from shardwise.spec.units import format_bytes
@@ -15,8 +16,9 @@ def plan_view(result: PlanResult) -> RenderableType:
     prediction = result.prediction
 
     def fill(sheet: Sheet) -> None:
-        add_verdict(sheet, prediction)
-        add_figures(sheet, prediction, "Plan" if result.fits else "Closest")
+        add_verdict(sheet, prediction, " with the edits below" if result.unedited and result.fixes else "")
+        add_figures(sheet, prediction, "Plan" if result.fits else "Set-up" if prediction.is_of_job_file else "Closest")
+        _add_edits(sheet, result)
         sheet.gap()
         if prediction.options:
             add_options(sheet, prediction)
@@ -29,6 +31,14 @@ def plan_view(result: PlanResult) -> RenderableType:
         add_assumptions(sheet, prediction.assumptions)
 
     return Page(fill)
+
+
+def _add_edits(sheet: Sheet, result: PlanResult) -> None:
+    if result.unedited and result.fixes:
+        sheet.labelled("Unedited", verdict(result.unedited))
+        add_fix_rows(sheet, "Edits", result.fixes, result.unedited)
+    elif result.unedited:
+        sheet.labelled("Edits", "none: no edit that keeps the result makes the job faster")
 
 
 def _add_reasons(sheet: Sheet, result: PlanResult) -> None:

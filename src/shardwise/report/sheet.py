@@ -45,8 +45,18 @@ class Sheet:
         for index, part in enumerate(parts):
             self.lines.append(Text.assemble((f"{'' if index else label:{LABEL_WIDTH}}", "bold"), (part, style)))
 
-    def columns(self, rows: Sequence[Sequence[Cell]], right: Sequence[int] = (), *, heading: bool = False) -> None:
-        """Add aligned columns, of which the first wraps. A heading starts at the margin, and rows are indented."""
+    def columns(
+        self,
+        rows: Sequence[Sequence[Cell]],
+        right: Sequence[int] = (),
+        *,
+        heading: bool = False,
+        below: Sequence[Sequence[tuple[str, str]]] = (),
+    ) -> None:
+        """Add aligned columns, of which the first wraps. A heading starts at the margin, and rows are indented.
+
+        `below` holds, for each row, the lines to be copied that follow it, with their styles.
+        """
         cells = [[Text(printable(cell)) if isinstance(cell, str) else cell for cell in row] for row in rows]
         widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)]
         room = self.width - len(INDENT) - sum(width + 2 for width in widths[1:] if width)
@@ -63,6 +73,8 @@ class Sheet:
                     padded.stylize("" if margin else "dim")
                     line += Text("  ") + padded
             self.lines += [line, *(Text(margin + part, first.style) for part in more)]
+            for text, style in below[number] if below else ():
+                self.verbatim(2 * INDENT + text, style)
 
 
 class Page:

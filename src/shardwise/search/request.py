@@ -1,7 +1,7 @@
 """Defines a request, which is a question about one model on some devices, and the interface of its two solvers."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from shardwise.hardware.cluster import resolve_cluster
 from shardwise.hardware.reserve import can_expand_segments, configured_allocator, with_allocator
@@ -14,7 +14,7 @@ from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout
 from shardwise.spec.model import Model
 from shardwise.spec.notes import Note
-from shardwise.spec.prediction import Prediction
+from shardwise.spec.prediction import Edit, Fix, Prediction
 from shardwise.spec.record import Record
 from shardwise.spec.settings import Hardware, Settings
 from shardwise.spec.shape import Shape
@@ -34,6 +34,8 @@ class Request(Record, frozen=True, kw_only=True):
     offload: bool = True
     export_rules: LayoutRules | None = None  # what the tool that the plan is exported to cannot do
     notes: tuple[Note, ...] = ()  # what was assumed in reading the question
+    origin: str = "the model's config"  # of the settings that are not the user's own
+    editor: "Editor | None" = None  # where they come from job files
 
     @property
     def workload(self) -> Workload:
@@ -77,6 +79,26 @@ class Request(Record, frozen=True, kw_only=True):
         else:  # listed cards are taken to run under Linux
             allocator = "default" if not by_stack else here if self.hardware.on is None else "expandable"
         return self.replace(cluster=with_allocator(self.cluster, allocator))
+
+
+class Edited(NamedTuple):
+    """This is the request that a job's files give after some edits."""
+
+    request: Request
+    flags: str  # that ask for the same without editing
+    other_flags: str
+    edits: dict[str, Any]
+    diff: tuple[Edit, ...]
+    changes_result: bool
+
+    def onto(self, fix: Fix) -> Fix:
+        values = {name: getattr(self, name) for name in ("flags", "other_flags", "edits", "diff")}
+        return fix.replace(**values, changes_result=fix.changes_result or self.changes_result)
+
+
+class Editor(Protocol):
+    def edited(self, request: Request, values: dict[str, Any]) -> Edited | None:
+        """Say changed settings in the keys of the job's files, or return None if their tool has no way to."""
 
 
 def cluster_for(model: Model, hardware: Hardware, task: Task, *, to_run: bool = False) -> Cluster:

@@ -75,6 +75,7 @@ class PlanResult(Document, frozen=True, kw_only=True, tag="plan-result"):
     alternatives: tuple[Alternative, ...] = ()  # those that fit safely first, fastest first
     fixes: tuple[Fix, ...] = ()
     reasons: tuple[Reason, ...] = ()
+    unedited: Prediction | None = None  # of a job file as it is, where `fixes` holds the edits that give this plan
 
     def __post_init__(self) -> None:
         structs.force_setattr(self, "stack", self.prediction.stack)

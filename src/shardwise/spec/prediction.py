@@ -16,6 +16,7 @@ Part = Literal["weights", "gradients", "optimizer", "activations", "logits", "ca
 PARTS: tuple[Part, ...] = get_args(Part)
 # device: where the arithmetic runs, which is a GPU's memory or a CPU rank's. host: RAM that serves GPUs.
 MemoryPlace = Literal["device", "host", "disk"]
+JOB_FILE = "job-file"  # the code of the note that names the files of a user's own job
 
 
 class ModelId(Record, frozen=True, kw_only=True):
@@ -210,6 +211,10 @@ class Prediction(BasePrediction, frozen=True, kw_only=True, tag="prediction"):
 
     def __post_init__(self) -> None:
         force_setattr(self, "stack", self.workload.stack)
+
+    @property
+    def is_of_job_file(self) -> bool:
+        return any(note.code == JOB_FILE for note in self.notes)
 
     @property
     def cannot_load(self) -> bool:

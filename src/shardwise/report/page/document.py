@@ -13,6 +13,7 @@ from shardwise import __version__
 from shardwise.console import WIDTH
 from shardwise.report import phrases
 from shardwise.report.answer import speed_change
+from shardwise.report.edits import edit_words
 from shardwise.report.page.charts import Chart
 from shardwise.report.page.measured import measured_charts, mode_charts
 from shardwise.report.page.memory import memory_charts
@@ -140,6 +141,6 @@ def _predicted(prediction: Prediction, chart_data: ChartData, result: Record) ->
 def _fix_rows(prediction: BasePrediction) -> list[tuple[str, str, str]]:
     effects = (filter(None, (speed_change(fix, prediction), phrases.fix_caveats(fix))) for fix in prediction.fixes)
     return [
-        (fix.flags, format_bytes(fix.peak_bytes), ", ".join(each))
+        (edit_words(fix), format_bytes(fix.peak_bytes), ", ".join(each))
         for fix, each in zip(prediction.fixes, effects, strict=True)
     ]

@@ -16,7 +16,7 @@ from shardwise.search.advice.changes import (
 from shardwise.search.advice.more_devices import larger_cap, larger_clusters, planned_splits
 from shardwise.search.advice.ranking import SAME_SPEED, Offer, offer_of, ranked
 from shardwise.search.defaults import resolve_layout
-from shardwise.search.request import Request, Solver
+from shardwise.search.request import Edited, Request, Solver
 from shardwise.search.validity.runnable import unsupported_layout, unsupported_workload
 from shardwise.spec.errors import InputError
 from shardwise.spec.options import as_flags
@@ -76,10 +76,20 @@ class _Fixer:
         self._fits: dict[tuple[str, bool], bool] = {}
         self._offers: dict[str, Offer | None] = {}
         self._requests: dict[str, Request | None] = {}
+        self._edited: dict[str, Edited] = {}
         self._must_run = self._runs(request)
+        self.free = tuple(change for change in self.free if self._can_be_said(change))
         # It takes the host's RAM, so it is for where nothing else will do.
-        if (offload := activation_offload(request, current)) and not self.fits(self.free):
+        if (
+            (offload := activation_offload(request, current))
+            and self._can_be_said(offload)
+            and not self.fits(self.free)
+        ):
             self.free += (offload,)
+
+    def _can_be_said(self, change: Change) -> bool:
+        """Say whether a job file has keys for the change. Flags can say any."""
+        return self.request.editor is None or self._changed((change,)) is not None
 
     def fitting(self) -> Iterator[Changes]:
         harmless = [self._with_bargains(changes) for changes in islice(self._fewest_free(), MOST_HARMLESS)]
@@ -192,7 +202,8 @@ class _Fixer:
 
     def _with_bargains(self, changes: Changes) -> Changes:
         """Add the harmless changes that save much memory for next to no speed, and drop those that they replace."""
-        if self.solver.searches or not (changes and self.fits(changes)):
+        # A job file's fix is the fewest edits: one more may take a package that is not installed.
+        if self.solver.searches or self.request.editor or not (changes and self.fits(changes)):
             return changes
         joined = changes
         for change in self._usable(changes, self.free):
@@ -246,7 +257,9 @@ class _Fixer:
         if flags not in self._offers:
             request = self._changed(changes)
             prediction = request and self.solver.predict(request)
-            self._offers[flags] = offer_of(changes, flags, prediction) if prediction and prediction.fits else None
+            edited = self._edited.get(flags)
+            fits = prediction and prediction.fits
+            self._offers[flags] = offer_of(changes, flags, prediction, edited) if prediction and fits else None
         return self._offers[flags]
 
     def _changed(self, changes: Changes) -> Request | None:
@@ -258,7 +271,12 @@ class _Fixer:
 
     def _with_values(self, values: dict[str, Any]) -> Request | None:
         try:
-            request = self.request.changed(**values)
+            if self.request.editor is None:
+                request = self.request.changed(**values)
+            elif edited := self.request.editor.edited(self.request, values):
+                request, self._edited[as_flags(values)] = edited.request, edited
+            else:
+                return None
         except InputError:
             return None
         if "stack" in values and request.workload.facts.engine_limits:  # the engine refuses what it cannot run

@@ -47,7 +47,7 @@ def _assumptions(request: Request, prediction: Prediction, searched: bool) -> It
     if defaults := {k: v for k, v in values.items() if k not in (*given, *chosen, *following)}:
         yield assumption("defaults", f"Defaults: {as_list(defaults)}")
     if implied := {name: value for name, value in values.items() if name in given and name not in asked}:
-        yield assumption("from-config", f"From the model's config: {as_list(implied)}")
+        yield assumption("from-config", f"From {request.origin}: {as_list(implied)}")
     if lora := prediction.workload.lora:
         yield assumption(LORA_SCALE, f"LoRA scale {lora.scale:.3g} (alpha {lora.alpha} / rank {lora.rank})")
     yield from pool_notes(request.cluster)

@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from shardwise.search.advice.changes import Change
+from shardwise.search.request import Edited
 from shardwise.spec.prediction import BasePrediction, Fix
 
 SAME_SPEED = 0.05  # fixes that are closer than this cost about the same
@@ -26,7 +27,7 @@ class Offer(NamedTuple):
     parts: frozenset[str]  # that are alive at some device's peak
 
 
-def offer_of(changes: Sequence[Change], flags: str, prediction: BasePrediction) -> Offer:
+def offer_of(changes: Sequence[Change], flags: str, prediction: BasePrediction, edited: Edited | None = None) -> Offer:
     fix = Fix(
         summary=", ".join(change.summary for change in changes),
         flags=flags,
@@ -37,6 +38,7 @@ def offer_of(changes: Sequence[Change], flags: str, prediction: BasePrediction) 
         changes_method=any(change.changes_method for change in changes),
         tight=prediction.tight,
     )
+    fix = edited.onto(fix) if edited else fix
     asked = {
         Sacrifice.METHOD: fix.changes_method,
         Sacrifice.MONEY: any(change.adds_cards for change in changes),

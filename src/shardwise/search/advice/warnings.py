@@ -37,9 +37,8 @@ def warnings_of(request: Request, prediction: Prediction, searched: bool) -> Ite
 
 
 def _adapter_warnings(request: Request, workload: Workload) -> Iterator[Note]:
-    asked, shape = request.asked, request.model.shape
-    lora = workload.lora
-    if lora and workload.task == "train" and asked.lora_alpha is None and lora.scale <= _TINY_LORA_SCALE:
+    shape, lora = request.model.shape, workload.lora
+    if lora and workload.task == "train" and request.settings.lora_alpha is None and lora.scale <= _TINY_LORA_SCALE:
         text = (
             f"peft's default alpha of {lora.alpha} scales adapters of rank {lora.rank} by only {lora.scale:.3g}, "
             f"so they learn slowly; --lora-alpha {lora.rank} makes the scale 1"
