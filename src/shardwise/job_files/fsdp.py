@@ -86,5 +86,5 @@ def read_degrees(
         replicate = max(left // shard, 1)
     if replicate > 1:
         reading.values["dp_replicate"] = replicate
-    if shard > 1 and replicate * shard != left:  # so that the answer says how many devices it takes
-        reading.values["dp"] = replicate * shard * ep
+    if not left or (shard > 1 and replicate * shard != left):  # so that the answer says how many devices it takes
+        reading.values["dp"] = max(replicate, 1) * max(shard, 1) * ep

@@ -5,8 +5,8 @@ import re
 from shardwise.job_files.keys import Keys
 from shardwise.job_files.reading import Reading
 from shardwise.spec.errors import InputError, shown
-from shardwise.spec.lora_targets import adaptable_layers, matches, tables, unmatched_targets
-from shardwise.spec.shape import Shape
+from shardwise.spec.lora_targets import adaptable_layers, matches, unmatched_targets, visited
+from shardwise.spec.shape import Linear, Shape
 
 ALL_LINEAR = "all-linear"
 # With no targets, peft looks the model's type up in a table. Its decoders have the first of these that they match.
@@ -29,7 +29,14 @@ def linear_modules(reading: Reading) -> tuple[str, ...]:
     """Return what Axolotl and LLaMA-Factory mean by all layers. Routed experts are no modules, so they find none."""
     if not ((shape := _shape(reading)) and shape.has_experts):
         return ()
-    return _leaves([name for name in _names(shape) if ".experts." not in name and name not in tables(shape)])
+    found: list[str] = []
+
+    def visit(linear: Linear, names: tuple[str, ...]) -> Linear:
+        found.extend(names if linear.adaptable and linear.module and not shape.modules.is_untrained(names[0]) else ())
+        return linear
+
+    visited(shape, visit)
+    return _leaves(found)
 
 
 def peft_targets(keys: Keys, key: str, reading: Reading, *, pattern: bool = False) -> tuple[str, ...]:

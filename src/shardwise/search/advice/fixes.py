@@ -124,7 +124,7 @@ class _Fixer:
         if not needed:
             return self._fewest_cards((), clusters[:OPTIONAL_DOUBLINGS], ())
         found = self._fewest_cards((), clusters, self.free)
-        if found or self.solver.searches or self.current.layout is None:
+        if found or self.solver.searches or self.request.editor or self.current.layout is None:
             return found
         return next(((step,) for step in planned_splits(self.request, clusters) if self.fits((step,))), ())
 

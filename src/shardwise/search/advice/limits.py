@@ -29,7 +29,8 @@ def with_limits(request: Request, prediction: Prediction) -> Prediction:
     most = limit if limit and request.shape.hard_limit else max(limit or MAX_DIMENSION, seq)
 
     def longest(request: Request, start: int) -> int:
-        return largest(lambda seq: spare(request.changed(seq=seq)), start, most)
+        least = split.cp if isinstance(split, Layout) else 1  # each context-parallel rank needs a position
+        return largest(lambda seq: spare(request.changed(seq=max(seq, least))), start, most)
 
     max_seq, chunked = longest(request, seq), 0
     is_whole = request.task == "generate" and not request.settings.prefill_chunk
