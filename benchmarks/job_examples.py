@@ -2,8 +2,8 @@
 
     python benchmarks/job_examples.py AXOLOTL_CHECKOUT LLAMA_FACTORY_CHECKOUT TRL_CHECKOUT [--list]
 
-No model is downloaded. A job whose model is no preset is counted apart, and is tried on a stand-in. So is a DeepSpeed or
-accelerate config, which names none.
+No model is downloaded. A job whose model is no preset is counted apart, and is tried on a stand-in. So is a DeepSpeed
+or accelerate config, which names none.
 """
 
 import argparse
@@ -41,7 +41,10 @@ def kept_promise(path: Path, model: str, on: str, fix: Fix) -> bool:
         edited.write_text(yaml.safe_dump(yaml.safe_load(path.read_bytes()) | fix.edits))
         status = command(["estimate", model, "--job", str(edited), "--on", on, *shlex.split(fix.other_flags), "--json"])
     answer = json.loads(out.getvalue() or "{}")
-    return status == 0 and (answer["peak_bytes"], answer["tokens_per_second"]) == (fix.peak_bytes, fix.tokens_per_second)
+    return status == 0 and (answer["peak_bytes"], answer["tokens_per_second"]) == (
+        fix.peak_bytes,
+        fix.tokens_per_second,
+    )
 
 
 def answered(path: Path, model: str, promises: Counter[bool]) -> None:

@@ -89,7 +89,9 @@ def test_a_fix_is_shown_as_a_diff(save, cli):
     result = cli("estimate", save(QLORA | {"gradient_checkpointing": True}), "--on", "4090")
     lines = [line.strip() for line in result.out.splitlines()]
     assert result.status == 1
-    assert {"in job.yml", "- micro_batch_size: 8", "+ micro_batch_size: 4", "+ gradient_accumulation_steps: 2"} <= {*lines}
+    assert {"in job.yml", "- micro_batch_size: 8", "+ micro_batch_size: 4", "+ gradient_accumulation_steps: 2"} <= {
+        *lines
+    }
 
 
 def test_context_parallelism_that_fits_at_no_length_is_still_answered(save):

@@ -53,7 +53,9 @@ def said(*paths, model=MODEL, **given):
 def test_a_file_is_answered_as_its_flags_are(save, cli, job, flags):
     ours = cli("estimate", save(job), "--on", "2xh100", "--json").json
     theirs = cli("estimate", MODEL, "--task", "train", "--on", "2xh100", *shlex.split(flags), "--json").json
-    assert [ours[key] for key in ("peak_bytes", "step_seconds")] == [theirs[key] for key in ("peak_bytes", "step_seconds")]
+    assert [ours[key] for key in ("peak_bytes", "step_seconds")] == [
+        theirs[key] for key in ("peak_bytes", "step_seconds")
+    ]
 
 
 @pytest.mark.parametrize(
@@ -62,17 +64,32 @@ def test_a_file_is_answered_as_its_flags_are(save, cli, job, flags):
         (AXOLOTL | {"bf16": False}, {"precision": "fp32"}),
         (AXOLOTL | {"sequence_len": "4096", "gradient_checkpointing": "true"}, {"seq": 4096, "recompute": "full"}),
         (AXOLOTL | {"gradient_checkpointing": "offload"}, {"recompute": "full", "offload": ("activations",)}),
-        (AXOLOTL | {"flash_attention": True, "optimizer": "adamw_torch"}, {"attention": "flash", "optimizer_impl": "foreach"}),
+        (
+            AXOLOTL | {"flash_attention": True, "optimizer": "adamw_torch"},
+            {"attention": "flash", "optimizer_impl": "foreach"},
+        ),
         (AXOLOTL | LIGER, {"stack": "liger", "loss": "plain"}),
         (AXOLOTL | LIGER | {"deepspeed": ZERO3}, {"stack": "deepspeed+liger", "precision": "bf16-master"}),
         (AXOLOTL | {"liger_fused_linear_cross_entropy": True}, {"loss": "plain"}),  # it lacks the plugin
-        (AXOLOTL | {"fsdp": ["full_shard"], "fsdp_config": {"fsdp_offload_params": True}}, {"offload": ("optimizer", "weights")}),
+        (
+            AXOLOTL | {"fsdp": ["full_shard"], "fsdp_config": {"fsdp_offload_params": True}},
+            {"offload": ("optimizer", "weights")},
+        ),
         (QLORA | {"adapter": "lora"}, {"quantize": None}),
-        (QLORA | {"lora_target_linear": None, "lora_target_modules": r".*\.(q|k)_proj"}, {"lora_targets": ("q_proj", "k_proj")}),
+        (
+            QLORA | {"lora_target_linear": None, "lora_target_modules": r".*\.(q|k)_proj"},
+            {"lora_targets": ("q_proj", "k_proj")},
+        ),
         (FACTORY | {"finetuning_type": "full", "pure_bf16": True}, {"precision": "bf16-true", "lora": None}),
-        (FACTORY | {"lora_target": "q_proj, v_proj", "quantization_bit": 8}, {"lora_targets": ("q_proj", "v_proj"), "lora_alpha": 16, "quantize": "int8"}),
+        (
+            FACTORY | {"lora_target": "q_proj, v_proj", "quantization_bit": 8},
+            {"lora_targets": ("q_proj", "v_proj"), "lora_alpha": 16, "quantize": "int8"},
+        ),
         (TRL | {"use_peft": True}, {"lora": 16, "lora_targets": ("q_proj", "v_proj"), "precision": "bf16-mixed"}),
-        (TRL | {"torch_dtype": "bfloat16", "max_seq_length": 300, "lora_r": 4}, {"precision": "bf16-true", "seq": 300, "lora": None}),
+        (
+            TRL | {"torch_dtype": "bfloat16", "max_seq_length": 300, "lora_r": 4},
+            {"precision": "bf16-true", "seq": 300, "lora": None},
+        ),
     ],
 )
 def test_keys_mean_what_they_do_in_their_tool(save, job, expected):
@@ -108,7 +125,12 @@ def test_files_that_name_no_model_add_up(save):
     save({"train_batch_size": 64, "bf16": {"enabled": True}, "zero_optimization": {"stage": 2}}, "ds.json")
     launch = save({"distributed_type": "DEEPSPEED", "deepspeed_config": {"deepspeed_config_file": "ds.json"}}, "a.yaml")
     settings = said(launch, save({"per_device_train_batch_size": 2}, "arguments.json"), devices=4)
-    assert [settings[name] for name in ("batch", "grad_accum", "shard", "precision")] == [2, 8, "gradients", "bf16-master"]
+    assert [settings[name] for name in ("batch", "grad_accum", "shard", "precision")] == [
+        2,
+        8,
+        "gradients",
+        "bf16-master",
+    ]
     with pytest.raises(InputError, match=r"train_batch_size.* 3 devices"):
         said(launch, devices=3)
 
@@ -132,7 +154,12 @@ def test_only_keys_that_bear_on_memory_are_named(save):
     job = QLORA | {"lora_modules_to_save": ["lm_head"], "tiled_mlp": True, "peft_use_dora": False, "wandb_project": "x"}
     answer = estimate(save(job), on="a100")
     named = " ".join(answer.assumptions)
-    assert [key in named for key in ("lora_modules_to_save", "tiled_mlp", "dora", "wandb")] == [True, True, False, False]
+    assert [key in named for key in ("lora_modules_to_save", "tiled_mlp", "dora", "wandb")] == [
+        True,
+        True,
+        False,
+        False,
+    ]
     assert [key in " ".join(answer.warnings) for key in ("lora_modules_to_save", "tiled_mlp")] == [True, False]
 
 

@@ -163,7 +163,8 @@ class _FileEditor:
             other_flags=as_flags(beside),
             edits=self.files.edits(files),
             diff=self.files.diff(files),
-            changes_result=not differing.keys().isdisjoint(_BEAR_ON_RESULT) or _global_batch(changed) != _global_batch(request),
+            changes_result=not differing.keys().isdisjoint(_BEAR_ON_RESULT)
+            or _global_batch(changed) != _global_batch(request),
         )
 
 

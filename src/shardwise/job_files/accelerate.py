@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardwise.job_files import deepspeed, fsdp
-from shardwise.job_files.keys import Keys
+from shardwise.job_files.keys import JobKeys
 from shardwise.job_files.reading import Reading, refusal
 
 TITLE = "accelerate 1.16"
@@ -14,7 +14,7 @@ _OFFLOADS = {"optimizer": "offload_optimizer_device", "weights": "offload_param_
 _DEGREE = "parallelism_config_{}_size"
 
 
-def read(keys: Keys, reading: Reading) -> None:
+def read(keys: JobKeys, reading: Reading) -> None:
     if "mixed_precision" in keys and reading.mixed in (None, "fp32"):  # the Trainer's own switches come first
         reading.mixed = keys.choice("mixed_precision", _MIXED, "no")
     if keys.word("mixed_precision") == "fp8":
@@ -40,7 +40,7 @@ def read(keys: Keys, reading: Reading) -> None:
         reading.warn("other-devices", f"{text}: --on lists the devices")
 
 
-def _read_deepspeed(keys: Keys, reading: Reading) -> None:
+def _read_deepspeed(keys: JobKeys, reading: Reading) -> None:
     if reading.sharder == "deepspeed":  # DeepSpeed's own file takes the place of this section
         return
     reading.shard_with("deepspeed", keys)
@@ -52,7 +52,7 @@ def _read_deepspeed(keys: Keys, reading: Reading) -> None:
         reading.state("grad_accum", config.get("gradient_accumulation_steps"), config, "gradient_accumulation_steps")
 
 
-def write(keys: Keys, reading: Reading, wanted: dict[str, Any], *, leads: bool) -> None:
+def write(keys: JobKeys, reading: Reading, wanted: dict[str, Any], *, leads: bool) -> None:
     if "devices" in wanted:
         keys.set("num_processes", wanted["devices"])
         if wanted["nodes"] != keys.count("num_machines"):

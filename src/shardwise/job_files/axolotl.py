@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardwise.job_files import fsdp
-from shardwise.job_files.keys import Keys
+from shardwise.job_files.keys import JobKeys
 from shardwise.job_files.names import read_attention, read_optimizer, write_optimizer
 from shardwise.job_files.reading import Reading, refusal
 from shardwise.job_files.targets import linear_modules, peft_targets, with_parameters
@@ -68,14 +68,14 @@ _LESS = (
 )
 
 
-def model_named(keys: Keys) -> ModelRef | None:
+def model_named(keys: JobKeys) -> ModelRef | None:
     name = keys.get("base_model") and keys.get(keys.spelling("base_model_config", "base_model"))
     revision = keys.get(keys.spelling("revision_of_model", "model_revision"))
     overrides = keys.section(keys.spelling("overrides_of_model_config", "model_config")).values
     return name and ModelRef(name=str(name), revision=revision and str(revision), overrides=overrides)
 
 
-def refuse(keys: Keys) -> None:
+def refuse(keys: JobKeys) -> None:
     if keys.is_on("rl"):
         raise refusal(keys, "rl", keys.word("rl").upper())
     for key in filter(keys.is_on, _REFUSED):
@@ -84,7 +84,7 @@ def refuse(keys: Keys) -> None:
         raise refusal(keys, "adapter", f"{keys.word('adapter')} adapters")
 
 
-def read(keys: Keys, reading: Reading) -> None:
+def read(keys: JobKeys, reading: Reading) -> None:
     reading.allocator = "expandable"  # its command sets this
     reading.state("seq", keys.count("sequence_len", 512), keys, "sequence_len")
     _read_batch(keys, reading)
@@ -110,7 +110,7 @@ def read(keys: Keys, reading: Reading) -> None:
     reading.leave_out(keys, more=_MORE, less=_LESS)
 
 
-def _read_batch(keys: Keys, reading: Reading) -> None:
+def _read_batch(keys: JobKeys, reading: Reading) -> None:
     micro, steps = "micro_batch_size", "gradient_accumulation_steps"
     reading.state("batch", batch := keys.count(micro), keys, micro)
     if "batch_size" in keys and steps in keys:
@@ -121,7 +121,7 @@ def _read_batch(keys: Keys, reading: Reading) -> None:
         reading.state("grad_accum", keys.count(steps), keys, steps)
 
 
-def _read_precision(keys: Keys, reading: Reading) -> None:
+def _read_precision(keys: JobKeys, reading: Reading) -> None:
     has_fp16 = keys.switch("fp16")
     if keys.word("bf16", "auto") == "auto":
         has_bf16 = reading.given.has_bf16 and not has_fp16
@@ -135,11 +135,11 @@ def _read_precision(keys: Keys, reading: Reading) -> None:
         reading.weights, reading.mixed = "fp16" if is_half else "fp32", "fp16" if has_fp16 else "fp32"
 
 
-def _attention_key(keys: Keys) -> str:
+def _attention_key(keys: JobKeys) -> str:
     return next(filter(keys.switch, _ATTENTION_SWITCHES), "attn_implementation")
 
 
-def _read_checkpointing(keys: Keys, reading: Reading) -> None:
+def _read_checkpointing(keys: JobKeys, reading: Reading) -> None:
     key = "gradient_checkpointing"
     is_old_offload = keys.word(key) in ("offload", "offload_disk", "unsloth")
     offloads = is_old_offload or keys.is_on("activation_offloading")
@@ -148,11 +148,11 @@ def _read_checkpointing(keys: Keys, reading: Reading) -> None:
         reading.offload("activations")
 
 
-def _has_plugin(keys: Keys, name: str) -> bool:
+def _has_plugin(keys: JobKeys, name: str) -> bool:
     return any(plugin.endswith(name) for plugin in keys.names("plugins"))
 
 
-def _read_kernels(keys: Keys, reading: Reading) -> None:
+def _read_kernels(keys: JobKeys, reading: Reading) -> None:
     has_liger, has_cut_loss = _has_plugin(keys, "LigerPlugin"), _has_plugin(keys, "CutCrossEntropyPlugin")
     layers = [key for key in _LIGER_LAYERS if keys.switch(key)]
     reading.liger = (
@@ -171,7 +171,7 @@ def _read_kernels(keys: Keys, reading: Reading) -> None:
         reading.values["compile"] = True
 
 
-def _read_adapters(keys: Keys, reading: Reading) -> None:
+def _read_adapters(keys: JobKeys, reading: Reading) -> None:
     if "lora_r" not in keys and "lora_model_dir" not in keys and not reading.given.flags.lora:
         raise InputError(f"{keys.label('adapter')} asks for adapters, and no `lora_r` gives a rank", "add `lora_r: 16`")
     reading.state("lora", keys.count("lora_r", 8), keys, "lora_r")
@@ -196,7 +196,7 @@ def _read_adapters(keys: Keys, reading: Reading) -> None:
     reading.leave_out(keys, more=(*_MORE_WITH_ADAPTERS, "bnb_config_kwargs"))
 
 
-def write(keys: Keys, reading: Reading, wanted: dict[str, Any], *, leads: bool) -> None:
+def write(keys: JobKeys, reading: Reading, wanted: dict[str, Any], *, leads: bool) -> None:
     for name, key in (("batch", "micro_batch_size"), ("seq", "sequence_len")):
         if name in wanted:
             keys.set(key, wanted[name])
@@ -224,7 +224,7 @@ def write(keys: Keys, reading: Reading, wanted: dict[str, Any], *, leads: bool) 
     fsdp.write_syncing(keys, wanted)
 
 
-def _write_chunked_loss(keys: Keys) -> None:
+def _write_chunked_loss(keys: JobKeys) -> None:
     for other in ("liger_cross_entropy", "chunked_cross_entropy"):  # Axolotl allows one at a time
         keys.replace(other, False)
     if _has_plugin(keys, "LigerPlugin"):
@@ -235,7 +235,7 @@ def _write_chunked_loss(keys: Keys) -> None:
         keys.set("plugins", [*keys.names("plugins"), _CUT_LOSS_PLUGIN])
 
 
-def _write_adapters(keys: Keys, wanted: dict[str, Any]) -> None:
+def _write_adapters(keys: JobKeys, wanted: dict[str, Any]) -> None:
     if "lora" in wanted:
         keys.values |= {"adapter": "lora", "lora_r": wanted["lora"], "lora_alpha": 2 * wanted["lora"]}
         keys.set("lora_target_linear", True)

@@ -2,7 +2,7 @@
 
 from typing import Any, get_args
 
-from shardwise.job_files.keys import Keys
+from shardwise.job_files.keys import JobKeys
 from shardwise.job_files.reading import Reading, refusal
 from shardwise.spec.errors import InputError
 from shardwise.spec.layout import Shard
@@ -19,7 +19,7 @@ _OFFLOADS = {"optimizer": "offload_optimizer", "weights": "offload_param"}
 _OLD_OFFLOADS = {"optimizer": "cpu_offload", "weights": "cpu_offload_params"}
 
 
-def read(keys: Keys, reading: Reading) -> None:
+def read(keys: JobKeys, reading: Reading) -> None:
     reading.shard_with("deepspeed", keys)
     _read_batch(keys, reading)
     _read_precision(keys, reading)
@@ -59,7 +59,7 @@ def read_offload(reading: Reading, what: str, device: str, key: str) -> None:
         reading.unmodelled(f"{key} to nvme (taken as RAM)", more=False)
 
 
-def _read_batch(keys: Keys, reading: Reading) -> None:
+def _read_batch(keys: JobKeys, reading: Reading) -> None:
     stated = {name: keys.count(key) for name, key in _BATCH_KEYS.items() if keys.states(key)}
     for name, value in stated.items():
         reading.state(name, value, keys, _BATCH_KEYS[name])
@@ -78,7 +78,7 @@ def _read_batch(keys: Keys, reading: Reading) -> None:
         reading.state(name, known.get(name, total // unit), keys, "train_batch_size")
 
 
-def _read_precision(keys: Keys, reading: Reading) -> None:
+def _read_precision(keys: JobKeys, reading: Reading) -> None:
     sections = {"bf16": keys.section(keys.spelling("bf16", "bfloat16")), "fp16": keys.section("fp16")}
     enabled = [name for name, section in sections.items() if section.states("enabled") and section.switch("enabled")]
     if len(enabled) > 1:
@@ -89,7 +89,7 @@ def _read_precision(keys: Keys, reading: Reading) -> None:
         reading.mixed = "fp32"
 
 
-def write(keys: Keys, reading: Reading, wanted: dict[str, Any], *, leads: bool) -> None:
+def write(keys: JobKeys, reading: Reading, wanted: dict[str, Any], *, leads: bool) -> None:
     for name, key in _BATCH_KEYS.items():
         if name in wanted and (keys.states(key) or (leads and key not in keys)):
             keys.set(key, wanted[name])

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from shardwise.job_files import accelerate, axolotl, deepspeed, llama_factory, trainer, trl
-from shardwise.job_files.keys import Keys
+from shardwise.job_files.keys import JobKeys
 from shardwise.job_files.reading import Circumstances, Reading
 from shardwise.job_files.text import plain, read_values
 from shardwise.spec.errors import InputError, shown
@@ -26,18 +26,18 @@ class Tool(Protocol):
     def MARKS(self) -> tuple[str, ...]:
         """The keys that give its files away."""
 
-    def read(self, keys: Keys, reading: Reading) -> None: ...
+    def read(self, keys: JobKeys, reading: Reading) -> None: ...
 
-    def write(self, keys: Keys, reading: Reading, wanted: dict[str, Any], *, leads: bool) -> None:
+    def write(self, keys: JobKeys, reading: Reading, wanted: dict[str, Any], *, leads: bool) -> None:
         """Say as many `wanted` settings as these keys can. The file that `leads` adds keys that another might have."""
 
 
 class Recipe(Tool, Protocol):
     """A recipe's files describe a whole job, and name its model."""
 
-    def model_named(self, keys: Keys) -> ModelRef | None: ...
+    def model_named(self, keys: JobKeys) -> ModelRef | None: ...
 
-    def refuse(self, keys: Keys) -> None:
+    def refuse(self, keys: JobKeys) -> None:
         """Raise for a job that cannot be described."""
 
 
@@ -53,8 +53,8 @@ class JobFile(NamedTuple):
     references: dict[str, str]  # the name of the file behind each such key
 
     @property
-    def keys(self) -> Keys:
-        return Keys(self.values, self.name)
+    def keys(self) -> JobKeys:
+        return JobKeys(self.values, self.name)
 
 
 class JobFiles:
@@ -76,13 +76,13 @@ class JobFiles:
         beside = Path(self.files[0].name).parent / ref.name
         return ref.replace(name=str(beside)) if os.path.exists(beside) and not os.path.exists(ref.name) else ref  # noqa: PTH110
 
-    def _parts(self) -> Iterator[tuple[Tool, Keys]]:
+    def _parts(self) -> Iterator[tuple[Tool, JobKeys]]:
         """Yield each tool's keys. A DeepSpeed config is read alike where it stands within another file."""
         for file in self.files:
             yield file.tool, file.keys
             if isinstance(inner := file.values.get("deepspeed"), dict) and inner:
                 name = file.references.get("deepspeed")
-                yield deepspeed, Keys(inner, name or file.name, "" if name else "deepspeed.")
+                yield deepspeed, JobKeys(inner, name or file.name, "" if name else "deepspeed.")
 
     def read(self, given: Circumstances) -> Reading:
         reading = Reading(given)
@@ -178,7 +178,7 @@ def followed(file: JobFile, *, has_deepspeed: bool = False) -> JobFile:
     return file._replace(values=values, references=references)
 
 
-def _referred(keys: Keys, key: str) -> Path:
+def _referred(keys: JobKeys, key: str) -> Path:
     """Find a file from the working folder, as the tools do, or else from the job file's folder or one above it."""
     name = os.path.expanduser(str(keys.get(key)))  # noqa: PTH111 (Path's own raises on an unknown user)
     for folder in (Path(), Path(keys.file).parent, *Path(keys.file).absolute().parents):

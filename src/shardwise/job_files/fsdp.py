@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardwise.job_files.keys import Keys
+from shardwise.job_files.keys import JobKeys
 from shardwise.job_files.reading import Reading
 
 _FULL, _GRADIENTS = ("full_shard", "true", "1"), ("shard_grad_op", "false", "2")
@@ -12,11 +12,11 @@ _STRATEGIES = (
 )
 
 
-def _spelling(config: Keys, *names: str) -> str:
+def _spelling(config: JobKeys, *names: str) -> str:
     return config.spelling(*names, *(f"fsdp_{name}" for name in names))
 
 
-def read(keys: Keys, reading: Reading, words: list[str]) -> None:
+def read(keys: JobKeys, reading: Reading, words: list[str]) -> None:
     """Read the `fsdp_config` of `keys`. `words` are the older options, such as `full_shard` and `offload`."""
     reading.shard_with("fsdp", keys)
     config = keys.section("fsdp_config")
@@ -36,7 +36,7 @@ def read(keys: Keys, reading: Reading, words: list[str]) -> None:
         reading.leave_out(config, more=[policy])
 
 
-def write(keys: Keys, reading: Reading, wanted: dict[str, Any], *, offload_key: str, prefix: str = "") -> None:
+def write(keys: JobKeys, reading: Reading, wanted: dict[str, Any], *, offload_key: str, prefix: str = "") -> None:
     """Edit an `fsdp_config`, if these keys are the ones that switch FSDP on."""
     if reading.sharder != "fsdp" or not is_sharded_here(keys, reading):
         return
@@ -61,16 +61,16 @@ def new_config(shard: str) -> dict[str, Any]:
     return {"version": 2, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "reshard_after_forward": shard == "full"}
 
 
-def is_sharded_here(keys: Keys, reading: Reading) -> bool:
+def is_sharded_here(keys: JobKeys, reading: Reading) -> bool:
     return reading.sharded_in is not None and reading.sharded_in.file == keys.file
 
 
-def read_syncing(keys: Keys, reading: Reading) -> None:
+def read_syncing(keys: JobKeys, reading: Reading) -> None:
     accumulation = keys.section("accelerator_config").section("gradient_accumulation_kwargs")
     reading.syncs_each_batch |= accumulation.switch("sync_each_batch")
 
 
-def write_syncing(keys: Keys, wanted: dict[str, Any]) -> None:
+def write_syncing(keys: JobKeys, wanted: dict[str, Any]) -> None:
     if "defer_reduce" in wanted:
         accumulation = keys.opened("accelerator_config").opened("gradient_accumulation_kwargs")
         accumulation.set("sync_each_batch", not wanted["defer_reduce"])

@@ -10,7 +10,7 @@ AUTO = "auto"
 _SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
-class Keys:
+class JobKeys:
     """These are the keys of a file, or of a section of it. A key that is empty or null counts as absent."""
 
     def __init__(self, values: dict[str, Any], file: str, prefix: str = "") -> None:
@@ -66,12 +66,12 @@ class Keys:
         value = self.get(key) or []
         return [str(item) for item in value] if isinstance(value, list) else str(value).replace(",", " ").split()
 
-    def section(self, key: str) -> "Keys":
+    def section(self, key: str) -> "JobKeys":
         if not isinstance(values := self.get(key) or {}, dict):
             raise InputError(f"{self.label(key)} is {shown(values)}", "it must hold keys of its own")
-        return Keys(values, self.file, f"{self.prefix}{key}.")
+        return JobKeys(values, self.file, f"{self.prefix}{key}.")
 
-    def opened(self, key: str) -> "Keys":
+    def opened(self, key: str) -> "JobKeys":
         """Return a section to write in, which is added if the file has none."""
         section = self.section(key)
         self.values[key] = section.values

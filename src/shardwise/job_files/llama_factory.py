@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardwise.job_files import trainer
-from shardwise.job_files.keys import Keys
+from shardwise.job_files.keys import JobKeys
 from shardwise.job_files.names import read_attention
 from shardwise.job_files.reading import Reading, refusal
 from shardwise.job_files.targets import linear_modules, peft_targets
@@ -68,7 +68,7 @@ _LESS = (
 )
 
 
-def refuse(keys: Keys) -> None:
+def refuse(keys: JobKeys) -> None:
     if (stage := keys.word("stage", "sft")) not in ("sft", "pt"):
         raise refusal(keys, "stage", _STAGES.get(stage, f"the stage {stage}"))
     if (method := keys.word("finetuning_type", "lora")) not in ("lora", "full"):
@@ -82,7 +82,7 @@ def refuse(keys: Keys) -> None:
             raise refusal(keys, key, "evaluation without training")
 
 
-def read(keys: Keys, reading: Reading) -> None:
+def read(keys: JobKeys, reading: Reading) -> None:
     trainer.read_common(keys, reading)
     reading.state("seq", keys.count("cutoff_len", 2048), keys, "cutoff_len")
     is_pure = keys.switch("pure_bf16")
@@ -111,7 +111,7 @@ def read(keys: Keys, reading: Reading) -> None:
     reading.leave_out(keys, more=_MORE, less=_LESS)
 
 
-def _read_adapters(keys: Keys, reading: Reading) -> None:
+def _read_adapters(keys: JobKeys, reading: Reading) -> None:
     rank = keys.count("lora_rank", 8)
     reading.state("lora", rank, keys, "lora_rank")
     reading.values["lora_alpha"] = keys.number("lora_alpha") or 2 * rank
@@ -121,7 +121,7 @@ def _read_adapters(keys: Keys, reading: Reading) -> None:
     reading.leave_out(keys, more=("additional_target", "use_dora", "adapter_name_or_path"))
 
 
-def write(keys: Keys, reading: Reading, wanted: dict[str, Any], *, leads: bool) -> None:
+def write(keys: JobKeys, reading: Reading, wanted: dict[str, Any], *, leads: bool) -> None:
     trainer.write_common(keys, reading, wanted)
     if "seq" in wanted:
         keys.set("cutoff_len", wanted["seq"])

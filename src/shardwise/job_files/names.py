@@ -1,6 +1,6 @@
 """Translates the names that all tools built on transformers share: of optimizers, attention and dtypes."""
 
-from shardwise.job_files.keys import Keys
+from shardwise.job_files.keys import JobKeys
 from shardwise.job_files.reading import Reading, Width
 from shardwise.spec.optimizers import OPTIMIZERS
 
@@ -17,7 +17,7 @@ _HEAVIER = ("ademamix", "schedule_free", "grokadamw", "anyprecision", "came")  #
 DTYPES: dict[str, Width] = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
-def read_optimizer(keys: Keys, key: str, reading: Reading) -> None:
+def read_optimizer(keys: JobKeys, key: str, reading: Reading) -> None:
     name = keys.word(key, FUSED_ADAMW)
     if name in _OPTIMIZERS:
         optimizer, impl = _OPTIMIZERS[name]
@@ -29,14 +29,14 @@ def read_optimizer(keys: Keys, key: str, reading: Reading) -> None:
         reading.values["optimizer_impl"] = impl
 
 
-def write_optimizer(keys: Keys, key: str, wanted: dict[str, object]) -> None:
+def write_optimizer(keys: JobKeys, key: str, wanted: dict[str, object]) -> None:
     if wanted.get("optimizer") == "adamw-8bit":
         keys.set(key, OPTIMIZERS["adamw-8bit"].trainer_name)
     elif wanted.get("optimizer_impl") == "fused" and keys.word(key) == OPTIMIZERS["adamw"].trainer_name:
         keys.set(key, FUSED_ADAMW)
 
 
-def read_attention(keys: Keys, key: str, reading: Reading, name: str | None = None) -> None:
+def read_attention(keys: JobKeys, key: str, reading: Reading, name: str | None = None) -> None:
     """Read an `attn_implementation`, or the `name` of one that the key stands for."""
     name = name or keys.word(key, "sdpa")
     attention = "flash" if "flash" in name else name

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
-from shardwise.job_files.keys import Keys
+from shardwise.job_files.keys import JobKeys
 from shardwise.spec.allowance import Allocator
 from shardwise.spec.errors import InputError
 from shardwise.spec.model import Model
@@ -38,7 +38,7 @@ class Reading:
         self.upcasts = False  # weights that are trained become fp32
         self.liger = False
         self.sharder: Sharder | None = None
-        self.sharded_in: Keys | None = None  # the keys that chose the sharder
+        self.sharded_in: JobKeys | None = None  # the keys that chose the sharder
         self.syncs_each_batch = False
         self.allocator: Allocator | None = None
         self._stated: dict[str, str] = {}  # the key behind each value
@@ -46,7 +46,7 @@ class Reading:
         self._left_out: dict[str, bool] = {}  # whether each may take more memory
         self._notes: list[Note] = []
 
-    def state(self, name: str, value: Any, keys: Keys, key: str) -> None:
+    def state(self, name: str, value: Any, keys: JobKeys, key: str) -> None:
         """Record a setting that a key gives, or its default if the key is absent."""
         if key not in keys:
             if name not in self.values:
@@ -65,7 +65,7 @@ class Reading:
     def is_stated(self, name: str) -> bool:
         return name in self._stated
 
-    def shard_with(self, sharder: Sharder, keys: Keys) -> None:
+    def shard_with(self, sharder: Sharder, keys: JobKeys) -> None:
         if self.sharded_in and self.sharder != sharder:
             files = " and ".join(dict.fromkeys((self.sharded_in.file, keys.file)))
             raise InputError(f"both FSDP and DeepSpeed are asked for, in {files}", "keep one of them")
@@ -84,7 +84,7 @@ class Reading:
         now = what in self.values.get("offload", ())
         return None if "offload" not in wanted or (what in wanted["offload"]) == now else not now
 
-    def leave_out(self, keys: Keys, *, more: Iterable[str] = (), less: Iterable[str] = ()) -> None:
+    def leave_out(self, keys: JobKeys, *, more: Iterable[str] = (), less: Iterable[str] = ()) -> None:
         """Name those of these keys that are on: they bear on memory, and are not modelled."""
         for names, needs_more in ((more, True), (less, False)):
             for key in filter(keys.is_on, names):
@@ -154,7 +154,7 @@ class Reading:
         return f"{self._absent[name]} {json.dumps(value)}" if isinstance(value, int | float) else self._absent[name]
 
 
-def refusal(keys: Keys, key: str, what: str) -> InputError:
+def refusal(keys: JobKeys, key: str, what: str) -> InputError:
     """Make the error for a job that cannot be described."""
     return InputError(
         f"{keys.label(key)} asks for {what}, which shardwise cannot describe",

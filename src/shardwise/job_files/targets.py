@@ -2,7 +2,7 @@
 
 import re
 
-from shardwise.job_files.keys import Keys
+from shardwise.job_files.keys import JobKeys
 from shardwise.job_files.reading import Reading
 from shardwise.spec.errors import InputError, shown
 from shardwise.spec.lora_targets import adaptable_layers, matches, unmatched_targets, visited
@@ -39,7 +39,7 @@ def linear_modules(reading: Reading) -> tuple[str, ...]:
     return _leaves(found)
 
 
-def peft_targets(keys: Keys, key: str, reading: Reading, *, pattern: bool = False) -> tuple[str, ...]:
+def peft_targets(keys: JobKeys, key: str, reading: Reading, *, pattern: bool = False) -> tuple[str, ...]:
     """Read a list of module names. With `pattern`, a lone string is a regular expression."""
     shape, names = _shape(reading), keys.names(key)
     if names == [ALL_LINEAR]:
@@ -58,7 +58,7 @@ def peft_targets(keys: Keys, key: str, reading: Reading, *, pattern: bool = Fals
     return tuple(name for name in names if name not in idle)
 
 
-def _matching(keys: Keys, key: str, shape: Shape) -> tuple[str, ...]:
+def _matching(keys: JobKeys, key: str, shape: Shape) -> tuple[str, ...]:
     try:
         pattern = re.compile(keys.get(key))
     except re.error as error:
@@ -75,14 +75,14 @@ def _matching(keys: Keys, key: str, shape: Shape) -> tuple[str, ...]:
     return leaves if sum(matches(name, leaves) for name in _names(shape)) == len(found) else tuple(found)
 
 
-def _no_match(keys: Keys, key: str, shape: Shape) -> InputError:
+def _no_match(keys: JobKeys, key: str, shape: Shape) -> InputError:
     return InputError(
         f"{keys.label(key)} matches no layer of this model: {shown(keys.get(key))}",
         f"choose from: {', '.join(_leaves(_names(shape)))}",
     )
 
 
-def with_parameters(targets: tuple[str, ...], keys: Keys, key: str, reading: Reading) -> tuple[str, ...]:
+def with_parameters(targets: tuple[str, ...], keys: JobKeys, key: str, reading: Reading) -> tuple[str, ...]:
     """Add peft's `target_parameters`, which name the fused matrices of routed experts."""
     if not (keys.is_on(key) and (shape := _shape(reading)) and targets):
         return targets

@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardwise.job_files import fsdp
-from shardwise.job_files.keys import Keys
+from shardwise.job_files.keys import JobKeys
 from shardwise.job_files.names import read_optimizer, write_optimizer
 from shardwise.job_files.reading import Reading
 from shardwise.spec.errors import InputError
@@ -27,7 +27,7 @@ MARKS = (
 _BATCH_KEYS = {"batch": ("per_device_train_batch_size", 8), "grad_accum": ("gradient_accumulation_steps", 1)}
 
 
-def read(keys: Keys, reading: Reading) -> None:
+def read(keys: JobKeys, reading: Reading) -> None:
     read_common(keys, reading)
     read_checkpointing(keys, reading, default=False)
     if keys.switch("use_liger_kernel"):
@@ -36,7 +36,7 @@ def read(keys: Keys, reading: Reading) -> None:
         reading.values["loss"] = "chunked" if is_fused else "plain"
 
 
-def read_common(keys: Keys, reading: Reading, *, bf16: bool = False) -> None:
+def read_common(keys: JobKeys, reading: Reading, *, bf16: bool = False) -> None:
     """Read what every subclass leaves as it is. `bf16` is that key's default."""
     for name, (key, default) in _BATCH_KEYS.items():
         reading.state(name, keys.count(key, default), keys, key)
@@ -54,11 +54,11 @@ def read_common(keys: Keys, reading: Reading, *, bf16: bool = False) -> None:
     reading.leave_out(keys, more=("label_smoothing_factor", "parallelism_config"), less=("auto_find_batch_size",))
 
 
-def _checkpointing_key(keys: Keys) -> str:
+def _checkpointing_key(keys: JobKeys) -> str:
     return keys.spelling("gradient_checkpointing", "activation_checkpointing")  # every release takes the first
 
 
-def read_checkpointing(keys: Keys, reading: Reading, *, default: bool) -> None:
+def read_checkpointing(keys: JobKeys, reading: Reading, *, default: bool) -> None:
     key = _checkpointing_key(keys)
     if reading.values.get("recompute") != "full":  # FSDP may do it
         reading.state("recompute", "full" if keys.switch(key, default) else "none", keys, key)
@@ -69,7 +69,7 @@ def read_checkpointing(keys: Keys, reading: Reading, *, default: bool) -> None:
         reading.leave_out(options, more=["every_n_layers"])
 
 
-def write(keys: Keys, reading: Reading, wanted: dict[str, Any], *, leads: bool) -> None:
+def write(keys: JobKeys, reading: Reading, wanted: dict[str, Any], *, leads: bool) -> None:
     write_common(keys, reading, wanted)
     write_checkpointing(keys, wanted)
     if wanted.get("loss") == "chunked":
@@ -79,7 +79,7 @@ def write(keys: Keys, reading: Reading, wanted: dict[str, Any], *, leads: bool) 
         keys.opened(f"{_checkpointing_key(keys)}_kwargs").set("offload", is_wanted)
 
 
-def write_common(keys: Keys, reading: Reading, wanted: dict[str, Any]) -> None:
+def write_common(keys: JobKeys, reading: Reading, wanted: dict[str, Any]) -> None:
     for name, (key, _) in _BATCH_KEYS.items():
         if name in wanted:
             keys.set(key, wanted[name])
@@ -94,7 +94,7 @@ def write_common(keys: Keys, reading: Reading, wanted: dict[str, Any]) -> None:
     fsdp.write_syncing(keys, wanted)
 
 
-def write_checkpointing(keys: Keys, wanted: dict[str, Any]) -> None:
+def write_checkpointing(keys: JobKeys, wanted: dict[str, Any]) -> None:
     if "recompute" in wanted:
         keys.set(_checkpointing_key(keys), wanted["recompute"] == "full")
         keys.replace("activation_checkpointing", wanted["recompute"] == "full")

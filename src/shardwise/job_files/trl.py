@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardwise.job_files import trainer
-from shardwise.job_files.keys import Keys
+from shardwise.job_files.keys import JobKeys
 from shardwise.job_files.names import DTYPES, read_attention, stored_width
 from shardwise.job_files.reading import Reading, refusal
 from shardwise.job_files.targets import ALL_LINEAR, peft_targets, with_parameters
@@ -30,12 +30,12 @@ _OTHER_TRAINERS = {
 _SFT_LOSSES = ("nll", "chunked_nll", "dft")
 
 
-def model_named(keys: Keys) -> ModelRef | None:
+def model_named(keys: JobKeys) -> ModelRef | None:
     name, revision = keys.get("model_name_or_path"), keys.get("model_revision")
     return name and ModelRef(name=str(name), revision=None if revision in (None, "main") else str(revision))
 
 
-def refuse(keys: Keys) -> None:
+def refuse(keys: JobKeys) -> None:
     for what, marks in _OTHER_TRAINERS.items():
         for key in filter(keys.__contains__, marks):
             raise refusal(keys, key, what)
@@ -45,18 +45,18 @@ def refuse(keys: Keys) -> None:
         raise refusal(keys, "lora_task_type", "a classifier or a reward model")
 
 
-def _loading(keys: Keys, *names: str) -> tuple[Keys, str]:
+def _loading(keys: JobKeys, *names: str) -> tuple[JobKeys, str]:
     """Return where an argument of `from_pretrained` stands. `model_init_kwargs` outranks the top level."""
     inner = keys.section("model_init_kwargs")
     holder = inner if inner.spelling(*names) in inner else keys
     return holder, holder.spelling(*names)
 
 
-def _length_key(keys: Keys) -> str:
+def _length_key(keys: JobKeys) -> str:
     return keys.spelling("max_length", "max_seq_length")
 
 
-def read(keys: Keys, reading: Reading) -> None:
+def read(keys: JobKeys, reading: Reading) -> None:
     trainer.read_common(keys, reading, bf16=True)
     trainer.read_checkpointing(keys, reading, default=True)
     key = _length_key(keys)
@@ -93,7 +93,7 @@ def read(keys: Keys, reading: Reading) -> None:
         reading.leave_out(keys, more=("lora_modules_to_save", "use_dora"))
 
 
-def write(keys: Keys, reading: Reading, wanted: dict[str, Any], *, leads: bool) -> None:
+def write(keys: JobKeys, reading: Reading, wanted: dict[str, Any], *, leads: bool) -> None:
     trainer.write_common(keys, reading, wanted)
     trainer.write_checkpointing(keys, wanted)
     if "seq" in wanted:
