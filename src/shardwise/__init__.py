@@ -48,6 +48,7 @@ _HOMES = {
     "RunError": "spec.errors",
     "ServerPlanResult": "spec.server_plan",
     "Settings": "spec.settings",
+    "ShardwiseCallback": "api.callback",
     "ShardwiseError": "spec.errors",
     "TrainOptions": "spec.commands.training",
     "TrainResult": "spec.commands.training",
@@ -104,6 +105,7 @@ __all__ = [
     "RunError",
     "ServerPlanResult",
     "Settings",
+    "ShardwiseCallback",
     "ShardwiseError",
     "TrainOptions",
     "TrainResult",
@@ -137,6 +139,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from shardwise import checkpoint
+    from shardwise.api.callback import ShardwiseCallback
     from shardwise.api.data import preview_data
     from shardwise.api.export import export_plan
     from shardwise.api.gating import assert_no_regression, gate

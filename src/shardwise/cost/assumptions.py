@@ -54,8 +54,8 @@ def _zero_notes(profile: Profile, workload: Workload, layout: Layout) -> Iterato
     if memory.stage == "none":
         return
     text = f"Temporaries include {format_bytes(memory.bucket_bytes)} for DeepSpeed's reduce_bucket_size"
-    if memory.stage == "full":
-        text += f", and up to {format_bytes(max(gathered_bytes(profile, memory.config)))} of gathered weights"
+    if memory.stage == "full" and any(memory.gathered):
+        text += f", and up to {format_bytes(max(memory.gathered))} of gathered weights"
     yield assumption("zero-buffers", text)
 
 

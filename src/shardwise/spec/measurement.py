@@ -33,7 +33,7 @@ class Measurement(Document, frozen=True, kw_only=True, tag="measurement"):
     Commands with more to say subclass this and keep its tag, so that `gate` reads them all.
     """
 
-    command: str = ""  # "measure", "train", "generate", "bench lm" or "bench tp"
+    command: str = ""  # "measure", "train", "trainer" (the callback), "generate", "bench lm" or "bench tp"
     subject: dict[str, str | int | float | bool | None] = {}  # model and workload: runs compare only if it is equal
     runs: tuple[Run, ...]
     prediction: Prediction | None = None

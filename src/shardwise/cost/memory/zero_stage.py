@@ -43,6 +43,15 @@ class ZeroStageMemory(StageMemory):
         return count * self.config.reduce_bucket_size * self.itemsize
 
     @property
+    def _copies_weights(self) -> bool:
+        """Say whether ZeRO-3 gathers into copies. A lone rank uses its shards as they are, unless they are in RAM."""
+        return self.ranks > 1 or ("weights" in self.sharding.in_ram and self.profile.cuda)
+
+    @property
+    def gathered(self) -> list[int]:
+        return [size * self._copies_weights for size in gathered_bytes(self.profile, self.config)]
+
+    @property
     def host_bytes(self) -> int:
         if not self.offloads or self.stage == "full":
             return self.total("host")
@@ -60,14 +69,14 @@ class ZeroStageMemory(StageMemory):
             for weight in run.segment.weights
             if weight.count <= threshold and not weight.tied
         )
-        return held.then(change("weights", persistent), change("temporaries", self.bucket_bytes))
+        return held.then(change("weights", persistent * self._copies_weights), change("temporaries", self.bucket_bytes))
 
     def _temporary(self, elements: int) -> Span:
         return change("temporaries", elements * self.itemsize)
 
     def _gathering_forward(self, opening: Repeats, gathered: bool) -> Repeats:
         later = [(run.segment.forward, run.repeats) for run in (*self.blocks, *self.after)]
-        return [(change("temporaries", gathered_bytes(self.profile, self.config)[0]), 1), *opening, *later]
+        return [(change("temporaries", self.gathered[0]), 1), *opening, *later]
 
     def backward(self, *, fresh: bool, gathered: bool = True, last: bool = False) -> Repeats:
         if self.stage == "full":
@@ -102,7 +111,7 @@ class ZeroStageMemory(StageMemory):
         return spans
 
     def _sharded_backward(self) -> Repeats:
-        held = [*gathered_bytes(self.profile, self.config), 0]
+        held = [*self.gathered, 0]
         spans = self._bucketed([0] * len(held))
         changes = [change("temporaries", now - before) for before, now in zip([held[0], *held], held, strict=False)]
         return [(moved.then(span), 1) for moved, span in zip(changes, spans, strict=True)]
@@ -145,6 +154,8 @@ class ZeroStageMemory(StageMemory):
             spans.append(spike("temporaries", self.itemsize * min(self.trained, _UNSHARDED_BUCKET)))
         elif last:
             own = _FP64 * min(self.largest, self.partition) if self.offloads else self.touched_bytes
+            if fresh and self.config.overlap_comm and not self.offloads:  # its own moved to the partition as they came
+                own = 0
             spans += [spike("gradients", own), change("temporaries", -self.bucket_bytes)]
         return [(span, 1) for span in spans]
 
