@@ -154,8 +154,8 @@ class ZeroStageMemory(StageMemory):
             spans.append(spike("temporaries", self.itemsize * min(self.trained, _UNSHARDED_BUCKET)))
         elif last:
             own = _FP64 * min(self.largest, self.partition) if self.offloads else self.touched_bytes
-            if fresh and self.config.overlap_comm and not self.offloads:  # its own moved to the partition as they came
-                own = 0
+            if fresh and self.config.overlap_comm and not self.offloads:  # its own moved one by one, as they came
+                own = self.itemsize * min(self.largest, self.partition)
             spans += [spike("gradients", own), change("temporaries", -self.bucket_bytes)]
         return [(span, 1) for span in spans]
 
