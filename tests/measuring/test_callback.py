@@ -42,7 +42,7 @@ def trainer_of(folder, *callbacks, model=None, data=None, **changes):
     return transformers.Trainer(model or tiny_model(), args, train_dataset=data, callbacks=list(callbacks))
 
 
-@pytest.fixture
+@pytest.fixture(scope="module", autouse=True)
 def reference():
     from shardwise.meter.memory import reference_kernels
 
@@ -50,7 +50,6 @@ def reference():
         yield
 
 
-@pytest.mark.usefixtures("reference")
 @pytest.mark.parametrize("changes", [{}, {"gradient_accumulation_steps": 2, "gradient_checkpointing": True}])
 def test_the_peak_is_measured_beside_its_prediction_and_the_gate_reads_it(tmp_path, capsys, changes):
     callback = shardwise.ShardwiseCallback(steps=2, save=tmp_path / "run.json")
@@ -140,7 +139,6 @@ def test_bad_arguments_are_refused_before_any_training(keywords):
         shardwise.ShardwiseCallback(**keywords)
 
 
-@pytest.mark.usefixtures("reference")
 def test_sft_with_adapters(tmp_path):
     trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
     from tokenizers import Tokenizer, models
@@ -165,4 +163,6 @@ def test_sft_with_adapters(tmp_path):
     assert (workload.seq, workload.lora.rank, workload.lora.targets) == (96, 4, ("q_proj", "up_proj"))
     assert (layout.recompute, layout.loss) == ("full", "chunked")
     measured = callback.measurement
-    assert measured.runs[0].peak_bytes[0] == pytest.approx(measured.prediction.peak_bytes, rel=0.1)
+    # TRL's tile of logits has 32,768 columns, however small the vocabulary.
+    tile_bytes = 4 * 32_768 * 2 * measured.prediction.workload.seq
+    assert 0 < measured.runs[0].peak_bytes[0] - measured.prediction.peak_bytes < 1.1 * tile_bytes

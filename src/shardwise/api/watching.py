@@ -8,8 +8,10 @@ from shardwise.api.answers import estimate_of
 from shardwise.api.requests import make_request
 from shardwise.console import say, warn
 from shardwise.hardware.catalogue import match_driver_name
-from shardwise.job_files.arguments import settings_of_arguments
-from shardwise.measuring.live_model import launcher_arguments, longest_sample, read_live_model
+from shardwise.job_files.arguments import arguments_as_job, settings_of_arguments
+from shardwise.api.job_files import job_request
+from shardwise.search.estimator import Estimator
+from shardwise.measuring.live_model import LiveModel, launcher_arguments, longest_sample, read_live_model
 from shardwise.measuring.watch import MicroBatch, StepWatch
 from shardwise.meter.machine import describe_machine
 from shardwise.regression.subject import Subject, subject_of
@@ -20,7 +22,7 @@ from shardwise.spec.measurement import Measurement
 from shardwise.spec.notes import assumption, warning
 from shardwise.spec.plan import plan_of
 from shardwise.spec.prediction import Prediction
-from shardwise.spec.settings import Hardware
+from shardwise.spec.settings import Hardware, Settings
 
 _WHOLE_CARD = 0.98  # of a catalogue's card: the driver keeps a little, and a MIG slice has much less
 
@@ -29,7 +31,6 @@ class WatchedRun:
     def __init__(self, args: Any, model: Any, optimizer: Any, loader: Any) -> None:
         self.args, self.model, self.dataset = args, model, getattr(loader, "dataset", None)
         self.watch = StepWatch(args.device, (model, optimizer))
-        self._is_described = True
 
     def announce(self, first: MicroBatch, on: Hardware | None) -> Prediction | None:
         """Predict the longest micro-batch that is to come, and say how that fits."""
@@ -39,9 +40,8 @@ class WatchedRun:
         # A collator may pad to more, and one that is padding-free gives all samples as one row.
         seen = first.length if first.rows > 1 or rows == 1 else -(-first.length // rows)
         try:
-            prediction = self._predicted(MicroBatch(rows, max(length or 0, seen)), on or self._hardware())
+            prediction = self._advised(max(length or 0, seen), on or self._hardware())
         except InputError as error:
-            self._is_described = False
             warn(f"shardwise predicts nothing, and only measures: {error.message}")
             return None
         if not length:
@@ -60,7 +60,7 @@ class WatchedRun:
     def measurement(self) -> Measurement:
         """Return the steps so far, beside a prediction for the micro-batches that they had."""
         largest, args = max(self.watch.metered, key=lambda batch: batch.tokens), self.args
-        prediction = self._predicted(largest, self._hardware()) if self._is_described else None
+        prediction = self._predicted(largest)
         subject: Subject = {"model": type(self.model).__name__, "batch": largest.rows, "seq": largest.length}
         if prediction:
             plan = plan_of(prediction)
@@ -77,22 +77,37 @@ class WatchedRun:
             notes=tuple(notes),
         )
 
-    def _predicted(self, batch: MicroBatch, hardware: Hardware) -> Prediction:
+    def _described(self, length: int) -> tuple[LiveModel, dict[str, Any], Settings]:
+        """Return the model, the arguments as they are run, and the settings that no argument gives."""
         args = self.args
         of_trl = [each.__name__ for each in type(args).__mro__ if each.__module__.startswith("trl.")]
         if of_trl and "SFTConfig" not in of_trl:
             raise InputError(f"of TRL's trainers only SFTTrainer is described, and this has a {of_trl[0]}")
-        live = read_live_model(self.model)
-        known = live.settings.replace(batch=batch.rows, seq=batch.length)
-        arguments = args.to_dict() | launcher_arguments()
-        settings, notes = settings_of_arguments(arguments, known, devices=args.world_size, weights=live.weights)
-        if getattr(args, "activation_offloading", False) and settings.recompute == "full":
-            settings = settings.replace(offload=(*(settings.offload or ()), "activations"))
-        if args.n_gpu > 1:
+        live, arguments = read_live_model(self.model), args.to_dict() | launcher_arguments()
+        if live.is_checkpointed:  # a script or peft can switch it on in the model
+            arguments |= dict.fromkeys({"gradient_checkpointing", "activation_checkpointing"} & arguments.keys(), True)
+        if live.is_checkpointed and getattr(args, "activation_offloading", False):
+            arguments |= dict.fromkeys(("gradient_checkpointing_kwargs", "activation_checkpointing_kwargs"), {"offload": True})
+        return live, arguments, live.settings.replace(seq=length)
+
+    def _advised(self, length: int, hardware: Hardware) -> Prediction:
+        """Predict, with fixes that are edits of the arguments."""
+        live, arguments, known = self._described(length)
+        request = job_request(arguments_as_job(arguments, weights=live.weights), live.model, known, hardware)
+        prediction = estimate_of(request).noted(*live.notes)
+        if self.args.n_gpu > 1:
             text = "one process drives several GPUs, so the first needs more than is predicted; start it with torchrun"
-            notes += (warning("data-parallel", text),)
-        request = make_request(live.model, settings, hardware, "train", searches=False)
-        return estimate_of(request).noted(*notes, *live.notes)
+            return prediction.noted(warning("data-parallel", text))
+        return prediction
+
+    def _predicted(self, batch: MicroBatch) -> Prediction | None:
+        try:
+            live, arguments, known = self._described(batch.length)
+            known, ranks = known.replace(batch=batch.rows), self.args.world_size
+            settings, _ = settings_of_arguments(arguments, known, devices=ranks, weights=live.weights)
+            return Estimator().predict(make_request(live.model, settings, self._hardware(), "train", searches=False))
+        except InputError:  # `announce` has said why
+            return None
 
     def _hardware(self) -> Hardware:
         """List this rank's device for every rank. Detection would take the memory of this very run as taken."""

@@ -11,7 +11,7 @@ from shardwise.models.read import model_from_config
 from shardwise.spec.errors import InputError
 from shardwise.spec.lora_targets import unmatched_targets
 from shardwise.spec.model import Model
-from shardwise.spec.notes import Note, warning
+from shardwise.spec.notes import Note, assumption, warning
 from shardwise.spec.settings import Settings
 
 _WIDTHS: dict[torch.dtype, Width] = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -22,6 +22,7 @@ class LiveModel(NamedTuple):
     model: Model
     settings: Settings  # those that outrank the arguments
     weights: Width | None
+    is_checkpointed: bool
     notes: tuple[Note, ...]
 
 
@@ -39,7 +40,6 @@ def read_live_model(module: Any) -> LiveModel:
     attention = str(base.config._attn_implementation)
     values: dict[str, Any] = {
         "attention": "eager" if attention == "eager" else "flash" if "flash" in attention else "sdpa",
-        "recompute": "full" if _is_checkpointed(base) else None,
         # TRL patches this in, and never holds all logits.
         "loss": "chunked" if _has_fused_head(base) else None,
     }
@@ -49,7 +49,10 @@ def read_live_model(module: Any) -> LiveModel:
         if parameter.dtype in sizes:
             sizes[parameter.dtype] += _elements(parameter)
     weights = _WIDTHS[max(sizes, key=sizes.__getitem__)]
-    return LiveModel(model, Settings(**values | adapters), weights, (*notes, *_trained_notes(base, bool(adapters))))
+    notes += _trained_notes(base, bool(adapters))
+    if values["loss"]:
+        notes.append(assumption("trl-loss", "TRL's fused head is taken as the chunked loss, whose tiles differ in size"))
+    return LiveModel(model, Settings(**values | adapters), weights, _is_checkpointed(base), tuple(notes))
 
 
 def _elements(parameter: torch.Tensor) -> int:
