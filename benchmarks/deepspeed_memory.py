@@ -66,7 +66,7 @@ if __name__ == "__main__":
     witnesses = {"ranks": on_ranks, "estimator": estimator, "published": published}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("witness", nargs="*", help=f"any of {', '.join(witnesses)}; by default all")
-    parser.add_argument("--cases", type=int, default=6, help="for each stage and number of ranks")
+    parser.add_argument("--cases", type=int, default=3, help="for each stage and number of ranks")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()

@@ -149,3 +149,14 @@ def test_deepspeed_and_accelerate_read_the_export(tmp_path, monkeypatch, setting
     assert (read.zero_config.offload_param is not None) == ("weights" in plan.offload)
     if plan.shard == "full":
         assert read.zero_config.prefetch_bucket_size == plan.workload.zero.stage3_prefetch_bucket_size
+
+
+def test_a_smaller_bucket_is_offered_as_an_edit_of_the_config(tmp_path):
+    path = tmp_path / "ds.json"
+    config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}}
+    config["zero_optimization"] = {"stage": 2, "reduce_bucket_size": 4e9, "overlap_comm": True}
+    path.write_text(json.dumps(config))
+    question = ("llama-3.1-8b", Settings(lora=8, recompute="full"), "2xrtx-4090")
+    fix = next(fix for fix in shardwise.estimate(*question, job=path).fixes if "--zero-bucket" in fix.flags)
+    path.write_text(json.dumps(config | fix.edits))
+    assert shardwise.estimate(*question, job=path).peak_bytes == fix.peak_bytes

@@ -5,18 +5,18 @@ from typing import Any
 import torch
 
 from shardwise.api.answers import estimate_of
+from shardwise.api.job_files import job_request
 from shardwise.api.requests import make_request
 from shardwise.console import say, warn
 from shardwise.hardware.catalogue import match_driver_name
 from shardwise.job_files.arguments import arguments_as_job, settings_of_arguments
-from shardwise.api.job_files import job_request
-from shardwise.search.estimator import Estimator
-from shardwise.measuring.live_model import LiveModel, launcher_arguments, longest_sample, read_live_model
+from shardwise.measuring.live_model import TRL_LOSS, LiveModel, launcher_arguments, longest_sample, read_live_model
 from shardwise.measuring.watch import MicroBatch, StepWatch
 from shardwise.meter.machine import describe_machine
 from shardwise.regression.subject import Subject, subject_of
 from shardwise.report import terminal
 from shardwise.report.phrases import verdict
+from shardwise.search.estimator import Estimator
 from shardwise.spec.errors import InputError
 from shardwise.spec.measurement import Measurement
 from shardwise.spec.notes import assumption, warning
@@ -66,6 +66,8 @@ class WatchedRun:
             plan = plan_of(prediction)
             subject = subject_of(plan) | {"model": f"{plan.model.model_type} {plan.model.fingerprint}"}
         notes = list(self.watch.notes())
+        if prediction and TRL_LOSS in prediction.notes:
+            notes.append(f"{TRL_LOSS.text}.")
         if args.world_size > 1:
             notes.append("The peak is the first rank's. DistributedDataParallel's buckets are predicted as allowance.")
         return Measurement(
@@ -87,7 +89,7 @@ class WatchedRun:
         if live.is_checkpointed:  # a script or peft can switch it on in the model
             arguments |= dict.fromkeys({"gradient_checkpointing", "activation_checkpointing"} & arguments.keys(), True)
         if live.is_checkpointed and getattr(args, "activation_offloading", False):
-            arguments |= dict.fromkeys(("gradient_checkpointing_kwargs", "activation_checkpointing_kwargs"), {"offload": True})
+            arguments |= {f"{kind}_checkpointing_kwargs": {"offload": True} for kind in ("gradient", "activation")}
         return live, arguments, live.settings.replace(seq=length)
 
     def _advised(self, length: int, hardware: Hardware) -> Prediction:
@@ -105,7 +107,8 @@ class WatchedRun:
             live, arguments, known = self._described(batch.length)
             known, ranks = known.replace(batch=batch.rows), self.args.world_size
             settings, _ = settings_of_arguments(arguments, known, devices=ranks, weights=live.weights)
-            return Estimator().predict(make_request(live.model, settings, self._hardware(), "train", searches=False))
+            request = make_request(live.model, settings, self._hardware(), "train", searches=False)
+            return Estimator().predict(request).noted(*live.notes)
         except InputError:  # `announce` has said why
             return None
 

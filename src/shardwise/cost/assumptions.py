@@ -6,7 +6,6 @@ from typing import get_args
 from shardwise.cost.family_notes import family_notes
 from shardwise.cost.kernel_notes import kernel_notes, padding_notes
 from shardwise.cost.memory.model_state import model_state
-from shardwise.cost.memory.zero_buckets import gathered_bytes
 from shardwise.cost.memory.zero_stage import ZeroStageMemory
 from shardwise.cost.segments import Profile
 from shardwise.cost.timing.roofline import kernel_style

@@ -13,8 +13,8 @@ from shardwise.spec.settings import Settings
 _NAME = "TrainingArguments"
 
 
-def arguments_as_job(arguments: Mapping[str, Any]) -> JobFiles:
-    return JobFiles([followed(JobFile(_NAME, trainer, plain(arguments, _NAME), {}))])
+def arguments_as_job(arguments: Mapping[str, Any], *, weights: Width | None = None) -> JobFiles:
+    return JobFiles([followed(JobFile(_NAME, trainer, plain(arguments, _NAME), {}))], weights)
 
 
 def settings_of_arguments(
@@ -25,6 +25,7 @@ def settings_of_arguments(
     `known` is what the live model says, such as its adapters and the length, and outranks the arguments. `weights` is
     the dtype that the model was loaded in.
     """
-    reading = arguments_as_job(arguments).read(Circumstances(flags=known or Settings(), devices=devices))
-    reading.weights = weights
+    reading = arguments_as_job(arguments, weights=weights).read(
+        Circumstances(flags=known or Settings(), devices=devices)
+    )
     return reading.settings(), reading.notes()

@@ -101,6 +101,10 @@ def write(keys: JobKeys, reading: Reading, wanted: dict[str, Any], *, leads: boo
                 keys.opened(name).set("enabled", name == width)
     if "shard" in wanted:
         keys.opened("zero_optimization").set("stage", stage_of(wanted["shard"]))
+    for key, name in ZERO_OPTIONS.items():
+        if name in wanted:
+            zero = keys.opened("zero_optimization")
+            zero.set(zero.spelling(key, key.removeprefix("stage3_")), wanted[name])
     for what, key in _OFFLOADS.items():
         if (is_wanted := reading.offload_change(wanted, what)) is not None:
             zero = keys.opened("zero_optimization")

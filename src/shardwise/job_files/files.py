@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from shardwise.job_files import accelerate, axolotl, deepspeed, llama_factory, trainer, trl
 from shardwise.job_files.keys import JobKeys
-from shardwise.job_files.reading import Circumstances, Reading
+from shardwise.job_files.reading import Circumstances, Reading, Width
 from shardwise.job_files.text import plain, read_values
 from shardwise.spec.errors import InputError, shown
 from shardwise.spec.files import PathLike
@@ -60,7 +60,8 @@ class JobFile(NamedTuple):
 class JobFiles:
     """These are all the files of one job. They are read once, and never written."""
 
-    def __init__(self, files: Sequence[JobFile]) -> None:
+    def __init__(self, files: Sequence[JobFile], weights: Width | None = None) -> None:
+        self.weights = weights  # of a live model, which outranks what any key says
         self.files = sorted(files, key=lambda file: _TOOLS.index(file.tool))
         first = self.files[0]
         self.recipe = first.tool if first.tool in _RECIPES else None
@@ -88,11 +89,12 @@ class JobFiles:
         reading = Reading(given)
         for tool, keys in self._parts():
             tool.read(keys, reading)
+        reading.weights = self.weights or reading.weights
         return reading
 
     def edited(self, reading: Reading, wanted: dict[str, Any]) -> "JobFiles":
         """Return a copy that says as many of the `wanted` settings as it can. `reading` is that of these files."""
-        copy = JobFiles([file._replace(values=plain(file.values, file.name)) for file in self.files])
+        copy = JobFiles([file._replace(values=plain(file.values, file.name)) for file in self.files], self.weights)
         for index, (tool, keys) in enumerate(copy._parts()):
             tool.write(keys, reading, wanted, leads=index == 0)
         return copy

@@ -16,6 +16,10 @@ from shardwise.spec.settings import Settings
 
 _WIDTHS: dict[torch.dtype, Width] = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _TOLERATED_SHARE = 0.01  # of the parameters, that may be trained or frozen against the description
+TRL_LOSS = assumption(
+    "trl-loss",
+    "TRL's fused head is taken as the chunked loss; its tiles and its fp32 gradient can take more",
+)
 
 
 class LiveModel(NamedTuple):
@@ -51,7 +55,7 @@ def read_live_model(module: Any) -> LiveModel:
     weights = _WIDTHS[max(sizes, key=sizes.__getitem__)]
     notes += _trained_notes(base, bool(adapters))
     if values["loss"]:
-        notes.append(assumption("trl-loss", "TRL's fused head is taken as the chunked loss, whose tiles differ in size"))
+        notes.append(TRL_LOSS)
     return LiveModel(model, Settings(**values | adapters), weights, _is_checkpointed(base), tuple(notes))
 
 
@@ -60,7 +64,8 @@ def _elements(parameter: torch.Tensor) -> int:
 
 
 def _is_checkpointed(base: Any) -> bool:
-    return any(getattr(base, name, False) for name in ("is_activation_checkpointing", "is_gradient_checkpointing"))
+    name = "is_activation_checkpointing"  # the older name warns, where there is this one
+    return bool(getattr(base, name if hasattr(base, name) else "is_gradient_checkpointing", False))
 
 
 def _has_fused_head(base: Any) -> bool:
