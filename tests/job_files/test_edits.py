@@ -95,4 +95,9 @@ def test_a_fix_is_shown_as_a_diff(save, cli):
 
 
 def test_context_parallelism_that_fits_at_no_length_is_still_answered(save):
-    assert not estimate(save(AXOLOTL | {"context_parallel_size": 2}), on="2xt4").fits
+    assert not estimate(save(QLORA | {"context_parallel_size": 2}), on="2xgpu:2GiB").fits
+
+
+def test_plan_on_any_card_counts_on_its_edits(save):
+    smallest = plan(save(QLORA), on="any")
+    assert smallest.fits and not smallest.unedited.fits

@@ -176,6 +176,7 @@ def test_only_keys_that_bear_on_memory_are_named(save):
         (AXOLOTL | {"deepspeed": "gone.json"}, "gone.json"),
         (AXOLOTL | {"deepspeed": ZERO3, "fsdp": ["full_shard"]}, "both FSDP and DeepSpeed"),
         (ZERO3, "--job job.yml"),
+        ({"base_model": MODEL, "fsdp_config": {"reshard_after_forward": "ful"}}, "full_shard"),
         ({"name": "ci"}, "no job file"),
         (b"", "empty"),
         (b"- a\n", "not one mapping"),

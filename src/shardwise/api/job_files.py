@@ -6,11 +6,12 @@ from typing import Any
 
 from shardwise.api.answers import estimate_of
 from shardwise.api.requests import ModelLike, job_named, make_request, model_of, wants_any
-from shardwise.hardware.cluster import resolve_cluster
+from shardwise.hardware.cluster import describe, resolve_cluster
 from shardwise.job_files.files import JobFiles, open_job
 from shardwise.job_files.reading import Circumstances, Reading
 from shardwise.search.advice.notes import annotated
 from shardwise.search.defaults import resolve_layout
+from shardwise.search.estimator import Estimator
 from shardwise.search.job_edits import fastest_edits
 from shardwise.search.request import Edited, Request
 from shardwise.spec.errors import InputError
@@ -21,7 +22,7 @@ from shardwise.spec.notes import Note, assumption, warning
 from shardwise.spec.options import as_flags
 from shardwise.spec.plan import PlanResult, plan_of
 from shardwise.spec.plan_options import OPTIONS
-from shardwise.spec.prediction import JOB_FILE
+from shardwise.spec.prediction import JOB_FILE, HardwareOption
 from shardwise.spec.settings import Hardware, ModelRef, Settings
 from shardwise.spec.stack import DEEPSPEED, DEEPSPEED_LIGER, LIGER, TRANSFORMERS
 
@@ -107,20 +108,31 @@ def _global_batch(request: Request) -> int:
 
 
 def plan_job(request: Request) -> PlanResult:
-    """Find the fastest edits that keep the result. They are the one fix of the answer, unless nothing fits."""
-    current = estimate_of(request)
-    if current.options:  # `--on any`
-        request = request.changed(on=current.options[0].on)
+    """Find the fastest edits that keep the result, which are the answer's first fix. If none fit, estimate the job."""
+    request, options = _on_smallest_cards(request) if wants_any(request.hardware) else (request, ())
     if request.model.shape is None or (best := fastest_edits(request)) is None:
+        current = estimate_of(request)
         return PlanResult(fits=current.fits, plan=plan_of(current), prediction=current, fixes=current.fixes)
-    prediction = annotated(best.edited.request, best.prediction.replace(options=current.options), searched=False)
-    return PlanResult(
-        fits=True,
-        plan=plan_of(prediction),
-        prediction=prediction,
-        fixes=(best.fix,) if best.edited.diff or best.edited.other_flags else (),
-        unedited=current.replace(fixes=()),
-    )
+    prediction = annotated(best.edited.request, best.prediction.replace(options=options), searched=False)
+    fixes = [best.fix] if best.edited.diff or best.edited.other_flags else []
+    if prediction.tight:
+        fixes += (fix for fix in estimate_of(request).fixes if not fix.tight)
+    unedited = Estimator().predict(request)
+    return PlanResult(fits=True, plan=plan_of(prediction), prediction=prediction, fixes=tuple(fixes), unedited=unedited)
+
+
+def _on_smallest_cards(request: Request) -> tuple[Request, tuple[HardwareOption, ...]]:
+    """Resolve `--on any` for the job as its leanest edits would leave it."""
+    editor, settings = request.editor, request.settings
+    assert isinstance(editor, _FileEditor)
+    lean: dict[str, Any] = {"recompute": "full", "loss": "chunked"}
+    if not (request.asked.batch or request.asked.grad_accum or request.asked.global_batch):
+        lean |= {"batch": 1, "grad_accum": (settings.batch or 1) * (settings.grad_accum or 1)}
+    edited = editor.edited(request, {name: value for name, value in lean.items() if not getattr(request.asked, name)})
+    leanest = estimate_of(edited.request if edited else request)
+    hardware = editor.hardware.replace(on=describe(leanest.cluster))
+    chosen = job_request(editor.files, request.model, request.asked, hardware)
+    return chosen.replace(offload=request.offload), leanest.options
 
 
 class _FileEditor:

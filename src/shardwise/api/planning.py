@@ -93,7 +93,7 @@ def plan(
     hand to its stack, which is then the Trainer by default. For llama.cpp or vLLM the answer is a `ServerPlanResult`,
     with the `command` that starts it.
 
-    For job files, as `estimate` takes them, the one fix holds the fastest `edits` that keep the result.
+    For job files, as `estimate` takes them, the first fix holds the fastest `edits` that keep the result.
 
     >>> plan("llama-3.1-8b", Settings(task="train", global_batch=64), on="8xh100").plan.global_batch
     64

@@ -19,13 +19,13 @@ def read(keys: JobKeys, reading: Reading) -> None:
         reading.mixed = keys.choice("mixed_precision", _MIXED, "no")
     if keys.word("mixed_precision") == "fp8":
         reading.unmodelled("mixed_precision fp8 (taken as bf16)", more=True)
-    kind = keys.word("distributed_type")
-    if kind in ("megatron_lm", "xla", "tpu"):
-        raise refusal(keys, "distributed_type", str(keys.get("distributed_type")))
+    kind = keys.word("distributed_type", "no")
     if kind == "fsdp":
         fsdp.read(keys, reading, [])
     elif kind == "deepspeed":
         _read_deepspeed(keys, reading)
+    elif kind not in ("no", "false") and not kind.startswith("multi_"):
+        raise refusal(keys, "distributed_type", str(keys.get("distributed_type")))
     mesh = keys.section("parallelism_config")
     replicate, shard, tp, cp, sp = (
         mesh.count(_DEGREE.format(axis)) for axis in ("dp_replicate", "dp_shard", "tp", "cp", "sp")

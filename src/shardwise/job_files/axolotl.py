@@ -96,6 +96,8 @@ def read(keys: JobKeys, reading: Reading) -> None:
     _read_kernels(keys, reading)
     if "adapter" in keys:
         _read_adapters(keys, reading)
+    elif idle := list(filter(keys.is_on, ("lora_r", "load_in_4bit", "load_in_8bit"))):
+        reading.warn("no-adapter", f"{keys.file} has {', '.join(idle)} and no `adapter`, so every weight is trained")
     if keys.is_on("fsdp") or keys.is_on("fsdp_config"):
         fsdp.read(keys, reading, [word.lower() for word in keys.names("fsdp")])
     fsdp.read_syncing(keys, reading)

@@ -111,7 +111,8 @@ class JobFiles:
             for key, value in new.values.items():
                 file, path = (old.references[key], ()) if key in old.references else (old.name, (key,))
                 found += _differences(file, path, old.values.get(key), value)
-        return tuple(found)
+        names = [edit.file for edit in found]
+        return tuple(sorted(found, key=lambda edit: names.index(edit.file)))
 
 
 def _differences(file: str, path: tuple[str, ...], old: Any, new: Any) -> Iterator[Edit]:
@@ -124,7 +125,8 @@ def _differences(file: str, path: tuple[str, ...], old: Any, new: Any) -> Iterat
 
 def open_job(paths: Sequence[PathLike], *, follow: bool = True) -> JobFiles:
     """Read the files, and with `follow` those that they refer to."""
-    files = [job_file(read_values(Path(path)), os.fspath(path)) for path in paths]
+    names = [os.path.expanduser(path) for path in paths]  # noqa: PTH111
+    files = [job_file(read_values(Path(name)), name) for name in names]
     if not follow:
         return JobFiles(files)
     for file in [file for file in files if file.tool is accelerate]:

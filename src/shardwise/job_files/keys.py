@@ -41,7 +41,9 @@ class JobKeys:
         return bool(self.get(key)) and self.word(key) not in ("false", "no", "off", "none")
 
     def word(self, key: str, default: str = "") -> str:
-        return str(self.get(key)).lower() if key in self else default
+        value = self.get(key)
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
+        return default if value is None else str(value).lower()
 
     def choice(self, key: str, choices: dict[str, Any], default: str) -> Any:
         if (word := self.word(key, default)) not in choices:

@@ -16,7 +16,7 @@ def plan_view(result: PlanResult) -> RenderableType:
     prediction = result.prediction
 
     def fill(sheet: Sheet) -> None:
-        add_verdict(sheet, prediction, " with the edits below" if result.unedited and result.fixes else "")
+        add_verdict(sheet, prediction, " with the edits below" if _is_edited(result) else "")
         add_figures(sheet, prediction, "Plan" if result.fits else "Set-up" if prediction.is_of_job_file else "Closest")
         _add_edits(sheet, result)
         sheet.gap()
@@ -33,12 +33,20 @@ def plan_view(result: PlanResult) -> RenderableType:
     return Page(fill)
 
 
+def _is_edited(result: PlanResult) -> bool:
+    job, planned = result.unedited, result.prediction
+    return job is not None and (job.layout, job.workload) != (planned.layout, planned.workload)
+
+
 def _add_edits(sheet: Sheet, result: PlanResult) -> None:
-    if result.unedited and result.fixes:
+    if result.unedited is None:
+        return
+    if is_edited := _is_edited(result):
         sheet.labelled("Unedited", verdict(result.unedited))
-        add_fix_rows(sheet, "Edits", result.fixes, result.unedited)
-    elif result.unedited:
+        add_fix_rows(sheet, "Edits", result.fixes[:1], result.unedited)
+    else:
         sheet.labelled("Edits", "none: no edit that keeps the result makes the job faster")
+    add_fix_rows(sheet, "To be safe, from the unedited job", result.fixes[is_edited:], result.unedited)
 
 
 def _add_reasons(sheet: Sheet, result: PlanResult) -> None:
