@@ -1,6 +1,6 @@
 """Defines the records of what we expect of a run: memory by device and part, time by cause, and the assumptions."""
 
-from typing import Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 from msgspec.structs import force_setattr
 
@@ -16,6 +16,7 @@ Part = Literal["weights", "gradients", "optimizer", "activations", "logits", "ca
 PARTS: tuple[Part, ...] = get_args(Part)
 # device: where the arithmetic runs, which is a GPU's memory or a CPU rank's. host: RAM that serves GPUs.
 MemoryPlace = Literal["device", "host", "disk"]
+JOB_FILE = "job-file"  # the code of the note that names the files of a user's own job
 
 
 class ModelId(Record, frozen=True, kw_only=True):
@@ -110,6 +111,15 @@ class Bill(Record, frozen=True, kw_only=True):
     cost: float | None = None
 
 
+class Edit(Record, frozen=True, kw_only=True):
+    """An edit is one changed key of a user's job file."""
+
+    file: str
+    key: str  # with dots, where it lies within a section
+    old: Any  # None if the file does not have it
+    new: Any
+
+
 class Fix(Record, frozen=True, kw_only=True):
     """A fix is a suggested change to the request, with figures that are estimated anew for it."""
 
@@ -121,6 +131,10 @@ class Fix(Record, frozen=True, kw_only=True):
     changes_result: bool = False  # whether what is learnt or generated changes too
     changes_method: bool = False  # it trains adapters in place of the model, or on a shorter context
     tight: bool = False
+    # For a job file
+    edits: dict[str, Any] = {}  # its top-level keys, with their whole new values
+    diff: tuple[Edit, ...] = ()  # the same, key by key and file by file
+    other_flags: str = ""  # what goes with the edits and stands in no file, such as more devices
 
 
 class HardwareOption(Record, frozen=True, kw_only=True):
@@ -197,6 +211,10 @@ class Prediction(BasePrediction, frozen=True, kw_only=True, tag="prediction"):
 
     def __post_init__(self) -> None:
         force_setattr(self, "stack", self.workload.stack)
+
+    @property
+    def is_of_job_file(self) -> bool:
+        return any(note.code == JOB_FILE for note in self.notes)
 
     @property
     def cannot_load(self) -> bool:

@@ -42,7 +42,7 @@ class StageMemory:
         self.profile, self.workload, self.layout = profile, workload, layout
         self.sharding = sharding_of(workload, layout)
         self.stays_gathered = self.sharding.gathers_once and layout.grad_accum > 1  # until its last backward pass
-        if self.sharding.in_ram and not profile.cuda:  # a CPU's memory is the RAM
+        if self.sharding.in_ram and not profile.cuda and not workload.zero:  # a CPU's memory is the RAM
             self.sharding = self.sharding._replace(in_ram=())
         self.is_first, self.is_last = index == 0, index == layout.stage_count - 1
         runs = groupby(profile.blocks[blocks.start : blocks.stop])
@@ -60,12 +60,21 @@ class StageMemory:
         self._defers = self.sharding.defers_reduce and layout.grad_accum > 1
         self.contents = (self.is_first, self.is_last, *((run.segment, run.repeats) for run in self.blocks))
         self.last_pass_differs = self._packs or self._defers or self.stays_gathered
+        self.keeps_gradients = workload.facts.gradients.persistent_buffers and not self.sharding.fsdp
 
     def _run_of(self, segment: Segment, repeats: int = 1) -> SegmentRun:
         return SegmentRun(segment, repeats, model_state(segment, self.workload, self.sharding, self.layout.pp > 1))
 
     def total(self, figure: str) -> int:
         return sum(run.repeats * int(getattr(run.model_state, figure)) for run in self.runs)
+
+    @property
+    def host_bytes(self) -> int:
+        return self.total("host")
+
+    def buffers(self) -> Span:
+        """Return what the stack holds between steps, beside the model state."""
+        return Span()
 
     @property
     def _received_bytes(self) -> int:
