@@ -61,3 +61,24 @@ def test_a_ring_is_planned_only_with_equal_chunks(ask):
 def test_a_saving_that_would_not_come_about_is_refused(cli, flags, words):
     result = cli("estimate", "llama-3.1-8b", "--task", "train", *flags.split())
     assert result.status == 2 and words in result.err
+
+
+def test_megatron_gathers_a_row_for_each_pick_where_tp_divides_the_experts(ask):
+    def traffic(stack, picks):
+        line = f"estimate qwen3-30b-a3b --on 8xh100 --seq 32k --tp 8 --sequence-parallel --stack {stack}"
+        return ask(f"{line} --set num_experts_per_tok={picks}")["timing"]["parts"]["tensor-parallel"]
+
+    # Attention's share stays, and the experts' is eight times as large.
+    assert 3 < traffic("megatron", 8) / traffic("megatron", 1) < 4.5
+    assert traffic("transformers", 8) == pytest.approx(traffic("transformers", 1), rel=0.05)
+
+
+def test_megatron_is_not_planned_with_fsdp_in_a_pipeline(ask):
+    answer = ask("plan llama-3.1-8b --on 8xh100 --stack megatron --pp 2 --tp 1 --cp 1")
+    assert answer["plan"]["shard"] in ("none", "optimizer")
+    assert not any(f"--shard {s}" in each["flags"] for each in answer["alternatives"] for s in ("gradients", "full"))
+
+
+def test_an_export_folder_that_is_named_as_a_stack_is_warned_of(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "add --stack megatron" in cli("plan", "llama-3.2-1b", "--on", "h100", "--export", "megatron").err

@@ -59,6 +59,8 @@ def command(
     check_output_flag("file", PLAN)
     if folder is not None:
         check_export_folder(folder)
+        if (name := str(folder)) in STACKS and settings.stack is None:
+            warn(f"--export names the folder to write to. For {name}'s own files, add --stack {name}")
     result = plan(model, settings, hardware, offload=not no_offload, exportable=folder is not None)
     exported = export_plan(result, folder, model=model) if folder and result.fits else []  # first: it may refuse
     try:

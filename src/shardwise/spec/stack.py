@@ -54,6 +54,7 @@ class LayerFacts(NamedTuple):
     own_grouped_matmul: bool = False  # one kernel for all experts, on any card
     # Each rank routes only its own positions, and runs only the chosen experts, whatever the family's code does.
     own_experts: bool = False
+    always_dispatches: bool = False  # even without `--ep`, rows are sorted twice, and gathered after the first sort
     own_quirks: Quirks | None = None  # how its own models are written, in place of each family's code in transformers
     fused_norms: bool = False  # even where the other element-wise work is not
     shards_loss_in_place: bool = True  # under tensor parallelism
@@ -101,6 +102,7 @@ class Stack(Record, frozen=True, kw_only=True, cache_hash=True):
         {"compile", "offload weights", "offload activations", "recompute attention", "shard optimizer", "tp alone"}
     )
     has_chunked_loss: bool = True  # without, `--loss chunked` is described, and never chosen
+    shards_in_pipelines: bool = True  # without, ZeRO-2 and 3 under `--pp` are described, and never chosen
     default_loss: Literal["plain", "chunked"] = "plain"
     default_mixing: Literal["mixed", "master"] = "mixed"  # how it trains in 16 bits, where no `--precision` says
     counts_ends: bool = False  # the embedding and the loss each count as a block when it cuts pipeline stages
@@ -195,10 +197,12 @@ MEGATRON = Stack(
         own_experts=True,
         recomputes_to_the_end=True,
         keeps_fp8_inputs=True,
+        always_dispatches=True,
         context="ring",
     ),
     features=frozenset({"fp8", "recompute attention", "shard optimizer", "tp alone"}),
     default_mixing="master",
+    shards_in_pipelines=False,
     has_chunked_loss=False,
     counts_ends=True,
     gradients=MEGATRON_GRADIENTS,

@@ -150,6 +150,8 @@ class Candidates:
             opened = (
                 HYBRID_SHARDS if mesh.offloads_state and self.workload.facts.gradients.offloads_by_fsdp else _SHARDS
             )
+            if mesh.pp > 1 and not self.workload.facts.shards_in_pipelines:
+                opened = tuple(shard for shard in opened if shard not in HYBRID_SHARDS)
             shards = [cast(Shard, settings.shard)] if settings.shard else opened
         # Context and expert parallelism are there to divide activations, so they go with sequence parallelism.
         divided = (

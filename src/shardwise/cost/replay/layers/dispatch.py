@@ -60,16 +60,33 @@ def _travel(run: Replay, x: Tensor, picks: int, order: Tensor, *, outward: bool)
 
 
 def _sorts_twice(run: Replay) -> bool:
-    return run.config.ep > 1 and run.config.layers.own_experts
+    layers = run.config.layers
+    return layers.always_dispatches or (run.config.ep > 1 and layers.own_experts)
 
 
-def sent(run: Replay, rows: Tensor) -> Tensor:
+def sent(run: Replay, rows: Tensor, picks: int) -> Tensor:
     """Exchange rows that are sorted by expert, and sort those that arrive by expert again."""
-    return _reordered(run, run.exchange(rows, "ep")) if _sorts_twice(run) else rows
+    return _reordered(run, _exchanged(run, rows, picks, outward=True)) if _sorts_twice(run) else rows
 
 
-def returned(run: Replay, rows: Tensor) -> Tensor:
-    return run.exchange(_reordered(run, rows), "ep") if _sorts_twice(run) else rows
+def returned(run: Replay, rows: Tensor, picks: int) -> Tensor:
+    return _exchanged(run, _reordered(run, rows), picks, outward=False) if _sorts_twice(run) else rows
+
+
+def _exchanged(run: Replay, rows: Tensor, picks: int, *, outward: bool) -> Tensor:
+    """Without `ep`, tensor-parallel peers gather a row for each pick. Their region has counted one for each token."""
+    if run.config.ep > 1:
+        return run.exchange(rows, "ep")
+    if run.config.tp == 1 or picks == 1:
+        return rows
+    more_bytes = rows.size_bytes // picks * (picks - 1)
+
+    def backward(gradient: Tensor) -> InputGradients:
+        run.communicate("reduce_scatter" if outward else "all_gather", more_bytes)
+        return (gradient,)
+
+    run.communicate("all_gather" if outward else "reduce_scatter", more_bytes)
+    return run.record(rows.view(count=rows.count), (rows,), backward)
 
 
 def _reordered(run: Replay, rows: Tensor) -> Tensor:

@@ -132,7 +132,7 @@ def _mix(run: Replay, x: Tensor, shares: Tensor, spec: Experts) -> Tensor:
     run.launch(0, _SORTING_KERNELS)
     sorted_ids, order = run.indices(picks), run.indices(picks)
     selected = run.gather(x, x.count * spec.active, run.indices(picks))
-    selected, copies = dispatched(run, sent(run, selected), spec)
+    selected, copies = dispatched(run, sent(run, selected, spec.active), spec)
     up_weight, bias = expert_matrices(run, up)
     bias = bias and run.gather(bias, picks * run.sides(up)[1], sorted_ids)
     rows = grouped_product(run, selected, up_weight, bias, up)
@@ -141,7 +141,7 @@ def _mix(run: Replay, x: Tensor, shares: Tensor, spec: Experts) -> Tensor:
     bias = bias and run.gather(bias, picks * down.outputs, sorted_ids)
     rows = grouped_product(run, rows, down_weight, bias, down)
     del copies
-    rows = returned(run, rows)
+    rows = returned(run, rows, spec.active)
     if run.config.layers.own_grouped_matmul:  # the shares were applied with the activation, so no output is kept
         full, picked = rows.count, shares.count
         run.launch(rows.size_bytes)
