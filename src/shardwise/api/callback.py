@@ -52,12 +52,12 @@ class ShardwiseCallback(TrainerCallback):
         with self._harmless():
             self._stop()
             self.prediction, self.measurement, self._has_announced = None, None, False
-            if not state.is_world_process_zero:
-                return
             import torch
 
-            from shardwise.api.watching import WatchedRun
+            from shardwise.api.watching import WatchedRun, is_first_rank
 
+            if not is_first_rank():
+                return
             model = parts["model"]
             self._run = WatchedRun(args, model, parts.get("optimizer"), parts.get("train_dataloader"))
             hook = torch.compiler.disable(_Hook(self).__call__) if args.torch_compile else _Hook(self)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from shardwise.api.answers import estimate_of
 from shardwise.api.job_files import job_request
@@ -27,9 +28,19 @@ from shardwise.spec.settings import Hardware, Settings
 _WHOLE_CARD = 0.98  # of a catalogue's card: the driver keeps a little, and a MIG slice has much less
 
 
+def _is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def is_first_rank() -> bool:
+    """Ask torch, since under DeepSpeed on CPUs the Trainer takes each rank for the only one."""
+    return not _is_distributed() or dist.get_rank() == 0
+
+
 class WatchedRun:
     def __init__(self, args: Any, model: Any, optimizer: Any, loader: Any) -> None:
         self.args, self.model, self.dataset = args, model, getattr(loader, "dataset", None)
+        self.ranks = dist.get_world_size() if _is_distributed() else 1
         self.watch = StepWatch(args.device, (model, optimizer))
 
     def announce(self, first: MicroBatch, on: Hardware | None) -> Prediction | None:
@@ -68,12 +79,12 @@ class WatchedRun:
         notes = list(self.watch.notes())
         if prediction and TRL_LOSS in prediction.notes:
             notes.append(f"{TRL_LOSS.text}.")
-        if args.world_size > 1:
+        if self.ranks > 1:
             notes.append("The peak is the first rank's. DistributedDataParallel's buckets are predicted as allowance.")
         return Measurement(
             command="trainer",
             subject=subject,
-            runs=(self.watch.run(args.world_size),),
+            runs=(self.watch.run(self.ranks),),
             prediction=prediction,
             machine=describe_machine([args.device]),
             notes=tuple(notes),
@@ -86,6 +97,8 @@ class WatchedRun:
         if of_trl and "SFTConfig" not in of_trl:
             raise InputError(f"of TRL's trainers only SFTTrainer is described, and this has a {of_trl[0]}")
         live, arguments = read_live_model(self.model), args.to_dict() | launcher_arguments()
+        if "activation_checkpointing" in arguments:  # the older names only repeat it
+            arguments = {key: value for key, value in arguments.items() if not key.startswith("gradient_checkpointing")}
         if live.is_checkpointed:  # a script or peft can switch it on in the model
             arguments |= dict.fromkeys({"gradient_checkpointing", "activation_checkpointing"} & arguments.keys(), True)
         if live.is_checkpointed and getattr(args, "activation_offloading", False):
@@ -105,7 +118,7 @@ class WatchedRun:
     def _predicted(self, batch: MicroBatch) -> Prediction | None:
         try:
             live, arguments, known = self._described(batch.length)
-            known, ranks = known.replace(batch=batch.rows), self.args.world_size
+            known, ranks = known.replace(batch=batch.rows), self.ranks
             settings, _ = settings_of_arguments(arguments, known, devices=ranks, weights=live.weights)
             request = make_request(live.model, settings, self._hardware(), "train", searches=False)
             return Estimator().predict(request).noted(*live.notes)
@@ -114,7 +127,7 @@ class WatchedRun:
 
     def _hardware(self) -> Hardware:
         """List this rank's device for every rank. Detection would take the memory of this very run as taken."""
-        device, ranks = self.args.device, self.args.world_size
+        device, ranks = self.args.device, self.ranks
         if device.type == "cpu":
             return Hardware(on=f"{ranks}xcpu")
         if device.type != "cuda":

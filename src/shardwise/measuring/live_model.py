@@ -127,7 +127,9 @@ def launcher_arguments() -> dict[str, Any]:
         return {}
     state = AcceleratorState()
     if plugin := state.deepspeed_plugin:
-        return {"deepspeed": plugin.deepspeed_config}
+        # The Trainer has copied its own batch in, which would not follow a fix or other devices.
+        copied = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+        return {"deepspeed": {key: value for key, value in plugin.deepspeed_config.items() if key not in copied}}
     if not (plugin := getattr(state, "fsdp_plugin", None)):
         return {}
     strategy = plugin.reshard_after_forward if plugin.sharding_strategy is None else plugin.sharding_strategy
