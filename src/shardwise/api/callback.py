@@ -84,12 +84,12 @@ class ShardwiseCallback(TrainerCallback):
         if not (self._run and module.training):
             return
         with self._harmless():
-            from shardwise.measuring.watch import MicroBatch
+            from shardwise.measuring.watch import BatchShape
 
             inputs = (named.get("input_ids"), named.get("inputs_embeds"), *positional[:1])
             if (tokens := next((each for each in inputs if getattr(each, "ndim", 0) >= 2), None)) is None:
                 return
-            self._run.watch.saw(batch := MicroBatch(*tokens.shape[:2]))
+            self._run.watch.saw(batch := BatchShape(*tokens.shape[:2]))
             if not self._has_announced:
                 self._has_announced = True
                 self.prediction = self._run.announce(batch, self.on)

@@ -12,7 +12,7 @@ from shardwise.console import say, warn
 from shardwise.hardware.catalogue import match_driver_name
 from shardwise.job_files.arguments import arguments_as_job, settings_of_arguments
 from shardwise.measuring.live_model import TRL_LOSS, LiveModel, launcher_arguments, longest_sample, read_live_model
-from shardwise.measuring.watch import MicroBatch, StepWatch
+from shardwise.measuring.watch import BatchShape, StepWatch
 from shardwise.meter.machine import describe_machine
 from shardwise.regression.subject import Subject, subject_of
 from shardwise.report import terminal
@@ -43,7 +43,7 @@ class WatchedRun:
         self.ranks = dist.get_world_size() if _is_distributed() else 1
         self.watch = StepWatch(args.device, (model, optimizer))
 
-    def announce(self, first: MicroBatch, on: Hardware | None) -> Prediction | None:
+    def announce(self, first: BatchShape, on: Hardware | None) -> Prediction | None:
         """Predict the longest micro-batch that is to come, and say how that fits."""
         rows, limit = self.args.per_device_train_batch_size, getattr(self.args, "max_length", None)
         longest = longest_sample(self.dataset)
@@ -115,7 +115,7 @@ class WatchedRun:
             return prediction.noted(warning("data-parallel", text))
         return prediction
 
-    def _predicted(self, batch: MicroBatch) -> Prediction | None:
+    def _predicted(self, batch: BatchShape) -> Prediction | None:
         try:
             live, arguments, known = self._described(batch.length)
             known, ranks = known.replace(batch=batch.rows), self.ranks

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwise.job_files.reading import Width
+from shardwise.modeling.compat import attention_implementation
 from shardwise.models.read import model_from_config
 from shardwise.spec.errors import InputError
 from shardwise.spec.lora_targets import unmatched_targets
@@ -41,7 +42,7 @@ def read_live_model(module: Any) -> LiveModel:
     model = model_from_config(config, base.config.name_or_path or config["model_type"])
     if model.shape is None:
         raise InputError(f"a {own_class.__name__} has to be traced", "`shardwise estimate` does that")
-    attention = str(base.config._attn_implementation)
+    attention = attention_implementation(base.config)
     values: dict[str, Any] = {
         "attention": "eager" if attention == "eager" else "flash" if "flash" in attention else "sdpa",
         # TRL patches this in, and never holds all logits.

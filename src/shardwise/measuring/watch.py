@@ -15,7 +15,7 @@ from shardwise.spec.measurement import Run
 WARM_UP_STEPS = 2
 
 
-class MicroBatch(NamedTuple):
+class BatchShape(NamedTuple):
     rows: int
     length: int
 
@@ -34,9 +34,9 @@ class StepWatch:
             StepWatch._metering.close()
         self.device, self._holding = device, holding
         self.samples_seconds: list[float] = []
-        self.metered: list[MicroBatch] = []  # those that the peak covers
+        self.metered: list[BatchShape] = []  # those that the peak covers
         self._tokens: list[int] = []
-        self._current: list[MicroBatch] = []
+        self._current: list[BatchShape] = []
         self._steps, self._began = 0, 0.0
         self._meter: MemoryMeter | None = None
         self._peak_bytes = 0
@@ -54,7 +54,7 @@ class StepWatch:
                 self._notes.append(f"No peak was taken: {error.message}.")
         self._began = self._now()
 
-    def saw(self, batch: MicroBatch) -> None:
+    def saw(self, batch: BatchShape) -> None:
         self._current.append(batch)
 
     def end(self) -> None:
