@@ -52,12 +52,12 @@ class ShardwiseCallback(TrainerCallback):
         with self._harmless():
             self._stop()
             self.prediction, self.measurement, self._has_announced = None, None, False
-            if not state.is_world_process_zero:
-                return
             import torch
 
-            from shardwise.api.watching import WatchedRun
+            from shardwise.api.watching import WatchedRun, is_first_rank
 
+            if not is_first_rank():
+                return
             model = parts["model"]
             self._run = WatchedRun(args, model, parts.get("optimizer"), parts.get("train_dataloader"))
             hook = torch.compiler.disable(_Hook(self).__call__) if args.torch_compile else _Hook(self)
@@ -84,12 +84,12 @@ class ShardwiseCallback(TrainerCallback):
         if not (self._run and module.training):
             return
         with self._harmless():
-            from shardwise.measuring.watch import MicroBatch
+            from shardwise.measuring.watch import BatchShape
 
             inputs = (named.get("input_ids"), named.get("inputs_embeds"), *positional[:1])
             if (tokens := next((each for each in inputs if getattr(each, "ndim", 0) >= 2), None)) is None:
                 return
-            self._run.watch.saw(batch := MicroBatch(*tokens.shape[:2]))
+            self._run.watch.saw(batch := BatchShape(*tokens.shape[:2]))
             if not self._has_announced:
                 self._has_announced = True
                 self.prediction = self._run.announce(batch, self.on)
