@@ -64,7 +64,7 @@ def test_experts_take_their_own_mesh():
 
 
 def test_an_all_to_all_is_far_cheaper_within_a_rack():
-    settings = Settings(stack="megatron", task="train", seq=4096, ep=32, shard="optimizer")
+    settings = Settings(stack="megatron", task="train", seq=4096, batch=8, ep=32, shard="optimizer")  # waits aside
     apart, racked = (
         estimate("qwen3-30b-a3b", settings, Hardware(on="64xgb200", gpus_per_node=size)).timing.parts["expert-parallel"]
         for size in (8, 72)
