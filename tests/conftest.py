@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import io
 import json
 import os
@@ -39,6 +40,13 @@ def pytest_terminal_summary(terminalreporter):
 def private_home(tmp_path_factory):
     """Keeps the developer's own calibration, devices and caches out of the tests."""
     os.environ["SHARDWISE_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture(autouse=True)
+def frozen_heap():
+    """Hides what earlier tests left from the collector. Each meter would otherwise wait seconds for it."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -144,7 +144,7 @@ def test_a_torch_that_cannot_use_the_card_is_refused_before_data_is_read(
 
 
 def test_running_out_of_memory_shows_predicted_beside_reached_and_what_to_try(cli, inputs, tmp_path, monkeypatch):
-    flags = "--on cpu --seq 256 --batch 2 --recompute none --loss plain"
+    flags = "--on cpu --seq 256 --batch 2 --recompute none --loss plain --stack shardwise"
     predicted = cli("estimate", inputs / "model", "--task", "train", *flags.split(), "--json").json["devices"][0]
     np.save(tmp_path / "ids.npy", np.zeros(4096, dtype=int))
     monkeypatch.setattr(Engine, "step", mock.Mock(side_effect=torch.OutOfMemoryError(EXHAUSTED)))
