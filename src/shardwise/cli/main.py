@@ -1,5 +1,6 @@
 """Runs the command line: finds the command, and turns errors into messages and exit statuses."""
 
+import atexit
 import gc
 import os
 import sys
@@ -67,12 +68,10 @@ def cli() -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
-    if argv is None and sys.argv[1:2] in (
-        ["estimate"],
-        ["plan"],
-        ["models"],
-    ):  # the process is ours, and ends in a moment
+    if argv is None and sys.argv[1:2] in (["estimate"], ["plan"], ["models"]):
+        # The process is ours, and ends in a moment, so a last collection is wasted too.
         gc.set_threshold(QUICK_COMMANDS_GC_THRESHOLD)
+        atexit.register(gc.freeze)
     with ignoring_hangup(), guarded_streams():
         return _run(list(sys.argv[1:] if argv is None else argv))
 
