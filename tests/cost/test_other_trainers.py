@@ -1,14 +1,16 @@
 """Megatron, torchtitan and Liger: against counts by hand, and against published runs."""
 
 import json
+import runpy
 import statistics
+from pathlib import Path
 
 import pytest
 
 from shardwise import Hardware, Settings, estimate
 from shardwise.cost.profile import training_profile
 from shardwise.cost.spans import INDEX
-from shardwise.models.read import model_from_config, read_model
+from shardwise.models.read import read_model
 from shardwise.spec.layout import Layout
 from shardwise.spec.workload import Workload
 
@@ -80,23 +82,13 @@ def test_megatron_counts_the_embedding_and_the_loss_in_its_stages():
 
 @pytest.fixture(scope="module")
 def published(reference_data):
+    predicted = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/published_runs.py"))["predicted"]
     found = []
     for row in map(json.loads, (reference_data / "gpu-runs/trainers.jsonl").read_text().splitlines()):
         if row.get("caveat") or not (row.get("peak_bytes") or row.get("out_of_memory") or row.get("tokens_per_second")):
             continue
         found.append((row, predicted(row)))
     return found
-
-
-def predicted(row):
-    from shardwise.api.requests import make_request
-    from shardwise.search.estimator import Estimator
-
-    pairs = (flag.partition(" ") for flag in row["flags"].removeprefix("--").split(" --"))
-    values = {name.replace("-", "_"): value or True for name, _, value in pairs}
-    hardware = Hardware(**{name: values.pop(name) for name in Hardware.__struct_fields__ if name in values})
-    request = make_request(model_from_config(row["config"]), Settings(**values), hardware, "train", searches=False)
-    return Estimator().predict(request)
 
 
 def test_published_peaks_and_speeds(published):

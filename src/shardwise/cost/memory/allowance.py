@@ -92,12 +92,12 @@ class StepAllowance(NamedTuple):
         if (allowance := device.allowance) is None:
             return Overhead(device.reserve_bytes, {})
         made = communicators(self.layout, rank, trains_tied=self.tied and self.workload.lora is None)
-        is_ddp = self.layout.gradient_ranks > 1 and not sharding_of(self.workload, self.layout).fsdp
+        fsdp = sharding_of(self.workload, self.layout).fsdp
+        is_ddp = self.layout.gradient_ranks > 1 and not fsdp
         if is_ddp and self.workload.facts.gradients.copies_into_buckets:
             made = made._replace(bucket_bytes=gradient_bytes)
         if allowance.allocator == "expandable":
             return _overhead(allowance, made, PAGE_HOLES.on(device), TRAINING_PAGE_MARGIN.on(device))
-        fsdp = sharding_of(self.workload, self.layout).fsdp
         if self.workload.facts.gradients.persistent_buffers and not fsdp:
             transient_bytes -= gradient_bytes
         # Published runs that offload their state have no room for FSDP's share, so there it is only in the margin.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from shardwise.search.validity.problem import Problem, one_of
-from shardwise.spec.hardware import Cluster
+from shardwise.spec.hardware import Cluster, Device
 from shardwise.spec.layout import Layout
 from shardwise.spec.stack import STACKS, Feature
 from shardwise.spec.workload import Workload
@@ -22,8 +22,11 @@ def stack_problems(workload: Workload, layout: Layout, cluster: Cluster) -> Iter
     }
     for feature, (is_asked, flag) in asked.items():
         if is_asked and feature not in workload.facts.features:
-            able = [f"--stack {name}" for name, stack in STACKS.items() if feature in stack.features]
-            able = [name for name in able if "@" not in name and not STACKS[name.split()[1]].server]
+            able = [
+                f"--stack {name}"
+                for name, stack in STACKS.items()
+                if feature in stack.features and "@" not in name and not stack.server
+            ]
             yield Problem(
                 message=f"the {workload.stack} stack has no {flag}", hint=f"leave it out, or use {one_of(able)}"
             )
@@ -41,12 +44,17 @@ def stack_problems(workload: Workload, layout: Layout, cluster: Cluster) -> Iter
         yield from _zero_problems(workload, layout)
     if workload.fp8 and (workload.precision == "fp32" or workload.quantize):
         yield Problem(message="--fp8 casts 16-bit weights", hint="use --precision bf16-mixed, and no --quantize")
-    lacking = (device for device in cluster.computing if device.fp16_flops or device.kind == "cpu")
-    if workload.fp8 and (device := next((each for each in lacking if not each.fp8_flops), None)):
+    if workload.fp8 and (device := _without_fp8(cluster)):
         yield Problem(
             message=f"--fp8 needs FP8 units, and {device.name} has none",
             hint="leave it out, or use Ada, Hopper, Blackwell or MI300 cards",
         )
+
+
+def _without_fp8(cluster: Cluster) -> Device | None:
+    """Return a device that is known to have no FP8 units."""
+    known = (device for device in cluster.computing if device.fp16_flops or device.kind == "cpu")
+    return next((device for device in known if not device.fp8_flops), None)
 
 
 def _zero_problems(workload: Workload, layout: Layout) -> Iterator[Problem]:
