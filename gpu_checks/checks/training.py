@@ -15,7 +15,7 @@ from tests.parallel.reference import LLAMA, Case, Trace, assert_matches, drive, 
 EXPERTS = LLAMA | {"model_type": "mixtral", "num_local_experts": 4}
 # As in tests/parallel. Under 16 bits a router settles near ties otherwise, which moves those tokens' whole gradients.
 TOLERANCES = {"fp32": 1e-3, "bf16": 0.05, "bf16 experts": 0.15}
-ZERO_2, ZERO_3 = Sharding(fsdp=True), Sharding(fsdp=True, reshards_after_forward=True)
+ZERO_2, ZERO_3 = Sharding(shards_weights=True), Sharding(shards_weights=True, reshards_after_forward=True)
 
 
 def case(config: dict[str, object], precision: str, **layout: object) -> Case:

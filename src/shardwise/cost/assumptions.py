@@ -60,10 +60,10 @@ def layout_notes(profile: Profile, workload: Workload, layout: Layout) -> Iterat
     sharding = sharding_of(workload, layout)
     if workload.zero:
         yield from _zero_notes(profile, workload, layout)
-    elif sharding.fsdp:
+    elif sharding.shards_weights:
         size = format_bytes(max(model_state(segment, workload, sharding).gathered for segment in set(profile.blocks)))
         yield assumption("fsdp-gathers", f"Temporaries include the weights that FSDP2 gathers: {size} a block")
-    if sharding.fsdp and sharding.in_ram and "weights" not in layout.offload and not workload.zero:
+    if sharding.shards_weights and sharding.in_ram and "weights" not in layout.offload and not workload.zero:
         text = "The shards of the weights and gradients wait in RAM with the optimizer, as FSDP2 offloads them"
         yield assumption("offload-by-fsdp", text)
     if layout.ep > 1:

@@ -107,7 +107,7 @@ def _expert_notes(shape: Shape, workload: Workload, split: Layout | Placement, t
 def _expert_pass(shape: Shape, workload: Workload, split: Layout | Placement, target: Target) -> PassConfig:
     """Return the pass in which the experts' kernels matter most: in generation, that of one new token."""
     if isinstance(split, Layout):
-        return training_pass(shape, workload, target, split.batch, sharding_of(workload, split).fsdp)
+        return training_pass(shape, workload, target, split.batch, sharding_of(workload, split).shards_weights)
     decodes = workload.task == "generate" and workload.new_tokens > 1
     return base_pass(shape, workload, target, split.batch, 1 if decodes else workload.seq)._replace(
         cached=decodes, tp=split.tp

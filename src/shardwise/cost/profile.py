@@ -67,7 +67,9 @@ def base_pass(shape: Shape, workload: Workload, target: Target, batch: int, toke
 
 
 def training_profile(shape: Shape, workload: Workload, layout: Layout, target: Target) -> Profile:
-    config = training_pass(shape, workload, target, layout.batch, sharding_of(workload, layout).fsdp)._replace(
+    config = training_pass(
+        shape, workload, target, layout.batch, sharding_of(workload, layout).shards_weights
+    )._replace(
         tokens=share(workload.seq, layout.cp),
         tp=layout.tp,
         cp=layout.cp,

@@ -94,7 +94,7 @@ def _is_prepared_by_peft(config: EngineConfig) -> bool:
     """Say whether this is stock QLoRA, where what is not quantized stays in fp32, and runs under autocast."""
     workload = config.workload
     return bool(workload.quantize) and not (
-        workload.facts.layers.lean_backward or sharding_of(workload, config.layout).fsdp
+        workload.facts.layers.lean_backward or sharding_of(workload, config.layout).shards_weights
     )
 
 
@@ -155,7 +155,7 @@ class EngineBuilder:
             self._objective.skip_padding()
         # FSDP2 gathers 16-bit weights from its fp32 shards, so it has no use for autocast.
         is_mixed = workload.autocast or (_is_prepared_by_peft(config) and workload.precision != "fp32")
-        autocast = self._compute_dtype if is_mixed and not self._sharding.fsdp else None
+        autocast = self._compute_dtype if is_mixed and not self._sharding.shards_weights else None
         stream = Stream(torch.float32 if autocast else self._compute_dtype, device, autocast)
         count = layout.stage_count
         stages = [ModelStage(structure, layout, index, self._objective, stream) for index in range(count)]
@@ -210,12 +210,12 @@ class EngineBuilder:
         return Engine(parts, self._objective, config.tuning, make, source)
 
     def _resting_dtype(self, tensor: Tensor) -> torch.dtype:
-        return shard_dtype(tensor, self._config.workload) if self._sharding.fsdp else tensor.dtype
+        return shard_dtype(tensor, self._config.workload) if self._sharding.shards_weights else tensor.dtype
 
     def _finish_unit(self, unit: nn.Module) -> None:
         if self._quantizer:
-            self._quantizer.fill(unit, self._source, self._mesh.device, to_shard=self._sharding.fsdp)
-        if self._sharding.fsdp:
+            self._quantizer.fill(unit, self._source, self._mesh.device, to_shard=self._sharding.shards_weights)
+        if self._sharding.shards_weights:
             apply_fsdp(unit, self._mesh, self._config.workload, self._sharding, self._experts.get(unit, ()))
 
     def _place_tables(self) -> None:

@@ -116,7 +116,9 @@ class Engine:
                 "to accumulate, pass one larger batch: it is run in micro-batches",
             )
         micro_batches, tokens = self._objective.micro_batches(batch)
-        replicas = self._parts.mesh.dense.replicas.size if self._parts.sharding.fsdp else 1  # FSDP2 averages over them
+        replicas = (
+            self._parts.mesh.dense.replicas.size if self._parts.sharding.shards_weights else 1
+        )  # FSDP2 averages over them
         scale = self._loss_scale * replicas
         micro_batches = [micro.replace(weight=micro.weight * scale) for micro in micro_batches]
 

@@ -102,7 +102,7 @@ def _schedule_problems(layout: Layout) -> Iterator[Problem]:
 
 
 def _uses_fsdp(workload: Workload, layout: Layout) -> bool:
-    return layout.shard_ranks > 1 and sharding_of(workload, layout).fsdp
+    return layout.shard_ranks > 1 and sharding_of(workload, layout).shards_weights
 
 
 def differences(workload: Workload, layout: Layout) -> dict[str, str]:

@@ -133,7 +133,10 @@ def accelerate_config(plan: TrainingPlan) -> dict[str, Any]:
     }
     if plan.workload.zero:  # accelerate refuses a precision beside DeepSpeed's own
         del config["mixed_precision"]
-        files = {"deepspeed_config_file": DEEPSPEED_CONFIG, "zero3_init_flag": sharding_of(plan.workload, plan).fsdp}
+        files = {
+            "deepspeed_config_file": DEEPSPEED_CONFIG,
+            "zero3_init_flag": sharding_of(plan.workload, plan).shards_weights,
+        }
         if config["num_machines"] > 1:
             files["deepspeed_multinode_launcher"] = "standard"
         config |= {"distributed_type": "DEEPSPEED", "deepspeed_config": files}

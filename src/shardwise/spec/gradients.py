@@ -12,7 +12,7 @@ _BUCKETS_OF_A_SMALL_STAGE = 8
 class GradientFacts(NamedTuple):
     """These facts say how a stack holds and reduces gradients. The defaults are those of shardwise's engine."""
 
-    fsdp_stages: tuple[Shard, ...] = ("gradients", "full")  # the ZeRO stages at which weights are sharded too
+    weight_shard_stages: tuple[Shard, ...] = ("gradients", "full")  # the ZeRO stages that shard the weights too
     persistent_buffers: bool = False  # gradients stay allocated between steps
     flat_buffers: bool = False  # a block's tensors lie side by side, so no bucket has to be packed
     copies_into_buckets: bool = False  # torch's DDP keeps buckets as large as the gradients, beside them
@@ -28,10 +28,10 @@ ENGINE_GRADIENTS = GradientFacts()
 TRAINER_GRADIENTS = GradientFacts(copies_into_buckets=True)
 TORCHTITAN_GRADIENTS = GradientFacts(copies_into_buckets=True, pipelines_keep_weights=True)
 DEEPSPEED_GRADIENTS = GradientFacts(
-    fsdp_stages=("full",), flat_buffers=True, reduces_in_16_bits=True, offloads_by_fsdp=False, zero_engine=True
+    weight_shard_stages=("full",), flat_buffers=True, reduces_in_16_bits=True, offloads_by_fsdp=False, zero_engine=True
 )
 MEGATRON_GRADIENTS = GradientFacts(
-    fsdp_stages=("full",),
+    weight_shard_stages=("full",),
     persistent_buffers=True,
     flat_buffers=True,
     reduces_in_16_bits=True,

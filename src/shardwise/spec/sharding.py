@@ -12,7 +12,8 @@ class Sharding(NamedTuple):
     weights: int = 1
     gradients: int = 1
     optimizer: int = 1
-    fsdp: bool = False  # FSDP or ZeRO-3 holds the weights, and does the casting that autocast or a master copy would
+    # FSDP or ZeRO-3 holds the weights as shards, even on one rank, and casts them as autocast or a master copy would.
+    shards_weights: bool = False
     reshards_after_forward: bool = False  # FSDP drops a block's gathered weights until its backward pass
     defers_reduce: bool = False  # FSDP accumulates whole gradients, and reduces them in a step's last micro-batch
     gathers_once: bool = False  # the gathered weights stay from a step's first pass to its last
@@ -31,7 +32,7 @@ _UNSHARDED = Sharding()
 
 def _over(sharding: Sharding, ranks: int) -> Sharding:
     gradients = 1 if sharding.stage == "optimizer" else ranks
-    return sharding._replace(weights=ranks if sharding.fsdp else 1, gradients=gradients, optimizer=ranks)
+    return sharding._replace(weights=ranks if sharding.shards_weights else 1, gradients=gradients, optimizer=ranks)
 
 
 def _zero_sharding(layout: Layout) -> Sharding:
@@ -45,7 +46,10 @@ def _zero_sharding(layout: Layout) -> Sharding:
         return _UNSHARDED
     gradients = ("gradients",) if "optimizer" in in_ram and stage != "optimizer" else ()
     sharding = Sharding(
-        fsdp=stage == "full", reshards_after_forward=stage == "full", in_ram=(*in_ram, *gradients), stage=stage
+        shards_weights=stage == "full",
+        reshards_after_forward=stage == "full",
+        in_ram=(*in_ram, *gradients),
+        stage=stage,
     )
     return _over(sharding, layout.shard_ranks)
 
@@ -61,12 +65,12 @@ def sharding_of(workload: Workload, layout: Layout) -> Sharding:
         stage = "full" if is_full else "gradients"
     elif stage == "none" or max(layout.shard_ranks, layout.expert_shard_ranks) == 1:
         return _UNSHARDED._replace(in_ram=in_ram) if in_ram else _UNSHARDED
-    fsdp = stage in facts.fsdp_stages
+    shards_weights = stage in facts.weight_shard_stages
     once_a_step = layout.pp > 1 and facts.pipelines_keep_weights
     sharding = Sharding(
-        fsdp=fsdp,
+        shards_weights=shards_weights,
         reshards_after_forward=stage == "full" and not once_a_step,
-        defers_reduce=fsdp and (layout.defer_reduce or once_a_step),
+        defers_reduce=shards_weights and (layout.defer_reduce or once_a_step),
         gathers_once=once_a_step or (bool(in_ram) and stage == "gradients" and workload.facts.runs_here),
         in_ram=in_ram,
         expert_ranks=layout.expert_shard_ranks if layout.ep > 1 else None,

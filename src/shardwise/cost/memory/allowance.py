@@ -92,7 +92,7 @@ class StepAllowance(NamedTuple):
         if (allowance := device.allowance) is None:
             return Overhead(device.reserve_bytes, {})
         made = communicators(self.layout, rank, trains_tied=self.tied and self.workload.lora is None)
-        fsdp = sharding_of(self.workload, self.layout).fsdp
+        fsdp = sharding_of(self.workload, self.layout).shards_weights
         is_ddp = self.layout.gradient_ranks > 1 and not fsdp
         if is_ddp and self.workload.facts.gradients.copies_into_buckets:
             made = made._replace(bucket_bytes=gradient_bytes)

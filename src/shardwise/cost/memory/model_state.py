@@ -53,7 +53,7 @@ def model_state(segment: Segment, workload: Workload, sharding: Sharding, pipeli
         host += whole.updated_bytes * ("optimizer" in sharding.in_ram)
         if sharding.stage == "optimizer":  # new weights pass through a buffer as large as ZeRO-2's gradients
             host += whole.gradients // sharding.optimizer
-    elif sharding.fsdp:  # which pins each shard of a weight or a gradient
+    elif sharding.shards_weights:  # which pins each shard of a weight or a gradient
         host = whole.optimizer + sum(pinned_bytes(state.weights) + pinned_bytes(state.gradients) for state in states)
     else:  # an optimizer that leaves the gradients on the device steps on a copy of its own
         host = whole.optimizer + whole.updated_bytes
@@ -75,11 +75,11 @@ def _of_weight(weight: Weight, workload: Workload, sharding: Sharding) -> ModelS
     is_packed = weight.stored_bytes != weight.count * weight.itemsize
     # FSDP2 keeps fp32 shards, and casts them as it gathers.
     is_mixed = workload.autocast or (workload.master_weights and weight.trainable)
-    wide_shards = sharding.fsdp and is_mixed and not is_packed and not workload.zero
+    wide_shards = sharding.shards_weights and is_mixed and not is_packed and not workload.zero
     stored = _FP32 * elements(sharding.weights) if wide_shards else used_bytes
     if not weight.trainable:
         return ModelStateBytes(weights=stored + weight.unsharded_bytes, gathered=used_bytes * sharding.weights)
-    has_copy = workload.master_weights and not sharding.fsdp and weight.itemsize != _FP32
+    has_copy = workload.master_weights and not sharding.shards_weights and weight.itemsize != _FP32
     if workload.zero:  # ZeRO-1 and ZeRO-2 copy their partition even if it is in fp32
         has_copy = workload.master_weights or sharding.stage in ("optimizer", "gradients") or bool(sharding.in_ram)
     itemsize = _FP32 if wide_shards or has_copy else weight.itemsize

@@ -54,13 +54,13 @@ class StageMemory:
         has_buckets = (
             (layout.gradient_ranks > 1 or self._sums_experts)
             and self.sharding.gradients == 1
-            and not self.sharding.fsdp
+            and not self.sharding.shards_weights
         )
         self._packs = has_buckets and not workload.facts.gradients.flat_buffers
         self._defers = self.sharding.defers_reduce and layout.grad_accum > 1
         self.contents = (self.is_first, self.is_last, *((run.segment, run.repeats) for run in self.blocks))
         self.last_pass_differs = self._packs or self._defers or self.stays_gathered
-        self.keeps_gradients = workload.facts.gradients.persistent_buffers and not self.sharding.fsdp
+        self.keeps_gradients = workload.facts.gradients.persistent_buffers and not self.sharding.shards_weights
 
     def _run_of(self, segment: Segment, repeats: int = 1) -> SegmentRun:
         return SegmentRun(segment, repeats, model_state(segment, self.workload, self.sharding, self.layout.pp > 1))
@@ -93,7 +93,7 @@ class StageMemory:
         spans = [(change("activations", self._received_bytes + self._unsaved_input_bytes), 1)]
         spans += [(run.segment.forward, 1) for run in self.before]
         spans.append((self.profile.context.forward, 1))
-        if not self.sharding.fsdp:
+        if not self.sharding.shards_weights:
             spans += [(run.segment.forward, run.repeats) for run in (*self.blocks, *self.after)]
         else:
             spans = self._gathering_forward(spans, gathered)
@@ -104,7 +104,7 @@ class StageMemory:
         """Return the spans of one backward pass. `fresh` says that it is the step's first, and `last` its last."""
         sent = 0 if self.is_last else self.profile.embedding.output_bytes
         spans = [(change("temporaries", 2 * sent), 1)]  # the caller holds the gradient that it received to the end
-        if not self.sharding.fsdp:
+        if not self.sharding.shards_weights:
             spans += self._plain_backward(fresh, last)
         else:
             spans += self._gathering_backward(fresh, gathered, last)

@@ -77,7 +77,7 @@ class RankMemory:
 
     def schedule_passes(self) -> list[_Passes]:
         """Return enough of the pipeline schedule's passes to include its peak."""
-        if not self.stages[0].sharding.fsdp:
+        if not self.stages[0].sharding.shards_weights:
             return self._schedule()
         schedule_passes, gathered = [], dict.fromkeys(self.stages, False)
         for passes in self._schedule():
@@ -117,7 +117,7 @@ class RankMemory:
         """Return the passes that fill a stage with `ahead` micro-batches, a round of the steady state, and the rest."""
         forward, backward = _Passes("forward", stage, 1), _Passes("backward", stage, 1)
         # With one in flight, the last pass stands for the steady state's too, unless it alone reduces.
-        rounds = min(self.layout.grad_accum - ahead, 2 if ahead == 1 and stage.sharding.fsdp else 1)
+        rounds = min(self.layout.grad_accum - ahead, 2 if ahead == 1 and stage.sharding.shards_weights else 1)
         passes = [forward._replace(repeats=ahead), backward._replace(fresh=fresh), *[forward, backward] * rounds]
         if ahead > 1:
             passes += [backward._replace(repeats=ahead - 2), backward] if ahead > 2 else [backward]

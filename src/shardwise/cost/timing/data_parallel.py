@@ -66,7 +66,7 @@ def weight_seconds(
         both = weight_seconds(dense, worker, workload, data), weight_seconds(routed, worker, workload, experts)
         return WeightSeconds(*map(sum, zip(*both, strict=True)))
     sizes = _sizes(segment, workload, data.pipelined)
-    if data.sharding.gradients > 1 or data.sharding.fsdp:
+    if data.sharding.gradients > 1 or data.sharding.shards_weights:
         traffic = _sharded_gradients(sizes, worker, workload, data)
     else:
         traffic = _whole_gradients(segment, sizes, worker, workload, data)
@@ -80,7 +80,9 @@ def weight_seconds(
             return traffic._replace(accumulate=0.0, downloaded=sizes.kept_bytes / ranks)
     elif data.sharding.in_ram:  # FSDP2 uploads its shards as they are, and casts them on the device
         ranks, own = data.sharding.optimizer, 2 * sizes.narrow_bytes if workload.autocast else sizes.kept_bytes
-        uploaded = own + sizes.gathered_bytes - sizes.narrow_bytes if data.sharding.fsdp else sizes.narrow_bytes
+        uploaded = (
+            own + sizes.gathered_bytes - sizes.narrow_bytes if data.sharding.shards_weights else sizes.narrow_bytes
+        )
         return traffic._replace(accumulate=0.0, uploaded=uploaded / ranks, downloaded=own / ranks)
     return traffic._replace(update=update, update_host=update_host)
 
@@ -103,7 +105,7 @@ def _sizes(segment: Segment, workload: Workload, pipelined: bool) -> _Sizes:
 
 def _reduction(workload: Workload, sharding: Sharding) -> Literal["all_reduce", "reduce_scatter"]:
     """DeepSpeed's ZeRO-1 and ZeRO-2 all-reduce each bucket, and keep their own part."""
-    return "all_reduce" if workload.zero and not sharding.fsdp else "reduce_scatter"
+    return "all_reduce" if workload.zero and not sharding.shards_weights else "reduce_scatter"
 
 
 def _sharded_gradients(sizes: _Sizes, worker: Worker, workload: Workload, data: DataParallel) -> WeightSeconds:
@@ -126,7 +128,7 @@ def _sharded_gradients(sizes: _Sizes, worker: Worker, workload: Workload, data: 
             sharding=0.0,
             reduce=seconds.reduce + seconds.sharding,
         )
-    if not sharding.fsdp:  # the weights stay whole, so they are gathered once, after the update
+    if not sharding.shards_weights:  # the weights stay whole, so they are gathered once, after the update
         return seconds._replace(gather=data.shard.seconds("all_gather", sizes.made_bytes, sizes.trained_tensors))
     gathers = min(sizes.tensors, 1.0) * (data.forward_passes + 1 if sharding.reshards_after_forward else 1)
     gathers /= data.micro_batches if sharding.gathers_once else 1

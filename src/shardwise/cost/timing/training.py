@@ -208,7 +208,7 @@ def _offloaded_state_seconds(
     link = upload_bytes_per_s(device, constants) if device.kind == "gpu" else math.inf
     up, down = state.uploaded / link, state.downloaded / link
     update = (OPTIMIZERS[inputs.workload.optimizer].fused_passes + _HOST_CLIP_PASSES) * state.downloaded / ram
-    if not sharding.fsdp:
+    if not sharding.shards_weights:
         return 0.0, down + update + up
     streams = sharding.reshards_after_forward and "weights" in sharding.in_ram
     each = down + 2 * up * streams

@@ -94,7 +94,7 @@ class LowerBounds:
             candidate.tp,
             candidate.ep,
             candidate.sequence_parallel,
-            sharding_of(self.evaluator.workload, candidate).fsdp,
+            sharding_of(self.evaluator.workload, candidate).shards_weights,
             candidate.loss,
             recompute,
         )

@@ -81,7 +81,11 @@ class Candidates:
     def quieter_forms(self, base: Layout) -> list[Layout]:
         """Return the forms of a ZeRO-2 or ZeRO-3 layout that trade memory for traffic: HSDP, and deferred reduction."""
         forms = [base, *([] if self.settings.dp_replicate else hybrids(base, self.request.cluster))]
-        if self.settings.defer_reduce is None and base.can_defer_reduce and sharding_of(self.workload, base).fsdp:
+        if (
+            self.settings.defer_reduce is None
+            and base.can_defer_reduce
+            and sharding_of(self.workload, base).shards_weights
+        ):
             forms += [form.replace(defer_reduce=True) for form in forms]
         return [form for form in forms[1:] if not self._export_problems(form)]
 

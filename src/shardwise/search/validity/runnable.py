@@ -104,7 +104,7 @@ def unsupported_layout(model: Model, workload: Workload, layout: Layout) -> Iter
     sharding = sharding_of(workload, layout)
     # Offloaded state is FSDP2's, whatever --shard says.
     sharded = f"--offload {','.join(layout.offload)}" if layout.offloads_state else f"--shard {layout.shard}"
-    if workload.quantize and (layout.tp > 1 or (sharding.fsdp and workload.quantize == "int8")):
+    if workload.quantize and (layout.tp > 1 or (sharding.shards_weights and workload.quantize == "int8")):
         flag = f"--tp {layout.tp}" if layout.tp > 1 else sharded
         yield Problem(
             message=f"{flag} cannot divide weights that are quantized to {workload.quantize}",
