@@ -1,6 +1,8 @@
+import os
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
+from shardwise.launcher.launch import LaunchConfig, launch
 from shardwise.meter.memory import MemoryMeter, reference_kernels
 from shardwise.meter.tensors import held_bytes
 from shardwise.spec.errors import RunError
@@ -102,3 +105,23 @@ print(meter.peak_bytes)
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert (done.stdout, done.stderr) == ("20\n", "")
+
+
+def peaks_beside_idle_threads(rank):
+    """gloo's threads run only when nothing else will, which is the worst that a busy machine can do to them."""
+    torch.distributed.barrier()
+    core = sorted(os.sched_getaffinity(0))[:1]
+    for thread in Path("/proc/self/task").iterdir():
+        os.sched_setaffinity(int(thread.name), core)
+        if "runloop" in (thread / "comm").read_text():
+            os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+    with MemoryMeter("cpu") as meter:
+        for _ in range(3):
+            torch.distributed.all_reduce(torch.zeros(1000))
+            torch.zeros(1000)
+    return meter.peak_bytes
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
+def test_a_collectives_tensor_does_not_outlive_its_wait():
+    assert launch(peaks_beside_idle_threads, ranks=LaunchConfig(count=2)) == [4000, 4000]

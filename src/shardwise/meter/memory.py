@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from shardwise.meter import allocator
+from shardwise.meter import allocator, gloo
 from shardwise.meter.tensors import held_blocks
 
 
@@ -71,7 +71,7 @@ class MemoryMeter:
         gc.collect()  # garbage from before is not in the count, so it must not be freed during it
         blocks, hidden_bytes = held_blocks(self._holding, device=self.device)
         self.start_bytes = sum(blocks.values()) + hidden_bytes
-        with allocator.recording(blocks) as readings:
+        with gloo.prompt_frees(), allocator.recording(blocks) as readings:
             yield
         for phase, change_bytes in readings:
             self._reach(phase, self.start_bytes + change_bytes)
