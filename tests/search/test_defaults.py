@@ -32,6 +32,17 @@ def test_the_default_length_stops_at_the_models_limit():
 
 
 @pytest.mark.parametrize(
+    ("positions", "settings", "lengths"),
+    [(1024, {}, (768, 256)), (1024, {"new_tokens": 24}, (1000, 24)), (128, {}, (64, 64)), (4096, {}, (2048, 256))],
+)
+def test_default_lengths_go_into_a_table_of_positions(positions, settings, lengths):
+    found = workload(
+        "h100", "generate", model_from_config({"model_type": "gpt2", "n_positions": positions}), **settings
+    )
+    assert (found.seq, found.new_tokens) == lengths
+
+
+@pytest.mark.parametrize(
     ("on", "task", "settings", "precision"),
     [
         ("cpu", "train", {}, "fp32"),

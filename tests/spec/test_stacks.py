@@ -32,7 +32,22 @@ def figures(settings, model="llama-3.1-8b", on="16xa100"):
 def test_an_answer_names_its_stack(cli, words, stack):
     command = [*words.split(), "llama-3.2-1b", "--task", "train", "--on", "a100"]
     assert cli(*command, "--json").json["stack"] == stack
-    assert any(line.startswith(f"Stack: {stack} (") for line in cli(*command).out.splitlines()[:4])
+    assert any(line.startswith(f"Stack: {stack} ") for line in cli(*command).out.splitlines()[:4])
+
+
+@pytest.mark.parametrize(
+    ("stack", "shown", "version"),
+    [
+        ("torchtitan@0.4", "torchtitan 0.2.2", "0.2.2"),
+        ("transformers@5.20", "transformers@5.17", "5.17"),
+        ("vllm@0.40", "vllm 0.35", "0.35"),
+    ],
+)
+def test_an_answer_names_the_version_that_it_describes(cli, stack, shown, version):
+    task = "serve" if "vllm" in stack else "train"
+    command = ["estimate", "llama-3.2-1b", "--stack", stack, "--task", task, "--on", "a100"]
+    assert f"Stack: {shown} (" in cli(*command).out
+    assert cli(*command, "--json").json["stack_version"] == version
 
 
 @pytest.mark.parametrize(

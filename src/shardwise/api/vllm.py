@@ -111,5 +111,5 @@ def _launch_notes(plan: VllmPlan) -> Iterator[Note]:
     if not is_one_server(plan):
         text = f"The line starts one of {plan.dp:,} replicas: give each its own GPUs and port, behind a load balancer"
         yield assumption("separate-servers", text)
-    if plan.replica_gpus > plan.cluster.gpus_per_node:
+    if plan.replica_gpus > plan.cluster.gpus_per_host:
         yield assumption("several-nodes", "A replica spans nodes: add vLLM's --nnodes, --node-rank and --master-addr")

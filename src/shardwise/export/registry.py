@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Protocol, cast
 
+from shardwise.search.defaults import named_stack
 from shardwise.search.request import LayoutRules
 from shardwise.search.validity.problem import Problem
 from shardwise.spec.layout import Layout
 from shardwise.spec.model import Model
+from shardwise.spec.options import flag_of
 from shardwise.spec.plan import Plan
 from shardwise.spec.settings import Settings
-from shardwise.spec.stack import BY_KERNELS, STACKS, TRANSFORMERS, Kernels, Task
+from shardwise.spec.stack import STACKS, TRANSFORMERS, Task
 from shardwise.spec.workload import Workload
 
 
@@ -38,13 +40,13 @@ def exporter_of(stack: str, task: Task) -> Exporter:
 
 def search_limits(settings: Settings) -> tuple[Settings, LayoutRules]:
     """Return the settings and the rules that keep a training search to what can be exported."""
-    exporter = exporter_of(settings.stack or BY_KERNELS[cast(Kernels, settings.kernels or "stock")].name, "train")
+    exporter = exporter_of(named_stack(settings).name, "train")
     given = settings.given()
 
     def rules(model: Model, workload: Workload, layout: Layout) -> Iterator[Problem]:
         yield from exporter.problems(model, workload, layout)
         for name, warning in exporter.differences(workload, layout).items():
             if name not in given and name not in model.defaults:
-                yield Problem(message=warning, hint=f"give --{name.replace('_', '-')} yourself to accept that")
+                yield Problem(message=warning, hint=f"give {flag_of(name)} yourself to accept that")
 
     return exporter.held(settings), rules

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from shardwise.console import warn
+from shardwise.search.defaults import named_stack
 from shardwise.search.validity.problem import Problem, raise_first
 from shardwise.spec.allowance import EXPANDABLE_SETTING
 from shardwise.spec.errors import InputError
@@ -14,7 +15,7 @@ from shardwise.spec.optimizers import OPTIMIZERS
 from shardwise.spec.plan import GenerationPlan, Plan, TrainingPlan
 from shardwise.spec.settings import Settings
 from shardwise.spec.sharding import sharding_of
-from shardwise.spec.stack import DEEPSPEED_LIGER, LIGER, STACKS, TRANSFORMERS
+from shardwise.spec.stack import DEEPSPEED_LIGER, LIGER, TRANSFORMERS
 from shardwise.spec.workload import Workload
 
 DEEPSPEED_CONFIG = "deepspeed.json"
@@ -22,7 +23,7 @@ _ATTENTION = {"sdpa": "sdpa", "eager": "eager", "flash": "flash_attention_2"}
 
 
 def held(settings: Settings) -> Settings:
-    loss = (STACKS[settings.stack] if settings.stack else TRANSFORMERS).default_loss
+    loss = named_stack(settings).default_loss
     return Settings(tp=1, pp=1, cp=1, ep=1, loss=loss, offload=()).replace(**settings.given())
 
 
@@ -127,7 +128,7 @@ def accelerate_config(plan: TrainingPlan) -> dict[str, Any]:
         "distributed_type": "FSDP" if _sharded(plan) else replicated if plan.dp > 1 else "NO",
         "mixed_precision": _mixed(plan) or "no",
         "num_processes": plan.ranks,
-        "num_machines": 1 if on_cpu else -(-plan.ranks // cluster.ranks_per_node),
+        "num_machines": 1 if on_cpu else -(-plan.ranks // cluster.gpus_per_host),
         "machine_rank": 0,
         "use_cpu": on_cpu,
     }

@@ -10,7 +10,7 @@ PROMPTS_A_USER = 10  # as in the published runs, on which the predicted time to 
 
 def is_one_server(plan: VllmPlan) -> bool:
     """Say whether one line starts all replicas. With experts, vLLM's own data parallelism would divide those."""
-    return plan.dp == 1 or (not plan.has_experts and plan.gpus <= plan.cluster.gpus_per_node)
+    return plan.dp == 1 or (not plan.has_experts and plan.gpus <= plan.cluster.gpus_per_host)
 
 
 def server_command(plan: VllmPlan) -> tuple[str, ...]:

@@ -102,7 +102,7 @@ def model_words(prediction: BasePrediction) -> str:
 
 def stack_words(prediction: BasePrediction) -> str:
     """Name the stack, and say whose code that is."""
-    return f"{prediction.stack} ({STACKS[prediction.stack].summary})"
+    return f"{STACKS[prediction.stack].release} ({STACKS[prediction.stack].summary})"
 
 
 def task_words(prediction: Prediction) -> str:

@@ -35,6 +35,8 @@ def resolve_workload(model: Model, settings: Settings, cluster: Cluster, task: T
     fields: dict[str, Any] = {"seq": default_seq(model)} | given_fields(settings, "workload", task)
     if task == "generate":
         fields.setdefault("new_tokens", DEFAULT_NEW_TOKENS)
+        if settings.seq is None and model.shape and model.shape.hard_limit:  # the answer needs positions too
+            fields["seq"], fields["new_tokens"] = default_lengths(settings, model.shape.max_seq)
     fields |= {"task": task, "stack": _stack(settings, task), "precision": _precision(settings, cluster, task)}
     return Workload(**fields, lora=_lora(settings, task), zero=_zero(model, settings, task))
 
@@ -68,7 +70,8 @@ def _stack(settings: Settings, task: Task) -> str:
     return stack.name
 
 
-def _named_stack(settings: Settings) -> Stack:
+def named_stack(settings: Settings) -> Stack:
+    """Return the stack that `--stack` or `--kernels` names, or else transformers."""
     return STACKS[settings.stack] if settings.stack else BY_KERNELS[cast(Kernels, settings.kernels or "stock")]
 
 
@@ -79,6 +82,17 @@ def with_default_stack(settings: Settings, stack: Stack) -> Settings:
 
 def default_seq(model: Model) -> int:
     return min(DEFAULT_SEQ, length_limit(model) or DEFAULT_SEQ)
+
+
+def default_lengths(settings: Settings, limit: int | None) -> tuple[int, int]:
+    """Return the lengths of the prompt and the answer. Those that are not given shrink to go into the context."""
+    room = settings.max_model_len or limit or DEFAULT_SEQ + DEFAULT_NEW_TOKENS
+    left = room - (settings.seq or room // 2)
+    is_filled = left == 0 and settings.max_model_len
+    new_tokens = settings.new_tokens or (
+        left if 0 < left < DEFAULT_NEW_TOKENS else 1 if is_filled else DEFAULT_NEW_TOKENS
+    )
+    return settings.seq or max(min(DEFAULT_SEQ, room - new_tokens), 1), new_tokens
 
 
 def length_limit(model: Model) -> int | None:
@@ -94,7 +108,7 @@ def length_limit(model: Model) -> int | None:
 
 def _precision(settings: Settings, cluster: Cluster, task: Task) -> Precision:
     training = task == "train"
-    if _named_stack(settings).gradients.zero_engine and settings.precision in ("bf16", "fp16"):
+    if named_stack(settings).gradients.zero_engine and settings.precision in ("bf16", "fp16"):
         return cast(Precision, f"{settings.precision}-master")
     if settings.precision in ("bf16", "fp16"):
         return cast(Precision, f"{settings.precision}-{'mixed' if training else 'true'}")
@@ -103,7 +117,7 @@ def _precision(settings: Settings, cluster: Cluster, task: Task) -> Precision:
     if cluster.compute_kind == "cpu":
         return "fp32"
     has_bf16 = all(group.device.has_bf16 for group in cluster.groups if group.device.kind == "gpu")
-    stack = _named_stack(settings)
+    stack = named_stack(settings)
     mode = stack.default_mixing if training and (stack.gradients.zero_engine or not settings.lora) else "true"
     return cast(Precision, f"{'bf16' if has_bf16 else 'fp16'}-{mode}")
 
@@ -122,7 +136,7 @@ def _zero(model: Model, settings: Settings, task: Task) -> ZeroConfig | None:
     if not (given := given_fields(settings, "workload.zero", task)):
         return None
     flag = flag_of(ZERO_OPTIONS[next(iter(given))])
-    if not _named_stack(settings).gradients.zero_engine:
+    if not named_stack(settings).gradients.zero_engine:
         raise InputError(
             f"{flag} goes with DeepSpeed, and not with this stack", "add --stack deepspeed, or leave it out"
         )
@@ -169,10 +183,10 @@ def resolve_layout(model: Model, settings: Settings, cluster: Cluster) -> Layout
             schedule = "1f1b"
     if layout.shard_ranks > 1:
         layout = layout.replace(shard=settings.shard or "full")
-    elif not _named_stack(settings).gradients.zero_engine:  # whose stages differ on one rank too
+    elif not named_stack(settings).gradients.zero_engine:  # whose stages differ on one rank too
         layout = layout.replace(shard="none")
     return layout.replace(
-        stages=stages_with_ends(model.id.blocks, layout.pp * stages) if _named_stack(settings).counts_ends else (),
+        stages=stages_with_ends(model.id.blocks, layout.pp * stages) if named_stack(settings).counts_ends else (),
         defer_reduce=layout.defer_reduce and layout.can_defer_reduce,
         sequence_parallel=layout.sequence_parallel and layout.tp > 1,
         schedule=schedule,

@@ -11,7 +11,6 @@ from shardwise.cost.segments import Piece
 from shardwise.search.estimator import Estimator, described_placement
 from shardwise.search.layouts.alternatives import alternatives
 from shardwise.search.layouts.branch_and_bound import Effort, LayoutSearch, Trial
-from shardwise.search.layouts.candidates import Candidates
 from shardwise.search.layouts.reasons import reasons
 from shardwise.search.placement.device_map import choose_placement, prefill_chunks
 from shardwise.search.request import Request
@@ -55,8 +54,8 @@ class Planner:
     def spare_bytes(self, request: Request) -> int:
         if request.task == "train":
             spares = []
-            for each in _offloads(request):
-                spares.append(LayoutSearch(each, self.effort, safe=self.safe).spare_bytes())
+            for search in _searches(request, self.effort, safe=self.safe):
+                spares.append(search.spare_bytes())
                 if spares[-1] >= 0:
                     break
             return max(spares)
@@ -80,8 +79,7 @@ class Planner:
     def _search(self, request: Request, runners_up: int = 0) -> tuple[LayoutSearch, list[Trial]]:
         """Offload only where nothing else fits, and then as fast as can be."""
         found = []
-        for each in _offloads(request):
-            search = LayoutSearch(each, self.effort)
+        for search in _searches(request, self.effort, safe=True):
             found.append((search, search.run(runners_up)))
             if found[0][1][0].fits:
                 break
@@ -89,15 +87,14 @@ class Planner:
         return min(fitting or found[:1], key=lambda pair: pair[1][0].seconds)
 
 
-def _offloads(request: Request) -> Iterator[Request]:
-    """Yield the request, and then the same with each kind of offloading, if it lists RAM and leaves that open."""
-    yield request
+def _searches(request: Request, effort: Effort, *, safe: bool) -> Iterator[LayoutSearch]:
+    """Yield the request's search, and then one for each kind of offloading, if it lists RAM and leaves that open."""
+    yield LayoutSearch(request, effort, safe=safe)
     settings, cluster = request.settings, request.cluster
     if request.offload and settings.offload is None and cluster.compute_kind == "gpu" and cluster.count("cpu"):
         for offload in OFFLOADS:
             with suppress(InputError):  # the stack or the other flags rule it out
-                Candidates(changed := request.changed(offload=offload)).base_layouts()
-                yield changed
+                yield LayoutSearch(request.changed(offload=offload), effort, safe=safe)
 
 
 def _chunked(request: Request) -> Request:

@@ -7,18 +7,15 @@ from shardwise.hardware.catalogue import catalogue
 from shardwise.hardware.cluster import describe, resolve_cluster
 from shardwise.search.advice.changes import Change
 from shardwise.search.advice.ranking import offer_of, ranked
-from shardwise.search.defaults import DEFAULT_NEW_TOKENS, DEFAULT_SEQ
 from shardwise.spec.commands.catalogue import Card
 from shardwise.spec.errors import InputError
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.notes import Note, assumption
 from shardwise.spec.options import as_flags, as_list
-from shardwise.spec.plan_options import servers_with
+from shardwise.spec.plan_options import asks_nothing, servers_with
 from shardwise.spec.prediction import BasePrediction, Fix, HardwareOption
 from shardwise.spec.record import Record
 from shardwise.spec.settings import Hardware, Settings
-
-_ASKS_NOTHING = (False, 1, "none", "plain")
 
 
 class ServerRequest(Record, frozen=True, kw_only=True):
@@ -36,10 +33,7 @@ class ServerRequest(Record, frozen=True, kw_only=True):
 
     def on_gpus(self, count: int) -> str:
         """Spell the devices with more of the first GPU, so that there are `count` in all."""
-        groups = list(self.cluster.groups)
-        first = next(index for index, group in enumerate(groups) if group.device.kind == "gpu")
-        groups[first] = groups[first].replace(count=groups[first].count + count - self.cluster.count("gpu"))
-        return describe(self.cluster.replace(groups=tuple(groups)))
+        return describe(self.cluster.with_gpus(count))
 
 
 Asked = TypeVar("Asked", bound=ServerRequest)
@@ -51,20 +45,9 @@ def refuse_other_flags(settings: Settings, server: str, own: Collection[str]) ->
         others = servers_with(name, value)
         if name in ("task", "stack") or (name in own and server in (others or (server,))):
             continue
-        if value not in _ASKS_NOTHING or name in ("lora", "tokens", "price", "ttft", "tpot"):
+        if not asks_nothing(name, value):
             way = f", or use --stack {others[0]}" if others else ""
             raise InputError(f"{as_flags({name: value})} does not go with {server}", f"leave it out{way}")
-
-
-def default_lengths(settings: Settings, limit: int | None) -> tuple[int, int]:
-    """Return the lengths of the prompt and the answer. Those that are not given shrink to go into the context."""
-    room = settings.max_model_len or limit or DEFAULT_SEQ + DEFAULT_NEW_TOKENS
-    left = room - (settings.seq or room // 2)
-    is_filled = left == 0 and settings.max_model_len
-    new_tokens = settings.new_tokens or (
-        left if 0 < left < DEFAULT_NEW_TOKENS else 1 if is_filled else DEFAULT_NEW_TOKENS
-    )
-    return settings.seq or max(min(DEFAULT_SEQ, room - new_tokens), 1), new_tokens
 
 
 def defaults_note(settings: Settings, values: dict[str, Any]) -> Iterator[Note]:

@@ -13,7 +13,7 @@ def layout_words(layout: Layout, *, with_accumulation: bool = False) -> str:
     words = (
         " × ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1),
         f"ep {layout.ep}" if layout.ep > 1 else "",
-        SHARD_WORDS[layout.shard] if layout.shard_ranks > 1 else "",
+        SHARD_WORDS[layout.shard],
         f"HSDP in {layout.dp_replicate:,} groups of {layout.shard_ranks:,}" if is_hybrid else "",
         "one reduction a step" if layout.defer_reduce else "",
         "SP" if layout.sequence_parallel else "",

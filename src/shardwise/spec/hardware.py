@@ -1,7 +1,7 @@
 """Defines devices, and the clusters that they form."""
 
 from collections.abc import Iterator
-from typing import Literal, cast
+from typing import Literal, Self, cast
 
 from shardwise.spec.allowance import Allowance
 from shardwise.spec.architecture import CAPABILITY, Target
@@ -123,6 +123,13 @@ class Cluster(Record, frozen=True, kw_only=True, cache_hash=True):
     def smallest(self) -> Device:
         """Return the computing device with the least usable memory. Ranks do equal work, so it decides what fits."""
         return min(self.computing, key=lambda device: device.usable_bytes)
+
+    def with_gpus(self, count: int) -> Self:
+        """Return a copy with more of the first GPU, or fewer, so that there are `count` in all."""
+        groups = list(self.groups)
+        first = next(index for index, group in enumerate(groups) if group.device.kind == "gpu")
+        groups[first] = groups[first].replace(count=groups[first].count + count - self.count("gpu"))
+        return self.replace(groups=tuple(groups))
 
     def peak_flops(self, dtype: DType) -> float | None:
         """Return the peak FLOP/s per device behind MFU: the one given, or the datasheets' mean dense peak."""

@@ -23,6 +23,20 @@ UNUSED: dict[Task, tuple[str, ...]] = {
 }
 
 
+# Options that multiply something, so that a 1 leaves it as it is.
+_FACTORS = (
+    *("dp", "dp_replicate", "tp", "pp", "cp", "ep", "virtual_stages"),
+    *("batch", "grad_accum", "global_batch", "concurrency"),
+)
+
+
+def asks_nothing(name: str, value: Any) -> bool:
+    """Say whether a setting has a value that a stack or task without it can honour, such as `--pp 1`."""
+    if name in _FACTORS:
+        return value in (None, 1)
+    return value is None or (value in (0, (), "none", "plain") and name not in ("gpu_layers", "price"))
+
+
 def servers_with(name: str, value: Any) -> tuple[str, ...]:
     """Return the inference servers that take a setting, if no other stack does."""
     if name == "quantize" and value in QUANTS:
@@ -53,9 +67,8 @@ def stored_values(workload: Workload, split: Layout | Placement) -> dict[str, An
 
 def has_effect(option: Option, split: Layout | Placement) -> bool:
     """Say whether an option matters to this split: a schedule, for one, does not without a pipeline."""
-    if (
-        option.field == "split.shard" and getattr(split, "shard", "none") != "none"
-    ):  # DeepSpeed's stages differ on one rank too
+    # DeepSpeed's stages differ on one rank too.
+    if option.field == "split.shard" and getattr(split, "shard", "none") != "none":
         return True
     return not option.needs or getattr(split, option.needs, 1) > 1
 

@@ -10,6 +10,7 @@ from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout, Placement
 from shardwise.spec.notes import Note
 from shardwise.spec.record import Record
+from shardwise.spec.stack import STACKS
 from shardwise.spec.workload import Workload
 
 Part = Literal["weights", "gradients", "optimizer", "activations", "logits", "cache", "temporaries"]
@@ -155,6 +156,7 @@ class BasePrediction(Document, frozen=True, kw_only=True):
     tight: bool = False  # it fits, but by less than a device's margin
     peak_bytes: int  # on the fullest device
     stack: str = ""
+    stack_version: str | None = None  # the release that is described
     parameters: int
     active_parameters: int
     flops_per_token: int
@@ -173,6 +175,10 @@ class BasePrediction(Document, frozen=True, kw_only=True):
     warnings: tuple[str, ...] = ()
     model: ModelId
     cluster: Cluster
+
+    def __post_init__(self) -> None:
+        if self.stack in STACKS:
+            force_setattr(self, "stack_version", STACKS[self.stack].version)
 
     def noted(self, *notes: Note, first: bool = False) -> Self:
         """Return a copy with more notes, after its own or `first`."""
@@ -211,6 +217,7 @@ class Prediction(BasePrediction, frozen=True, kw_only=True, tag="prediction"):
 
     def __post_init__(self) -> None:
         force_setattr(self, "stack", self.workload.stack)
+        super().__post_init__()
 
     @property
     def is_of_job_file(self) -> bool:

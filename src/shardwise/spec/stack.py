@@ -104,12 +104,20 @@ class Stack(Record, frozen=True, kw_only=True, cache_hash=True):
     )
     has_chunked_loss: bool = True  # without, `--loss chunked` is described, and never chosen
     shards_in_pipelines: bool = True  # without, ZeRO-2 and 3 under `--pp` are described, and never chosen
+    can_defer_reduce: bool = True  # without, `--defer-reduce` is described, and never chosen
+    # Where it can checkpoint just the model's first so many blocks. Elsewhere that is described, and never chosen.
+    recomputes_counts: Literal["anywhere", "outside-pipelines", "nowhere"] = "anywhere"
     default_loss: Literal["plain", "chunked"] = "plain"
     default_mixing: Literal["mixed", "master"] = "mixed"  # how it trains in 16 bits, where no `--precision` says
     counts_ends: bool = False  # the embedding and the loss each count as a block when it cuts pipeline stages
     serving: ServingFacts = ServingFacts()
     server: str | None = None  # for an inference server, the module under `shardwise.api` that answers for it
     exporter: str | None = None  # the module under `shardwise.export` that writes its plans
+
+    @property
+    def release(self) -> str:
+        """Return the name with the version that is described, which need not be the one that was asked for."""
+        return f"{self.name} {self.version}" if self.version and "@" not in self.name else self.name
 
 
 TRANSFORMERS = Stack(
@@ -162,11 +170,13 @@ DEEPSPEED = Stack(
     gradients=DEEPSPEED_GRADIENTS,
     default_mixing="master",
     has_chunked_loss=False,
+    can_defer_reduce=False,
+    recomputes_counts="nowhere",
     exporter="deepspeed",
 )
 DEEPSPEED_LIGER = DEEPSPEED.replace(
     name="deepspeed+liger",
-    summary="transformers with Liger's fused kernels, under DeepSpeed's ZeRO",
+    summary=f"the kernels of Liger {LIGER.version}, under DeepSpeed's ZeRO",
     layers=LIGER.layers,
     default_loss=LIGER.default_loss,
     has_chunked_loss=True,
@@ -192,6 +202,8 @@ TORCHTITAN = Stack(
     gradients=TORCHTITAN_GRADIENTS,
     expandable_segments=True,
     has_chunked_loss=False,
+    can_defer_reduce=False,
+    recomputes_counts="nowhere",
     counts_ends=True,
 )
 MEGATRON = Stack(
@@ -221,6 +233,8 @@ MEGATRON = Stack(
     features=frozenset({"fp8", "recompute attention", "shard optimizer", "tp alone"}),
     default_mixing="master",
     shards_in_pipelines=False,
+    can_defer_reduce=False,
+    recomputes_counts="outside-pipelines",
     has_chunked_loss=False,
     counts_ends=True,
     gradients=MEGATRON_GRADIENTS,
@@ -235,7 +249,7 @@ LLAMA_CPP = Stack(
 )
 VLLM = Stack(
     name="vllm",
-    summary="0.35, which measures its memory after warm-up",
+    summary="which measures its memory after warm-up",
     tasks=("serve",),
     version="0.35",
     server="vllm",

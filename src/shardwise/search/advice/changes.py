@@ -81,7 +81,7 @@ def free_changes(request: Request, current: Prediction) -> Iterator[Change]:
     yield from _smaller_zero_buffers(request, current)
     if layout.dp_replicate > 1:
         yield Change("shard over all replicas", {"dp_replicate": 1}, part="optimizer")
-    if layout.shard_ranks > 1 and layout.shard != "full":
+    if layout.shard_ranks > 1 and layout.shard != "full" and (layout.pp == 1 or workload.facts.shards_in_pipelines):
         yield Change("shard weights, gradients and optimizer", {"shard": "full"}, part="optimizer")
     if layout.recompute != "full":
         yield Change("recompute every block", {"recompute": "full"}, part="activations")

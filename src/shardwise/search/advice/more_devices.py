@@ -124,7 +124,7 @@ def _wider_splits(request: Request, layout: Layout | None, total: int, *, search
     replicas: dict[str, Any] = {"dp": total // layout.ranks_per_replica} if settings.dp else {}
     if searches:
         return [replicas if settings.tp and settings.pp else {}]
-    if settings.shard not in (None, "full"):
+    if settings.shard not in (None, "full") and (layout.pp == 1 or request.workload.facts.shards_in_pipelines):
         replicas["shard"] = "full"
     stages: dict[str, Any] = {"pp": total // layout.ranks_per_stage}
     if layout.dp > 1 and request.workload.quantize == "int8":

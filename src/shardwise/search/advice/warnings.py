@@ -9,18 +9,17 @@ from shardwise.spec.layout import Layout
 from shardwise.spec.lora_targets import adaptable_layers, idle_targets
 from shardwise.spec.notes import Note, assumption, warning
 from shardwise.spec.options import flag_of
-from shardwise.spec.plan_options import UNUSED
+from shardwise.spec.plan_options import UNUSED, asks_nothing
 from shardwise.spec.prediction import Prediction
 from shardwise.spec.workload import Workload
 
 _TINY_LORA_SCALE = 0.25  # recipes commonly use 0.5 to 2
-_NO_EFFECT = (None, False, 1, "none", "plain")  # a flag with such a value asks for nothing
 SERVING_BATCH = 32  # so many prompts at once are a server's load
 
 
 def warnings_of(request: Request, prediction: Prediction, searched: bool) -> Iterator[Note]:
     asked, workload = request.asked, prediction.workload
-    if unused := [flag_of(name) for name in UNUSED[request.task] if getattr(asked, name) not in _NO_EFFECT]:
+    if unused := [flag_of(name) for name in UNUSED[request.task] if not asks_nothing(name, getattr(asked, name))]:
         yield warning("no-effect", f"{', '.join(unused)}: no effect on --task {request.task}")
     yield from _adapter_warnings(request, workload)
     if prediction.layout:
@@ -30,10 +29,19 @@ def warnings_of(request: Request, prediction: Prediction, searched: bool) -> Ite
     if asked.tokens and prediction.tokens_per_second is None:
         yield warning("no-bill", "--tokens needs a speed, and that of these devices is unknown")
     if searched:
+        yield from _elsewhere_warnings(request, workload)
+
+
+def _elsewhere_warnings(request: Request, workload: Workload) -> Iterator[Note]:
+    """Warn, once, of a plan that shardwise cannot run."""
+    if problems := list(unsupported_workload(request.model, workload, request.cluster, tp=request.settings.tp or 1)):
         other = "trainer" if request.task == "train" else "engine"
-        for problem in unsupported_workload(request.model, workload, request.cluster, tp=request.settings.tp or 1):
-            text = f"this plan is for another {other}, and shardwise will not run it: {problem.message}"
-            yield warning("does-not-run-here", text)
+        if workload.facts.runs_here:
+            reasons = "; ".join(problem.message for problem in problems)
+            text = f"this plan is for another {other}, and shardwise will not run it: {reasons}"
+        else:
+            text = f"this plan is for another {other}, {workload.facts.release}, and shardwise will not run it"
+        yield warning("does-not-run-here", text)
 
 
 def _adapter_warnings(request: Request, workload: Workload) -> Iterator[Note]:

@@ -189,7 +189,7 @@ class LayoutSearch:
             yield plain
             return
         partial = len(recomputes) > 1 and (candidate.pp == 1 or self._partial_pipelines > 0)
-        partial = partial and self.candidates.allows(candidate.replace(recompute=1))
+        partial = partial and self.candidates.recomputes_counts(candidate)
         if added and not partial:
             yield self._seconds(self.evaluator.balanced(candidate.replace(recompute=recomputes[-1])))
         fitting: list[Trial] = []

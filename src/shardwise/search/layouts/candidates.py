@@ -1,6 +1,6 @@
 """Lists the training layouts that a request leaves open, and chooses the global batch that they share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import product
 from math import gcd
 from typing import cast, get_args
@@ -54,14 +54,14 @@ class Candidates:
         base_layouts = [candidate for mesh in self._meshes() for candidate in self._candidates_on(mesh)]
         if not base_layouts:
             raise self._refusal()
-        base_layouts = self._exportable(base_layouts) if self.request.export_rules else base_layouts
-        return [candidate for candidate in base_layouts if self._puts_flags_to_use(candidate)] or base_layouts
+        meant = [candidate for candidate in base_layouts if self._puts_flags_to_use(candidate)] or base_layouts
+        return self._exportable(meant) if self.request.export_rules else meant
 
     def _puts_flags_to_use(self, candidate: Layout) -> bool:
         """Say whether every given flag has an effect: `--shard` needs ranks to shard over, and so for tp and pp."""
         settings = self.settings
         return not (
-            (candidate.shard_ranks == 1 and settings.shard not in (None, "none"))
+            settings.shard not in (None, candidate.shard)
             or (candidate.dp_replicate > 1 and candidate.shard == "none" and settings.shard is None)
             or (settings.defer_reduce and not candidate.defer_reduce)
             or (candidate.tp == 1 and settings.sequence_parallel)
@@ -78,16 +78,19 @@ class Candidates:
             [candidate.recompute, *(what for what in recomputes if self.allows(candidate.replace(recompute=what)))],
         )
 
+    def recomputes_counts(self, candidate: Layout) -> bool:
+        """Say whether the search may checkpoint only as many of a candidate's blocks as it must."""
+        where = self.workload.facts.recomputes_counts
+        has_counts = where == "anywhere" or (where == "outside-pipelines" and candidate.pp == 1)
+        return has_counts and self.allows(candidate.replace(recompute=1))
+
     def quieter_forms(self, base: Layout) -> list[Layout]:
         """Return the forms of a ZeRO-2 or ZeRO-3 layout that trade memory for traffic: HSDP, and deferred reduction."""
         forms = [base, *([] if self.settings.dp_replicate else hybrids(base, self.request.cluster))]
-        if (
-            self.settings.defer_reduce is None
-            and base.can_defer_reduce
-            and sharding_of(self.workload, base).shards_weights
-        ):
+        may_defer = self.settings.defer_reduce is None and self.workload.facts.can_defer_reduce
+        if may_defer and base.can_defer_reduce and sharding_of(self.workload, base).shards_weights:
             forms += [form.replace(defer_reduce=True) for form in forms]
-        return [form for form in forms[1:] if not self._export_problems(form)]
+        return [form for form in forms[1:] if self.allows(form)]
 
     def allows(self, layout: Layout) -> bool:
         """Say whether the stack can run a whole layout, with its batch and schedule, and the export express it."""
@@ -99,9 +102,8 @@ class Candidates:
 
     def _exportable(self, layouts: list[Layout]) -> list[Layout]:
         """Keep what the export can express, or raise for the layout that comes closest."""
-        meant = [layout for layout in layouts if self._puts_flags_to_use(layout)] or layouts
-        problems = {layout: self._export_problems(layout) for layout in meant}
-        if kept := [layout for layout in meant if not problems[layout]]:
+        problems = {layout: self._export_problems(layout) for layout in layouts}
+        if kept := [layout for layout in layouts if not problems[layout]]:
             return kept
         raise min(problems.values(), key=len)[0].error()
 
@@ -149,20 +151,12 @@ class Candidates:
 
     def _candidates_on(self, mesh: Layout) -> Iterator[Layout]:
         settings = self.settings
-        shards: Sequence[Shard] = ["none"]
-        if mesh.shard_ranks > 1:  # offloaded state is sharded in any case
-            opened = (
-                HYBRID_SHARDS if mesh.offloads_state and self.workload.facts.gradients.offloads_by_fsdp else _SHARDS
-            )
-            if mesh.pp > 1 and not self.workload.facts.shards_in_pipelines:
-                opened = tuple(shard for shard in opened if shard not in HYBRID_SHARDS)
-            shards = [cast(Shard, settings.shard)] if settings.shard else opened
         # Context and expert parallelism are there to divide activations, so they go with sequence parallelism.
         divided = (
             [True] if max(mesh.cp, mesh.ep) > 1 and share(self.workload.seq, mesh.cp) % mesh.tp == 0 else [False, True]
         )
         divided = divided if settings.sequence_parallel is None else [settings.sequence_parallel]
-        for shard, sequence_parallel in product(shards, divided if mesh.tp > 1 else [False]):
+        for shard, sequence_parallel in product(self._shards(mesh), divided if mesh.tp > 1 else [False]):
             split = mesh.replace(shard=shard, sequence_parallel=sequence_parallel)
             if self._runs(split):
                 for batch, grad_accum in self._batches(mesh):
@@ -171,6 +165,20 @@ class Candidates:
                             batch=batch, grad_accum=grad_accum, schedule=schedule, virtual_stages=virtual
                         )
                         yield whole.replace(defer_reduce=whole.can_defer_reduce) if settings.defer_reduce else whole
+
+    def _shards(self, mesh: Layout) -> list[Shard]:
+        facts = self.workload.facts
+        if mesh.shard_ranks == 1 and not self.workload.zero:  # DeepSpeed's stages differ on one rank too
+            return ["none"]
+        opened = [cast(Shard, self.settings.shard)] if self.settings.shard else _SHARDS
+        if self.workload.zero:  # an offload raises a stage that lacks it, which only its own flag may ask for
+            kept = [each for each in opened if sharding_of(self.workload, mesh.replace(shard=each)).stage == each]
+            return kept or list(opened if self.request.asked.offload else ())
+        if self.settings.shard:
+            return list(opened)
+        if mesh.offloads_state and facts.gradients.offloads_by_fsdp:  # offloaded state is sharded in any case
+            opened = HYBRID_SHARDS
+        return [each for each in opened if mesh.pp == 1 or facts.shards_in_pipelines or each not in HYBRID_SHARDS]
 
     def _batches(self, mesh: Layout) -> list[tuple[int, int]]:
         batch, grad_accum, dp = self.settings.batch, self.settings.grad_accum, mesh.dp

@@ -2,7 +2,8 @@
 
 from shardwise.cost.llama_cpp.memory import slot_cells
 from shardwise.models.gguf.source import GgufSource
-from shardwise.search.servers import ServerRequest, default_lengths
+from shardwise.search.defaults import default_lengths
+from shardwise.search.servers import ServerRequest
 from shardwise.spec.errors import InputError
 from shardwise.spec.gguf import CACHE_TYPES, FLOAT_TYPES, GGML_TYPES, GgufArchitecture
 from shardwise.spec.hardware import Cluster

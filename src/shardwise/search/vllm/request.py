@@ -4,7 +4,8 @@ import functools
 
 from shardwise.cost.vllm.predict import outcome_within_states
 from shardwise.cost.vllm.weights import Served, served
-from shardwise.search.servers import ServerRequest, default_lengths
+from shardwise.search.defaults import default_lengths
+from shardwise.search.servers import ServerRequest
 from shardwise.search.validity.problem import divisors, uneven
 from shardwise.spec.architecture import CAPABILITY, VENDOR
 from shardwise.spec.errors import InputError
