@@ -69,7 +69,13 @@ def _deliver(run: Callable[[], Any], file: str | None, output: Output) -> int:
     return 0
 
 
-@click.group("bench")
+EPILOG = """\b
+Examples:
+  shardwise bench tp --num-gpus 8
+  shardwise bench lm --on 2xcpu --steps 20"""
+
+
+@click.group("bench", epilog=EPILOG)
 def command() -> None:
     """The two reference benchmarks, on GPUs or CPU processes."""
 

@@ -9,8 +9,14 @@ from shardwise.cli.flags import Command, flag, gathered
 from shardwise.cli.output import Output, output_flags
 from shardwise.spec.commands.checkpoint import ConvertOptions
 
+EPILOG = """\b
+Examples:
+  shardwise checkpoint inspect run
+  shardwise checkpoint verify run
+  shardwise checkpoint convert run merged"""
 
-@click.group("checkpoint")
+
+@click.group("checkpoint", epilog=EPILOG)
 def command() -> None:
     """Inspect, verify and convert checkpoints.
 
@@ -73,6 +79,7 @@ _convert_options = gathered(
     short_help="Write as Hugging Face or allamo: re-shard, cast, merge",
     epilog="""\b
 Examples:
+  shardwise checkpoint convert lora-run merged
   shardwise checkpoint convert run/step-1000 model --dtype bf16
   shardwise checkpoint convert out/model_ckpt.pt model --max-shard-size 5GB
   shardwise checkpoint convert model out --to allamo""",
@@ -85,6 +92,9 @@ Examples:
 @_convert_options
 @output_flags()
 def convert(source: str, destination: str, output: Output, **target: Any) -> int:
-    """Write the model in SRC to the folder DST. SRC is never changed, and DST is whole or absent."""
+    """Write the model in SRC to the folder DST, with any LoRA adapters merged into their base.
+
+    SRC is never changed, and DST is whole or absent.
+    """
     output.emit(checkpoint.convert(source, destination, **target))
     return 0

@@ -37,11 +37,11 @@ def command(
     settings: Settings,
     output: Output,
 ) -> int:
-    """Memory, FLOPs and time of the set-up that you describe.
+    """Say whether the set-up that you describe fits, how fast it runs, and what would help.
 
-    MODEL is a preset, a Hub id, a folder, a config, a GGUF file, or a job file of Axolotl, LLaMA-Factory or TRL.
-    Without --task, this shows generation and
-    training. --on any lists the smallest set-ups that would do.
+    MODEL is a preset (see `shardwise models`), a Hub id, a folder, a config, a GGUF file, or a job file of Axolotl,
+    LLaMA-Factory or TRL. Without --task, this shows generation and training. --on any lists the smallest
+    set-ups that would do.
     """
     from shardwise.api.planning import estimate
     from shardwise.console import warn

@@ -16,7 +16,14 @@ Callback = Callable[..., Any]
 Decorator = Callable[[Callback], Callback]
 
 _UNPARSED_TYPES = {"N": int, "X": float}  # by metavar, for an option whose record has no parser for it
-_LAST_GROUPS = ("Workload", "Generation", "Training", "Split", "Servers", "Cost", "Output")
+_LONGEST_METAVAR = 24  # a longer list of choices is left to the help text
+# Headings of flags that no command which runs a model has.
+DESCRIBED_ONLY = ("llama.cpp and vLLM", "llama.cpp", "vLLM", "DeepSpeed", "Cost")
+# A command's own headings come before these.
+_LAST_GROUPS = (
+    *("Hardware", "Workload", "Training", "LoRA", "Parallelism", "Generation"),
+    *(*DESCRIBED_ONLY, "Hardware in detail", "Output"),
+)
 
 
 class Flag(click.Option):
@@ -28,7 +35,13 @@ class Flag(click.Option):
 
 
 class Command(click.Command):
-    """A command lists its flags by group in `--help`. Its callback returns the exit status."""
+    """A command's `--help` has examples, and then flags by group. Its callback gives the exit status."""
+
+    def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        self.format_usage(ctx, formatter)
+        self.format_help_text(ctx, formatter)
+        self.format_epilog(ctx, formatter)
+        self.format_options(ctx, formatter)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups: dict[str, list[tuple[str, str]]] = {}
@@ -131,7 +144,7 @@ def _option_flag(name: str, option: Option, default: object) -> Decorator:
     return shown_as(
         flag_of(name),
         *option.aliases,
-        metavar=option.metavar,
+        metavar=option.metavar if len(option.metavar) <= _LONGEST_METAVAR else "NAME",
         multiple=option.multiple,
         type=None if option.parse else _UNPARSED_TYPES.get(option.metavar),
         shell_complete=_complete_device if option.metavar == "DEVICES" else complete_choice,

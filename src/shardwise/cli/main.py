@@ -10,6 +10,7 @@ from importlib import import_module
 import click
 
 from shardwise import __version__
+from shardwise.cli.other_tools import translation
 from shardwise.spec.errors import DoesNotFitError, ShardwiseError, unknown
 from shardwise.spec.streams import guarded_streams, ignoring_hangup
 
@@ -17,15 +18,15 @@ from shardwise.spec.streams import guarded_streams, ignoring_hangup
 COMMANDS = {
     "estimate": "Will it fit, and how fast will it run?",
     "plan": "Find the fastest set-up that fits",
-    "measure": "Run a few real steps; measured beside predicted",
-    "data": "Show what training would learn from some data",
-    "train": "Train or fine-tune under any plan",
-    "generate": "Generate across GPUs, RAM and disk",
-    "checkpoint": "Inspect, verify and convert checkpoints",
-    "bench": "The two reference benchmarks",
-    "gate": "Say whether a run regressed",
+    "models": "List the models that run here, with their quants and speeds",
     "hardware": "The device catalogue, and this machine",
-    "models": "List the presets, and which of them run here",
+    "data": "Show what training would learn from some data",
+    "train": "Fine-tune or train, on one device or many",
+    "generate": "Generate or chat, across GPUs, RAM and disk",
+    "checkpoint": "Inspect, verify, convert and merge checkpoints",
+    "measure": "Run a few real steps; measured beside predicted",
+    "gate": "Say whether a run regressed",
+    "bench": "The two reference benchmarks",
     "demo": "The whole loop on a built-in tiny model",
 }
 
@@ -34,8 +35,17 @@ QUICK_COMMANDS_GC_THRESHOLD = 50_000
 
 EPILOG = """\b
 Examples:
-  shardwise estimate llama-3.1-8b --task train --on rtx-4090 --lora 16 --seq 4k
-  shardwise plan llama-3.1-70b --task train --on 64xh100 --global-batch 512
+  Run a model on my machine
+    shardwise models --on rtx-4080,cpu:64GiB
+    shardwise plan qwen3-30b-a3b --stack llama.cpp --on m4:32GiB
+  Fine-tune on one card
+    shardwise plan llama-3.1-8b --lora 16 --seq 4k --on rtx-4090
+  Check my Axolotl, LLaMA-Factory or TRL job
+    shardwise estimate job.yml --on 4xa100
+  Plan a cluster
+    shardwise plan llama-3.1-70b --task train --seq 8k --on 64xh100
+  Size a server
+    shardwise plan qwen3-32b --concurrency 200 --tpot 50ms --on any
 
 \b
 Exit status: 0 yes, 1 no (does not fit, regressed, damaged), 2 bad input,
@@ -84,6 +94,8 @@ def _run(args: list[str]) -> int:
         return 0
     except click.ClickException as error:
         context = getattr(error, "ctx", None)
+        if isinstance(error, click.NoSuchOption) and context and (found := translation(args, context.command)):
+            return _fail(2, f"shardwise has no flag {found.theirs}", f"here that is `{found.ours}`")
         return _fail(2, error.format_message(), f"see `{context.command_path if context else 'shardwise'} --help`")
     except click.Abort:
         return _fail(130, "interrupted")

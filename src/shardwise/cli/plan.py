@@ -12,6 +12,7 @@ from shardwise.spec.settings import Hardware, ModelRef, Settings
 EPILOG = """\b
 Examples:
   shardwise plan llama-3.1-70b --task train --on 64xh100 --global-batch 512
+  shardwise plan qwen3-235b-a22b --stack megatron --on 256xh100 --export job
   shardwise plan llama-3.1-8b --task train --lora 16 --on any
   shardwise plan llama-3.1-8b --on rtx-3060,cpu:32GiB --seq 8k -o plan.json
   shardwise plan axolotl.yml --on 4xa100
@@ -33,7 +34,7 @@ Exit status: 0 if a set-up fits, and 1 if none does."""
     "folder",
     group="Output",
     metavar="DIR",
-    help="Write the plan's files: for the Trainer, torchtitan, Megatron-LM or a server.",
+    help="Write the plan into DIR as the files of its --stack: the Trainer's by default.",
 )
 @output_flags(html=True)
 def command(
@@ -48,9 +49,9 @@ def command(
 ) -> int:
     """Find the fastest set-up that fits. Any flag that you give is held fixed.
 
-    MODEL is a preset, a Hub id, a folder, a config, a GGUF file, or a job file of Axolotl, LLaMA-Factory or TRL.
-    Without --task, this plans generation, unless a flag
-    speaks of training. --on any lists the smallest set-ups that would do.
+    MODEL is a preset (see `shardwise models`), a Hub id, a folder, a config, a GGUF file, or a job file of Axolotl,
+    LLaMA-Factory or TRL. Without --task, this plans generation, unless a flag speaks of training or serving. --on any
+    lists the smallest set-ups that would do.
     """
     from shardwise.api.export import check_export_folder, export_plan
     from shardwise.api.plan_files import write_plan

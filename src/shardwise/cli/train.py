@@ -6,6 +6,7 @@ import click
 
 from shardwise.cli.data import data_flag
 from shardwise.cli.flags import (
+    DESCRIBED_ONLY,
     Command,
     flag,
     hardware_flags,
@@ -23,10 +24,15 @@ STOPPED = 130  # as for any interrupted command, so that `train && deploy` does 
 EPILOG = """\b
 Examples:
   shardwise train Qwen/Qwen3-0.6B --data chats.jsonl --lora 16 --out run
+  shardwise train Qwen/Qwen3-0.6B --data chats.jsonl --out run --resume
   shardwise train my-config --from-scratch --data ids.npy --on 2xcpu --out run
-  shardwise train my-config --data ids.npy --out run --resume
 
-SIGTERM or Ctrl-C saves a checkpoint and exits with status 130."""
+\b
+Afterwards:
+  shardwise generate run --chat
+  shardwise checkpoint convert run merged    # LoRA merged into its base
+
+Ctrl-C or SIGTERM saves a checkpoint and exits with status 130."""
 
 _saving = functools.partial(flag, group="Checkpoints and logs")
 
@@ -38,7 +44,7 @@ _saving = functools.partial(flag, group="Checkpoints and logs")
 @_saving("--out", metavar="DIR", required=True, help="For the model, its checkpoints and its logs.")
 @option_flags("options", TrainOptions)
 @hardware_flags
-@settings_flags(without=("task", "compile", "Generation", "Servers", "Cost"))
+@settings_flags(without=("task", "compile", "Generation", *DESCRIBED_ONLY))
 @output_flags(html=True)
 def command(
     *,
@@ -51,7 +57,11 @@ def command(
     settings: Settings,
     output: Output,
 ) -> int:
-    """Train or fine-tune MODEL under any plan. Without --plan, one is made around the flags given."""
+    """Fine-tune MODEL, or train it from scratch, on one device or many.
+
+    MODEL is a Hub id or a folder. Whatever you leave open, such as the micro-batch, activation checkpointing and
+    sharding, is planned to fit.
+    """
     from shardwise.api.training import train
     from shardwise.launcher.rank import is_main
 

@@ -27,17 +27,20 @@ _SHARD_ALIASES = {"ddp": "none", "fsdp": "full"} | {
 _QUANTIZE_ALIASES = {"4bit": "nf4", "4_bit": "nf4", "8bit": "int8", "8_bit": "int8", **gguf.QUANT_ALIASES}
 _CACHE_ALIASES = {"fp16": "f16", "float16": "f16", "bfloat16": "bf16", "fp8_e4m3": "fp8"}
 
+_STACK_NAMES = [name for name in STACKS if "@" not in name]
+
 _COUNT, _DEGREE = parsers.count(), parsers.count(most=MAX_DEVICES)
 
 _hardware = partial(Option, "Hardware")
+_tuning = partial(Option, "Hardware in detail")
 _workload = partial(Option, "Workload")
 _generation = partial(Option, "Generation", tasks=("generate",), on_resume="free")
 _training = partial(Option, "Training", tasks=("train",))
-_adapters = partial(Option, "Training")
-_split = partial(Option, "Split", tasks=("train",), searched=True, on_resume="free")
-_server = partial(Option, "Servers", on_resume="free")
-_llama_cpp = partial(_server, servers=("llama.cpp",))
-_vllm = partial(_server, servers=("vllm",))
+_adapters = partial(Option, "LoRA")
+_split = partial(Option, "Parallelism", tasks=("train",), searched=True, on_resume="free")
+_server = partial(Option, "llama.cpp and vLLM", servers=("llama.cpp", "vllm"), on_resume="free")
+_llama_cpp = partial(Option, "llama.cpp", servers=("llama.cpp",), on_resume="free")
+_vllm = partial(Option, "vLLM", servers=("vllm",), on_resume="free")
 _cost = partial(Option, "Cost", on_resume="free")
 
 
@@ -47,7 +50,7 @@ def _one_of(literal: Any, aliases: dict[str, str] | None = None) -> Parser:
 
 def _zero(key: str, default: str, parse: Parser, metavar: str = "N") -> Option:
     unsaid = getattr(ZeroConfig(), key)
-    text = f"Its {key}. Default: {default}."
+    text = f"DeepSpeed's {key}. Default: {default}."
     return Option("DeepSpeed", metavar, text, parse, tasks=("train",), field=f"workload.zero.{key}", unsaid=unsaid)
 
 
@@ -67,31 +70,32 @@ class Hardware(Record, frozen=True, kw_only=True):
         str | None,
         _hardware(
             "DEVICES",
-            "[COUNTx]NAME[:SIZE], with commas: 8xh100, 4xcpu, rtx-4090,cpu:64GiB,disk. Default: this machine.",
+            "[COUNTx]NAME[:SIZE], with commas. `8xh100` is eight cards, `rtx-4090,cpu:64GiB` a card and RAM, "
+            "`m4:32GiB` a Mac, and `4xcpu` four processes. `hardware list` has the names. Default: this machine.",
         ),
     ] = None
     num_gpus: Annotated[int | None, _hardware("N", "Use this machine's first N GPUs.", aliases=("--num_gpus",))] = None
     reserve: Annotated[
         int | str | None,
-        _hardware(
+        _tuning(
             "SIZE", "Replaces the whole allowance of each device: context, workspaces, communicators, fragmentation."
         ),
     ] = None
     allocator: Annotated[
         str | None,
-        _hardware(
+        _tuning(
             "default|expandable",
             "PyTorch's CUDA allocator, without or with expandable segments. Default: the stack's.",
             _one_of(Allocator),
         ),
     ] = None
     gpus_per_node: Annotated[
-        int | None, _hardware("N", "GPUs that share a fast link. Default: 8; 72 in a GB200 rack.")
+        int | None, _tuning("N", "GPUs that share a fast link. Default: 8; 72 in a GB200 rack.")
     ] = None
-    network: Annotated[str | None, _hardware("RATE", "Per node, such as 3200Gbit/s.")] = None
-    peak_tflops: Annotated[float | None, _hardware("X", "The peak behind MFU, per device.")] = None
-    ram_bandwidth: Annotated[str | None, _hardware("RATE", "The peak of the host's RAM, such as 80GB/s.")] = None
-    pcie: Annotated[str | None, _hardware("RATE", "The peak of each GPU's slot, one way, such as 16GB/s.")] = None
+    network: Annotated[str | None, _tuning("RATE", "Between nodes, for each node, such as 3200Gbit/s.")] = None
+    peak_tflops: Annotated[float | None, _tuning("X", "The peak behind MFU, per device.")] = None
+    ram_bandwidth: Annotated[str | None, _tuning("RATE", "The peak of the host's RAM, such as 80GB/s.")] = None
+    pcie: Annotated[str | None, _tuning("RATE", "The peak of each GPU's slot, one way, such as 16GB/s.")] = None
 
     def __post_init__(self) -> None:
         parse_options(self)
@@ -104,13 +108,21 @@ class Settings(Record, frozen=True, kw_only=True):
     """
 
     task: Annotated[
-        str | None, _workload("|".join(get_args(Task)), "", _one_of(Task), field="workload.task", on_resume="free")
+        str | None,
+        _workload(
+            "|".join(get_args(Task)),
+            "train (also fine-tuning), generate, forward (one pass), or serve (many users, with vLLM).",
+            _one_of(Task),
+            field="workload.task",
+            on_resume="free",
+        ),
     ] = None
     stack: Annotated[
         str | None,
         _workload(
-            "|".join(name for name in STACKS if "@" not in name),
-            "Whose code runs, perhaps with @VERSION. Default: transformers for estimate and --export, else shardwise.",
+            "|".join(_STACK_NAMES),
+            f"Whose code runs, perhaps with @VERSION: {', '.join(_STACK_NAMES)}. "
+            "Default: transformers for estimate and --export, else shardwise.",
             parse_stack,
             field="workload.stack",
             on_resume="keep",
@@ -128,13 +140,14 @@ class Settings(Record, frozen=True, kw_only=True):
     ] = None
     seq: Annotated[
         int | None,
-        _workload("N", "A sequence's length (8k is 8,192); in generation, the prompt's.", _COUNT, field="workload.seq"),
+        _workload("N", "Tokens in a sequence or prompt; 8k is 8,192. Default: 2k.", _COUNT, field="workload.seq"),
     ] = None
     precision: Annotated[
         str | None,
         _workload(
             "NAME",
-            "fp32, or bf16 or fp16 with -mixed, -true or -master.",
+            "fp32, or bf16 or fp16 with -mixed (fp32 weights, autocast), -true (all 16-bit) or -master (16-bit "
+            "weights and an fp32 copy). Default: bf16-mixed in full training, else bf16-true; fp32 on CPUs.",
             parsers.choice((*get_args(workload.Precision), "bf16", "fp16"), _PRECISION_ALIASES),
             field="workload.precision",
             on_resume="warn",
@@ -144,7 +157,7 @@ class Settings(Record, frozen=True, kw_only=True):
         str | None,
         _workload(
             "sdpa|flash|eager",
-            "Default: sdpa.",
+            "The attention kernel. Default: sdpa.",
             _one_of(workload.AttentionImpl, {"flash-attention-2": "flash"}),
             field="workload.attention",
             on_resume="keep",
@@ -154,8 +167,8 @@ class Settings(Record, frozen=True, kw_only=True):
         str | None,
         _workload(
             "torch|fused",
-            "Kernels of linear attention and Mamba layers on a GPU: transformers' plain-torch fallback (the default), "
-            "or those of flash-linear-attention, mamba-ssm and causal-conv1d, which it takes where they are installed.",
+            "The kernels of linear attention and Mamba layers: fused where flash-linear-attention, mamba-ssm and "
+            "causal-conv1d are installed. Default: torch.",
             _one_of(workload.Recurrence),
             field="workload.recurrence",
             unsaid="torch",
@@ -175,7 +188,7 @@ class Settings(Record, frozen=True, kw_only=True):
         str | None,
         _training(
             "fused|foreach|loop",
-            "Default: fused.",
+            "Which of torch's implementations. Default: fused.",
             _one_of(workload.OptimizerImpl),
             field="workload.optimizer_impl",
             on_resume="keep",
@@ -216,7 +229,9 @@ class Settings(Record, frozen=True, kw_only=True):
     tp: Annotated[
         int | None, _split("N", "Tensor-parallel ranks.", _DEGREE, field="split.tp", tasks=get_args(Task))
     ] = None
-    pp: Annotated[int | None, _split("N", "Pipeline ranks.", parsers.count(most=MAX_LAYERS), field="split.pp")] = None
+    pp: Annotated[
+        int | None, _split("N", "Pipeline-parallel ranks.", parsers.count(most=MAX_LAYERS), field="split.pp")
+    ] = None
     cp: Annotated[
         int | None,
         _split("N", "Context-parallel ranks, which divide each sequence.", _DEGREE, field="split.cp", unsaid=1),
@@ -235,7 +250,7 @@ class Settings(Record, frozen=True, kw_only=True):
         int | None,
         _workload(
             "N",
-            "Sequences in a micro-batch of one replica.",
+            "The micro-batch: sequences in one pass of one replica.",
             _COUNT,
             field="split.batch",
             searched=True,
@@ -254,13 +269,13 @@ class Settings(Record, frozen=True, kw_only=True):
         ),
     ] = None
     global_batch: Annotated[
-        int | None, _training("N", "batch × grad-accum × dp.", _COUNT, field="split.global_batch")
+        int | None, _training("N", "Sequences in a step: batch × grad-accum × dp.", _COUNT, field="split.global_batch")
     ] = None
     shard: Annotated[
         str | None,
         _split(
             "none|optimizer|gradients|full",
-            "ZeRO 0 to 3.",
+            "What data-parallel ranks divide: none (DDP), optimizer (ZeRO-1), gradients (ZeRO-2), full (ZeRO-3, FSDP).",
             parsers.choice(_SHARDS, _SHARD_ALIASES),
             field="split.shard",
             needs="shard_ranks",
@@ -291,7 +306,7 @@ class Settings(Record, frozen=True, kw_only=True):
         str | None,
         _split(
             "gpipe|1f1b|interleaved",
-            "The pipeline's. Default: 1f1b.",
+            "The pipeline's schedule. Default: 1f1b.",
             _one_of(layout.Schedule),
             field="split.schedule",
             needs="pp",
@@ -322,7 +337,7 @@ class Settings(Record, frozen=True, kw_only=True):
         str | None,
         _training(
             "plain|chunked",
-            "chunked never holds all logits.",
+            "chunked computes the cross-entropy without holding all logits.",
             _one_of(layout.Loss),
             field="split.loss",
             searched=True,
@@ -354,7 +369,9 @@ class Settings(Record, frozen=True, kw_only=True):
     ] = None
     zero_max_live: Annotated[int | None, _zero("stage3_max_live_parameters", "1e9", parsers.elements())] = None
     zero_reuse_distance: Annotated[int | None, _zero("stage3_max_reuse_distance", "1e9", parsers.elements())] = None
-    new_tokens: Annotated[int | None, _generation("N", "Default: 256.", _COUNT, field="workload.new_tokens")] = None
+    new_tokens: Annotated[
+        int | None, _generation("N", "Tokens to generate. Default: 256.", _COUNT, field="workload.new_tokens")
+    ] = None
     padded: Annotated[
         bool | None,
         _generation("", "A batch's prompts differ in length.", parsers.switch, field="workload.padded", unsaid=False),
@@ -376,7 +393,7 @@ class Settings(Record, frozen=True, kw_only=True):
         Sequence[str] | None,
         _adapters(
             "NAMES",
-            "With commas. Default: every linear layer but the head.",
+            "The layers to adapt, with commas. Default: every linear layer but the head.",
             parsers.lora_targets,
             field="workload.lora.targets",
         ),
@@ -388,13 +405,17 @@ class Settings(Record, frozen=True, kw_only=True):
         ),
     ] = None
     lora_dropout: Annotated[
-        float | None, _adapters("P", "Default: 0.", parsers.dropout, field="workload.lora.dropout", on_resume="warn")
+        float | None,
+        _adapters(
+            "P", "On the adapters' input. Default: 0.", parsers.dropout, field="workload.lora.dropout", on_resume="warn"
+        ),
     ] = None
     quantize: Annotated[
         str | None,
         _workload(
             "nf4|int8|q4_k_m|q8_0|fp8|awq",
-            "nf4 or int8, through bitsandbytes; any GGUF type for llama.cpp; fp8, awq, gptq or nvfp4 for vLLM.",
+            "nf4 (with --lora, QLoRA) or int8, through bitsandbytes; a GGUF type such as q4_k_m for llama.cpp; "
+            "fp8, awq, gptq or nvfp4 for vLLM.",
             parsers.spelt((*get_args(workload.Quantize), *gguf.QUANTS, *workload.SERVED_FORMATS), _QUANTIZE_ALIASES),
             field="workload.quantize",
         ),
@@ -405,7 +426,6 @@ class Settings(Record, frozen=True, kw_only=True):
             "N",
             "The context of each slot or request. Default: --seq + --new-tokens.",
             _COUNT,
-            servers=("llama.cpp", "vllm"),
         ),
     ] = None
     cache_dtype: Annotated[
@@ -414,7 +434,6 @@ class Settings(Record, frozen=True, kw_only=True):
             "f16|q8_0|q4_0|auto|fp8",
             "The type of the KV cache: f16, q8_0 or q4_0 for llama.cpp, and auto or fp8 for vLLM.",
             parsers.spelt((*gguf.CACHE_TYPES, "auto", "fp8"), _CACHE_ALIASES),
-            servers=("llama.cpp", "vllm"),
         ),
     ] = None
     gpu_layers: Annotated[
@@ -427,15 +446,15 @@ class Settings(Record, frozen=True, kw_only=True):
     tensor_split: Annotated[
         Sequence[float] | None, _llama_cpp("SHARES", "llama.cpp's -ts: each GPU's share of the layers.", parsers.shares)
     ] = None
-    concurrency: Annotated[int | None, _vllm("N", "Requests in flight, over all replicas. Default: 1.", _COUNT)] = None
+    concurrency: Annotated[int | None, _vllm("N", "Users at once, over all replicas. Default: 1.", _COUNT)] = None
     max_seqs: Annotated[int | None, _vllm("N", "vLLM's --max-num-seqs.", _COUNT)] = None
     memory_utilization: Annotated[
         float | None, _vllm("X", "vLLM's --gpu-memory-utilization.", parsers.amount("0.9", positive=True, most=1))
     ] = None
-    ttft: Annotated[float | None, _vllm("TIME", "The most time to the first token, such as 2s.", parsers.seconds)] = (
+    ttft: Annotated[float | None, _vllm("TIME", "A limit on the time to the first token, as 2s.", parsers.seconds)] = (
         None
     )
-    tpot: Annotated[float | None, _vllm("TIME", "The most time per output token, such as 50ms.", parsers.seconds)] = (
+    tpot: Annotated[float | None, _vllm("TIME", "A limit on the time per output token, as 50ms.", parsers.seconds)] = (
         None
     )
     tokens: Annotated[
