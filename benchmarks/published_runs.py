@@ -62,6 +62,11 @@ def question(flags: str) -> tuple[Settings, Hardware]:
     return Settings(**values), Hardware(**hardware)
 
 
+def stack_of(flags: str) -> str:
+    settings, _ = question(flags)
+    return settings.stack or ("older fused" if settings.kernels == "fused" else "transformers")
+
+
 def predicted(row: dict) -> Prediction | None:
     """Return the prediction of `estimate` without its search for fixes, or None if it refuses the question."""
     try:
@@ -112,6 +117,8 @@ def print_scores(predicted: list[tuple[Run, float]], worst: int = 0) -> None:
     for kind, has_experts in (("dense", False), ("experts", True)):
         if pairs := [(run, speed) for run, speed in predicted if run.is_recent and run.has_experts == has_experts]:
             sets[f"trainers, {kind}"] = pairs
+            for run, speed in pairs:
+                sets[f"{stack_of(run.flags)}, {kind}"].append((run, speed))
     print(f"{'set':22}{'runs':>5}{'median':>8}{'p90':>8}{'bias':>8}{'pick mean':>11}{'worst':>8}")
     for name, pairs in sets.items():
         errors = sorted(((speed / run.tokens_per_second - 1, run) for run, speed in pairs), key=lambda e: abs(e[0]))

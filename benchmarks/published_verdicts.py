@@ -8,7 +8,7 @@ import os
 import tempfile
 from collections import Counter
 
-from published_runs import predicted, read_rows
+from published_runs import predicted, read_rows, stack_of
 
 
 def verdict(row: dict) -> str:
@@ -31,12 +31,13 @@ def main() -> None:
                     continue
                 outcome, said = "out of memory" if row.get("out_of_memory") else "completed", verdict(row)
                 counts[outcome, said] += 1
+                counts[f"{outcome}: {stack_of(row['flags'])}", said] += 1
                 if args.list and said in (("fits", "tight") if row.get("out_of_memory") else ("does not fit",)):
                     print(f"{outcome}, {said}: {name}/{row['set']} {row['model']} {row['flags']}")
     verdicts = ("fits", "tight", "does not fit", "not expressible")
-    print(f"{'':16}" + "".join(f"{said:>17}" for said in verdicts))
-    for outcome in ("completed", "out of memory"):
-        print(f"{outcome:16}" + "".join(f"{counts[outcome, said]:17}" for said in verdicts))
+    print(f"{'':28}" + "".join(f"{said:>17}" for said in verdicts))
+    for outcome in sorted({outcome for outcome, _ in counts}):
+        print(f"{outcome:28}" + "".join(f"{counts[outcome, said]:17}" for said in verdicts))
 
 
 if __name__ == "__main__":
