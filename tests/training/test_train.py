@@ -1,6 +1,7 @@
 import itertools
 import json
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -222,3 +223,11 @@ def test_a_run_on_a_gpu_learns_and_resumes(train, inputs, tmp_path, precision):
     flags = f"--num-gpus 1 --seq {SEQ} --global-batch 4 --lr 1e-3 --loss-scale 64 --precision {precision}"
     first, rest = train(tmp_path, f"{flags} --steps 2").json, train(tmp_path, "--steps 4 --resume").json
     assert first["losses"] + rest["losses"] == pytest.approx(losses, abs=1e-3 if precision == "fp32" else 5e-2)
+
+
+def test_damaged_weights_are_named(train, inputs, tmp_path):
+    weights = shutil.copytree(inputs / "model", tmp_path / "model") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    refused = train(tmp_path / "run", SMALL, model=weights.parent, status=2).err
+    assert f"error: {weights} is cut short" in refused
+    assert "hint: copy or download it again; or, to start from random weights" in refused

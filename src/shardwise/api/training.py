@@ -118,4 +118,5 @@ def _resumed_job(
         return prepare(model, wanted, on, task="train", force=force)
     except InputError as error:
         why = f"--resume keeps the run's global batch of {resumed.plan.global_batch}"
-        raise type(error)(error.message, f"{error.hint} ({why})" if error.hint else why) from error
+        error.hint = f"{error.hint} ({why})" if error.hint else why
+        raise

@@ -58,7 +58,8 @@ class Inputs:
         try:
             weights = open_weights(fetch(self.model, weights=True))
         except InputError as error:
-            raise type(error)(error.message, "; or, ".join(filter(None, (error.hint, _FROM_SCRATCH)))) from error
+            error.hint = "; or, ".join(filter(None, (error.hint, _FROM_SCRATCH)))
+            raise
         if is_main():
             for warning in weights.warnings:
                 warn(warning)
