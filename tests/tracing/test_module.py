@@ -94,6 +94,7 @@ class Positive(nn.Module):
         (nn.Linear(2, 2), (), None, "no tensor"),
         (nn.Linear(2, 2), torch.ones(2), Settings(batch=4), "`batch` does not apply"),
         (nn.Linear(2, 2), torch.ones(2), Settings(task="generate"), "generate"),
+        (nn.Linear(2, 2), torch.ones(2), Settings(task="serve"), "serve"),
     ],
 )
 def test_refusals(module, inputs, settings, words):

@@ -69,9 +69,9 @@ def _task(settings: Settings) -> Task:
             f"`{extra[0]}` does not apply to the trace of a module",
             f"sizes come from the inputs, and the rest from the module; you may set: {', '.join(_SETTINGS)}",
         )
-    if settings.task == "generate":
+    if settings.task not in (None, "train", "forward"):
         raise InputError(
-            "a bare module cannot be asked to generate", 'use task "forward", or estimate(..., trace=True)'
+            f"a bare module cannot be asked to {settings.task}", 'use task "forward", or estimate(..., trace=True)'
         )
     return cast(Task, settings.task or "train")
 
