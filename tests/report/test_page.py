@@ -108,6 +108,19 @@ def test_the_charts_agree_with_estimates_made_one_by_one(tmp_path):
     assert {0, 1} == {cell for row in cells["z"] for cell in row}
 
 
+def test_a_job_that_fits_only_with_edits_says_so_and_shows_them(cli, tmp_path):
+    job, page = tmp_path / "job.yml", tmp_path / "page.html"
+    job.write_text(
+        "base_model: meta-llama/Llama-3.1-8B\nadapter: lora\nlora_r: 16\nlora_target_linear: true\n"
+        "sequence_len: 2048\nmicro_batch_size: 8\ngradient_accumulation_steps: 1\nbf16: true\n"
+    )
+    edits = cli("plan", job, "--on", "a100:40GiB", "--html", page, "--json").json["fixes"][0]["edits"]
+    body = page.read_text().partition("<figure>")[0]
+    assert re.search(r"<h1[^>]*>Fits.* with the edits below</h1>", body)
+    assert "<dt>Unedited</dt><dd>Does not fit" in body
+    assert f"micro_batch_size: {edits['micro_batch_size']}" in body
+
+
 def test_a_page_is_refused_for_another_model_or_an_unwritable_path(cli, tmp_path):
     answer = shardwise.estimate("tiny-llama", Settings(task="train"), on="t4")
     with pytest.raises(InputError, match="not for gpt2"):

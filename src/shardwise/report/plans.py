@@ -7,6 +7,7 @@ from shardwise.report.memory import add_breakdown, add_devices
 from shardwise.report.phrases import verdict
 from shardwise.report.sheet import Cell, Page, Sheet, in_phrases
 from shardwise.spec.plan import Alternative, PlanResult
+from shardwise.spec.prediction import Fix
 from shardwise.spec.units import format_bytes
 
 RUNNERS_UP = 3
@@ -16,7 +17,7 @@ def plan_view(result: PlanResult) -> RenderableType:
     prediction = result.prediction
 
     def fill(sheet: Sheet) -> None:
-        add_verdict(sheet, prediction, " with the edits below" if _is_edited(result) else "")
+        add_verdict(sheet, prediction, edit_condition(result))
         add_figures(sheet, prediction, "Plan" if result.fits else "Set-up" if prediction.is_of_job_file else "Closest")
         _add_edits(sheet, result)
         sheet.gap()
@@ -33,6 +34,26 @@ def plan_view(result: PlanResult) -> RenderableType:
     return Page(fill)
 
 
+def edit_condition(result: PlanResult) -> str:
+    """Return what must follow the verdict, if that is not of the job file as it stands."""
+    return " with the edits below" if _is_edited(result) else ""
+
+
+def edit_facts(result: PlanResult) -> dict[str, str]:
+    """Say, under a label, how the job file fares as it stands."""
+    if result.unedited is None:
+        return {}
+    if _is_edited(result):
+        return {"Unedited": verdict(result.unedited)}
+    return {"Edits": "none: no edit that keeps the result makes the job faster"}
+
+
+def edit_groups(result: PlanResult) -> dict[str, tuple[Fix, ...]]:
+    """Return a job file's fixes by their heading. Their speeds are relative to `result.unedited`."""
+    count = int(_is_edited(result))
+    return {"Edits": result.fixes[:count], "To be safe, from the unedited job": result.fixes[count:]}
+
+
 def _is_edited(result: PlanResult) -> bool:
     job, planned = result.unedited, result.prediction
     return job is not None and (job.layout, job.workload) != (planned.layout, planned.workload)
@@ -41,12 +62,10 @@ def _is_edited(result: PlanResult) -> bool:
 def _add_edits(sheet: Sheet, result: PlanResult) -> None:
     if result.unedited is None:
         return
-    if is_edited := _is_edited(result):
-        sheet.labelled("Unedited", verdict(result.unedited))
-        add_fix_rows(sheet, "Edits", result.fixes[:1], result.unedited)
-    else:
-        sheet.labelled("Edits", "none: no edit that keeps the result makes the job faster")
-    add_fix_rows(sheet, "To be safe, from the unedited job", result.fixes[is_edited:], result.unedited)
+    for label, words in edit_facts(result).items():
+        sheet.labelled(label, words)
+    for heading, fixes in edit_groups(result).items():
+        add_fix_rows(sheet, heading, fixes, result.unedited)
 
 
 def _add_reasons(sheet: Sheet, result: PlanResult) -> None:

@@ -18,6 +18,7 @@ from shardwise.report.page.charts import Chart
 from shardwise.report.page.measured import measured_charts, mode_charts
 from shardwise.report.page.memory import memory_charts
 from shardwise.report.page.speed import layouts_chart, schedule_chart, time_chart
+from shardwise.report.plans import edit_condition, edit_facts, edit_groups
 from shardwise.report.server import words_of
 from shardwise.report.sheet import NO_BREAK, Sheet
 from shardwise.report.terminal import plain_text
@@ -26,11 +27,13 @@ from shardwise.spec.commands.charts import ChartData
 from shardwise.spec.errors import InputError
 from shardwise.spec.measurement import Measurement
 from shardwise.spec.plan import PlanResult
-from shardwise.spec.prediction import BasePrediction, Overview, Prediction
+from shardwise.spec.prediction import BasePrediction, Fix, Overview, Prediction
 from shardwise.spec.record import Record
 from shardwise.spec.server_plan import ServerPlanResult, ServerPrediction
 from shardwise.spec.stack import STACKS
 from shardwise.spec.units import format_bytes
+
+FixRows = list[tuple[str, str, str]]
 
 
 class Section(NamedTuple):
@@ -38,8 +41,7 @@ class Section(NamedTuple):
     tone: str = "plain"  # or "good", "bad"
     subtitle: str = ""
     facts: Sequence[tuple[str, str]] = ()
-    fixes: Sequence[tuple[str, str, str]] = ()
-    fixes_heading: str = ""
+    fixes: Sequence[tuple[str, FixRows]] = ()  # each table under its heading
     figures: str = ""  # as the terminal shows them
     charts: Sequence[Chart] = ()
     assumptions: Sequence[str] = ()
@@ -81,8 +83,7 @@ def server_page(result: ServerPrediction | ServerPlanResult, command: str) -> st
         tone="good" if prediction.fits else "bad",
         subtitle=f"{phrases.model_words(prediction)}: {words.task}",
         facts=[(name, text.replace("\n", "; ")) for name, text in facts.items() if text],
-        fixes=_fix_rows(prediction),
-        fixes_heading=words.fixes_heading,
+        fixes=[(words.fixes_heading, _fix_rows(prediction.fixes, prediction))],
         figures="\n".join([*lines, *(line.plain for line in table.lines)]).replace(NO_BREAK, " "),
         charts=list(import_module(f"shardwise.report.page.{STACKS[prediction.stack].server}").charts(prediction)),
         assumptions=prediction.assumptions,
@@ -126,21 +127,26 @@ def _predicted(prediction: Prediction, chart_data: ChartData, result: Record) ->
         "Warning": " ".join(prediction.warnings),
     }
     subject = {"train": "training", "generate": "generation"}.get(prediction.workload.task, "inference")
+    headline = phrases.verdict(prediction, subject if isinstance(result, Overview) else "")
+    fixes = [(phrases.fixes_heading(prediction), _fix_rows(prediction.fixes, prediction))]
+    if isinstance(result, PlanResult) and result.unedited:
+        headline += edit_condition(result)
+        facts |= edit_facts(result)
+        fixes += [(heading, _fix_rows(group, result.unedited)) for heading, group in edit_groups(result).items()]
     return Section(
-        headline=phrases.verdict(prediction, subject if isinstance(result, Overview) else ""),
+        headline=headline,
         tone="good" if prediction.fits and not prediction.cannot_load else "bad",
         subtitle=f"{phrases.model_words(prediction)}: {phrases.task_words(prediction)}",
         facts=[(name, words) for name, words in facts.items() if words],
-        fixes_heading=phrases.fixes_heading(prediction),
-        fixes=_fix_rows(prediction),
+        fixes=fixes,
         charts=charts,
         assumptions=prediction.assumptions,
     )
 
 
-def _fix_rows(prediction: BasePrediction) -> list[tuple[str, str, str]]:
-    effects = (filter(None, (speed_change(fix, prediction), phrases.fix_caveats(fix))) for fix in prediction.fixes)
+def _fix_rows(fixes: Sequence[Fix], prediction: BasePrediction) -> FixRows:
+    effects = (filter(None, (speed_change(fix, prediction), phrases.fix_caveats(fix))) for fix in fixes)
     return [
         (edit_words(fix), format_bytes(fix.peak_bytes), ", ".join(each))
-        for fix, each in zip(prediction.fixes, effects, strict=True)
+        for fix, each in zip(fixes, effects, strict=True)
     ]
