@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import shardwise
 from shardwise import InputError, Settings
-from shardwise.api.jobs import prepare
+from shardwise.api.preparing import prepare
 from shardwise.hardware.cluster import describe, resolve_cluster
 from shardwise.hardware.gpus import find_gpus
 from shardwise.spec.units import GiB, MiB

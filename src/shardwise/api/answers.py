@@ -1,20 +1,28 @@
 """Puts a whole answer together: the prediction, with its limits, fixes, notes and choice of hardware."""
 
+from shardwise.api.plan_files import check_flags, check_model, settings_in
 from shardwise.api.predictors import predictor_for
 from shardwise.api.requests import wants_any
+from shardwise.cost.predictor import predict
+from shardwise.hardware.cluster import describe
+from shardwise.hardware.rates import with_known_rates
 from shardwise.search.advice.any_gpu import option_of, smallest_setups
-from shardwise.search.advice.fixes import find_advice
+from shardwise.search.advice.fixes import find_advice, find_fixes
 from shardwise.search.advice.limits import with_limits
 from shardwise.search.advice.notes import annotated
 from shardwise.search.defaults import least_devices
 from shardwise.search.estimator import Estimator, described_layout
 from shardwise.search.request import Request, Solver
+from shardwise.search.validity.layout import placement_problems, require_valid
 from shardwise.search.validity.problem import raise_first
 from shardwise.search.validity.runnable import length_problems, unsupported_layout, unsupported_workload
 from shardwise.spec.errors import InputError
+from shardwise.spec.layout import Layout
+from shardwise.spec.model import Model
 from shardwise.spec.notes import assumption
-from shardwise.spec.plan import Alternative, PlanResult, Reason, plan_of
+from shardwise.spec.plan import Alternative, Plan, PlanResult, Reason, TrainingPlan, plan_of
 from shardwise.spec.prediction import HardwareOption, Prediction
+from shardwise.spec.settings import Hardware, Settings
 
 
 def estimate_of(request: Request, *, trace: bool = False) -> Prediction:
@@ -70,8 +78,38 @@ def plan_result(request: Request, *, limits: bool = True) -> PlanResult:
     )
 
 
+def planned_request(plan: Plan, model: Model, settings: Settings, hardware: Hardware) -> Request:
+    """Rebuild the request that a plan answers. Raise if the model or a flag contradicts the plan."""
+    check_model(plan.model, model.id)
+    check_flags(plan, model, settings, hardware)
+    held = settings_in(plan).replace(tokens=settings.tokens, price=settings.price)
+    return Request(
+        model=model.replace(defaults={}),
+        asked=held,
+        settings=held,
+        task=plan.workload.task,
+        hardware=hardware.replace(on=describe(plan.cluster), num_gpus=None),
+        cluster=with_known_rates(plan.cluster),
+    )
+
+
+def planned_prediction(request: Request, plan: Plan, *, trace: bool = False, to_run: bool = False) -> Prediction:
+    """Predict the plan's layout or placement under the request's workload and devices."""
+    model, workload, cluster = request.model, request.workload, request.cluster
+    split = plan.layout if isinstance(plan, TrainingPlan) else plan.placement.replace(batch=request.settings.batch)
+    if isinstance(split, Layout):
+        require_valid(model, workload, split, cluster, to_run=to_run)
+    else:
+        raise_first(placement_problems(model, workload, split.tp, cluster))
+    with predictor_for(model, trace=trace) as predictor:
+        prediction = predict(predictor, model, workload, split, cluster)
+    if predictor.QUICK and (prediction.tight or not prediction.fits):
+        prediction = prediction.replace(fixes=find_fixes(request, prediction, Estimator()))
+    return annotated(request, prediction, searched=False)
+
+
 def _on_chosen_cards(request: Request, solver: Solver) -> tuple[Request, tuple[HardwareOption, ...]]:
-    """Resolve `--on any`: return the request on the smallest set-up that does the job, and all such set-ups."""
+    """Resolve `--on any`: return the request on the smallest set-up that suffices, and all such set-ups."""
     if not wants_any(request.hardware):
         return request, ()
     from shardwise.console import progress

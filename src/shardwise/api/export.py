@@ -1,4 +1,4 @@
-"""Writes a plan as files that transformers and accelerate load."""
+"""Writes a plan as the files of the trainer or server that will run it."""
 
 import hashlib
 from functools import partial

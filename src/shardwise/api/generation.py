@@ -7,9 +7,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwise.api.answers import plan_result
-from shardwise.api.jobs import as_adapted, prepare
-from shardwise.api.loading import load_job
+from shardwise.api.loading import load_prepared
 from shardwise.api.plan_files import PlanLike, plan_from
+from shardwise.api.preparing import as_adapted, prepare
 from shardwise.api.requests import ModelLike, hardware_of, make_request, model_of, settings_of
 from shardwise.console import progress, warn
 from shardwise.cost.memory.offload import device_places, offloads
@@ -19,7 +19,7 @@ from shardwise.spec.commands.generation import Completion, Decoding, Generation
 from shardwise.spec.errors import InputError, require_extra, shown
 from shardwise.spec.measurement import Run
 from shardwise.spec.model import Model
-from shardwise.spec.plan import GenerationPlan, Job, PlanResult
+from shardwise.spec.plan import GenerationPlan, PlanResult
 from shardwise.spec.prediction import Prediction
 from shardwise.spec.settings import Hardware, Settings
 from shardwise.spec.units import format_bytes
@@ -167,7 +167,7 @@ class _Session:
             raise InputError("--stop needs a tokenizer, and the model's folder holds none")
         if request.decoding.prompt_lookup and not settings.prefill_chunk:
             actual = actual.replace(prefill_chunk=0)
-        self._job: Job = prepare(
+        self._prepared = prepare(
             self.model,
             settings,
             request.on,
@@ -177,15 +177,15 @@ class _Session:
             offload=request.offload,
             actual=actual.replace(new_tokens=settings.new_tokens),
         )
-        assert isinstance(self._job.plan, GenerationPlan)
-        self.plan = self._job.plan
+        assert isinstance(self._prepared.plan, GenerationPlan)
+        self.plan = self._prepared.plan
         if request.decoding.prompt_lookup and self.plan.prefill_chunk:
             raise InputError("--prompt-lookup reads the prompt whole, not in chunks", "plan with --prefill-chunk 0")
         if request.on_plan:
-            request.on_plan(self._job.prediction)
+            request.on_plan(self._prepared.prediction)
         started = time.perf_counter()
         with self._guarded():
-            self._loaded = load_job(self._job, {}, {}, quiet=request.on_plan is None)
+            self._loaded = load_prepared(self._prepared, {}, {}, quiet=request.on_plan is None)
         self._load_seconds = time.perf_counter() - started
         if not self._loaded.model.can_generate():
             raise InputError(
@@ -203,7 +203,7 @@ class _Session:
     def _guarded(self) -> contextlib.AbstractContextManager[None]:
         from shardwise.api.running import guarded_run
 
-        return guarded_run(self._job)
+        return guarded_run(self._prepared)
 
     @contextlib.contextmanager
     def measured(self) -> Iterator[None]:
@@ -235,7 +235,7 @@ class _Session:
             command="generate",
             subject=subject_of(plan),
             runs=(Run(tokens_per_second=tokens / seconds, peak_bytes=peaks),) if batches else (),
-            prediction=self._job.prediction,
+            prediction=self._prepared.prediction,
             machine=describe_machine(self._loaded.target.devices.values()),
             notes=self._overshoot(),
             outputs=tuple(outputs),

@@ -3,11 +3,10 @@
 from typing import TYPE_CHECKING
 
 from shardwise.api.plan_files import check_model
-from shardwise.api.requests import ModelLike, model_of, wants_any
+from shardwise.api.requests import ModelLike, listed_cluster, model_of, wants_any
 from shardwise.api.servers import gguf_name
 from shardwise.cost.llama_cpp.predict import predict
 from shardwise.export.llama_cpp import bench_command, files, server_command
-from shardwise.hardware.cluster import resolve_cluster
 from shardwise.models.gguf.source import GgufSource, config_source, file_source
 from shardwise.search.llama_cpp.advice import advice
 from shardwise.search.llama_cpp.answer import Placed, answer, named_quant, placement_values, solve, usual_quant
@@ -77,11 +76,10 @@ def _request(
     if settings.quantize not in (None, *QUANTS):
         raise InputError(f"llama.cpp has no --quantize {settings.quantize}", "give a GGUF type, such as q4_k_m or q8_0")
     refuse_other_flags(settings, LLAMA_CPP.name, LlamaCppSetup.__struct_fields__)
-    listed = hardware.replace(on="gpu:1GiB") if wants_any(hardware) else hardware  # until a card is chosen
     return LlamaCppRequest(
         settings=settings,
         hardware=hardware,
-        cluster=cluster or resolve_cluster(listed, "generate"),
+        cluster=cluster or listed_cluster(hardware, "generate"),
         searches=searches,
         source=source_of(model, settings.quantize),
     )

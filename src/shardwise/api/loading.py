@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardwise.api.jobs import as_adapted, prepare
 from shardwise.api.plan_files import PlanLike
+from shardwise.api.preparing import as_adapted, prepare
 from shardwise.api.requests import ModelLike, model_of, settings_of
 from shardwise.models.hub import fetch
 from shardwise.spec.errors import InputError, require_extra, shown
@@ -50,21 +50,21 @@ def load(
     read = as_adapted(_model_with(model, options, hub), hub)
     require_loadable(read)
     settings = _settings_with(settings_of(settings), read, options)
-    job = prepare(read, settings, on, plan, task="generate", force=force, offload=offload)
+    prepared = prepare(read, settings, on, plan, task="generate", force=force, offload=offload)
     tokenizer = load_tokenizer(fetch(read, weights=False, **hub), trust_remote_code=read.trust_remote_code)
-    with guarded_run(job, lasting=True):
-        return load_job(job, options, hub, quiet=True).model, tokenizer
+    with guarded_run(prepared, lasting=True):
+        return load_prepared(prepared, options, hub, quiet=True).model, tokenizer
 
 
-def load_job(job: Job, options: Mapping[str, Any], hub: Mapping[str, Any], *, quiet: bool) -> "LoadedModel":
+def load_prepared(prepared: Job, options: Mapping[str, Any], hub: Mapping[str, Any], *, quiet: bool) -> "LoadedModel":
     """Download the weights if need be, and place them."""
     from shardwise.inference.loading import load_model
     from shardwise.inference.prequantized import require_placeable
 
-    if job.plan.workload.lora:
+    if prepared.plan.workload.lora:
         raise InputError("--lora describes adapters to train", "to generate with adapters, give their folder as MODEL")
-    require_placeable(job)
-    return load_model(job, fetch(job.model, weights=True, **hub), options, quiet=quiet)
+    require_placeable(prepared)
+    return load_model(prepared, fetch(prepared.model, weights=True, **hub), options, quiet=quiet)
 
 
 def _model_with(model: ModelLike, options: dict[str, Any], hub: Mapping[str, Any]) -> Model:

@@ -1,6 +1,6 @@
 """Implements `measure`, which runs a few real steps and sets them beside the prediction."""
 
-from shardwise.api.jobs import prepare
+from shardwise.api.preparing import prepare
 from shardwise.api.requests import model_of, settings_of
 from shardwise.api.running import guarded_run
 from shardwise.search.validity.problem import raise_first
@@ -44,10 +44,10 @@ def measure(
         )
     if plan is None and not (settings.batch or settings.global_batch or "batch" in read.defaults):
         settings = settings.replace(batch=1)
-    job = prepare(read, settings, on, plan, task=None, force=force)
-    raise_first(length_problems(read, job.plan.workload, exact=True))
+    prepared = prepare(read, settings, on, plan, task=None, force=force)
+    raise_first(length_problems(read, prepared.plan.workload, exact=True))
 
     from shardwise.measuring.measure import measure_job
 
-    with guarded_run(job):
-        return measure_job(job, runs, steps)
+    with guarded_run(prepared):
+        return measure_job(prepared, runs, steps)

@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from typing import cast
 
-from shardwise.api.answers import estimate_of, plan_result
-from shardwise.api.jobs import planned_prediction, planned_request, prepare
+from shardwise.api.answers import estimate_of, plan_result, planned_prediction, planned_request
 from shardwise.api.plan_files import PlanLike, any_plan_from
 from shardwise.api.predictors import generates
+from shardwise.api.preparing import prepare
 from shardwise.api.requests import ModelLike, hardware_of, job_named, make_request, model_of, settings_of
 from shardwise.api.servers import planned_estimate, server_named, server_stack
 from shardwise.search.advice.changes import LORA_RANK

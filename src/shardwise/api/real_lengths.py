@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING
 
-from shardwise.api.jobs import as_adapted, own_request, prepare
+from shardwise.api.preparing import as_adapted, own_request, prepare
 from shardwise.api.requests import ModelLike, model_of
 from shardwise.launcher.gpu_support import require_usable_gpus
 from shardwise.launcher.rank import is_main

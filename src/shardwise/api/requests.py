@@ -12,6 +12,7 @@ from shardwise.search.defaults import least_devices, with_default_stack, with_mo
 from shardwise.search.request import Request, cluster_for
 from shardwise.spec.errors import InputError
 from shardwise.spec.files import PathLike
+from shardwise.spec.hardware import Cluster
 from shardwise.spec.model import Model
 from shardwise.spec.notes import Note, assumption
 from shardwise.spec.settings import Hardware, ModelRef, Settings
@@ -74,13 +75,18 @@ def wants_any(hardware: Hardware) -> bool:
     return isinstance(hardware.on, str) and hardware.on.strip().lower() == "any"
 
 
+def listed_cluster(hardware: Hardware, task: Task) -> Cluster:
+    """Resolve the devices. Under `--on any`, a nameless card stands in until one is chosen."""
+    return resolve_cluster(hardware.replace(on="gpu:1GiB") if wants_any(hardware) else hardware, task)
+
+
 def make_request(
     model: Model, settings: Settings, hardware: Hardware, task: Task, *, searches: bool, to_run: bool = False
 ) -> Request:
     notes: tuple[Note, ...] = ()
     merged = with_default_stack(with_model_defaults(model, settings), SHARDWISE if searches else TRANSFORMERS)
-    if wants_any(hardware) and not to_run:  # any card will do until one is chosen
-        cluster = resolve_cluster(hardware.replace(on="gpu:1GiB"), task)
+    if wants_any(hardware) and not to_run:
+        cluster = listed_cluster(hardware, task)
     else:
         if hardware.on is None and hardware.num_gpus is None:
             runs = to_run or merged.stack == SHARDWISE.name

@@ -4,7 +4,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from shardwise.api.jobs import prepare
+from shardwise.api.preparing import prepare
 from shardwise.api.real_lengths import for_real_lengths
 from shardwise.api.requests import hardware_of, settings_of
 from shardwise.api.running import guarded_run
@@ -49,7 +49,7 @@ def train(
     from shardwise.launcher.rank_zero import on_rank_zero
     from shardwise.training.datasets import DataRequest
     from shardwise.training.resume import find_resumed
-    from shardwise.training.run import TrainingJob, run_training
+    from shardwise.training.run import TrainingRequest, run_training
 
     options, folder = options or TrainOptions(), Path(out).expanduser()
     if not str(out).strip():
@@ -65,9 +65,9 @@ def train(
 
     def begin() -> tuple[Job, "Resumed | None"]:
         if not options.resume:
-            job = prepare(model, settings, on, plan, task="train", force=options.force)
+            prepared = prepare(model, settings, on, plan, task="train", force=options.force)
             held.enter_context(RunFolder(folder).claim(resume=False))
-            return job, None
+            return prepared, None
         if folder.is_dir():
             held.enter_context(RunFolder(folder).claim(resume=True))
         resumed = find_resumed(folder)
@@ -79,12 +79,14 @@ def train(
             given = given.replace(seq=None)
         if plan is not None:
             return prepare(known, given, on, plan, task="train", force=options.force), resumed
-        return _resumed_job(known, given, on, resumed, force=options.force), resumed
+        return _prepare_resumed(known, given, on, resumed, force=options.force), resumed
 
     with held:
-        job, resumed = on_rank_zero(begin)
-        held.enter_context(guarded_run(job))
-        return run_training(TrainingJob(job=job, data=names, out=folder, options=options, resumed=resumed, read=read))
+        prepared, resumed = on_rank_zero(begin)
+        held.enter_context(guarded_run(prepared))
+        return run_training(
+            TrainingRequest(prepared=prepared, data=names, out=folder, options=options, resumed=resumed, read=read)
+        )
 
 
 def _resumed_model(model: PathLike | ModelRef, resumed: "Resumed") -> Model:
@@ -96,7 +98,7 @@ def _resumed_model(model: PathLike | ModelRef, resumed: "Resumed") -> Model:
     return known
 
 
-def _resumed_job(
+def _prepare_resumed(
     model: Model, settings: Settings, on: str | Hardware | None, resumed: "Resumed", *, force: bool
 ) -> Job:
     """Prepare a resumed run with its own plan, or with a new layout if the flags or this machine rule that out."""

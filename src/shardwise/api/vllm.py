@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from shardwise.api.plan_files import check_model
-from shardwise.api.requests import ModelLike, model_of, wants_any
+from shardwise.api.requests import ModelLike, listed_cluster, model_of, wants_any
 from shardwise.export.vllm import bench_command, files, is_one_server, server_command
-from shardwise.hardware.cluster import resolve_cluster
 from shardwise.search.servers import fewest_of_each, refuse_other_flags
 from shardwise.search.vllm.answer import answer, is_good, solve, split_values
 from shardwise.search.vllm.request import VllmRequest, described_setup
@@ -75,8 +74,7 @@ def _request(
         raise InputError(
             f"a {read.id.model_type} model is not described, so vLLM cannot be sized for it", "name a decoder"
         )
-    listed = hardware.replace(on="gpu:1GiB") if wants_any(hardware) else hardware  # until a card is chosen
-    cluster = cluster or resolve_cluster(listed, "generate")
+    cluster = cluster or listed_cluster(hardware, "generate")
     return VllmRequest(model=read, settings=settings, hardware=hardware, cluster=cluster, searches=searches)
 
 

@@ -103,7 +103,7 @@ def add_fixes(sheet: Sheet, prediction: Prediction) -> None:
 
 
 def add_options(sheet: Sheet, prediction: BasePrediction) -> None:
-    """Add the table of `--on any`: for each number of cards, the smallest cards that do the job."""
+    """Add the table of `--on any`: for each number of cards, the smallest cards that suffice."""
     by_count = [list(equal) for _, equal in groupby(prediction.options, key=lambda option: option.count)]
     each = max(OPTIONS_PER_COUNT if len(by_count) < 4 else 2, MOST_OPTIONS // len(by_count))
     options = [option for equal in by_count for option in equal[:each]][:MOST_OPTIONS]

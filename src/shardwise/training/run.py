@@ -43,8 +43,10 @@ GPU_RANK_HOST_BYTES = 2 * GiB
 BACKGROUND_SAVE_RAM_SHARE = 0.8  # the rest is for the file's pages until they reach the disk, and for other programs
 
 
-class TrainingJob(Record, frozen=True, kw_only=True):
-    job: Job
+class TrainingRequest(Record, frozen=True, kw_only=True):
+    """A training request holds the checked arguments of `train`."""
+
+    prepared: Job
     data: Sequence[str]
     out: Path
     options: TrainOptions
@@ -53,8 +55,8 @@ class TrainingJob(Record, frozen=True, kw_only=True):
 
     @property
     def plan(self) -> TrainingPlan:
-        assert isinstance(self.job.plan, TrainingPlan)
-        return self.job.plan
+        assert isinstance(self.prepared.plan, TrainingPlan)
+        return self.prepared.plan
 
     @property
     def first_step(self) -> int:
@@ -62,12 +64,12 @@ class TrainingJob(Record, frozen=True, kw_only=True):
 
 
 @guarded_streams()
-def run_training(request: TrainingJob) -> TrainResult:
+def run_training(request: TrainingRequest) -> TrainResult:
     """Train, and export the model if the run finishes. The caller holds the lock on the run's folder."""
     out, adapters = request.out, request.plan.workload.lora is not None
     is_known = request.resumed is not None or _lends_tokenizer(out, request.options)
     on_rank_zero(lambda: check_fixed_names(out, adapters=adapters, is_known=is_known))
-    task, notes = _prepare(request)
+    task, notes = _rank_task(request)
     steps = range(request.first_step, task.recipe.steps + 1)
     on_rank_zero(lambda: check_run_names(out, task.assets, steps))
     earlier = earlier_model(out) if steps and is_main() else None
@@ -92,12 +94,12 @@ def check_new_folder(out: Path, options: TrainOptions, *, adapters: bool) -> Non
 
 
 def _lends_tokenizer(out: Path, options: TrainOptions) -> bool:
-    return options.tokenizer is not None and Path(options.tokenizer).resolve() == out.resolve()
+    return options.tokenizer is not None and Path(options.tokenizer).expanduser().resolve() == out.resolve()
 
 
-def _prepare(request: TrainingJob) -> tuple[RankTask, list[str]]:
+def _rank_task(request: TrainingRequest) -> tuple[RankTask, list[str]]:
     """Build the ranks' task, and return it with the warnings that the user should see."""
-    options, resumed, plan, model = request.options, request.resumed, request.plan, request.job.model
+    options, resumed, plan, model = request.options, request.resumed, request.plan, request.prepared.model
     before = resumed.state if resumed else None
     tokenizer = options.tokenizer or (resumed.path if resumed and resumed.state.other_tokenizer else None)
     inputs, data = request.read or (Inputs(model, tokenizer), None)
@@ -155,8 +157,8 @@ def _prepare(request: TrainingJob) -> tuple[RankTask, list[str]]:
     return task, [*(resumed.warnings if resumed else ()), *notes]
 
 
-def _require_isolation(request: TrainingJob, data: RunData, inputs: Inputs) -> None:
-    model, stack = request.job.model, request.plan.workload.facts
+def _require_isolation(request: TrainingRequest, data: RunData, inputs: Inputs) -> None:
+    model, stack = request.prepared.model, request.plan.workload.facts
     if not stack.packs_sequences:
         raise InputError(f"the {stack.name} stack cannot keep documents apart", "use --stack shardwise")
     if not shape_packs(model.shape):
@@ -171,7 +173,7 @@ def _require_isolation(request: TrainingJob, data: RunData, inputs: Inputs) -> N
         )
 
 
-def _starting_weights(request: TrainingJob, inputs: Inputs) -> Path | Literal["random"]:
+def _starting_weights(request: TrainingRequest, inputs: Inputs) -> Path | Literal["random"]:
     resumed = request.resumed
     if resumed and not request.plan.workload.lora:
         return Path(resumed.path).resolve()
@@ -184,9 +186,9 @@ def _tuning(recipe: TrainConfig) -> Tuning:
     return Tuning(**{name: getattr(recipe, name) for name in shared})
 
 
-def _has_room_for_copy(request: TrainingJob) -> bool:
+def _has_room_for_copy(request: TrainingRequest) -> bool:
     """Say whether RAM has room for the state that a background save copies, lest it cost a run that barely fits."""
-    device, plan = request.job.prediction.tightest, request.plan
+    device, plan = request.prepared.prediction.tightest, request.plan
     copy_bytes = device.state["optimizer"] + device.state["gradients" if plan.workload.lora else "weights"]
     if plan.cluster.compute_kind == "cpu":
         return copy_bytes <= device.spare_bytes
@@ -194,11 +196,11 @@ def _has_room_for_copy(request: TrainingJob) -> bool:
     return (copy_bytes + GPU_RANK_HOST_BYTES) * ranks_here <= BACKGROUND_SAVE_RAM_SHARE * find_host().free_bytes
 
 
-def _announce(request: TrainingJob, recipe: TrainConfig, data: DataSummary) -> None:
+def _announce(request: TrainingRequest, recipe: TrainConfig, data: DataSummary) -> None:
     plan, samples = request.plan, data.samples
     if request.resumed:
         say(f"Resuming from {request.resumed.path}")
-    say(f"Set-up: {describe_setup(request.job.prediction)}")
+    say(f"Set-up: {describe_setup(request.prepared.prediction)}")
     for line in short_form(data):
         say(line)
     epochs = recipe.steps * plan.global_batch / samples
@@ -207,16 +209,16 @@ def _announce(request: TrainingJob, recipe: TrainConfig, data: DataSummary) -> N
     say(f"Steps: {recipe.steps:,} ({epochs:,.2f} epochs) at a learning rate of {recipe.lr:g}")
 
 
-def _train(request: TrainingJob, task: RankTask) -> list[Outcome]:
+def _train(request: TrainingRequest, task: RankTask) -> list[Outcome]:
     ranks = LaunchConfig(count=request.plan.ranks, kind=request.plan.cluster.compute_kind, graceful=True)
     if not is_main():
         return launch(run_rank, task, ranks=ranks)
-    with open_metrics(request.out, request.first_step, task.recipe, request.job.prediction) as metrics:
+    with open_metrics(request.out, request.first_step, task.recipe, request.prepared.prediction) as metrics:
         return launch(run_rank, task, ranks=ranks, on_event=metrics.record)
 
 
-def _result(request: TrainingJob, task: RankTask, outcomes: list[Outcome], notes: list[str]) -> TrainResult:
-    plan, prediction = request.plan, request.job.prediction
+def _result(request: TrainingRequest, task: RankTask, outcomes: list[Outcome], notes: list[str]) -> TrainResult:
+    plan, prediction = request.plan, request.prepared.prediction
     events = outcomes[0].events if outcomes else ()
     steps = [event for event in events if isinstance(event, Stepped)]
     last_step = request.first_step + len(steps) - 1

@@ -4,35 +4,23 @@ import os
 from collections.abc import Mapping
 from typing import Any, cast
 
-from shardwise.api.answers import plan_result
-from shardwise.api.plan_files import PlanLike, check_flags, check_model, plan_from, settings_in
-from shardwise.api.predictors import predictor_for
+from shardwise.api.answers import plan_result, planned_prediction, planned_request
+from shardwise.api.plan_files import PlanLike, plan_from
 from shardwise.api.requests import ModelLike, hardware_of, make_request, model_of, settings_of
 from shardwise.cost.memory.offload import offloads
-from shardwise.cost.predictor import predict
-from shardwise.hardware.cluster import check_runnable, describe
-from shardwise.hardware.rates import with_known_rates
+from shardwise.hardware.cluster import check_runnable
 from shardwise.models.hub import fetch
 from shardwise.models.read import with_config_changes
-from shardwise.search.advice.fixes import find_fixes
-from shardwise.search.advice.notes import LORA_SCALE, annotated
-from shardwise.search.estimator import Estimator
+from shardwise.search.advice.notes import LORA_SCALE
 from shardwise.search.request import Request
-from shardwise.search.validity.layout import placement_problems, require_valid
 from shardwise.search.validity.problem import raise_first
 from shardwise.search.validity.runnable import length_problems, missing_packages, unsupported_workload
 from shardwise.spec.errors import DoesNotFitError, InputError
-from shardwise.spec.layout import Layout
 from shardwise.spec.model import Model
 from shardwise.spec.notes import warning
-from shardwise.spec.plan import GenerationPlan, Job, Plan, PlanResult, TrainingPlan, plan_of
-from shardwise.spec.prediction import Fix, Prediction
+from shardwise.spec.plan import GenerationPlan, Job, Plan, PlanResult, plan_of
 from shardwise.spec.settings import Hardware, Settings
 from shardwise.spec.stack import SHARDWISE, Task
-from shardwise.spec.units import MiB
-
-LEANER_BY = 0.2  # of the transient bytes: the prediction was wrong, so a small step would likely fail again
-MOST_LEANER = 5
 
 
 def prepare(
@@ -102,32 +90,6 @@ def own_request(model: Model, settings: Settings, hardware: Hardware, task: Task
     return _runnable(make_request(model, settings, hardware, task, searches=True, to_run=not world))
 
 
-def larger_reserve(job: Job, least_bytes: int = 0) -> int:
-    """Return the reserve, in whole MiB, under which a job that ran out of memory is planned with a lower peak."""
-    device = min(job.prediction.computing, key=lambda each: each.spare_bytes)
-    transient = device.peak_bytes - device.parts["weights"] - device.parts.get("optimizer", 0)
-    saved = max(int(LEANER_BY * transient), 1)
-    reserve = max(device.capacity_bytes - min(device.peak_bytes, device.usable_bytes) + saved, least_bytes)
-    return -(-reserve // MiB) * MiB
-
-
-def leaner_fixes(job: Job, reserve: int) -> list[Fix]:
-    """List the changes, best first, with which a job fits its own devices beside a larger reserve."""
-    if job.model.shape is None:
-        return []
-    request = planned_request(job.plan, job.model, Settings(), Hardware())
-    groups = (
-        group.replace(device=group.device.replace(reserve_bytes=reserve, allowance=None))
-        if group.device.kind == request.cluster.compute_kind
-        else group
-        for group in request.cluster.groups
-    )
-    request = request.replace(cluster=request.cluster.replace(groups=tuple(groups)), offload=False)
-    fixes = find_fixes(request, job.prediction, Estimator(), same_devices=True)
-    has_prompts = request.task == "generate"  # whose length no flag changes
-    return [fix for fix in fixes if not (has_prompts and "--seq" in fix.flags.split())][:MOST_LEANER]
-
-
 def as_adapted(model: Model, hub: Mapping[str, Any]) -> Model:
     """Return the model that will run. An adapter's tensors may resize its base's vocabulary, or untie its head."""
     from shardwise.checkpoint.formats.hf_reader import ADAPTER_CONFIG
@@ -138,36 +100,6 @@ def as_adapted(model: Model, hub: Mapping[str, Any]) -> Model:
         return model
     changes = open_weights(fetch(model, weights=True, **hub), verify=False).config_changes
     return with_config_changes(model, changes) if changes else model
-
-
-def planned_request(plan: Plan, model: Model, settings: Settings, hardware: Hardware) -> Request:
-    """Rebuild the request that a plan answers. Raise if the model or a flag contradicts the plan."""
-    check_model(plan.model, model.id)
-    check_flags(plan, model, settings, hardware)
-    held = settings_in(plan).replace(tokens=settings.tokens, price=settings.price)
-    return Request(
-        model=model.replace(defaults={}),
-        asked=held,
-        settings=held,
-        task=plan.workload.task,
-        hardware=hardware.replace(on=describe(plan.cluster), num_gpus=None),
-        cluster=with_known_rates(plan.cluster),
-    )
-
-
-def planned_prediction(request: Request, plan: Plan, *, trace: bool = False, to_run: bool = False) -> Prediction:
-    """Predict the plan's layout or placement under the request's workload and devices."""
-    model, workload, cluster = request.model, request.workload, request.cluster
-    split = plan.layout if isinstance(plan, TrainingPlan) else plan.placement.replace(batch=request.settings.batch)
-    if isinstance(split, Layout):
-        require_valid(model, workload, split, cluster, to_run=to_run)
-    else:
-        raise_first(placement_problems(model, workload, split.tp, cluster))
-    with predictor_for(model, trace=trace) as predictor:
-        prediction = predict(predictor, model, workload, split, cluster)
-    if predictor.QUICK and (prediction.tight or not prediction.fits):
-        prediction = prediction.replace(fixes=find_fixes(request, prediction, Estimator()))
-    return annotated(request, prediction, searched=False)
 
 
 def _checked(request: Request, plan: Plan) -> PlanResult:
