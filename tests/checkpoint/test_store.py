@@ -177,14 +177,11 @@ def test_a_kill_at_any_call_that_changes_the_disk_leaves_a_whole_step(tmp_path, 
 
 
 def test_a_folder_in_use_or_of_another_run_is_refused(tmp_path, sharded):
-    run = RunFolder(save(tmp_path / "run", 5, identity={"seed": 1, "sizes": (1, 2)}))
+    run = RunFolder(save(tmp_path / "run", 5))
     with pytest.raises(InputError, match="already holds a run"), run.claim(resume=False):
         pass
     with pytest.raises(InputError, match="holds a model"), RunFolder(sharded).claim(resume=True):
         pass
-    with pytest.raises(InputError, match="another run: its seed is 1, not 2"):
-        run.newest_whole({"seed": 2})
-    assert run.newest_whole({"seed": 1, "sizes": (1, 2)}).step.number == 5
     with pytest.raises(InputError, match="saved up to step 5; this is step 3"):
         checkpoint.save(run.path, nn.Linear(1, 1), step=3)
     script = "import sys, filelock; lock = filelock.FileLock(sys.argv[1]); lock.acquire(); print(flush=True); input()"

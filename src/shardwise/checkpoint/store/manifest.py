@@ -39,7 +39,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     step: int
     ranks: int = 1
     validation_loss: float | None = None
-    identity: dict[str, Any] = {}  # what a run that resumes must have in common with it
+    identity: dict[str, Any] = {}  # always empty; part of format 1
     aliases: dict[str, str] = {}  # the other names of tied weights, each with the stored one
     files: dict[str, FileEntry]
 

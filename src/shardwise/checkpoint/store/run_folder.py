@@ -1,12 +1,11 @@
 """Manages the folder of a run: its steps, its lock, and which steps to keep."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import msgspec
 from filelock import FileLock, Timeout
 
 from shardwise.checkpoint.errors import BadFileError, DamagedError
@@ -14,7 +13,7 @@ from shardwise.checkpoint.formats.hf_reader import weight_sets
 from shardwise.checkpoint.store.atomic import clear_leftovers, discard, publish
 from shardwise.checkpoint.store.manifest import MANIFEST, Manifest
 from shardwise.checkpoint.store.saved_step import PLAN_FILE, STEP_NAME, SavedStep, is_step
-from shardwise.spec.errors import InputError, shown
+from shardwise.spec.errors import InputError
 from shardwise.spec.files import PathLike
 
 LOCK = ".lock"
@@ -93,7 +92,7 @@ class RunFolder:
                     "rename it, or give another folder",
                 )
 
-    def newest_whole(self, identity: Mapping[str, Any] | None = None, *, checksums: bool = True) -> Found:
+    def newest_whole(self, *, checksums: bool = True) -> Found:
         """Find the step to resume from, with a warning for each later one that is damaged."""
         damage = []
         for step in reversed(self.steps()):
@@ -102,7 +101,6 @@ class RunFolder:
                 continue
             if checksums:
                 _verified[step.path.absolute()] = step.manifest
-            _check_identity(step, identity or {})
             return Found(step, tuple(f"{message}. Falling back to {step.path.name}." for message in damage))
         if damage:
             raise DamagedError(
@@ -192,12 +190,3 @@ def _is_whole(step: SavedStep) -> bool:
         return False
     _verified[step.path.absolute()] = step.manifest
     return True
-
-
-def _check_identity(step: SavedStep, identity: Mapping[str, Any]) -> None:
-    for key, value in msgspec.json.decode(msgspec.json.encode(dict(identity))).items():
-        if step.identity.get(key, value) != value:
-            raise InputError(
-                f"{step.path.parent} holds another run: its {key} is {shown(step.identity[key])}, not {shown(value)}",
-                f"resume with the same {key}, or give another folder",
-            )

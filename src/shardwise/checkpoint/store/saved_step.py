@@ -86,10 +86,6 @@ class SavedStep:
         return self.manifest.validation_loss
 
     @property
-    def identity(self) -> dict[str, Any]:
-        return self.manifest.identity
-
-    @property
     def tensors(self) -> dict[str, StoredTensor]:
         return self._stored.tensors
 

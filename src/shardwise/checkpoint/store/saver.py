@@ -74,7 +74,6 @@ class Saver:
         *,
         keep: int | None = None,
         assets: Mapping[str, bytes] | None = None,
-        identity: Mapping[str, Any] | None = None,
         background: bool = True,
     ) -> None:
         if keep is not None and (type(keep) is not int or keep < 1):
@@ -85,7 +84,6 @@ class Saver:
         self.assets = dict(assets or {})
         self.ranks = SaveGroup()
         self._keep = keep
-        self._identity = dict(identity or {})
         self._thread = ThreadPoolExecutor(1, "checkpoint") if background else None
         self._buffers: dict[Any, Any] | None = {} if background else None
         self._pending: Future[Path] | None = None
@@ -143,7 +141,6 @@ class Saver:
             step=step,
             ranks=self.ranks.count,
             validation_loss=float(validation_loss or 0) if scored else None,
-            identity=self._identity,
             aliases={alias: name for some in aliases for alias, name in some.items()},
             files={},
         )
