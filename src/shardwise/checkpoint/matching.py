@@ -49,9 +49,9 @@ def match_weights(weights: Weights, model: nn.Module, *, may_untie: bool = True)
     wanted = cleaned(
         {name: value for name, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
     )
-    found, recipes, extras = _route(weights.tensors, model, wanted)
-    for recipe in recipes:
-        found |= _converted(recipe, model)
+    found, derivations, extras = _route(weights.tensors, model, wanted)
+    for derivation in derivations:
+        found |= _converted(derivation, model)
     if wanted and not found.keys() & wanted.keys():
         raise BadFileError(
             weights.path,
@@ -96,7 +96,7 @@ def _route(
     by_pattern = {pattern: entry for entry in converters for pattern in entry.source_patterns}
     prefix = getattr(inner, "base_model_prefix", None) or None
     keys: dict[str, str] = {}
-    recipes: dict[str, _Derivation] = {}
+    derivations: dict[str, _Derivation] = {}
     extras = []
     own_names = tensors.keys() <= wanted.keys() and not converters
     for key in sorted(tensors, key=natural):
@@ -108,10 +108,10 @@ def _route(
         if name not in wanted:
             extras.append(name)
         elif pattern is not None:
-            recipes.setdefault(name, _Derivation(by_pattern[pattern], name)).inputs[pattern][key] = tensors[key]
+            derivations.setdefault(name, _Derivation(by_pattern[pattern], name)).inputs[pattern][key] = tensors[key]
         elif keys.setdefault(name, key) != key:
             raise InputError(f"the tensors {keys[name]} and {key} collide: both are {name}", "keep one of the two")
-    return {name: tensors[key] for name, key in keys.items()}, list(recipes.values()), extras
+    return {name: tensors[key] for name, key in keys.items()}, list(derivations.values()), extras
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
@@ -120,16 +120,16 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     return inner[-1] if inner else model
 
 
-def _converted(recipe: _Derivation, model: nn.Module) -> dict[str, StoredTensor]:
-    first = next(tensor for group in recipe.inputs.values() for tensor in group.values())
-    _check_complete(recipe, first)
+def _converted(derivation: _Derivation, model: nn.Module) -> dict[str, StoredTensor]:
+    first = next(tensor for group in derivation.inputs.values() for tensor in group.values())
+    _check_complete(derivation, first)
     try:
-        shapes = _run(recipe, model, on_meta=True)
+        shapes = _run(derivation, model, on_meta=True)
     except (RuntimeError, ValueError, KeyError, IndexError) as error:
         raise BadFileError(
-            first.file, f"the parts of {recipe.target} in {first.file} do not fit together: {error}", _RIGHT_CONFIG
+            first.file, f"the parts of {derivation.target} in {first.file} do not fit together: {error}", _RIGHT_CONFIG
         ) from error
-    step, *others = recipe.converter.operations
+    step, *others = derivation.converter.operations
     if not others and getattr(step, "check_dims", False):
         # It transposes unless the shape is the model's. Settle that now: by the time of reading, the model may be cut.
         [(name, made)] = shapes.items()
@@ -140,59 +140,59 @@ def _converted(recipe: _Derivation, model: nn.Module) -> dict[str, StoredTensor]
             compute=lambda: first.read().transpose(step.dim0, step.dim1),
         )
         return {name: first if turned.shape == first.shape else turned}
-    if pieces := _stacked(recipe):
+    if pieces := _stacked(derivation):
         return {
             name: Joined(shape=tuple(made.shape), dtype=made.dtype, file=first.file, pieces=pieces)
             for name, made in shapes.items()
         }
     return {
         name: Computed(
-            shape=tuple(made.shape), dtype=made.dtype, file=first.file, compute=partial(_one, recipe, model, name)
+            shape=tuple(made.shape), dtype=made.dtype, file=first.file, compute=partial(_one, derivation, model, name)
         )
         for name, made in shapes.items()
     }
 
 
-def _check_complete(recipe: _Derivation, first: StoredTensor) -> None:
+def _check_complete(derivation: _Derivation, first: StoredTensor) -> None:
     """Refuse a gap in the experts' numbers: they are stacked in order, so an absent one would shift the others."""
-    for pattern, group in recipe.inputs.items():
+    for pattern, group in derivation.inputs.items():
         numbers = [list(_NUMBER.finditer(key)) for key in group]
         if "*" not in pattern or not all(numbers):
             continue
         present = {int(found[-1][0]) for found in numbers}
-        count = max(len(other) for other in recipe.inputs.values())
+        count = max(len(other) for other in derivation.inputs.values())
         if len(present) == len(group) and (absent := sorted(set(range(count)) - present)):
             last = numbers[0][-1]
             name = f"{last.string[: last.start()]}{absent[0]}{last.string[last.end() :]}"
             raise BadFileError(first.file, f"{first.file.parent} lacks the tensor {name}", "fetch the weights again")
 
 
-def _stacked(recipe: _Derivation) -> tuple[tuple[Index, StoredTensor], ...]:
+def _stacked(derivation: _Derivation) -> tuple[tuple[Index, StoredTensor], ...]:
     """Return where each expert lies in a stacked and joined tensor, so that a slice reads only its own experts."""
-    steps = [(type(step).__name__, getattr(step, "dim", None)) for step in recipe.converter.operations]
+    steps = [(type(step).__name__, getattr(step, "dim", None)) for step in derivation.converter.operations]
     if steps not in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
         return ()
     pieces: list[tuple[Index, StoredTensor]] = []
     row = 0
-    for pattern in recipe.converter.source_patterns:
-        group = list(recipe.inputs.get(pattern, {}).values())
+    for pattern in derivation.converter.source_patterns:
+        group = list(derivation.inputs.get(pattern, {}).values())
         pieces += [((expert, row, *[0] * (len(part.shape) - 1)), part) for expert, part in enumerate(group)]
         row += group[0].shape[0] if group else 0
     return tuple(pieces)
 
 
-def _run(recipe: _Derivation, model: nn.Module, *, on_meta: bool) -> dict[str, torch.Tensor]:
-    converter = copy.deepcopy(recipe.converter)
-    for pattern, group in recipe.inputs.items():
+def _run(derivation: _Derivation, model: nn.Module, *, on_meta: bool) -> dict[str, torch.Tensor]:
+    converter = copy.deepcopy(derivation.converter)
+    for pattern, group in derivation.inputs.items():
         for key, stored in group.items():
-            converter.add_tensor(recipe.target, key, pattern, _on_meta(stored) if on_meta else stored.read())
+            converter.add_tensor(derivation.target, key, pattern, _on_meta(stored) if on_meta else stored.read())
     inner = _unwrapped(model)
-    made = converter.convert(recipe.target, model=inner, config=inner.config)
+    made = converter.convert(derivation.target, model=inner, config=inner.config)
     return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
 
-def _one(recipe: _Derivation, model: nn.Module, name: str) -> torch.Tensor:
-    return _run(recipe, model, on_meta=False)[name]
+def _one(derivation: _Derivation, model: nn.Module, name: str) -> torch.Tensor:
+    return _run(derivation, model, on_meta=False)[name]
 
 
 def _on_meta(stored: StoredTensor) -> torch.Tensor:
@@ -295,9 +295,9 @@ def as_published(tensors: Mapping[str, StoredTensor], model: nn.Module) -> dict[
             latest.update(compat.revert_weight_conversion(model, {name: tensors[name].read() for name in names}))
         return latest[key]
 
-    for recipe in _route(made, model, shapes)[1]:
-        names = list(_run(recipe, model, on_meta=True))
-        for group in recipe.inputs.values():
+    for derivation in _route(made, model, shapes)[1]:
+        names = list(_run(derivation, model, on_meta=True))
+        for group in derivation.inputs.values():
             for key, shape in group.items():
                 out[key] = Computed(
                     shape=shape.shape, dtype=shape.dtype, file=shape.file, compute=partial(part, key, names)

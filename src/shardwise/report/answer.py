@@ -153,7 +153,7 @@ def _add_both_peaks(sheet: Sheet, halves: dict[str, Prediction]) -> None:
         sizes = [device.parts.get(part, 0) if part in PARTS else device.peak_bytes for device in devices]
         if any(sizes):
             pairs = ((format_bytes(size) if size else "-", row[part]) for size, row in zip(sizes, bars, strict=True))
-            rows.append(["KV cache" if part == "cache" else part, *(cell for pair in pairs for cell in pair)])
+            rows.append([phrases.part_name(part), *(cell for pair in pairs for cell in pair)])
     rows.append(["allowance", *(cell for device in devices for cell in (format_bytes(device.reserve_bytes), ""))])
     sheet.columns(rows, right=(1, 3), heading=True)
 

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shardwise.report.measured import comparison, machine_line
+from shardwise.report.sheet import counted
 from shardwise.spec.commands.bench import LmResult, ModeResult, TpResult, Traffic
 from shardwise.spec.measurement import Machine
 from shardwise.spec.units import format_bytes, format_figure, format_seconds
@@ -74,7 +75,6 @@ def lm_view(result: LmResult) -> RenderableType:
     rate = format_figure(median(run.tokens_per_second for run in result.runs))
     stages, steps = len(result.balance), len(result.losses)
     split = f"{stages} stages of {', '.join(map(str, result.balance))} layers" if stages > 1 else "one stage"
-    noun = "step" if steps == 1 else "steps"
     scale = f", loss scale {result.loss_scale:g}" if result.loss_scale else ""
     table = Table("", box=None, pad_edge=False, padding=(0, 2), header_style="dim")
     table.add_column("loss", justify="right")
@@ -84,7 +84,7 @@ def lm_view(result: LmResult) -> RenderableType:
     table.add_row("Test", f"{result.test_loss:.4f}", f"{result.test_perplexity:,.1f}")
     return Group(
         Text(f"{rate} words/s, and a test perplexity of {result.test_perplexity:,.1f}.", style="bold"),
-        Text(f"{steps:,} {noun} in {split}, with a vocabulary of {result.vocabulary:,}{scale}."),
+        Text(f"{counted(steps, 'step')} in {split}, with a vocabulary of {result.vocabulary:,}{scale}."),
         "",
         Padding(table, (0, 0, 0, 2), expand=False),
         "",

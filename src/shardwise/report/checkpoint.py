@@ -11,6 +11,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from shardwise.report.sheet import counted
 from shardwise.spec.commands.checkpoint import Conversion, Inspection, TensorInfo, Verification
 from shardwise.spec.units import format_bytes, format_count
 
@@ -38,10 +39,6 @@ def _short(text: str, found: Inspection | Verification) -> str:
     return re.sub(rf"(?<!\S){re.escape(folder + os.sep)}", "", text) if folder else text
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def _table(*columns: str, rows: Iterable[tuple[str, ...]], right: tuple[str, ...] = ()) -> RenderableType:
     table = Table(box=None, padding=(0, 0, 0, 2), header_style="dim")
     for name in columns:
@@ -53,7 +50,7 @@ def _table(*columns: str, rows: Iterable[tuple[str, ...]], right: tuple[str, ...
 
 def inspection_view(found: Inspection) -> RenderableType:
     facts = [_FORMATS[found.format], found.model_type, None if found.step is None else f"step {found.step:,}"]
-    sizes = f"{format_count(found.parameters)} parameters in {_counted(len(found.tensors), 'tensor')}"
+    sizes = f"{format_count(found.parameters)} parameters in {counted(len(found.tensors), 'tensor')}"
     sizes += f", {format_bytes(found.bytes)}"
     if found.optimizer_bytes:
         sizes += f"; optimizer state {format_bytes(found.optimizer_bytes)}"
@@ -125,10 +122,10 @@ def verification_view(found: Verification) -> RenderableType:
         size = format_bytes(sum(file.bytes for file in found.files))
         head = [
             _plain(f"Whole: {found.path}", "bold green"),
-            Text(f"Checked {_counted(len(found.files), 'file')}, {size}: {checks}"),
+            Text(f"Checked {counted(len(found.files), 'file')}, {size}: {checks}"),
         ]
     else:
-        head = [_plain(f"Damaged: {found.path} has {_counted(len(found.problems), 'problem')}", "bold red")]
+        head = [_plain(f"Damaged: {found.path} has {counted(len(found.problems), 'problem')}", "bold red")]
     digests = [_plain(f"{file.digest}  {_short(file.path, found)}") for file in found.files if file.digest]
     gap = [Text()] if digests else []
     return Group(*head, *_steps(found), *gap, *digests, *_remarks(found))
@@ -138,10 +135,10 @@ def conversion_view(done: Conversion) -> RenderableType:
     shards = [name for name in done.files if re.search(r"-\d+-of-\d+", name)]
     names = [name for name in done.files if name not in shards]
     if shards:
-        names.insert(0, _counted(len(shards), "shard"))
+        names.insert(0, counted(len(shards), "shard"))
     return Group(
         _plain(f"Wrote {done.destination}: {_FORMATS[done.format]}", "bold green"),
-        _plain(f"{_counted(done.tensors, 'tensor')}, {format_bytes(done.bytes)}, from {done.source}"),
+        _plain(f"{counted(done.tensors, 'tensor')}, {format_bytes(done.bytes)}, from {done.source}"),
         _plain(f"Files: {', '.join(names)}"),
         *_notes(done.notes),
     )

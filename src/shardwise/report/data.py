@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.text import Text
 
-from shardwise.report.sheet import INDENT, Cell, Page, Sheet, printable
+from shardwise.report.sheet import INDENT, Cell, Page, Sheet, counted, printable
 from shardwise.spec.commands.data import DataSummary, TextSpan
 
 BAR_CELLS = 36
@@ -82,15 +82,12 @@ def _is_cut(summary: DataSummary, tokens: int) -> bool:
 
 def _format_words(summary: DataSummary) -> str:
     nouns = {"text": "document", "token ids": "sequence"}
-    return ", ".join(
-        f"{name} ({count:,} {nouns.get(name, 'row')}{'' if count == 1 else 's'})"
-        for name, count in summary.formats.items()
-    )
+    return ", ".join(f"{name} ({counted(count, nouns.get(name, 'row'))})" for name, count in summary.formats.items())
 
 
 def _token_words(summary: DataSummary) -> str:
     share = summary.learnt_tokens / summary.tokens
-    samples = f"{summary.samples:,} sample{'' if summary.samples == 1 else 's'}"
+    samples = counted(summary.samples, "sample")
     return f"{summary.learnt_tokens:,} of {summary.tokens:,} tokens are learnt ({share:.0%}), in {samples}"
 
 

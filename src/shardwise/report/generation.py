@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shardwise.report.measured import Row, beside, bytes_row, machine_line, seconds_row, stack_line
+from shardwise.report.sheet import counted
 from shardwise.spec.commands.generation import Generation, Placing
 from shardwise.spec.prediction import Prediction
 from shardwise.spec.units import format_bytes, format_figure, format_seconds
@@ -60,9 +61,8 @@ def generation_view(generation: Generation) -> RenderableType:
         notes.append(f"{which} reached the limit of --new-tokens {generation.prediction.workload.new_tokens}.")
     else:
         notes.append(f"The predicted peak is for all {generation.prediction.workload.new_tokens:,} new tokens.")
-    noun = "token" if tokens == 1 else "tokens"
     return Group(
-        Text(f"Generated {tokens:,} {noun} at {rate} a second, after {loaded} to load.", style="bold"),
+        Text(f"Generated {counted(tokens, 'token')} at {rate} a second, after {loaded} to load.", style="bold"),
         *stack_line(generation.prediction),
         beside(_rows(generation, generation.prediction)),
         *(Text(note, style="dim") for note in notes),

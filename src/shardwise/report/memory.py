@@ -3,7 +3,7 @@
 from rich.text import Text
 
 from shardwise.hardware.cluster import ANY_DISK_BYTES
-from shardwise.report.phrases import allowance_words, deciding_device
+from shardwise.report.phrases import allowance_words, deciding_device, part_name
 from shardwise.report.sheet import Cell, Sheet, bar, in_phrases
 from shardwise.spec.prediction import PARTS, DeviceMemory, Prediction
 from shardwise.spec.units import format_bytes
@@ -41,7 +41,7 @@ def add_breakdown(sheet: Sheet, prediction: Prediction) -> None:
     rows: list[list[Cell]] = []
     for part in PARTS:
         if size := device.parts.get(part, 0):
-            rows.append(["KV cache" if part == "cache" else part, format_bytes(size), bars[part]])
+            rows.append([part_name(part), format_bytes(size), bars[part]])
         elif later := device.state.get(part, 0):
             rows.append([part, "0 B", Text(f"{format_bytes(later)} at full size, later in the step", "dim")])
     rows.append([Text(peak, "bold"), Text(format_bytes(device.peak_bytes), "bold"), bars["peak"]])

@@ -57,6 +57,10 @@ def allocator_words(fixes: Sequence[Fix]) -> str:
     return f"--allocator expandable: run with {EXPANDABLE_SETTING}" if is_offered else ""
 
 
+def part_name(part: str) -> str:
+    return "KV cache" if part == "cache" else part
+
+
 def allowance_words(device: DeviceMemory) -> str:
     return ", ".join(f"{cause} {format_bytes(size)}" for cause, size in device.allowance.items() if size)
 

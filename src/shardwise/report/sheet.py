@@ -112,6 +112,10 @@ def in_phrases(text: str) -> str:
     return re.sub(r"(?<![,;]) ", NO_BREAK, text)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def printable(text: str) -> str:
     return _CONTROLS.sub("?", text)
 

@@ -65,10 +65,7 @@ class LiveLine:
             say(step_line(entry, self._steps))
 
     def validated(self, result: Validation) -> None:
-        self.note(f"Validation at step {result.step}: {_quality(result)}")
-
-    def note(self, text: str) -> None:
-        say(text)
+        say(f"Validation at step {result.step}: {_quality(result)}")
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from shardwise.report.phrases import size_pair
 from shardwise.report.server import ServerWords, cause_words
-from shardwise.report.sheet import Cell
+from shardwise.report.sheet import Cell, counted
 from shardwise.search.vllm.planner import split_words
 from shardwise.spec.prediction import Speed
 from shardwise.spec.units import format_bytes, format_figure, format_seconds
@@ -21,7 +21,7 @@ def words(prediction: VllmPrediction, width: int) -> ServerWords:
     facts = {"Set-up": f"{split_words(setup)}, {steps}{cache}"}
     if starts:
         each = " on each replica" if setup.dp > 1 else ""
-        requests = _counted(prediction.cached_requests, "request")
+        requests = counted(prediction.cached_requests, "request")
         facts["Cache"] = f"{prediction.kv_cache_tokens:,} tokens{each}: {requests} of this length"
     if prediction.ttft and prediction.tpot and prediction.throughput:
         each_user = f", so {format_figure(1 / prediction.tpot.value)} tokens/s for each user"
@@ -41,7 +41,7 @@ def words(prediction: VllmPrediction, width: int) -> ServerWords:
     heading = "To be safe" if prediction.tight else "To meet the limits" if prediction.unmet else "To have room for all"
     return ServerWords(
         verdict=_verdict(prediction),
-        task=f"{_counted(setup.concurrency, 'user')}, {setup.seq:,} tokens in, {setup.new_tokens:,} out{weights}",
+        task=f"{counted(setup.concurrency, 'user')}, {setup.seq:,} tokens in, {setup.new_tokens:,} out{weights}",
         facts=facts,
         fixes_heading=heading if starts else "What would fit",
         memory=rows,
@@ -59,7 +59,7 @@ def _verdict(prediction: VllmPrediction) -> str:
         return f"Does not meet {' and '.join(prediction.unmet)}: this is the nearest on {where}"
     served = min(round(prediction.running_requests * setup.busy_replicas), setup.concurrency)
     users = (
-        _counted(setup.concurrency, "user")
+        counted(setup.concurrency, "user")
         if served == setup.concurrency
         else f"{served:,} of {setup.concurrency:,} users"
     )
@@ -70,7 +70,3 @@ def _verdict(prediction: VllmPrediction) -> str:
 
 def _ranged(speed: Speed, spell: Callable[[float], str], unit: str = "") -> str:
     return f"{spell(speed.value)}{unit} ({spell(speed.low)} to {spell(speed.high)})"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

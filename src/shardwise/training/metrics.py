@@ -15,7 +15,7 @@ from tensorboard.compat.proto.event_pb2 import SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from shardwise.console import warn
+from shardwise.console import say, warn
 from shardwise.report.training import LiveLine, live_line
 from shardwise.spec.commands.training import StepLog, TrainConfig, Validation, perplexity
 from shardwise.spec.prediction import Prediction
@@ -110,10 +110,10 @@ class MetricsWriter:
             self.logs.write("eval", msgspec.structs.asdict(event))
             self.line.validated(event)
         elif isinstance(event, Saving):
-            self.line.note(f"Saving step {event.step}")
+            say(f"Saving step {event.step}")
         elif isinstance(event, Stopping):
             self._log_steps()
-            self.line.note(f"Asked to stop: step {event.step} is the last")
+            say(f"Asked to stop: step {event.step} is the last")
 
     def _log_steps(self) -> None:
         """Log one entry for the steps since the last: their mean loss and speed, and the newest other figures."""

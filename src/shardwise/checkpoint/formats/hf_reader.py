@@ -21,10 +21,9 @@ CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 TRAINER_STATE = "trainer_state.json"
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")  # in order of preference
 _KNOWN_FILES = "give a .safetensors, .bin or .pt file, or a folder that has them, as model.safetensors"
-_STEMS = ("model", "pytorch_model", "adapter_model")  # likewise
-_NOT_WEIGHTS = re.compile(
-    r"\.|(training_args|optimizer|scheduler|scaler|rng_state)"
-)  # a Trainer saves these beside them
+_STEMS = ("model", "pytorch_model", "adapter_model")  # in order of preference
+# Hidden files, and what a Trainer saves beside the weights.
+_NOT_WEIGHTS = re.compile(r"\.|(training_args|optimizer|scheduler|scaler|rng_state)")
 _SHARD = re.compile(r"-(\d{1,6})-of-(\d{1,6})")
 _INDEX = re.compile(r"(?P<stem>.+?)(?P<suffix>\.safetensors|\.bin)(?P<before>\..+)?\.index(?P<after>\..+)?\.json")
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "module")  # where training loops put it, in a larger dict

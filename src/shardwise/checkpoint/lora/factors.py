@@ -39,15 +39,15 @@ class MergedMatrix(StoredTensor):
             frozen = self.base.read((rows, columns)) if base is None else base[rows, columns]
             return (left[rows] @ right[:, columns]).mul_(self.factors.scale).add_(frozen)
 
-        factors = None
+        rescale = None
         if self.magnitude is not None:
             norms = summed((0, 0), self.shape).norm(dim=int(not self.factors.transposed), keepdim=True)
-            factors = (self.magnitude.read(dtype=torch.float32).view_as(norms) / norms).expand(self.shape)
+            rescale = (self.magnitude.read(dtype=torch.float32).view_as(norms) / norms).expand(self.shape)
         for (row, column), (rows, columns) in tiles(tuple(out.shape), _TILE_ELEMENTS):
             top, first = start[0] + row, start[1] + column
             tile = summed((top, first), (rows, columns))
-            if factors is not None:
-                tile *= factors[top : top + rows, first : first + columns]
+            if rescale is not None:
+                tile *= rescale[top : top + rows, first : first + columns]
             out[row : row + rows, column : column + columns] = tile
 
 

@@ -6,6 +6,7 @@ from itertools import groupby
 from shardwise.hardware.cluster import ANY_DISK_BYTES
 from shardwise.report.page import charts
 from shardwise.report.page.charts import INK, Chart, PlotlyFigure, bars, figure, rows_axis, rows_height, text, titled
+from shardwise.report.phrases import part_name
 from shardwise.spec.commands.charts import ChartData, FitMap
 from shardwise.spec.prediction import PARTS, BasePrediction, Moment, Prediction
 from shardwise.spec.units import byte_unit, format_bytes
@@ -31,17 +32,13 @@ def memory_charts(prediction: Prediction, chart_data: ChartData) -> Iterator[Cha
         yield _fit_map(prediction, chart_data.fit_map)
 
 
-def _label(part: str) -> str:
-    return "KV cache" if part == "cache" else part
-
-
 def _through_a_step(prediction: Prediction, moments: tuple[Moment, ...]) -> Chart:
     usable, totals = prediction.tightest.usable_bytes, [sum(moment.parts.values()) for moment in moments]
     peak = max(totals)
     unit, size = byte_unit(peak)
     traces: list[PlotlyFigure] = [
         {
-            "name": _label(part),
+            "name": part_name(part),
             "y": [round(moment.parts[part] / size, 3) for moment in moments],
             "stackgroup": "parts",
             "line": {"width": 0},
@@ -103,7 +100,7 @@ def _devices(prediction: Prediction) -> Chart:
     fullest = max(device.peak_bytes for device in devices)
     unit, size = byte_unit(fullest)
     traces = [
-        bars(_label(part), labels, [device.parts.get(part, 0) / size for device in devices], colour)
+        bars(part_name(part), labels, [device.parts.get(part, 0) / size for device in devices], colour)
         | {"hovertemplate": f"%{{x:.2f}} {unit}"}
         for part, colour in _COLOURS.items()
         if any(device.parts.get(part) for device in devices)

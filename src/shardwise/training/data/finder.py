@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from shardwise.checkpoint.errors import listed
 from shardwise.spec.errors import InputError, nearest
 from shardwise.spec.files import PathLike
 from shardwise.spec.notes import Note, warning
@@ -49,7 +50,7 @@ def find_data(
     finder = _Finder(split, out.resolve() if out else None, RowReader(columns or {}, Findings(), has_template=True))
     for name in names:
         finder.add(str(name))
-    notes = tuple(warning(code, f"{_listed(files)}: {text}") for (code, text), files in finder.remarks.items())
+    notes = tuple(warning(code, f"{_named(files)}: {text}") for (code, text), files in finder.remarks.items())
     return FoundData(tuple(finder.sources), tuple(finder.validation), notes)
 
 
@@ -89,7 +90,7 @@ class _Finder:
             hint = f"did you mean {path.parent / close[0]}?" if close else CONTAINERS
             raise InputError(f"the data {name} does not exist", hint)
         if len(self.sources) == count:
-            why = "".join(f"; {_listed(files)}: {text}" for (_, text), files in self.remarks.items())
+            why = "".join(f"; {_named(files)}: {text}" for (_, text), files in self.remarks.items())
             raise InputError(f"{name} holds no data files{why}", f"they end in {', '.join(SUFFIXES)}")
 
     def _remark(self, code: str, text: str, files: Iterable[Path]) -> None:
@@ -181,6 +182,5 @@ def _is_visible(path: Path) -> bool:
     return not is_hidden and path.stem.lower() not in _ABOUT_THE_DATA
 
 
-def _listed(files: Sequence[Path]) -> str:
-    more = len(files) - _NAMED_IN_A_NOTE
-    return ", ".join(map(str, files[:_NAMED_IN_A_NOTE])) + (f" and {more:,} more" if more > 0 else "")
+def _named(files: Sequence[Path]) -> str:
+    return listed(list(map(str, files)), _NAMED_IN_A_NOTE)

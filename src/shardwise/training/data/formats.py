@@ -13,7 +13,7 @@ from shardwise.training.data import text_files
 from shardwise.training.data.items import Conversation, Findings, Message, Passage, check_characters
 from shardwise.training.data.messages import SHAPE, not_text, read_messages, read_tools
 from shardwise.training.data.sources import DataSource, suffix_of
-from shardwise.training.data.tables import Rows, parsed_cell, rows_of
+from shardwise.training.data.tables import PlacedRows, parsed_cell, rows_of
 
 PROMPT_COMPLETION = "prompt and completion"
 # The keys that make a row one of a format, the first format that matches winning.
@@ -95,7 +95,7 @@ class RowReader:
         if unseen and row:
             raise _no_column(source.name, min(unseen), row)
 
-    def _rows(self, source: DataSource) -> Rows:
+    def _rows(self, source: DataSource) -> PlacedRows:
         """Yield a source's rows, also those of a list under one key, as in `{"data": [...]}`."""
         for place, row in rows_of(source):
             cells = row.values() if isinstance(row, dict) else ()

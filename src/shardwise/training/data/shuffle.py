@@ -2,9 +2,8 @@
 
 from hashlib import blake2b
 
-_ROUNDS = (
-    6  # four make a Feistel network a strong pseudorandom permutation (Luby and Rackoff, 1988); small sets want more
-)
+# Four make a Feistel network a strong pseudorandom permutation (Luby and Rackoff, 1988); small sets want more.
+_ROUNDS = 6
 
 
 def sample_at(position: int, count: int, seed: int) -> int:

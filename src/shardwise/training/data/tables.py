@@ -19,7 +19,7 @@ from shardwise.training.data.text_files import numbered_lines
 PARQUET_ROWS = 256
 MAX_CELL_CHARS = 2**30
 
-Rows = Iterator[tuple[str, Any]]
+PlacedRows = Iterator[tuple[str, Any]]
 
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 # numpy prints no commas between items, and wraps inner lists in `array(...)`. Strings are matched to be left alone.
@@ -29,7 +29,7 @@ _NUMPY_PRINTING = re.compile(
 _JSON_HINT = 'give one whole object a line, such as {"text": "..."}, or one array of them'
 
 
-def rows_of(source: DataSource) -> Rows:
+def rows_of(source: DataSource) -> PlacedRows:
     if source.kind == "csv":
         return _csv_rows(Path(source.name))
     if source.kind in ("json", "text"):
@@ -41,7 +41,7 @@ def rows_of(source: DataSource) -> Rows:
     )
 
 
-def json_rows(path: Path) -> Rows:
+def json_rows(path: Path) -> PlacedRows:
     """Yield the rows of JSON Lines, of an array, or of objects that each span lines."""
     lines = ((number, line) for number, line in numbered_lines(path) if line.strip())
     for index, (number, line) in enumerate(lines):
@@ -59,7 +59,7 @@ def json_rows(path: Path) -> Rows:
     yield from _json_values(path, "".join(line for _, line in numbered_lines(path)))
 
 
-def _json_values(path: Path, text: str) -> Rows:
+def _json_values(path: Path, text: str) -> PlacedRows:
     """Decode one row at a time, since a whole array as objects takes many times the memory of its text."""
     decoder, is_in_array = json.JSONDecoder(), False
     position = counted = item = 0
@@ -85,7 +85,7 @@ def _not_json(path: Path, error: Exception, line: int) -> InputError:
     return InputError(f"{path}, line {line}: not valid JSON: {fault}", _JSON_HINT)
 
 
-def _csv_rows(path: Path) -> Rows:
+def _csv_rows(path: Path) -> PlacedRows:
     lines = (line for _, line in numbered_lines(path))
     skipped = 0
     for header in lines:
@@ -152,7 +152,7 @@ def unpadded(value: Any) -> Any:
     return value
 
 
-def typed_rows(source: DataSource, **conversion: str) -> Rows:
+def typed_rows(source: DataSource, **conversion: str) -> PlacedRows:
     """Yield rows as Arrow holds them. `conversion` goes to its `to_pylist`."""
     rows = _parquet(source.name, conversion) if source.kind == "parquet" else data_set(source)
     return ((f"{source.name}, row {number}", row) for number, row in enumerate(rows, 1))
