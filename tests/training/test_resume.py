@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -162,6 +163,21 @@ def test_a_full_disk_is_named_and_harms_no_checkpoint(
     assert train(out, "--resume --steps 6").json["losses"] == six_losses[4:]
 
 
+def survivors(processes, patience_seconds=60):
+    """Those that go on running. An orphan that has ended stays a zombie where nothing reaps it."""
+
+    def runs(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + patience_seconds
+    while (processes := list(filter(runs, processes))) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return processes
+
+
 @pytest.mark.parametrize(
     ("on", "stop"),
     [("2xcpu", lambda pid: os.killpg(pid, signal.SIGINT)), ("cpu", lambda pid: os.kill(pid, signal.SIGTERM))],
@@ -184,7 +200,7 @@ def test_a_signal_saves_and_exits_and_a_live_run_is_locked(train, inputs, tmp_pa
     [step] = saved_steps(out)
     assert (job.returncode, "Traceback" in errors) == (130, False)
     assert f"Stopped after step {step} of 100000" in shown
-    assert all(left.status() == psutil.STATUS_ZOMBIE for left in psutil.wait_procs(helpers, timeout=2)[1])
+    assert survivors(helpers) == []
     train(out, f"--resume --steps {step + 2}")
     train(tmp_path / "whole", f"{flags} --steps {step + 2}")
     assert same_weights(out, tmp_path / "whole")
