@@ -38,7 +38,7 @@ def test_deepspeed_gets_no_hsdp_on_a_slow_network():
     ("model", "on", "settings"),
     [
         ("llama-3.1-70b", "16xh100", Settings(stack="megatron", pp=2)),
-        ("llama-3.1-8b", "8xh100", Settings(stack="torchtitan", tp=1, pp=1, cp=1, batch=8)),
+        ("llama-3.1-8b", "8xh100", Settings(stack="torchtitan", tp=1, pp=1, cp=1, batch=5)),
         ("qwen3-0.6b", "4x4090", Settings(stack="torchtitan", pp=1)),
     ],
 )

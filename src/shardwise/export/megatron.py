@@ -6,7 +6,7 @@ from pathlib import Path
 from shardwise.console import warn
 from shardwise.export.launch import LAUNCH_SCRIPT, Arguments, launch_script, quoted
 from shardwise.export.megatron_model import FAMILIES, mlps_of, model_arguments, model_differences, obstacle
-from shardwise.export.pretraining import checked_model, lacks, length_problems, shared_problems
+from shardwise.export.pretraining import checked_model, lacks, shared_problems, uneven_seq_problems
 from shardwise.search.validity.problem import Problem, raise_first, uneven
 from shardwise.spec.layout import Layout
 from shardwise.spec.model import Model
@@ -50,7 +50,7 @@ def problems(model: Model, workload: Workload, layout: Layout) -> Iterator[Probl
     yield from _sharding_problems(layout)
     yield from _pipeline_problems(layout)
     slices = layout.cp * (layout.tp if layout.sequence_parallel else 1)
-    yield from length_problems(TOOL, workload.seq, slices * (2 if layout.cp > 1 else 1), layout)
+    yield from uneven_seq_problems(TOOL, workload.seq, slices * (2 if layout.cp > 1 else 1), layout)
 
 
 def _workload_problems(workload: Workload) -> Iterator[Problem]:
@@ -66,8 +66,6 @@ def _shape_problems(shape: Shape, workload: Workload, layout: Layout) -> Iterato
     dense, experts = mlps_of(shape)
     if shape.position_rows and workload.seq > shape.position_rows:
         yield lacks(TOOL, f"--seq beyond a table of {shape.position_rows:,} positions", "use a shorter --seq")
-    if layout.cp > 1 and workload.attention == "eager":
-        yield lacks(TOOL, "--cp with --attention eager", "leave out --attention")
     if layout.cp > 1 and any(attention.window or attention.sinks for attention in shape.attentions):
         yield lacks(TOOL, "--cp for sliding windows or attention sinks", "use --cp 1")
     if layout.tp == 1:

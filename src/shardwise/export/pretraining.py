@@ -31,7 +31,7 @@ def shared_problems(tool: str, workload: Workload, layout: Layout) -> Iterator[P
         yield lacks(tool, "--loss chunked", "use --loss plain; --tp and --cp divide the logits")
 
 
-def length_problems(tool: str, seq: int, multiple: int, layout: Layout) -> Iterator[Problem]:
+def uneven_seq_problems(tool: str, seq: int, multiple: int, layout: Layout) -> Iterator[Problem]:
     if seq % multiple:
         yield Problem(
             message=f"under cp {layout.cp} × tp {layout.tp}, {tool} needs --seq {seq} to be a multiple of {multiple}",

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardwise.console import warn
 from shardwise.export.launch import LAUNCH_SCRIPT, launch_script
-from shardwise.export.pretraining import checked_model, lacks, length_problems, shared_problems
+from shardwise.export.pretraining import checked_model, lacks, shared_problems, uneven_seq_problems
 from shardwise.export.torchtitan_flavors import FLAVORS, Flavor, flavor_of, other_constants
 from shardwise.search.validity.problem import Problem, raise_first
 from shardwise.spec.layout import Layout
@@ -46,7 +46,7 @@ def problems(model: Model, workload: Workload, layout: Layout) -> Iterator[Probl
     yield from _flavor_problems(workload, layout, flavor)
     yield from _sharding_problems(workload, layout)
     yield from _schedule_problems(layout)
-    yield from length_problems(TOOL, workload.seq, 2 * layout.cp * layout.tp, layout)
+    yield from uneven_seq_problems(TOOL, workload.seq, 2 * layout.cp * layout.tp, layout)
     if isinstance(layout.recompute, int):  # it can only take every so many blocks
         yield lacks(TOOL, f"--recompute {layout.recompute}", "use --recompute selective or --recompute full")
 

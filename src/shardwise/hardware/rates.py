@@ -15,18 +15,13 @@ def with_known_rates(cluster: Cluster) -> Cluster:
 
     A listed disk is this machine's only if the devices beside it are, so only then does it get the measured rate.
     """
-    on_host = (group.replace(device=_on_host(_completed(group.device), cluster)) for group in cluster.groups)
-    cluster = cluster.replace(groups=tuple(on_host))
-    if not (cluster.count("disk") and all(device.calibration for device in cluster.computing)):
-        return cluster
-    host = load_calibration(processor_name())
-    groups = (
-        group.replace(device=group.device.replace(read_bytes_per_s=host.disk_bytes_per_s))
-        if host and group.device.kind == "disk" and not group.device.read_bytes_per_s
-        else group
-        for group in cluster.groups
+    known = cluster.with_devices(lambda device: _on_host(_completed(device), cluster))
+    is_here = known.count("disk") and all(device.calibration for device in known.computing)
+    if not (is_here and (host := load_calibration(processor_name()))):
+        return known
+    return known.with_devices(
+        lambda disk: disk.replace(read_bytes_per_s=disk.read_bytes_per_s or host.disk_bytes_per_s), "disk"
     )
-    return cluster.replace(groups=tuple(groups))
 
 
 def _completed(device: Device) -> Device:

@@ -58,8 +58,7 @@ def with_reserve(device: Device, given_bytes: int | None = None) -> Device:
 
 
 def with_reserves(cluster: Cluster, given_bytes: int | None) -> Cluster:
-    groups = (each.replace(device=with_reserve(each.device, given_bytes)) for each in cluster.groups)
-    return cluster.replace(groups=tuple(groups))
+    return cluster.with_devices(lambda device: with_reserve(device, given_bytes))
 
 
 def has_expandable_segments(device: Device) -> bool:
@@ -73,7 +72,7 @@ def with_allocator(cluster: Cluster, allocator: Allocator) -> Cluster:
             return device
         return device.replace(allowance=device.allowance.replace(allocator=allocator))
 
-    return cluster.replace(groups=tuple(group.replace(device=changed(group.device)) for group in cluster.groups))
+    return cluster.with_devices(changed)
 
 
 def configured_allocator() -> Allocator | None:

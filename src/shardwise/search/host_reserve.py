@@ -29,13 +29,7 @@ def with_host_reserve(cluster: Cluster, model: Model) -> Cluster:
     least = PROCESS_BYTES
     if _may_have_tokenizer(model):
         least += TOKENIZER_BYTES_PER_ENTRY * vocab
-    groups = (
-        group.replace(device=group.device.replace(reserve_bytes=max(group.device.reserve_bytes, least)))
-        if group.device.kind == "cpu"
-        else group
-        for group in cluster.groups
-    )
-    return cluster.replace(groups=tuple(groups))
+    return cluster.with_devices(lambda ram: ram.replace(reserve_bytes=max(ram.reserve_bytes, least)), "cpu")
 
 
 def _may_have_tokenizer(model: Model) -> bool:

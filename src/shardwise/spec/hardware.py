@@ -1,6 +1,6 @@
 """Defines devices, and the clusters that they form."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, Self, cast
 
 from shardwise.spec.allowance import Allowance
@@ -123,6 +123,14 @@ class Cluster(Record, frozen=True, kw_only=True, cache_hash=True):
     def smallest(self) -> Device:
         """Return the computing device with the least usable memory. Ranks do equal work, so it decides what fits."""
         return min(self.computing, key=lambda device: device.usable_bytes)
+
+    def with_devices(self, change: Callable[[Device], Device], kind: DeviceKind | None = None) -> Self:
+        """Return a copy with `change` applied to every device, or to those of one kind."""
+        groups = (
+            group.replace(device=change(group.device)) if kind in (None, group.device.kind) else group
+            for group in self.groups
+        )
+        return self.replace(groups=tuple(groups))
 
     def with_gpus(self, count: int) -> Self:
         """Return a copy with more of the first GPU, or fewer, so that there are `count` in all."""

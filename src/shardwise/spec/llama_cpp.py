@@ -33,7 +33,7 @@ class LlamaCppPlan(LlamaCppSetup, frozen=True, kw_only=True, tag_field="kind", t
     schema: int = SCHEMA
     stack: str = LLAMA_CPP.name
     model: ModelId
-    source: tuple[str, ...]  # the words that name the weights to llama.cpp: `-m FILE` or `-hf REPO:QUANT`
+    source: tuple[str, ...]  # the words that name the weights to llama.cpp: `-m FILE` or `-hf REPO -hff FILE`
     cluster: Cluster
 
 

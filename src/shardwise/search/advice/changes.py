@@ -257,9 +257,8 @@ def _leaner_full_training(current: Prediction) -> Iterator[Change]:
     workload, changes = current.workload, []
     if workload.optimizer in ("adamw", "adam") and current.cluster.compute_kind == "gpu":
         changes.append(Change("keep the optimizer's state in 8 bits", {"optimizer": "adamw-8bit"}, True))
-    if (
-        workload.precision in ("bf16-mixed", "bf16-master") and not workload.zero
-    ):  # fp16 has too little range to hold Adam's state
+    # fp16 has too little range to hold Adam's state.
+    if workload.precision in ("bf16-mixed", "bf16-master") and not workload.zero:
         changes.append(Change("keep weights, gradients and state in 16 bits", {"precision": "bf16-true"}, True))
     yield from changes
     if len(changes) == 2:

@@ -1,6 +1,7 @@
 """Lists the changes to a request that give it more memory: a larger cap, or more of the same cards."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -39,27 +40,20 @@ def more_ram(request: Request, current: Prediction) -> Iterator[Change]:
     for host in current.devices:
         if host.place == "host" and not host.fits:
             size = max(1 << (host.capacity_bytes - host.spare_bytes).bit_length(), GiB)
-            groups = tuple(
-                group.replace(device=group.device.replace(capacity_bytes=size)) if group.device.kind == "cpu" else group
-                for group in request.cluster.groups
-            )
-            on = describe(request.cluster.replace(groups=groups))
+            on = describe(request.cluster.with_devices(partial(Device.replace, capacity_bytes=size), "cpu"))
             yield Change(f"use {format_bytes(size)} of RAM", {"on": on}, adds_cards=True)
 
 
 def larger_clusters(request: Request, current: Prediction, *, searches: bool) -> list[list[Change]]:
     """List the changes to more of the same GPUs, the fewest first, in runs that each end at a doubling."""
     cluster, count = request.cluster, request.devices
-    gpus = [index for index, group in enumerate(cluster.groups) if group.device.kind == "gpu"]
-    if not gpus:
+    if cluster.compute_kind != "gpu":
         return []
     if cluster.main.unified_bytes:
         return [[change] for change in larger_machines(cluster.main)]
 
     def changes(total: int) -> list[Change]:
-        groups = list(cluster.groups)
-        groups[gpus[0]] = groups[gpus[0]].replace(count=groups[gpus[0]].count + total - count)
-        on = describe(cluster.replace(groups=tuple(groups)))
+        on = describe(cluster.with_gpus(total))
         splits = _wider_splits(request, current.layout, total, searches=searches)
         return [Change(f"use {total:,} GPUs", {"on": on, **split}, adds_cards=True) for split in splits]
 

@@ -36,7 +36,7 @@ class LowerBounds:
     def __init__(self, evaluator: LayoutEvaluator, largest_batch: int) -> None:
         self.evaluator = evaluator
         self.batch = largest_batch
-        self._rates: dict[tuple[object, ...], _SequenceCost] = {}
+        self._costs: dict[tuple[object, ...], _SequenceCost] = {}
         self._states: dict[tuple[object, ...], _StateBytes] = {}
 
     def state_bytes(self, candidate: Layout) -> int:
@@ -46,7 +46,7 @@ class LowerBounds:
     def seconds(self, candidate: Layout) -> float:
         """Return a lower bound on the time per sequence, with even stages that wait only in the pipeline bubble."""
         slots = 1 + (candidate.pp - 1) / candidate.virtual_stages / candidate.grad_accum
-        return slots * self._rates_of(candidate, candidate.recompute).seconds / candidate.micro_batches_at_once
+        return slots * self._cost_of(candidate, candidate.recompute).seconds / candidate.micro_batches_at_once
 
     def recompute_seconds(self, candidate: Layout, recomputes: list[Recompute]) -> float:
         """Return a lower bound on the time per sequence that activation checkpointing adds to make a candidate fit.
@@ -56,10 +56,10 @@ class LowerBounds:
         if self.state_bytes(candidate) > self.evaluator.room_bytes:
             return math.inf
         # What is milder than recomputing whole blocks counts as free.
-        kept = self._rates_of(candidate, recomputes[max(len(recomputes) - 2, 0)])
+        kept = self._cost_of(candidate, recomputes[max(len(recomputes) - 2, 0)])
         if self._may_fit(candidate, kept):
             return 0.0
-        whole = self._rates_of(candidate, recomputes[-1])
+        whole = self._cost_of(candidate, recomputes[-1])
         if not self._may_fit(candidate, whole):
             return math.inf
         room = self.evaluator.room_bytes * candidate.pp - self._held_bytes(candidate)
@@ -70,14 +70,14 @@ class LowerBounds:
     def saves_memory(self, candidate: Layout, recompute: Recompute) -> bool:
         """Say whether `recompute` frees over 1% of the activations. Fused attention keeps no scores to free."""
         return (
-            self._rates_of(candidate, recompute).saved_bytes
-            < 0.99 * self._rates_of(candidate, candidate.recompute).saved_bytes
+            self._cost_of(candidate, recompute).saved_bytes
+            < 0.99 * self._cost_of(candidate, candidate.recompute).saved_bytes
         )
 
-    def _may_fit(self, candidate: Layout, rates: _SequenceCost) -> bool:
+    def _may_fit(self, candidate: Layout, cost: _SequenceCost) -> bool:
         """Say whether the fractions of the blocks that the ranks have room for add up to all of them."""
         held, room = self._held_bytes(candidate), self.evaluator.room_bytes
-        return sum(room / (held + sequences * rates.saved_bytes) for sequences in _sequences_held(candidate)) >= 1
+        return sum(room / (held + sequences * cost.saved_bytes) for sequences in _sequences_held(candidate)) >= 1
 
     def _held_bytes(self, candidate: Layout) -> int:
         """Return the bytes held beside the activations. Gradients count once a backward pass precedes a forward."""
@@ -89,7 +89,7 @@ class LowerBounds:
         """Return a candidate with whole sequences, since dividing them only adds to their cost."""
         return candidate.replace(batch=self.batch, pp=1, dp=candidate.gradient_ranks, cp=1, recompute=recompute)
 
-    def _rates_of(self, candidate: Layout, recompute: Recompute) -> _SequenceCost:
+    def _cost_of(self, candidate: Layout, recompute: Recompute) -> _SequenceCost:
         key = (
             candidate.tp,
             candidate.ep,
@@ -98,11 +98,11 @@ class LowerBounds:
             candidate.loss,
             recompute,
         )
-        if key not in self._rates:
+        if key not in self._costs:
             layout = self._reference(candidate, recompute)
             saved = sum(block.forward.net[INDEX["activations"]] for block in self.evaluator.profile(layout).blocks)
-            self._rates[key] = _SequenceCost(sum(self.evaluator.costs(layout)) / self.batch, saved / self.batch)
-        whole, cp = self._rates[key], candidate.cp
+            self._costs[key] = _SequenceCost(sum(self.evaluator.costs(layout)) / self.batch, saved / self.batch)
+        whole, cp = self._costs[key], candidate.cp
         return whole if cp == 1 else _SequenceCost(whole.seconds / cp, whole.saved_bytes / cp)
 
     def _state(self, candidate: Layout) -> _StateBytes:
@@ -122,9 +122,8 @@ class LowerBounds:
 
 def _sequences_held(candidate: Layout) -> list[float]:
     """Return the most sequences whose activations each rank holds, for each of its blocks."""
-    enough = (
-        candidate.grad_accum if candidate.schedule == "gpipe" else min(candidate.grad_accum, 4 * candidate.pp)
-    )  # to fill the pipe
+    # So many micro-batches fill the pipeline, and more hold no more.
+    enough = candidate.grad_accum if candidate.schedule == "gpipe" else min(candidate.grad_accum, 4 * candidate.pp)
     pipeline = Pipeline(candidate.schedule, candidate.pp, candidate.virtual_stages, enough)
     return [candidate.batch * passes / candidate.virtual_stages for passes in _passes_held(pipeline)]
 

@@ -11,7 +11,7 @@ from shardwise.search.llama_cpp.placement import SMALLER_CACHES, SMALLER_MICRO_B
 from shardwise.search.llama_cpp.request import MOST_GPUS, PLACEMENT, LlamaCppRequest, described_setup
 from shardwise.search.servers import first_fixes
 from shardwise.spec.gguf import QUANTS
-from shardwise.spec.llama_cpp import LlamaCppPrediction
+from shardwise.spec.llama_cpp import MICRO_BATCH, LlamaCppPrediction
 from shardwise.spec.prediction import Fix
 from shardwise.spec.units import GiB
 
@@ -42,7 +42,7 @@ def _ladders(request: LlamaCppRequest, current: LlamaCppPrediction) -> Iterator[
         yield list(_placed_anew(request, current))
     if setup.attention == "eager":
         yield [Change("use flash attention", {"attention": "flash"})]
-    sizes = (size for size in (512, *SMALLER_MICRO_BATCHES) if size < setup.prefill_chunk)
+    sizes = (size for size in (MICRO_BATCH, *SMALLER_MICRO_BATCHES) if size < setup.prefill_chunk)
     yield [Change(f"read prompts {size} tokens at a time", {"prefill_chunk": size}) for size in sizes]
     caches = (
         SMALLER_CACHES[SMALLER_CACHES.index(setup.cache_dtype) + 1 :]

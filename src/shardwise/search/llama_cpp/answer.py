@@ -105,11 +105,8 @@ def placement_values(setup: LlamaCppSetup, layers: int, gpus: int) -> dict[str, 
 def _closest(request: LlamaCppRequest, quant: str) -> LlamaCppSetup:
     """Where the GPUs could be made to fit, fill them, so that the answer shows how much RAM is lacking."""
     if request.may_offload and request.cluster.count("gpu"):
-        groups = [
-            group.replace(device=group.device.replace(capacity_bytes=2**50)) if group.device.kind == "cpu" else group
-            for group in request.cluster.groups
-        ]
-        if found := placed(request.replace(cluster=request.cluster.replace(groups=tuple(groups))), quant):
+        roomy = request.cluster.with_devices(lambda ram: ram.replace(capacity_bytes=2**50), "cpu")
+        if found := placed(request.replace(cluster=roomy), quant):
             return found[0]
     return described_setup(request, quant)
 

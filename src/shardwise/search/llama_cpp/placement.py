@@ -108,7 +108,7 @@ class _Placer:
 
     def _first(self, setups: Sequence[LlamaCppSetup]) -> LlamaCppSetup | None:
         """Return the first of set-ups that leave ever more in RAM which the GPUs have room for, if the RAM has too."""
-        index = bisect_left(setups, True, key=lambda setup: self._gpus_hold(setup))
+        index = bisect_left(setups, True, key=self._gpus_hold)
         return self._split(setups[index]) if index < len(setups) else None
 
     def _gpus_hold(self, setup: LlamaCppSetup) -> bool:

@@ -5,6 +5,7 @@ the fullest card in use keeps the most room. Among offloading maps, the least is
 the least is copied to the GPU. A mixture's experts leave first, since a token reads only a few of them.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from math import ceil
 
@@ -75,12 +76,12 @@ def choose_placement(
     closest: _DeviceMapSearch | None = None
     for chunk in prefill_chunks(workload) if prefill_chunk is None else [prefill_chunk]:
         pieces = pieces_for(chunk)
-        planner = _DeviceMapSearch(pieces, cluster, offload, safe=True)
-        if not planner.fits(0):
-            if closest is None or planner.whole_bytes < closest.whole_bytes:
-                closest, closest_chunk = planner, chunk
+        search = _DeviceMapSearch(pieces, cluster, offload, safe=True)
+        if not search.fits(0):
+            if closest is None or search.whole_bytes < closest.whole_bytes:
+                closest, closest_chunk = search, chunk
             continue
-        device_map = planner.device_map()
+        device_map = search.device_map()
         placement = Placement(device_map={}, batch=batch, prefill_chunk=chunk).with_weight_map(device_map)
         if not offloads(device_map, cluster):
             return placement
@@ -142,18 +143,18 @@ class _DeviceMapSearch:
 
     def device_map(self) -> dict[str, Place]:
         extra = 0 if self.fits(0) else self.shortfall_bytes()
-        shares = self._resident(extra)
-        if not shares and (parting := self._parting(extra)):
+        contents = self._resident(extra)
+        if not contents and (parting := self._parting(extra)):
             experts = {experts_key(block): place for block, place in reversed(parting.places.items())}
             return self._by_module(_pack_dense(parting, parting.rest_of(self._tiers(extra)))) | experts
-        shares = shares or packing.least_streamed(self.table, self._tiers(extra), STAGINGS)
-        assert shares is not None
-        return {"": shares[0].place} if len(shares) == 1 else self._by_module(shares)
+        contents = contents or packing.least_streamed(self.table, self._tiers(extra), STAGINGS)
+        assert contents is not None
+        return {"": contents[0].place} if len(contents) == 1 else self._by_module(contents)
 
-    def _by_module(self, shares: list[BinContents]) -> dict[str, Place]:
+    def _by_module(self, contents: list[BinContents]) -> dict[str, Place]:
         ends = {"embedding": EMBEDDING, "head": HEAD}
-        places = {role: share.place for role, end in ends.items() for share in shares if share.ends & end}
-        blocks = (share.place for share in shares for _ in share.blocks)
+        places = {role: held.place for role, end in ends.items() for held in contents if held.ends & end}
+        blocks = (held.place for held in contents for _ in held.blocks)
         device_map: dict[str, Place] = {}
         for piece in self.table.pieces:
             device_map |= dict.fromkeys(piece.modules, next(blocks) if piece.role == "block" else places[piece.role])
@@ -167,8 +168,8 @@ class _DeviceMapSearch:
     def _resident(self, extra: int) -> list[BinContents] | None:
         for slowest in sorted({_speed(device) for _, device in self.devices}, reverse=True):
             devices = [(place, device) for place, device in self.devices if _speed(device) >= slowest]
-            if shares := packing.resident(self.table, _bins(devices, extra)):
-                return self._roomiest(devices, extra) if len(devices) > 1 else shares
+            if contents := packing.resident(self.table, _bins(devices, extra)):
+                return self._roomiest(devices, extra) if len(devices) > 1 else contents
         return None
 
     def _roomiest(self, devices: list[tuple[Place, Device]], extra: int) -> list[BinContents] | None:
@@ -196,13 +197,13 @@ def _held(table: PieceTable, tiers: Tiers) -> list[BinContents] | None:
 def _pack_dense(parting: Parting, tiers: Tiers) -> list[BinContents]:
     """Place the dense weights. On several GPUs, each gets the blocks whose experts it can cache an equal share of."""
     too_many = _least(range(SHARE_STEPS + 2), lambda steps: not _held(parting.table(steps), tiers))
-    shares = (
+    contents = (
         _held(parting.table(too_many - 1), tiers)
         if too_many
         else packing.least_streamed(parting.table(), tiers, STAGINGS)
     )
-    assert shares is not None
-    return shares
+    assert contents is not None
+    return contents
 
 
 def _with_fixed_overhead(device: Device, safe: bool) -> Device:
@@ -246,8 +247,4 @@ def _speed(device: Device) -> float:
 
 def _least(values: range, works: Callable[[int], object]) -> int:
     """Find the first value that works by bisection, or else return the last."""
-    low, high = values.start, values.stop - 1
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if works(middle) else (middle + 1, high)
-    return low
+    return values[bisect_left(values, True, hi=len(values) - 1, key=lambda value: bool(works(value)))]

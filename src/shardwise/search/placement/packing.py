@@ -109,38 +109,38 @@ def fill(
     furthest: dict[int, tuple[int, list[BinContents]]] = {0: (0, [])}
     for place, room_bytes in bins:
         following = dict(furthest) if streamed is None else {}
-        for placed, (start, shares) in furthest.items():
+        for placed, (start, contents) in furthest.items():
             for here in table.subsets(ends & ~placed):
                 reached = table.reach(room_bytes, here, range(start, stop), streamed or StreamedLoad())
                 if reached >= (start if here else start + 1) and reached > following.get(placed | here, (-1, []))[0]:
-                    following[placed | here] = (reached, [*shares, BinContents(place, here, range(start, reached))])
+                    following[placed | here] = (reached, [*contents, BinContents(place, here, range(start, reached))])
         furthest, streamed = following, None
         if ends in furthest and furthest[ends][0] == stop:
             break
     return furthest[ends][1] if ends in furthest else None
 
 
-def _stop(shares: list[BinContents]) -> int:
-    return shares[-1].blocks.stop if shares else 0
+def _stop(contents: list[BinContents]) -> int:
+    return contents[-1].blocks.stop if contents else 0
 
 
 def resident(table: PieceTable, bins: Sequence[Bin]) -> list[BinContents] | None:
     """Find an arrangement in which nothing is streamed, if there is one."""
-    shares = fill(table, bins, BOTH, table.count)
-    return shares if shares is not None and _stop(shares) == table.count else None
+    contents = fill(table, bins, BOTH, table.count)
+    return contents if contents is not None and _stop(contents) == table.count else None
 
 
 def resident_in_order(table: PieceTable, bins: Sequence[Bin]) -> list[BinContents] | None:
     """Find a resident arrangement with the embedding on the first device in use, and an untied head on the last."""
     first = BOTH if table.tied else EMBEDDING
-    shares: list[BinContents] = []
+    contents: list[BinContents] = []
     for place, room_bytes in bins:
-        ends, rest = 0 if shares else first, range(_stop(shares), table.count)
+        ends, rest = 0 if contents else first, range(_stop(contents), table.count)
         if table.need_bytes(ends | (BOTH & ~first), rest.start, rest.stop, StreamedLoad()) <= room_bytes:
-            return [*shares, BinContents(place, ends | (BOTH & ~first), rest)]
+            return [*contents, BinContents(place, ends | (BOTH & ~first), rest)]
         reached = table.reach(room_bytes, ends, rest, StreamedLoad())
         if reached >= (rest.start if ends else rest.start + 1):  # a device in use must hold something
-            shares.append(BinContents(place, ends, range(rest.start, reached)))
+            contents.append(BinContents(place, ends, range(rest.start, reached)))
     return None
 
 
@@ -152,12 +152,14 @@ class Tiers(NamedTuple):
     disk_bytes: int | None
 
 
-class Offloaded(NamedTuple):
+class StreamedArrangement(NamedTuple):
     cost: tuple[int, int, int]  # bytes a pass from disk, then from outside the GPUs, then the embedding's level
-    shares: list[BinContents]
+    contents: list[BinContents]
 
 
-def offloaded(table: PieceTable, tiers: Tiers, gpu_staging: Staging, ram_staging: Staging) -> Iterator[Offloaded]:
+def offloaded(
+    table: PieceTable, tiers: Tiers, gpu_staging: Staging, ram_staging: Staging
+) -> Iterator[StreamedArrangement]:
     """Yield the arrangement that streams the least, for each choice of tiers for the embedding and the head."""
     for on_gpus in table.subsets(BOTH if tiers.gpus else 0):
         upper = _on_gpus(table, tiers.gpus, on_gpus, gpu_staging) if tiers.gpus else []
@@ -175,7 +177,7 @@ def offloaded(table: PieceTable, tiers: Tiers, gpu_staging: Staging, ram_staging
                 BinContents("cpu", in_ram, range(start, stop)),
                 BinContents("disk", on_disk, range(stop, table.count)),
             ]
-            yield Offloaded((table.pass_bytes(on_disk, stop), outside, level), upper + lower)
+            yield StreamedArrangement((table.pass_bytes(on_disk, stop), outside, level), upper + lower)
 
 
 def _on_gpus(table: PieceTable, gpus: Sequence[Bin], ends: int, staging: Staging) -> list[BinContents] | None:
@@ -192,12 +194,12 @@ def _on_gpus(table: PieceTable, gpus: Sequence[Bin], ends: int, staging: Staging
         if room <= roomiest_before:  # the roomier one before it could take its part
             continue
         # Each block that has to leave brings its cache to the first GPU, which may push out more.
-        stop, shares = table.count, fill(table, gpus[first:], ends, table.count, streamed(table.count))
-        while shares is not None and _stop(shares) < stop:
-            stop = _stop(shares)
-            shares = fill(table, gpus[first:], ends, stop, streamed(stop))
-        if shares is not None and (best is None or stop > _stop(best)):
-            best = shares
+        stop, contents = table.count, fill(table, gpus[first:], ends, table.count, streamed(table.count))
+        while contents is not None and _stop(contents) < stop:
+            stop = _stop(contents)
+            contents = fill(table, gpus[first:], ends, stop, streamed(stop))
+        if contents is not None and (best is None or stop > _stop(best)):
+            best = contents
     return best
 
 
@@ -223,5 +225,5 @@ def least_streamed(table: PieceTable, tiers: Tiers, stagings: Sequence[Staging])
     """Find the arrangement that streams the least, with the best staging that leaves one."""
     for gpu_staging, ram_staging in product(stagings if tiers.gpus else stagings[:1], stagings):
         if found := list(offloaded(table, tiers, gpu_staging, ram_staging)):
-            return min(found, key=lambda arrangement: arrangement.cost).shares
+            return min(found, key=lambda arrangement: arrangement.cost).contents
     return None

@@ -92,7 +92,9 @@ def _helped(changed: VllmRequest, current: VllmPrediction) -> VllmPrediction | N
 def _alternative(found: ServingOutcome) -> Fix:
     setup = found.setup
     flags = as_flags(split_values(setup) | {"concurrency": setup.concurrency})
-    peak = round(max(sum(budget[1:5]) for budget in found.budgets))
+    peak = round(
+        max(each.weight_bytes + each.transient_bytes + each.other_bytes + each.cache_bytes for each in found.budgets)
+    )
     return Fix(
         summary=split_words(setup), flags=flags, fits=True, peak_bytes=peak, tokens_per_second=found.tokens_per_second
     )

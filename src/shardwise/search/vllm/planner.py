@@ -36,9 +36,9 @@ class VllmPlanner:
         given = {name: getattr(request.settings, name) or float("inf") for name in Limits._fields}
         self.limits = Limits(**{name: limit / spread(name, self.model.shape) for name, limit in given.items()})
 
-    def ranked(self, gpus: int | None = None) -> list[ServingOutcome]:
+    def ranked(self) -> list[ServingOutcome]:
         """Return the best set-up of each split that starts: those that carry the load first, by their speed."""
-        best = [max(found, key=self.merit) for split in self.splits(gpus) if (found := list(self._loaded(split)))]
+        best = [max(found, key=self.merit) for split in self.splits() if (found := list(self._loaded(split)))]
         return sorted(best, key=self.merit, reverse=True)
 
     def carries(self, found: ServingOutcome) -> bool:
@@ -79,9 +79,9 @@ class VllmPlanner:
             )
             users *= 2
 
-    def splits(self, gpus: int | None = None) -> Iterator[VllmSetup]:
+    def splits(self) -> Iterator[VllmSetup]:
         settings, cluster, shape = self.request.settings, self.request.cluster, self.model.shape
-        gpus, has_experts = gpus or self.request.gpus, shape.has_experts
+        gpus, has_experts = self.request.gpus, shape.has_experts
         within_node = range(1, min(gpus, cluster.ranks_per_node) + 1)
         for tp in [self.base.tp] if settings.tp or (settings.ep or 1) > 1 else within_node:
             for pp in [settings.pp] if settings.pp else _stage_counts(gpus // tp):

@@ -19,7 +19,7 @@ from shardwise.spec.vllm import VllmSetup
 
 LEAST_CAPABILITY = 75
 # From `get_min_capability` in vLLM's `layers/quantization/`. Its ROCm builds have no kernels for NVFP4.
-_LEAST_CAPABILITY = {"mxfp4": 80}
+_LEAST_BY_ARITHMETIC = {"mxfp4": 80}
 
 
 class VllmRequest(ServerRequest, frozen=True, kw_only=True):
@@ -153,7 +153,7 @@ def _check_model(request: VllmRequest, model: Served) -> None:
     facts = STACKS[settings.stack or VLLM.name].serving
     if model.arithmetic == "mxfp4" and not facts.reads_mxfp4:
         raise InputError("this release of vLLM cannot read MXFP4 weights", "use --stack vllm@0.10 or later")
-    least = _LEAST_CAPABILITY.get(model.arithmetic, LEAST_CAPABILITY if stored or facts.budgets_graphs else 0)
+    least = _LEAST_BY_ARITHMETIC.get(model.arithmetic, LEAST_CAPABILITY if stored or facts.budgets_graphs else 0)
     for gpu in cluster.computing:
         if CAPABILITY.get(gpu.target, least) < least:
             what = f"{stored.method} weights in vLLM need" if stored else "this release of vLLM needs"
