@@ -2,8 +2,8 @@
 
     python benchmarks/job_examples.py AXOLOTL_CHECKOUT LLAMA_FACTORY_CHECKOUT TRL_CHECKOUT [--list]
 
-No model is downloaded. A job whose model is no preset is counted apart, and is tried on a stand-in. So is a DeepSpeed
-or accelerate config, which names none.
+No model is downloaded. A job whose model has no preset of its shape is counted apart, and is tried on a stand-in. So
+is a DeepSpeed or accelerate config, which names none.
 """
 
 import argparse
@@ -21,6 +21,7 @@ import yaml
 from shardwise import InputError, estimate
 from shardwise.cli.main import main as command
 from shardwise.job_files.files import open_job
+from shardwise.job_files.twins import twin_preset
 from shardwise.models.presets import find_preset
 from shardwise.spec.prediction import Fix
 
@@ -67,6 +68,9 @@ def outcome(path: Path, promises: Counter[bool]) -> str:
         if named and find_preset(str(named.name)):
             answered(path, str(named.name), promises)
             return "answered"
+        if named and (twin := twin_preset(str(named.name))):
+            answered(path, twin, promises)
+            return "answered on the preset of its shape"
         for model in STAND_INS:
             try:
                 answered(path, model, promises)

@@ -94,6 +94,13 @@ def test_a_fix_is_shown_as_a_diff(save, cli):
     }
 
 
+def test_no_fix_asks_a_trainer_to_split_its_model(save):
+    arguments = save({"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "bf16": True}, "args.json")
+    fixes = estimate("qwen3-8b", on="a100", job=arguments).fixes
+    assert any("--on" in fix.other_flags for fix in fixes)
+    assert not {"--pp", "--tp", "--cp"} & {word for fix in fixes for word in fix.flags.split()}
+
+
 def test_context_parallelism_that_fits_at_no_length_is_still_answered(save):
     assert not estimate(save(QLORA | {"context_parallel_size": 2}), on="2xgpu:2GiB").fits
 

@@ -47,7 +47,8 @@ def said(*paths, model=MODEL, **given):
             FACTORY | {"finetuning_type": "full", "bf16": True, "enable_liger_kernel": True},
             "--stack liger --batch 8 --precision bf16-mixed --recompute full --shard none",
         ),
-        (TRL, "--seq 1024 --batch 8 --precision bf16-mixed --recompute full --loss chunked --shard none"),
+        (TRL, "--seq 1024 --batch 8 --precision bf16-mixed --recompute full --loss tiled --shard none"),
+        (TRL | {"dataset_name": "wikitext", "block_size": 300}, "--seq 300 --batch 8 --precision fp32 --shard none"),
     ],
 )
 def test_a_file_is_answered_as_its_flags_are(save, cli, job, flags):
@@ -85,6 +86,7 @@ def test_a_file_is_answered_as_its_flags_are(save, cli, job, flags):
             FACTORY | {"lora_target": "q_proj, v_proj", "quantization_bit": 8},
             {"lora_targets": ("q_proj", "v_proj"), "lora_alpha": 16, "quantize": "int8"},
         ),
+        (TRL | {"label_smoothing_factor": 0.1}, {"loss": "plain"}),
         (TRL | {"use_peft": True}, {"lora": 16, "lora_targets": ("q_proj", "v_proj"), "precision": "bf16-mixed"}),
         (
             TRL | {"torch_dtype": "bfloat16", "max_seq_length": 300, "lora_r": 4},
@@ -95,6 +97,16 @@ def test_a_file_is_answered_as_its_flags_are(save, cli, job, flags):
 def test_keys_mean_what_they_do_in_their_tool(save, job, expected):
     settings = said(save(job))
     assert {name: settings.get(name) for name in expected} == expected
+
+
+def test_a_trl_file_is_said_to_be_taken_for_sft(save):
+    assert any("Taken for `trl sft` on text" in text for text in estimate(save(TRL), on="h100").assumptions)
+
+
+def test_only_trls_own_stacks_have_its_head(save):
+    assert estimate(save(TRL), Settings(stack="shardwise"), "h100").layout.loss == "chunked"
+    with pytest.raises(InputError, match="no --loss tiled"):
+        estimate(MODEL, Settings(task="train", stack="megatron", loss="tiled"), "h100")
 
 
 def test_auto_takes_fp16_on_a_card_without_bf16(save):

@@ -139,30 +139,36 @@ def test_bad_arguments_are_refused_before_any_training(keywords):
         shardwise.ShardwiseCallback(**keywords)
 
 
-def test_sft_with_adapters(tmp_path):
-    trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
+def sft(folder, *callbacks, lengths, peft_config=None, **changes):
+    trl, datasets = map(pytest.importorskip, ("trl", "datasets"))
     from tokenizers import Tokenizer, models
 
     words = Tokenizer(models.WordLevel({"<pad>": 0, "<s>": 1, "</s>": 2}, "<pad>"))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="</s>")
+    return trl.SFTTrainer(
+        tiny_model(),
+        trl.SFTConfig(**arguments(folder, max_length=96, **changes)),
+        train_dataset=datasets.Dataset.from_list(samples(lengths)).remove_columns("labels"),
+        processing_class=transformers.PreTrainedTokenizerFast(
+            tokenizer_object=words, pad_token="<pad>", eos_token="</s>"
+        ),
+        peft_config=peft_config,
+        callbacks=list(callbacks),
+    )
 
-    def trained(*callbacks):
-        trainer = trl.SFTTrainer(
-            tiny_model(),
-            trl.SFTConfig(**arguments(tmp_path, bf16=False, max_length=96, max_steps=4)),
-            train_dataset=datasets.Dataset.from_list(samples([40, 50, 60, 200] * 2)).remove_columns("labels"),
-            processing_class=tokenizer,
-            peft_config=peft.LoraConfig(r=4, target_modules=["q_proj", "up_proj"], task_type="CAUSAL_LM"),
-            callbacks=list(callbacks),
-        )
-        return losses_of(trainer)
 
+def test_sft_with_adapters(tmp_path):
+    lora = pytest.importorskip("peft").LoraConfig(r=4, target_modules=["q_proj", "up_proj"], task_type="CAUSAL_LM")
+    job = {"lengths": [40, 50, 60, 200] * 2, "peft_config": lora, "bf16": False}
     callback = shardwise.ShardwiseCallback()
-    assert trained(callback) == trained()
+    assert losses_of(sft(tmp_path, callback, **job)) == losses_of(sft(tmp_path, **job))
     workload, layout = callback.prediction.workload, callback.prediction.layout
     assert (workload.seq, workload.lora.rank, workload.lora.targets) == (96, 4, ("q_proj", "up_proj"))
-    assert (layout.recompute, layout.loss) == ("full", "chunked")
+    assert (layout.recompute, layout.loss) == ("full", "tiled")
     measured = callback.measurement
-    # TRL's tile of logits has 32,768 columns, however small the vocabulary.
-    tile_bytes = 4 * 32_768 * 2 * measured.prediction.workload.seq
-    assert 0 < measured.runs[0].peak_bytes[0] - measured.prediction.peak_bytes < 1.1 * tile_bytes
+    assert measured.runs[0].peak_bytes[0] == pytest.approx(measured.prediction.peak_bytes, rel=0.01)
+
+
+def test_sft_in_full(tmp_path):
+    callback = shardwise.ShardwiseCallback()
+    sft(tmp_path, callback, lengths=[16] * 6, bf16=False).train()
+    assert callback.measurement.runs[0].peak_bytes[0] == pytest.approx(callback.prediction.peak_bytes, rel=0.01)

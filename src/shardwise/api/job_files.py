@@ -9,6 +9,7 @@ from shardwise.api.requests import ModelLike, job_named, make_request, model_of,
 from shardwise.hardware.cluster import describe, resolve_cluster
 from shardwise.job_files.files import JobFiles, open_job
 from shardwise.job_files.reading import Circumstances, Reading
+from shardwise.job_files.twins import twin_preset
 from shardwise.search.advice.notes import annotated
 from shardwise.search.defaults import resolve_layout
 from shardwise.search.estimator import Estimator
@@ -28,6 +29,7 @@ from shardwise.spec.stack import DEEPSPEED, DEEPSPEED_LIGER, LIGER, TRANSFORMERS
 
 _OWN_STACKS = (TRANSFORMERS.name, LIGER.name, DEEPSPEED.name, DEEPSPEED_LIGER.name)
 _IN_NO_FILE = ("on", "allocator", "recurrence")  # the devices, the environment and what is installed
+_MODEL_SPLITS = ("tp", "pp", "cp", "ep")  # a script cannot add these as it adds adapters
 _BEAR_ON_RESULT = ("precision", "optimizer", "seq", "lora", "lora_targets", "quantize")
 
 
@@ -38,7 +40,7 @@ def opened(model: ModelLike, job: Sequence[PathLike], *, follow: bool = True) ->
     files = open_job([path, *job], follow=follow)
     if (named := files.model_named()) is None:
         raise InputError(
-            f"{path} names no model",
+            f"{path} is read as {files.files[0].tool.TITLE}, and names no model",
             f"give the model first: `MODEL --job {path}`",
         )
     if isinstance(model, ModelRef):
@@ -72,6 +74,11 @@ def _model(files: JobFiles, model: ModelLike) -> Model:
         named = files.model_named()
         if not (named and isinstance(model, ModelRef) and os.fspath(model.name) == named.name):
             raise
+        if twin := twin_preset(named.name):
+            read = model_of(model.replace(name=twin, revision=None))
+            text = f"{named.name} could not be fetched, so its sizes are those of the preset {twin}"
+            notes = (assumption("twin-preset", text), *read.notes)
+            return read.replace(id=read.id.replace(name=named.name), location=named.name, notes=notes)
         file = files.files[0].name
         hint = f"{(error.hint or '').rstrip('.')}. Or name a preset or folder of the same shape: `MODEL --job {file}`"
         raise InputError(f"cannot read the model of {file}: {error.message}", hint) from error
@@ -125,7 +132,7 @@ def _on_smallest_cards(request: Request) -> tuple[Request, tuple[HardwareOption,
     """Resolve `--on any` for the job as its leanest edits would leave it."""
     editor, settings = request.editor, request.settings
     assert isinstance(editor, _FileEditor)
-    lean: dict[str, Any] = {"recompute": "full", "loss": "chunked"}
+    lean: dict[str, Any] = {"recompute": "full", "loss": settings.loss if settings.loss == "tiled" else "chunked"}
     if not (request.asked.batch or request.asked.grad_accum or request.asked.global_batch):
         lean |= {"batch": 1, "grad_accum": (settings.batch or 1) * (settings.grad_accum or 1)}
     edited = editor.edited(request, {name: value for name, value in lean.items() if not getattr(request.asked, name)})
@@ -157,7 +164,8 @@ class _FileEditor:
         reading = files.read(then._replace(flags=_with_flags(flags, beside)))
         said = reading.settings()
         if unsaid := {name: wanted[name] for name in changes if name in wanted and not _says(said, name, wanted[name])}:
-            if self.files.recipe:  # it is the whole job, so what it cannot say, its tool cannot run
+            # A recipe is the whole job, so what it cannot say, its tool cannot run.
+            if self.files.recipe or any(unsaid.get(name, 1) > 1 for name in _MODEL_SPLITS):
                 return None
             beside |= unsaid
             reading = files.read(then._replace(flags=_with_flags(flags, beside)))

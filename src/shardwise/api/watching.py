@@ -11,7 +11,7 @@ from shardwise.api.requests import make_request
 from shardwise.console import say, warn
 from shardwise.hardware.catalogue import match_driver_name
 from shardwise.job_files.arguments import arguments_as_job, settings_of_arguments
-from shardwise.measuring.live_model import TRL_LOSS, LiveModel, launcher_arguments, longest_sample, read_live_model
+from shardwise.measuring.live_model import LiveModel, launcher_arguments, longest_sample, read_live_model
 from shardwise.measuring.watch import BatchShape, StepWatch
 from shardwise.meter.machine import describe_machine
 from shardwise.regression.subject import Subject, subject_of
@@ -77,8 +77,6 @@ class WatchedRun:
             plan = plan_of(prediction)
             subject = subject_of(plan) | {"model": f"{plan.model.model_type} {plan.model.fingerprint}"}
         notes = list(self.watch.notes())
-        if prediction and TRL_LOSS in prediction.notes:
-            notes.append(f"{TRL_LOSS.text}.")
         if self.ranks > 1:
             notes.append("The peak is the first rank's. DistributedDataParallel's buckets are predicted as allowance.")
         return Measurement(
@@ -103,7 +101,8 @@ class WatchedRun:
             arguments |= dict.fromkeys({"gradient_checkpointing", "activation_checkpointing"} & arguments.keys(), True)
         if live.is_checkpointed and getattr(args, "activation_offloading", False):
             arguments |= {f"{kind}_checkpointing_kwargs": {"offload": True} for kind in ("gradient", "activation")}
-        return live, arguments, live.settings.replace(seq=length)
+        loss = None if args.label_smoothing_factor else live.settings.loss  # smoothing takes all logits
+        return live, arguments, live.settings.replace(seq=length, loss=loss)
 
     def _advised(self, length: int, hardware: Hardware) -> Prediction:
         """Predict, with fixes that are edits of the arguments."""

@@ -54,7 +54,7 @@ class NextTokenLoss(Objective):
         self._vocabulary = Vocabulary(mesh.tp.part(shape.vocab).start, mesh.tp) if shape else Vocabulary()
         self._head: Any = None
         self._chunking: dict[str, Any] = {}
-        if layout.loss == "chunked":
+        if layout.loss != "plain":
             assert shape is not None
             self._head, text_config = structure.head, model.config.get_text_config()
             self._chunking = {

@@ -199,9 +199,9 @@ def lora_config(plan: TrainingPlan) -> dict[str, Any] | None:
 
 def differences(workload: Workload, layout: Layout) -> dict[str, str]:
     found = {}
-    if layout.loss == "chunked" and not _has_liger(workload):
+    if layout.loss != "plain" and not _has_liger(workload):
         found["loss"] = (
-            "the Trainer has no chunked loss, so it will need more memory than this plan: "
+            f"the Trainer has no {layout.loss} loss, so it will need more memory than this plan: "
             f"plan with --loss plain, or with --stack {(DEEPSPEED_LIGER if workload.zero else LIGER).name}"
         )
     if "activations" in layout.offload:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from shardwise.job_files import accelerate, axolotl, deepspeed, llama_factory, trainer, trl
+from shardwise.job_files import accelerate, axolotl, deepspeed, llama_factory, script, trainer, trl
 from shardwise.job_files.keys import JobKeys
 from shardwise.job_files.reading import Circumstances, Reading, Width
 from shardwise.job_files.text import plain, read_values
@@ -41,7 +41,7 @@ class Recipe(Tool, Protocol):
         """Raise for a job that cannot be described."""
 
 
-_RECIPES: tuple[Recipe, ...] = (axolotl, llama_factory, trl)
+_RECIPES: tuple[Recipe, ...] = (axolotl, llama_factory, script, trl)
 _TOOLS: tuple[Tool, ...] = (*_RECIPES, trainer, deepspeed, accelerate)  # in the order in which they are read
 _REFERENCES = ("deepspeed", "fsdp_config", "accelerator_config")  # each is a path, or the keys of that file
 

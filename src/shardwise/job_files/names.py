@@ -46,7 +46,13 @@ def read_attention(keys: JobKeys, key: str, reading: Reading, name: str | None =
     reading.state("attention", attention, keys, key)
 
 
-def stored_width(reading: Reading) -> Width:
+def loaded_width(keys: JobKeys, key: str, reading: Reading) -> Width:
+    """Read a `dtype`, which is float32 if it is absent."""
+    width: Width = keys.choice(key, {**DTYPES, "auto": _stored_width(reading)}, "float32")
+    return width
+
+
+def _stored_width(reading: Reading) -> Width:
     """Return the dtype that `auto` loads a model in."""
     config = reading.given.model.config if reading.given.model else {}
     holders = (config, config.get("text_config") or {})

@@ -2,16 +2,16 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from shardwise.job_files.keys import JobKeys
 from shardwise.spec.allowance import Allocator
 from shardwise.spec.errors import InputError
 from shardwise.spec.model import Model
 from shardwise.spec.notes import Note, assumption, warning
-from shardwise.spec.plan_options import OPTIONS
+from shardwise.spec.plan_options import OPTIONS, ZERO_OPTIONS
 from shardwise.spec.settings import Settings
-from shardwise.spec.stack import DEEPSPEED, DEEPSPEED_LIGER, LIGER, TRANSFORMERS
+from shardwise.spec.stack import BY_KERNELS, DEEPSPEED, DEEPSPEED_LIGER, LIGER, STACKS, TRANSFORMERS, Kernels, Stack
 
 Width = Literal["fp32", "bf16", "fp16"]
 Sharder = Literal["fsdp", "deepspeed"]
@@ -104,20 +104,24 @@ class Reading:
         flags, values = self.given.flags, dict(self.values)
         if flags.global_batch:  # it outranks the file's factors
             values.pop("batch" if flags.grad_accum else "grad_accum", None)
-        if flags.kernels:
-            values["stack"] = None
-        if flags.stack or flags.kernels:
-            own = (DEEPSPEED.name, DEEPSPEED_LIGER.name) if self.sharder == "deepspeed" else (flags.stack,)
-            values = values if flags.stack in own else {k: v for k, v in values.items() if not k.startswith("zero_")}
-        return Settings(**self._implied() | values | flags.given())
+        stack = self._stack()
+        if values.get("loss") == "tiled" and "loss tiled" not in stack.features:
+            values["loss"] = "chunked"
+        if not stack.gradients.zero_engine:
+            values = {name: value for name, value in values.items() if name not in ZERO_OPTIONS.values()}
+        return Settings(**self._implied(stack) | values | flags.given())
 
-    def _implied(self) -> dict[str, Any]:
-        stacks = (DEEPSPEED, DEEPSPEED_LIGER) if self.sharder == "deepspeed" else (TRANSFORMERS, LIGER)
-        stack = self.given.flags.stack or stacks[self.liger].name
-        is_zero = stack in (DEEPSPEED.name, DEEPSPEED_LIGER.name)
+    def _stack(self) -> Stack:
+        flags = self.given.flags
+        if flags.stack or flags.kernels:
+            return STACKS[flags.stack] if flags.stack else BY_KERNELS[cast(Kernels, flags.kernels)]
+        return ((DEEPSPEED, DEEPSPEED_LIGER) if self.sharder == "deepspeed" else (TRANSFORMERS, LIGER))[self.liger]
+
+    def _implied(self, stack: Stack) -> dict[str, Any]:
+        is_zero = stack.gradients.zero_engine
         return {
             "task": "train",
-            "stack": stack,
+            "stack": stack.name,
             "precision": self._precision(is_zero),
             "shard": "none",
             # Left alone, the Trainer keeps whole gradients on each device while it accumulates.

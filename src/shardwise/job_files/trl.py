@@ -4,7 +4,7 @@ from typing import Any
 
 from shardwise.job_files import trainer
 from shardwise.job_files.keys import JobKeys
-from shardwise.job_files.names import DTYPES, read_attention, stored_width
+from shardwise.job_files.names import DTYPES, loaded_width, read_attention
 from shardwise.job_files.reading import Reading, refusal
 from shardwise.job_files.targets import ALL_LINEAR, peft_targets, with_parameters
 from shardwise.spec.errors import InputError
@@ -27,6 +27,7 @@ _OTHER_TRAINERS = {
         "ref_model_name_or_path",
     ),
 }
+_DTYPE_NAMES = {width: name for name, width in DTYPES.items()}
 _SFT_LOSSES = ("nll", "chunked_nll", "dft")
 
 
@@ -66,14 +67,16 @@ def read(keys: JobKeys, reading: Reading) -> None:
         )
     reading.state("seq", keys.count(key, 1024), keys, key)
     holder, key = _loading(keys, "dtype", "torch_dtype")
-    reading.weights = holder.choice(key, {**DTYPES, "auto": stored_width(reading)}, "float32")
+    reading.weights = loaded_width(holder, key, reading)
     if key not in holder:
         reading.assume("job-dtype", "TRL loads the model in float32, as no `dtype` says otherwise")
     read_attention(*_loading(keys, "attn_implementation"), reading)
-    reading.values["loss"] = "chunked"
+    reading.values["loss"] = "plain" if keys.number("label_smoothing_factor") else "tiled"
     reading.assume(
-        "job-loss", f"This is `trl sft`, which in {TITLE} never holds all logits; if yours does, --loss plain"
+        "job-sft", "Taken for `trl sft` on text, as the file does not name its trainer; DPO and images need more"
     )
+    if reading.values["loss"] == "tiled" and not reading.given.flags.loss:
+        reading.assume("job-loss", f"{TITLE} holds a tile of logits at a time; if yours holds them all, --loss plain")
     reading.liger = keys.switch("use_liger_kernel")
     if keys.switch("activation_offloading") and reading.values["recompute"] == "full":
         reading.offload("activations")
@@ -103,7 +106,7 @@ def write(keys: JobKeys, reading: Reading, wanted: dict[str, Any], *, leads: boo
         holder.set(key, wanted["attention"])
     if wanted.get("precision", "").endswith("-true"):
         holder, key = _loading(keys, "dtype", "torch_dtype")
-        holder.set(key, next(name for name, width in DTYPES.items() if width == wanted["precision"][:4]))
+        holder.set(key, _DTYPE_NAMES[wanted["precision"][:4]])
     if (is_wanted := reading.offload_change(wanted, "activations")) is not None:
         keys.set("activation_offloading", is_wanted)
     if "lora" in wanted:
@@ -114,3 +117,5 @@ def write(keys: JobKeys, reading: Reading, wanted: dict[str, Any], *, leads: boo
     if wanted.get("quantize") == "nf4":
         keys.values |= {"load_in_4bit": True, "use_bnb_nested_quant": True}
         keys.replace("load_in_8bit", False)
+        if reading.sharder and reading.mixed in ("bf16", "fp16"):  # shards must have one dtype
+            keys.set("bnb_4bit_quant_storage", _DTYPE_NAMES[reading.mixed])

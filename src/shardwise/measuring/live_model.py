@@ -10,17 +10,14 @@ from shardwise.job_files.reading import Width
 from shardwise.modeling.compat import attention_implementation
 from shardwise.models.read import model_from_config
 from shardwise.spec.errors import InputError
+from shardwise.spec.layout import Loss
 from shardwise.spec.lora_targets import unmatched_targets
 from shardwise.spec.model import Model
-from shardwise.spec.notes import Note, assumption, warning
+from shardwise.spec.notes import Note, warning
 from shardwise.spec.settings import Settings
 
 _WIDTHS: dict[torch.dtype, Width] = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _TOLERATED_SHARE = 0.01  # of the parameters, that may be trained or frozen against the description
-TRL_LOSS = assumption(
-    "trl-loss",
-    "TRL's fused head is taken as the chunked loss; its tiles and its fp32 gradient can take more",
-)
 
 
 class LiveModel(NamedTuple):
@@ -45,8 +42,7 @@ def read_live_model(module: Any) -> LiveModel:
     attention = attention_implementation(base.config)
     values: dict[str, Any] = {
         "attention": "eager" if attention == "eager" else "flash" if "flash" in attention else "sdpa",
-        # TRL patches this in, and never holds all logits.
-        "loss": "chunked" if _has_fused_head(base) else None,
+        "loss": _patched_loss(base),
     }
     adapters, notes = _adapters(module, model)
     sizes = dict.fromkeys(_WIDTHS, 0)
@@ -55,8 +51,6 @@ def read_live_model(module: Any) -> LiveModel:
             sizes[parameter.dtype] += _elements(parameter)
     weights = _WIDTHS[max(sizes, key=sizes.__getitem__)]
     notes += _trained_notes(base, bool(adapters))
-    if values["loss"]:
-        notes.append(TRL_LOSS)
     return LiveModel(model, Settings(**values | adapters), weights, _is_checkpointed(base), tuple(notes))
 
 
@@ -69,9 +63,12 @@ def _is_checkpointed(base: Any) -> bool:
     return bool(getattr(base, name if hasattr(base, name) else "is_gradient_checkpointing", False))
 
 
-def _has_fused_head(base: Any) -> bool:
-    code = getattr(vars(base).get("forward"), "__code__", None)
-    return code is not None and "fused_lm_head" in code.co_varnames
+def _patched_loss(base: Any) -> Loss | None:
+    """Return the loss that TRL has put in the model's `forward`, which accelerate's autocast may have wrapped."""
+    forward = vars(base).get("_original_forward") or vars(base).get("forward")
+    if (code := getattr(forward, "__code__", None)) and "fused_lm_head" in code.co_varnames:
+        return "tiled"
+    return "chunked" if code and code.co_name == "_chunked_ce_forward" else None  # as in TRL 1.10
 
 
 def _adapters(module: Any, model: Model) -> tuple[dict[str, Any], list[Note]]:

@@ -69,7 +69,7 @@ def _candidates(request: Request, offloads: list[tuple[str, ...]]) -> Iterator[E
     sizes = [size for size in divisors(own) if asked.batch in (None, size) and asked.grad_accum in (None, own // size)]
     choices: dict[str, list[Any]] = {
         "recompute": ["none", "full"],
-        "loss": [layout.loss, "chunked"],
+        "loss": ["plain", "chunked"] if layout.loss == "plain" else [],
         "shard": list(get_args(Shard)) if layout.shard_ranks > 1 or workload.zero else [],
         "defer_reduce": [False, True] if layout.shard_ranks > 1 and not workload.zero else [],
         "attention": ["eager", "sdpa"] if workload.attention == "eager" and request.shape.quirks.has_sdpa else [],

@@ -24,6 +24,6 @@ def layout_words(layout: Layout, *, with_accumulation: bool = False) -> str:
         f"global batch {layout.global_batch:,}" if with_accumulation and layout.global_batch > layout.batch else "",
         f"recompute {recompute}" if layout.recompute != "none" else "",
         f"{' and '.join(layout.offload)} in RAM" if layout.offload else "",
-        "chunked loss" if layout.loss == "chunked" else "",
+        f"{layout.loss} loss" if layout.loss != "plain" else "",
     )
     return ", ".join(filter(None, words))

@@ -8,7 +8,7 @@ from shardwise.spec.record import Record
 
 Shard = Literal["none", "optimizer", "gradients", "full"]
 Schedule = Literal["gpipe", "1f1b", "interleaved"]
-Loss = Literal["plain", "chunked"]
+Loss = Literal["plain", "chunked", "tiled"]  # the last is TRL's own
 Recompute = Literal["none", "attention", "selective", "full"] | int  # a number: the model's first so many blocks
 Offloaded = Literal["optimizer", "activations", "weights"]  # of activations, the inputs of checkpointed blocks
 # The axes of the device mesh, the outermost first: tensor-parallel peers are neighbours, and a shard group spans as

@@ -32,6 +32,7 @@ Feature = Literal[
     "recompute selective",
     "shard optimizer",
     "tp alone",
+    "loss tiled",
 ]
 
 
@@ -100,7 +101,15 @@ class Stack(Record, frozen=True, kw_only=True, cache_hash=True):
     engine_limits: bool = False  # it has only the splits that shardwise's engine has
     # What it has of the choices that only some trainers offer
     features: frozenset[Feature] = frozenset(
-        {"compile", "offload weights", "offload activations", "recompute attention", "shard optimizer", "tp alone"}
+        {
+            "compile",
+            "offload weights",
+            "offload activations",
+            "recompute attention",
+            "shard optimizer",
+            "tp alone",
+            "loss tiled",
+        }
     )
     has_chunked_loss: bool = True  # without, `--loss chunked` is described, and never chosen
     shards_in_pipelines: bool = True  # without, ZeRO-2 and 3 under `--pp` are described, and never chosen
@@ -147,6 +156,7 @@ SHARDWISE = TRANSFORMERS.replace(
         autocasts_experts=True,
     ),
     gradients=ENGINE_GRADIENTS,
+    features=TRANSFORMERS.features - {"loss tiled"},
     streams_experts=True,
     expandable_segments=True,
     whole_batch_router_loss=True,

@@ -42,6 +42,7 @@ class PassConfig(NamedTuple):
     selective: bool = False  # checkpoints keep what is dear to make again
     recompute_attention: bool = False
     chunked_loss: bool = False
+    tiled_loss: bool = False  # the chunked loss is TRL's
     deferred_loss: bool = False  # the chunked loss makes its gradients in backward
     pipelined: bool = False
     fp32_gradients: bool = False

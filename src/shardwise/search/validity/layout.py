@@ -30,6 +30,8 @@ def layout_problems(
     ]
     if to_run:
         problems += [*unsupported_workload(model, workload, cluster), *unsupported_layout(model, workload, layout)]
+    if to_run and layout.loss == "tiled":
+        problems.append(Problem(message="--loss tiled describes TRL's head, and is not run", hint="use --loss chunked"))
     return problems
 
 

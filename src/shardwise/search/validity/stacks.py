@@ -19,6 +19,7 @@ def stack_problems(workload: Workload, layout: Layout, cluster: Cluster) -> Iter
         "recompute selective": (layout.recompute == "selective", "--recompute selective"),
         "shard optimizer": (layout.shard == "optimizer", "--shard optimizer"),
         "tp alone": (layout.tp > 1 and not layout.sequence_parallel, "--no-sequence-parallel"),
+        "loss tiled": (layout.loss == "tiled", "--loss tiled"),
     }
     for feature, (is_asked, flag) in asked.items():
         if is_asked and feature not in workload.facts.features:

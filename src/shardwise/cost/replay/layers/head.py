@@ -5,6 +5,7 @@ from shardwise.cost.replay.autograd.tape import FP32, InputGradients, Tensor
 from shardwise.cost.replay.config import Replay, share
 from shardwise.cost.replay.layers.linear import adapter_output, affine, copy_to_tp_region, factors, linear
 from shardwise.cost.replay.layers.norms import norm
+from shardwise.cost.replay.layers.tiled_loss import tiled_loss
 from shardwise.spec.engine import LOSS_CHUNK_ROWS
 from shardwise.spec.lora_targets import projection
 from shardwise.spec.shape import Shape
@@ -34,6 +35,8 @@ def head(run: Replay, shape: Shape, x: Tensor, table: Tensor) -> list[Tensor]:
         if adapted:  # such a loss takes one matrix, so the adapter is merged into a copy of the head
             down, up = (run.cast(factor, table.itemsize) for factor in factors(run, hidden, vocab))
             table = run.product(up, down, (1, vocab, hidden, down.count // hidden))
+        if config.tiled_loss:
+            return [tiled_loss(run, shape, x, table, bias)]
         operands = run.autocast_down(x), run.autocast_weight(table, cached=False)
         return [_chunked_loss(run, shape, operands[0], (operands[1], bias and run.autocast_down(bias)))]
     table = run.autocast_weight(table)
