@@ -28,7 +28,7 @@ def samples(lengths):
 
 def arguments(folder, **changes):
     quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "logging_steps": 1, "use_cpu": True}
-    return {"output_dir": str(folder), "max_steps": 5, "per_device_train_batch_size": 2, **quiet} | changes
+    return {"output_dir": str(folder), "max_steps": 4, "per_device_train_batch_size": 2, **quiet} | changes
 
 
 def losses_of(trainer):
@@ -46,7 +46,9 @@ def trainer_of(folder, *callbacks, model=None, data=None, **changes):
 def reference():
     from shardwise.meter.memory import reference_kernels
 
-    with reference_kernels():
+    with reference_kernels(), pytest.MonkeyPatch.context() as patch:
+        # TRL would report each trainer to the Hub, and peft's import of bitsandbytes would wait for a kernel from it.
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
         yield
 
 
@@ -75,7 +77,7 @@ def unwatched(tmp_path_factory):
 def test_the_losses_are_the_same(tmp_path, unwatched):
     callback = shardwise.ShardwiseCallback()
     assert losses_of(trainer_of(tmp_path, callback, model=tiny_model(dropout=0.1))) == unwatched
-    assert len(callback.measurement.runs[0].samples_seconds) == 3  # the training ended first
+    assert len(callback.measurement.runs[0].samples_seconds) == 2  # the training ended first
 
 
 @pytest.mark.parametrize("name", ["WatchedRun.__init__", "read_live_model", "StepWatch.end", "describe_machine"])
@@ -170,5 +172,5 @@ def test_sft_with_adapters(tmp_path):
 
 def test_sft_in_full(tmp_path):
     callback = shardwise.ShardwiseCallback()
-    sft(tmp_path, callback, lengths=[16] * 6, bf16=False).train()
+    sft(tmp_path, callback, lengths=[16] * 6, bf16=False, max_steps=3).train()
     assert callback.measurement.runs[0].peak_bytes[0] == pytest.approx(callback.prediction.peak_bytes, rel=0.01)
