@@ -127,6 +127,7 @@ def test_a_stack_is_an_ordinary_weight_from_outside(folder):
         lambda stack: stack[index],
         lambda stack: stack[-2],
         lambda stack: stack[1:3],
+        lambda stack: stack.transpose(1, 2).data[5],
         lambda stack: stack.transpose(1, 2)[4],
         lambda stack: stack.transpose(0, 1) + 0,
         lambda stack: stack.to(torch.bfloat16).transpose(-2, -1) + 0,
@@ -136,6 +137,8 @@ def test_a_stack_is_an_ordinary_weight_from_outside(folder):
         assert torch.equal(use(ours), use(theirs))
     with pytest.raises(IndexError, match="32 experts"):
         ours[COUNT]
+    with pytest.raises(InputError, match="cannot be changed"), torch.no_grad():
+        ours[3] = 0
 
 
 @counts_reads

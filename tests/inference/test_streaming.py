@@ -94,6 +94,30 @@ def test_what_would_silently_go_wrong_is_refused(llama):
         model.model.layers[-1].mlp.up_proj.weight.zero_()
 
 
+def test_no_write_to_a_streamed_weight_is_lost(llama):
+    import peft
+
+    model, plain = shardwise.load(llama, SHORT, squeezed(llama, 0.5))[0], reference(llama)
+    weight, expected = (each.model.layers[-1].mlp.up_proj.weight for each in (model, plain))
+    for write in (
+        lambda: weight.data.zero_(),
+        lambda: setattr(weight, "data", torch.zeros(weight.shape)),
+        lambda: weight.__setitem__(3, 0),
+        lambda: torch.mul(expected, 0, out=weight),
+        lambda: torch._foreach_zero_([weight]),
+    ):
+        with pytest.raises(InputError, match="cannot be changed"), torch.no_grad():
+            write()
+    model.model.to("cpu")  # which changes nothing
+    assert weight.data.tolist() == weight.data.cpu().numpy().tolist() == expected.tolist()
+    copy = torch.zeros(2, *weight.shape)
+    copy[1] = weight.data
+    assert torch.equal(copy[1], expected) and not copy.requires_grad
+    tuned = peft.get_peft_model(model, peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False))
+    with pytest.raises(InputError, match="to merge an adapter"):
+        tuned.merge_and_unload()
+
+
 @pytest.mark.parametrize("reading", READINGS[:2])
 def test_an_interrupted_pass_leaves_the_model_whole(llama, reading, monkeypatch):
     def interrupt(*_):
