@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -73,13 +74,27 @@ def test_a_rank_that_dies_before_it_joins_is_named():
             return die_on_rank_one, ()
 
     def die_on_rank_one():
-        import multiprocessing
-
         if multiprocessing.current_process().name == "rank 1":
             os.kill(os.getpid(), signal.SIGKILL)
 
     with pytest.raises(RunError, match=r"^rank 1 was killed by SIGKILL"):
         launch(lambda rank, _: None, Fatal(), ranks=TWO)
+
+
+def test_a_spawned_rank_is_missed_although_its_child_holds_the_line(monkeypatch):
+    def work(rank):
+        if not (child := os.fork()):
+            time.sleep(60)
+            os._exit(0)
+        rank.emit(child)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    spawn, children = multiprocessing.get_context("spawn"), []  # as ranks on GPUs are started
+    monkeypatch.setattr(multiprocessing, "get_context", lambda method: spawn)
+    with pytest.raises(RunError, match=r"^rank 0 was killed by SIGKILL"):
+        launch(work, ranks=LaunchConfig(isolate=True), on_event=children.append)
+    assert is_running(children[0]), "the launcher waited for the child"
+    os.kill(children[0], signal.SIGKILL)
 
 
 def test_bad_input_comes_back_as_it_was_raised():

@@ -1,7 +1,6 @@
 """Starts local ranks and watches them until all have answered or one has failed."""
 
 import multiprocessing
-import os
 import pickle
 import signal
 import sys
@@ -12,6 +11,8 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import Any
+
+import psutil
 
 from shardwise.launcher.failure import Failure
 from shardwise.launcher.rank import on_stop_signal
@@ -101,7 +102,7 @@ class Supervisor:
             self._note_death(index)
             return
         if message is None:
-            if not _exists(self._processes[index]):  # its own children may keep the line open
+            if not _is_running(self._processes[index]):  # its own children may keep the line open
                 self._note_death(index)
             return
         kind, value = pickle.loads(message)
@@ -136,14 +137,13 @@ class Supervisor:
         )
 
 
-def _exists(process: BaseProcess) -> bool:
-    """Ask the system whether a process exists. `is_alive` asks the fork server, and takes its death for the rank's."""
-    assert process.pid is not None
+def _is_running(process: BaseProcess) -> bool:
+    """Ask the system whether a rank runs. `is_alive` asks the fork server, and takes its death for the rank's."""
     try:
-        os.kill(process.pid, 0)
-    except ProcessLookupError:
+        # A spawned rank that has died stays a zombie until it is joined.
+        return bool(psutil.Process(process.pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
         return False
-    return True
 
 
 @contextmanager
