@@ -73,7 +73,7 @@ def calibrate_machine(
             between = launch(_collectives, ranks=LaunchConfig(count=len(gpus), kind="gpu"))[0]
     for name, index in models.items():
         with progress(f"Measuring {name}"):
-            rates, spread, upload = launch(_gpu, index, 2 * each, ranks=LaunchConfig(isolate=True))[0]
+            rates, spread, upload = launch(_gpu, index, 2 * each, ranks=LaunchConfig(kind="gpu", isolate=True))[0]
         spreads.append(spread)
         measured = {"rates": (rates,), "collectives": between, "host_bytes_per_s": upload, "disk_bytes_per_s": None}
         made.append(cpu.replace(device=name, device_kind="gpu", **measured))
