@@ -40,6 +40,7 @@ CASES = {
     ".bin": ("bin", "bfloat16", 4),
     "2,048-token prompt": ("dense", "bfloat16", 2048),
 }
+ENGINES = ("shardwise", "accelerate", "resident")
 NEW_TOKENS = 4
 SHARE = 4  # the model is this many times its budget
 
@@ -99,11 +100,11 @@ def status_bytes(key):
     return next(int(line.split()[1]) for line in Path("/proc/self/status").open() if line.startswith(key)) * 1024
 
 
-def one_case(engine, root, case):
+def one_case(root, args):
     """Runs in a process of its own."""
-    kind, dtype, tokens = CASES[case]
+    kind, dtype, tokens = CASES[args.case[0]]
     imports = status_bytes("VmRSS")
-    model = load(engine, root / kind, dtype, tokens)
+    model = load(args.engine, root / kind, dtype, tokens)
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     out = model.generate(prompt(tokens), max_new_tokens=NEW_TOKENS, **options)
     result = {
@@ -115,17 +116,20 @@ def one_case(engine, root, case):
     print(json.dumps(result))
 
 
+def of_each_engine(script, *flags):
+    """Run a script for each engine, in a fresh process that sees no GPU, and yield the JSON that it prints."""
+    for engine in ENGINES:
+        command = [sys.executable, script, "--engine", engine, *flags]
+        no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+        yield json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, env=no_gpu).stdout)
+
+
 def memory(root, args):
     print(f"{'Peak above imports':22}{'budget':>10}{'shardwise':>11}{'accelerate':>12}  against the resident model")
     for case in args.case or CASES:
         kind, dtype, _ = CASES[case]
         budget = budget_of(checkpoint(root, kind), dtype)
-        results = []
-        for engine in ("shardwise", "accelerate", "resident"):
-            command = [sys.executable, __file__, "--folder", root, "--engine", engine, "--case", case]
-            no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-            results.append(json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, env=no_gpu).stdout))
-        ours, theirs, resident = results
+        ours, theirs, resident = of_each_engine(__file__, "--folder", root, "--case", case)
         same = [f"{'same' if ours[key] == resident[key] else 'other'} {key}" for key in ("tokens", "logits")]
         print(
             f"{case:22}{budget / MiB:6.0f} MiB{ours['peak'] / budget:10.2f}×{theirs['peak'] / budget:11.2f}×  "
@@ -244,26 +248,32 @@ def gpu(root, args):
     print(f"      {rate * streamed_bytes(model) / link:.0%} of the link's measured {link / 1e9:.1f} GB/s")
 
 
-def main():
-    parts = {"memory": memory, "warm": warm, "cold": cold, "gpu": gpu}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def run(doc, parts, one_engine, own_flags):
+    """Run the parts that the command line names, or `one_engine` in a process that `of_each_engine` started."""
+    parser = argparse.ArgumentParser(description=doc.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; default: all")
     parser.add_argument("--quick", action="store_true", help="the GPU part if there is a GPU, else the warm one")
     parser.add_argument("--folder", type=Path, help="keeps the models between runs")
     parser.add_argument("--tokens", type=int, default=20, help="timed for each engine")
-    parser.add_argument("--case", action="append", choices=CASES, help="of the memory part; default: all")
-    parser.add_argument("--engine", help=argparse.SUPPRESS)
+    parser.add_argument("--engine", choices=ENGINES, help=argparse.SUPPRESS)
+    for flag, options in own_flags.items():
+        parser.add_argument(flag, **options)
     args = parser.parse_args()
+    if unknown := [name for name in args.parts if name not in parts]:
+        parser.error(f"there is no part {unknown[0]}: choose from {', '.join(parts)}")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     logging.getLogger("accelerate").setLevel(logging.ERROR)
+    names = args.parts or (["gpu" if torch.cuda.is_available() else "warm"] if args.quick else parts)
     with contextlib.nullcontext(args.folder) if args.folder else tempfile.TemporaryDirectory() as root:
         os.environ["SHARDWISE_HOME"] = str(Path(root) / "home")
-        if args.engine:
-            return one_case(args.engine, Path(root), args.case[0])
-        for name in args.parts or (["gpu" if torch.cuda.is_available() else "warm"] if args.quick else parts):
-            parts[name](Path(root), args)
-    return None
+        for part in [one_engine] if args.engine else map(parts.get, names):
+            part(Path(root), args)
+
+
+def main():
+    case = {"action": "append", "choices": CASES, "help": "of the memory part; default: all"}
+    run(__doc__, {"memory": memory, "warm": warm, "cold": cold, "gpu": gpu}, one_case, {"--case": case})
 
 
 if __name__ == "__main__":

@@ -2,21 +2,15 @@
 
     python benchmarks/streamed_experts.py [memory] [cold] [warm] [gpu] [--quick] [--folder DIR]
 
-The model is a Qwen3-MoE of 1.6 GB with random weights and 4 of 64 experts active, made in DIR, which should lie on the
+The model is a Qwen3-MoE of 1.7 GiB with random weights and 4 of 64 experts active, made in DIR, which should lie on the
 disk to be measured. All engines live in one process and take turns token by token; a speed is the median of the paired
 ratios. They are fed random tokens, since a random model's own choices soon repeat, and would always hit the cache.
 "Cold" drops all files from the page cache before each token, and its bytes are those that came from the disk.
 """
 
-import argparse
-import contextlib
 import json
-import logging
 import os
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -24,7 +18,7 @@ import accelerate
 import psutil
 import torch
 import transformers
-from offload import CACHE_NAME, MiB, budget_of, load, prompt, raw_rate, status_bytes, weight_files
+from offload import CACHE_NAME, MiB, budget_of, load, of_each_engine, prompt, raw_rate, run, status_bytes, weight_files
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 import shardwise
@@ -118,9 +112,8 @@ def with_smallest_cache(folder, dtype):
     """Return our model under a budget that holds the dense weights, and hardly an expert."""
     ram = shardwise.plan(folder, room(dtype), f"cpu:{budget_of(folder, dtype)},disk").prediction.devices[0]
     spared = 1 - 3 * CONFIG["num_experts_per_tok"] / ram.cached_experts
-    return shardwise.load(folder, room(dtype), f"cpu:{ram.capacity_bytes - int(spared * ram.expert_cache_bytes)},disk")[
-        0
-    ]
+    budget = ram.capacity_bytes - int(spared * ram.expert_cache_bytes)
+    return shardwise.load(folder, room(dtype), f"cpu:{budget},disk")[0]
 
 
 def resident(folder, dtype):
@@ -178,12 +171,12 @@ def gpu(root, args):
     race(f"From a cold disk to {card}", models, args.tokens, "cuda", lambda: evict(root))
 
 
-def one_peak(engine, folder, dtype, tokens):
+def one_peak(root, args):
     """Runs in a process of its own."""
     imports = status_bytes("VmRSS")
-    model = load(engine, folder, dtype, tokens)
+    model = load(args.engine, checkpoint(root), args.dtype, args.tokens)
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    out = model.generate(prompt(tokens), max_new_tokens=4, **options)
+    out = model.generate(prompt(args.tokens), max_new_tokens=4, **options)
     peak = status_bytes("VmHWM") - imports
     print(json.dumps({"peak": peak, "logits": torch.stack(out.logits).tolist()}))
 
@@ -191,40 +184,18 @@ def one_peak(engine, folder, dtype, tokens):
 def memory(root, args):
     budget = budget_of(checkpoint(root), args.dtype)
     for tokens in (PROMPT_TOKENS, LONG_PROMPT_TOKENS):
-        found = []
-        for engine in ("shardwise", "accelerate", "resident"):
-            command = [sys.executable, __file__, "--folder", root, "--engine", engine, "--tokens", str(tokens)]
-            command += ["--dtype", args.dtype]
-            no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-            found.append(json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, env=no_gpu).stdout))
-        ours, theirs, resident = found
+        flags = "--folder", root, "--tokens", str(tokens), "--dtype", args.dtype
+        ours, theirs, whole = of_each_engine(__file__, *flags)
         print(
             f"Peak above imports with a prompt of {tokens:,}: {ours['peak'] / budget:.2f}× the budget of"
             f" {budget / MiB:.0f} MiB, accelerate {theirs['peak'] / budget:.2f}×;"
-            f" {'the same' if ours['logits'] == resident['logits'] else 'other'} logits as the resident model"
+            f" {'the same' if ours['logits'] == whole['logits'] else 'other'} logits as the resident model"
         )
 
 
 def main():
-    parts = {"memory": memory, "cold": cold, "warm": warm, "gpu": gpu}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; default: all")
-    parser.add_argument("--quick", action="store_true", help="the GPU part if there is a GPU, else the warm one")
-    parser.add_argument("--folder", type=Path, help="keeps the model between runs")
-    parser.add_argument("--tokens", type=int, default=20, help="timed for each engine")
-    parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float32"), help="to compute in")
-    parser.add_argument("--engine", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    logging.getLogger("accelerate").setLevel(logging.ERROR)
-    with contextlib.nullcontext(args.folder) if args.folder else tempfile.TemporaryDirectory() as root:
-        os.environ["SHARDWISE_HOME"] = str(Path(root) / "home")
-        if args.engine:
-            return one_peak(args.engine, Path(root) / "mixture", args.dtype, args.tokens)
-        for name in args.parts or (["gpu" if torch.cuda.is_available() else "warm"] if args.quick else parts):
-            parts[name](Path(root), args)
-    return None
+    dtype = {"default": "bfloat16", "choices": ("bfloat16", "float32"), "help": "to compute in"}
+    run(__doc__, {"memory": memory, "cold": cold, "warm": warm, "gpu": gpu}, one_peak, {"--dtype": dtype})
 
 
 if __name__ == "__main__":
