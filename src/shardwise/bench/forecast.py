@@ -16,9 +16,11 @@ _WORKSPACES = assumption(
 )
 
 
-def matmul(m: int, n: int, k: int, itemsize: int = 4, launches: int = 1) -> Kernel:
-    moved = (m * k + k * n + m * n) * itemsize
-    return Kernel("matmul", launches * moved, launches * 2 * m * n * k, (1, m, n, k), itemsize, launches)
+def linear_matmuls(rows: int, inputs: int, outputs: int, itemsize: int, launches: int = 1) -> list[Kernel]:
+    """Return a linear layer's product of the forward pass, and then the two of the backward pass."""
+    moved = launches * (rows * inputs + inputs * outputs + rows * outputs) * itemsize
+    shapes = (rows, outputs, inputs), (rows, inputs, outputs), (outputs, inputs, rows)
+    return [Kernel("matmul", moved, launches * 2 * m * n * k, (1, m, n, k), itemsize, launches) for m, n, k in shapes]
 
 
 def benchmark_prediction(

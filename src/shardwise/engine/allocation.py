@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from shardwise.modeling.lora import is_adapter, stored_name
 from shardwise.parallel.mesh import Axis, Mesh
 from shardwise.parallel.param_shard import ParamShard
-from shardwise.parallel.tensor_parallel import ShardDims
+from shardwise.parallel.tp_slices import ShardDims
 
 
 class Inventory:

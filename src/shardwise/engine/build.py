@@ -14,6 +14,7 @@ from shardwise.engine.model_stage import ModelStage, Stream
 from shardwise.engine.next_token import NextTokenLoss
 from shardwise.engine.objective import MakeObjective
 from shardwise.engine.optimizers import MakeOptimizer, optimizer_maker
+from shardwise.modeling.blocks import has_own_code
 from shardwise.modeling.kernels import choose_kernels, target_of
 from shardwise.modeling.lean.apply import apply_lean_layers
 from shardwise.modeling.lora import add_lora
@@ -29,7 +30,8 @@ from shardwise.parallel.fsdp import apply_fsdp, shard_dtype
 from shardwise.parallel.mesh import Mesh
 from shardwise.parallel.param_shard import ParamShard
 from shardwise.parallel.seeds import generator_kinds, require_same_dropout
-from shardwise.parallel.tensor_parallel import ShardDims, TensorParallel
+from shardwise.parallel.tensor_parallel import TensorParallel
+from shardwise.parallel.tp_slices import ShardDims
 from shardwise.spec.engine import Tuning
 from shardwise.spec.layout import Layout
 from shardwise.spec.model import Model
@@ -100,8 +102,7 @@ def _is_prepared_by_peft(config: EngineConfig) -> bool:
 
 def _structure(model: Any, config: EngineConfig) -> ModelStructure:
     shape = config.model.shape
-    is_native = type(model).__module__.startswith("transformers.")
-    return ModelStructure(model, shape if shape and shape.native and is_native else None)
+    return ModelStructure(model, shape if shape and shape.native and not has_own_code(model) else None)
 
 
 def _by_segment(shards: list[ParamShard], blocks: list[nn.Module]) -> StageShards:

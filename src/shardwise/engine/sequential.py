@@ -24,8 +24,6 @@ from shardwise.spec.errors import InputError
 from shardwise.spec.layout import Layout
 from shardwise.spec.workload import Workload
 
-__all__ = ["Pipelining", "pipeline_sequential"]
-
 LossFunction = Callable[..., Tensor]
 _Place = Callable[[Tensor], Tensor]
 

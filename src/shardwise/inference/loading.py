@@ -36,7 +36,7 @@ from shardwise.modeling import compat
 from shardwise.modeling.blocks import find_blocks, has_own_code
 from shardwise.modeling.kernels import choose_kernels
 from shardwise.modeling.quantize import bitsandbytes_config
-from shardwise.modeling.skeleton import skeleton_for
+from shardwise.modeling.skeleton import distinct_tensors, skeleton_for
 from shardwise.models.quantization import quantization_config
 from shardwise.spec.errors import InputError
 from shardwise.spec.files import read_json
@@ -153,17 +153,10 @@ class _Loader(NamedTuple):
         So its options, dtypes and computed buffers are those of `from_pretrained`, and nothing is ever held twice.
         """
         kept = compat.dtype_plan(self.skeleton, self.options["dtype"])
-        for index, (name, like) in enumerate(self._distinct().items()):
+        for index, (name, like) in enumerate(distinct_tensors(self.skeleton).items()):
             dtype = next((kept[pattern] for pattern in kept if fnmatch(name, f"*{pattern}*")), like.dtype)
             # Unequal values, or transformers would tie what the files keep apart.
             yield name, torch.full((), index % torch.iinfo(torch.int8).max).to(dtype).expand(like.shape)
-
-    def _distinct(self) -> dict[str, torch.Tensor]:
-        """Return the skeleton's saved tensors, a tied one under its first name only."""
-        first: dict[int, tuple[str, torch.Tensor]] = {}
-        for name, tensor in self.skeleton.state_dict(keep_vars=True).items():
-            first.setdefault(id(tensor), (name, tensor))
-        return dict(first.values())
 
     def _built(self, state: dict[str, torch.Tensor], **more: Any) -> Any:
         with _explained():
@@ -177,7 +170,7 @@ class _Loader(NamedTuple):
         method = self.job.plan.workload.quantize
         state: dict[str, torch.Tensor] = {
             name: OffloadedTensor(SourcedWeight(stored[name], stored[name].shape, stored[name].dtype), _CPU)
-            for name in self._distinct()
+            for name in distinct_tensors(self.skeleton)
         }
         settings = method and bitsandbytes_config(method, self.options["dtype"])
         return self._built(state, device_map=dict(target.device_map), quantization_config=settings)

@@ -14,6 +14,7 @@ from shardwise.cost.memory.offload import offloads
 from shardwise.inference.loading import load_model
 from shardwise.measuring import random_model
 from shardwise.meter.tensors import held_bytes
+from shardwise.modeling.skeleton import distinct_tensors
 from shardwise.spec.drafts import scratch_folder
 from shardwise.spec.errors import InputError
 from shardwise.spec.paths import cache_folder
@@ -46,8 +47,8 @@ def placed_model(job: Job, devices: list[torch.device]) -> Iterator[tuple[Any, i
 
 def _write_random_weights(module: Any, folder: Path) -> None:
     file = folder / "model.safetensors"
-    distinct = {id(tensor): (name, tensor) for name, tensor in reversed(module.state_dict(keep_vars=True).items())}
-    needed, free = sum(tensor.nbytes for _, tensor in distinct.values()), shutil.disk_usage(folder).free
+    tensors = distinct_tensors(module)
+    needed, free = sum(tensor.nbytes for tensor in tensors.values()), shutil.disk_usage(folder).free
     if needed > free:
         raise InputError(
             f"measuring this placement needs {format_bytes(needed)} for random weights in {folder.parent}, "
@@ -61,5 +62,5 @@ def _write_random_weights(module: Any, folder: Path) -> None:
 
         return Computed(shape=tuple(like.shape), dtype=like.dtype, file=file, compute=compute)
 
-    write_safetensors(file, {name: drawn(tensor) for name, tensor in reversed(distinct.values())})
+    write_safetensors(file, {name: drawn(tensor) for name, tensor in tensors.items()})
     module.config.save_pretrained(folder)

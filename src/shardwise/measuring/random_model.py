@@ -11,11 +11,7 @@ from shardwise.modeling.blocks import has_own_code
 from shardwise.modeling.kernels import choose_kernels, target_of
 from shardwise.modeling.lora import add_lora
 from shardwise.modeling.quantize import Quantizer
-from shardwise.modeling.skeleton import (
-    restore_buffers,
-    saved_buffers,
-    skeleton_for,
-)
+from shardwise.modeling.skeleton import restore_buffers, saved_buffers, skeleton_for
 from shardwise.spec.errors import InputError
 from shardwise.spec.model import Model
 from shardwise.spec.workload import Workload

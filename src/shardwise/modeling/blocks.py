@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from shardwise.cost.segments import ExpertSizes, Piece
+from shardwise.modeling.compat import is_routed_experts
 from shardwise.spec.errors import InputError, unknown
 
 EXPERT_MATRICES = ("gate_up_proj", "up_proj", "down_proj")
@@ -94,7 +95,7 @@ def expert_matrices(block: nn.Module) -> dict[str, torch.Tensor]:
     stacks = {
         f"{prefix}.{name}": stack
         for prefix, module in block.named_modules()
-        if hasattr(module, "has_gate") or type(module).__name__ == "Llama4TextExperts"
+        if is_routed_experts(module) or type(module).__name__ == "Llama4TextExperts"
         for name, stack in module.named_parameters(recurse=False)
         if name in EXPERT_MATRICES and stack.ndim == 3 and stack.is_floating_point()
     }

@@ -48,9 +48,8 @@ def choose_kernels(model: nn.Module, workload: Workload, target: Target, *, emul
             setattr(module, _BEST_KERNEL, sdpa_kernel(target, workload.compute_dtype))
         if steers_experts and compat.has_grouped_experts(module):
             forward = functools.partial(_experts, module, workload, target, emulated_batch)
-            setattr(
-                module, "_old_forward" if hasattr(module, "_hf_hook") else "forward", forward
-            )  # inside accelerate's
+            # Under accelerate's hooks, ours goes inside them.
+            setattr(module, "_old_forward" if hasattr(module, "_hf_hook") else "forward", forward)
     if workload.task == "generate" and not facts.cudnn_decoding and prefers_cudnn(target, workload.compute_dtype):
         switch = _CudnnSwitch()
         model.register_forward_pre_hook(switch.off)

@@ -154,6 +154,14 @@ def untie(model: nn.Module, name: str) -> None:
     getattr(model, "all_tied_weights_keys", {}).pop(name, None)
 
 
+def distinct_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Return the tensors that a checkpoint holds, a tied one under its first name only."""
+    first: dict[int, tuple[str, torch.Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        first.setdefault(id(tensor), (name, tensor))
+    return dict(first.values())
+
+
 def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
     """Return the buffers that `to_empty` is about to wipe."""
     return {name: buffer for name, buffer in module.named_buffers(remove_duplicate=False) if not buffer.is_meta}

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from shardwise.bench.forecast import benchmark_prediction, matmul
+from shardwise.bench.forecast import benchmark_prediction, linear_matmuls
 from shardwise.bench.lm.job import LmJob
 from shardwise.bench.lm.loss import NARROW_CHUNK_ROWS
 from shardwise.cost.memory.training import RankMemory
@@ -80,7 +80,7 @@ def _transformer(job: LmJob) -> _Layer:
     shapes = [(3 * width, width), (width, width), (ffn, width), (width, ffn)]
     dims = (job.rows * heads, job.length, job.length, width // heads)
     kernels = [
-        *(kernel for outputs, inputs in shapes for kernel in _linear(tokens, outputs, inputs, size)),
+        *(kernel for outputs, inputs in shapes for kernel in linear_matmuls(tokens, inputs, outputs, size)),
         Kernel("attention", 12 * hidden, 3 * 2 * tokens * job.length * width, dims, size, launches=2),
         Kernel("memory", 32 * hidden + 6 * inner, launches=14),
     ]
@@ -99,7 +99,7 @@ def _decoder(job: LmJob, kind: DeviceKind) -> _Layer:
     rows = min(tokens, NARROW_CHUNK_ROWS if narrow else LOSS_CHUNK_ROWS[kind])
     chunks, passes = -(-tokens // rows), _NARROW_PASSES if narrow else _GENERAL_PASSES
     kernels = [
-        *_linear(rows, job.vocabulary, width, size, chunks),
+        *linear_matmuls(rows, width, job.vocabulary, size, chunks),
         Kernel("memory", passes * tokens * job.vocabulary * _FP32_BYTES, launches=passes * chunks),
     ]
     logit_bytes = _FP32_BYTES
@@ -111,11 +111,6 @@ def _decoder(job: LmJob, kind: DeviceKind) -> _Layer:
         spike("logits", rows * job.vocabulary * logit_bytes), change("temporaries", -copies)
     )
     return _Layer(parameters, Span(), walk, kernels, keeps_input=True)
-
-
-def _linear(rows: int, outputs: int, inputs: int, size: int, launches: int = 1) -> list[Kernel]:
-    shapes = (rows, outputs, inputs), (rows, inputs, outputs), (outputs, inputs, rows)
-    return [matmul(m, n, k, size, launches) for m, n, k in shapes]
 
 
 def layer_costs(job: LmJob, cluster: Cluster) -> list[float]:

@@ -14,11 +14,11 @@ from shardwise.bench.lm.job import LmJob
 from shardwise.bench.lm.loss import decoder_loss
 from shardwise.bench.lm.model import build_model, windows
 from shardwise.engine.engine import Engine
-from shardwise.engine.sequential import Pipelining, pipeline_sequential
+from shardwise.engine.sequential import pipeline_sequential
 from shardwise.launcher.launch import Rank
 from shardwise.meter.clock import now
 from shardwise.meter.memory import MemoryMeter
-from shardwise.spec.engine import Tuning
+from shardwise.spec.engine import Pipelining, Tuning
 from shardwise.spec.errors import RunError
 
 

@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
-from shardwise.bench.forecast import benchmark_prediction, matmul
+from shardwise.bench.forecast import benchmark_prediction, linear_matmuls
 from shardwise.bench.tp.grids import EXPANSION, Grid
 from shardwise.cost.memory.device import highest_phase
 from shardwise.cost.predictor import ModelFigures
 from shardwise.cost.segments import Kernel
 from shardwise.cost.spans import Span, change, spike
 from shardwise.cost.timing.overlap import collective_seconds, kernels_seconds
+from shardwise.parallel.multidim.products import Collective
 from shardwise.spec.commands.bench import TpBenchmark
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout
@@ -39,16 +40,10 @@ class _LinearShard(NamedTuple):
         return self.outputs * ELEMENT_BYTES
 
 
-class _Transfer(NamedTuple):
-    kind: str
-    size_bytes: int  # of the whole tensor
-    ranks: int
-
-
 class _LinearCost(NamedTuple):
     memory: Span
     kernels: list[Kernel]
-    collectives: list[_Transfer]
+    collectives: list[Collective]
 
 
 def predict_mode(benchmark: TpBenchmark, grid: Grid, cluster: Cluster) -> Prediction:
@@ -113,31 +108,28 @@ def _seconds(passes: list[_LinearCost], others: list[Kernel], cluster: Cluster) 
 
 def _products(rows: int, layer: _LinearShard, rounds: int = 1) -> tuple[list[Kernel], list[Kernel]]:
     """Return the matmul kernel of the forward pass, and the two of the backward pass."""
-    inputs, outputs = layer.inputs, layer.outputs
-    shapes = (rows, outputs, inputs), (rows, inputs, outputs), (outputs, inputs, rows)
-    forward, *backward = (matmul(*shape, launches=rounds) for shape in shapes)
+    forward, *backward = linear_matmuls(rows, layer.inputs, layer.outputs, ELEMENT_BYTES, rounds)
     return [forward], backward
 
 
 def _megatron(layer: _LinearShard, grid: Grid, *, sums: str) -> tuple[_LinearCost, _LinearCost]:
     forward, backward = _products(layer.rows, layer)
-    on_output = [_Transfer("all_reduce", layer.output_bytes, grid.ranks)] if sums == "output" else []
-    on_input = [_Transfer("all_reduce", layer.input_bytes, grid.ranks)] if sums == "input" else []
+    on_output = [Collective("all_reduce", layer.output_bytes, grid.ranks)] if sums == "output" else []
+    on_input = [Collective("all_reduce", layer.input_bytes, grid.ranks)] if sums == "input" else []
     gradients = change("temporaries", layer.input_bytes).then(change("gradients", layer.weight_bytes))
-    return _LinearCost(change("activations", layer.output_bytes), forward, on_output), _LinearCost(
-        gradients, backward, on_input
-    )
+    output = change("activations", layer.output_bytes)
+    return _LinearCost(output, forward, on_output), _LinearCost(gradients, backward, on_input)
 
 
 def _summa(layer: _LinearShard, grid: Grid) -> tuple[_LinearCost, _LinearCost]:
     forward, backward = _products(layer.rows, layer, grid.side)
     buffers = spike("temporaries", layer.input_bytes + layer.weight_bytes)
     # Each block is broadcast or reduced once. Either moves what an all-gather of that block would.
-    one_round = [_Transfer("all_gather", size, grid.side) for size in (layer.input_bytes, layer.weight_bytes)]
+    one_round = [Collective("all_gather", size, grid.side) for size in (layer.input_bytes, layer.weight_bytes)]
     rounds = one_round * grid.side
     copies = grid.ranks // grid.side**2
-    sums = [_Transfer("all_reduce", layer.bias_bytes, ranks) for ranks in (grid.side, copies)]
-    sums.append(_Transfer("all_reduce", layer.weight_bytes, copies))
+    sums = [Collective("all_reduce", layer.bias_bytes, ranks) for ranks in (grid.side, copies)]
+    sums.append(Collective("all_reduce", layer.weight_bytes, copies))
     gradients = change("temporaries", layer.input_bytes).then(change("gradients", layer.weight_bytes), buffers)
     return (
         _LinearCost(change("activations", layer.output_bytes).then(buffers), forward, rounds),
@@ -164,9 +156,9 @@ def _cube(layer: _LinearShard, grid: Grid, cluster: Cluster) -> tuple[_LinearCos
         product(inputs, weight, change("gradients", layer.weight_bytes)),
         change("temporaries", -outputs),
     )
-    gathers = [_Transfer("all_gather", size, side) for size in (inputs, weight, outputs)]
-    scatters = [_Transfer("reduce_scatter", size, side) for size in (inputs, weight, outputs)]
-    bias_sums = [_Transfer("all_reduce", layer.bias_bytes, side)] * 2
+    gathers = [Collective("all_gather", size, side) for size in (inputs, weight, outputs)]
+    scatters = [Collective("reduce_scatter", size, side) for size in (inputs, weight, outputs)]
+    bias_sums = [Collective("all_reduce", layer.bias_bytes, side)] * 2
     output = product(inputs + weight, outputs, change("activations", layer.output_bytes))
     return (
         _LinearCost(output, forward, gathers[:2] + scatters[2:]),

@@ -87,9 +87,8 @@ def _grouped_product(func: Any, rows: Any, stack: Any, offs: Any = None, **other
         return None
     spans = list(pairwise([0, *offs.tolist()]))
     out = rows.new_empty((len(rows), stack.weight.shape[2]))
-    loops = (
-        rows.is_cpu and func is compat.grouped_products()[0]
-    )  # over plain products, which cost less when called directly
+    # On a CPU torch's kernel only loops over plain products, which cost less when called directly.
+    loops = rows.is_cpu and func is compat.grouped_products()[0]
 
     def multiply(expert: int, matrix: torch.Tensor) -> None:
         start, stop = spans[expert]

@@ -217,9 +217,8 @@ def _lend_during_calls(module: nn.Module, unit: Unit, members: list[TensorSlot],
         lent = []
         try:
             for slot, tensor in zip(idle, feed.take(unit), strict=True):
-                if slot.holder[slot.key] is slot.like and isinstance(
-                    slot.like, OffloadedTensor
-                ):  # not kept, nor replaced
+                # Not one that stays resident, or that the caller has replaced.
+                if slot.holder[slot.key] is slot.like and isinstance(slot.like, OffloadedTensor):
                     lent.append((slot, dressed := slot.dressed(tensor)))
                     slot.holder[slot.key] = dressed
             return forward(*args, **kwargs)

@@ -13,10 +13,8 @@ CAST_BYTES = 1 * MiB  # as stored, at a time: small enough to stay in a core's c
 # start. Copies keep the address modulo this, so that their results are the same to the bit.
 PHASE_BYTES = 64
 
-
-WeightOrigin = (
-    Extent | torch.Tensor | StoredTensor
-)  # the last has to be put together as it is read, as fused experts are
+# The last has to be put together as it is read, as fused experts are.
+WeightOrigin = Extent | torch.Tensor | StoredTensor
 
 
 class SourcedWeight(NamedTuple):
