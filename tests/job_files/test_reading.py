@@ -8,8 +8,7 @@ import sys
 import pytest
 
 from shardwise import InputError, Settings, estimate
-from shardwise.job_files.arguments import settings_of_arguments
-from shardwise.job_files.files import open_job
+from shardwise.job_files.files import live_job, open_job
 from shardwise.job_files.reading import Circumstances
 from shardwise.models.read import read_model
 
@@ -157,7 +156,8 @@ def test_a_plan_that_was_exported_is_read_back(save, cli):
 
 def test_a_live_trainers_arguments():
     arguments = {"bf16": True, "fsdp": [], "optim": "lion_32bit", "activation_checkpointing": True}
-    settings, notes = settings_of_arguments(arguments, Settings(seq=64), weights="bf16")
+    reading = live_job(arguments, "bf16").read(Circumstances(flags=Settings(seq=64)))
+    settings, notes = reading.settings(), reading.notes()
     assert (settings.precision, settings.batch, settings.recompute, settings.seq) == ("bf16-true", 8, "full", 64)
     assert any("lion_32bit" in note.text for note in notes)
 
@@ -185,6 +185,7 @@ def test_only_keys_that_bear_on_memory_are_named(save):
         (TRL | {"beta": 0.1}, "DPO"),
         (TRL | {"max_length": None}, "--seq"),
         (AXOLOTL | {"micro_batch_size": "${BATCH}"}, "`micro_batch_size` in job.yml"),
+        (AXOLOTL | {"deepspeed": True}, "`deepspeed` in job.yml"),
         (AXOLOTL | {"deepspeed": "gone.json"}, "gone.json"),
         (AXOLOTL | {"deepspeed": ZERO3, "fsdp": ["full_shard"]}, "both FSDP and DeepSpeed"),
         (ZERO3, "--job job.yml"),

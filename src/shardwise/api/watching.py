@@ -7,20 +7,20 @@ import torch.distributed as dist
 
 from shardwise.api.answers import estimate_of
 from shardwise.api.job_files import job_request
-from shardwise.api.requests import make_request
 from shardwise.console import say, warn
 from shardwise.hardware.catalogue import match_driver_name
-from shardwise.job_files.arguments import arguments_as_job, settings_of_arguments
-from shardwise.measuring.live_model import LiveModel, launcher_arguments, longest_sample, read_live_model
+from shardwise.job_files.files import live_job
+from shardwise.measuring.live_model import launcher_arguments, longest_sample, read_live_model
 from shardwise.measuring.watch import BatchShape, StepWatch
 from shardwise.meter.machine import describe_machine
 from shardwise.regression.subject import Subject, subject_of
 from shardwise.report import terminal
 from shardwise.report.phrases import verdict
 from shardwise.search.estimator import Estimator
+from shardwise.search.request import Request
 from shardwise.spec.errors import InputError
 from shardwise.spec.measurement import Measurement
-from shardwise.spec.notes import assumption, warning
+from shardwise.spec.notes import Note, assumption, warning
 from shardwise.spec.plan import plan_of
 from shardwise.spec.prediction import Prediction
 from shardwise.spec.settings import Hardware, Settings
@@ -88,8 +88,8 @@ class WatchedRun:
             notes=tuple(notes),
         )
 
-    def _described(self, length: int) -> tuple[LiveModel, dict[str, Any], Settings]:
-        """Return the model, the arguments as they are run, and the settings that no argument gives."""
+    def _request(self, known: Settings, hardware: Hardware) -> tuple[Request, tuple[Note, ...]]:
+        """Return the request of the arguments as they are run, under what is `known`, and notes on the model."""
         args = self.args
         of_trl = [each.__name__ for each in type(args).__mro__ if each.__module__.startswith("trl.")]
         if of_trl and "SFTConfig" not in of_trl:
@@ -102,13 +102,13 @@ class WatchedRun:
         if live.is_checkpointed and getattr(args, "activation_offloading", False):
             arguments |= {f"{kind}_checkpointing_kwargs": {"offload": True} for kind in ("gradient", "activation")}
         loss = None if args.label_smoothing_factor else live.settings.loss  # smoothing takes all logits
-        return live, arguments, live.settings.replace(seq=length, loss=loss)
+        flags = live.settings.replace(**known.given(), loss=loss)
+        return job_request(live_job(arguments, live.weights), live.model, flags, hardware), live.notes
 
     def _advised(self, length: int, hardware: Hardware) -> Prediction:
         """Predict, with fixes that are edits of the arguments."""
-        live, arguments, known = self._described(length)
-        request = job_request(arguments_as_job(arguments, weights=live.weights), live.model, known, hardware)
-        prediction = estimate_of(request).noted(*live.notes)
+        request, notes = self._request(Settings(seq=length), hardware)
+        prediction = estimate_of(request).noted(*notes)
         if self.args.n_gpu > 1:
             text = "one process drives several GPUs, so the first needs more than is predicted; start it with torchrun"
             return prediction.noted(warning("data-parallel", text))
@@ -116,11 +116,8 @@ class WatchedRun:
 
     def _predicted(self, batch: BatchShape) -> Prediction | None:
         try:
-            live, arguments, known = self._described(batch.length)
-            known, ranks = known.replace(batch=batch.rows), self.ranks
-            settings, _ = settings_of_arguments(arguments, known, devices=ranks, weights=live.weights)
-            request = make_request(live.model, settings, self._hardware(), "train", searches=False)
-            return Estimator().predict(request).noted(*live.notes)
+            request, notes = self._request(Settings(seq=batch.length, batch=batch.rows), self._hardware())
+            return Estimator().predict(request).noted(*notes)
         except InputError:  # `announce` has said why
             return None
 

@@ -81,8 +81,8 @@ class JobFiles:
         """Yield each tool's keys. A DeepSpeed config is read alike where it stands within another file."""
         for file in self.files:
             yield file.tool, file.keys
-            if isinstance(inner := file.values.get("deepspeed"), dict) and inner:
-                name = file.references.get("deepspeed")
+            if file.keys.is_on("deepspeed"):
+                inner, name = file.keys.section("deepspeed").values, file.references.get("deepspeed")
                 yield deepspeed, JobKeys(inner, name or file.name, "" if name else "deepspeed.")
 
     def read(self, given: Circumstances) -> Reading:
@@ -126,7 +126,7 @@ def _differences(file: str, path: tuple[str, ...], old: Any, new: Any) -> Iterat
 def open_job(paths: Sequence[PathLike], *, follow: bool = True) -> JobFiles:
     """Read the files, and with `follow` those that they refer to."""
     names = [os.path.expanduser(path) for path in paths]  # noqa: PTH111
-    files = [job_file(read_values(Path(name)), name) for name in names]
+    files = [_job_file(read_values(Path(name)), name) for name in names]
     if not follow:
         return JobFiles(files)
     for file in [file for file in files if file.tool is accelerate]:
@@ -140,14 +140,20 @@ def open_job(paths: Sequence[PathLike], *, follow: bool = True) -> JobFiles:
         if role in by_role:
             raise InputError(f"{by_role[role]} and {file.name} are files of the same kind", "give one of them")
         by_role[role] = file.name
-    return JobFiles([followed(file, has_deepspeed=deepspeed in by_role) for file in files])
+    return JobFiles([_followed(file, has_deepspeed=deepspeed in by_role) for file in files])
+
+
+def live_job(arguments: Mapping[str, Any], weights: Width | None) -> JobFiles:
+    """Return the job of a running Trainer, from `TrainingArguments.to_dict()` and the dtype of its model."""
+    name = "TrainingArguments"
+    return JobFiles([_followed(JobFile(name, trainer, plain(arguments, name), {}))], weights)
 
 
 def _has_deepspeed(file: JobFile) -> bool:
     return file.tool is deepspeed or file.keys.is_on("deepspeed")
 
 
-def job_file(values: Mapping[str, Any], name: str) -> JobFile:
+def _job_file(values: Mapping[str, Any], name: str) -> JobFile:
     """Find a file's tool by its keys, and refuse a job that cannot be described."""
     # `TrainingArguments.to_json_string` of old releases has `train_batch_size`, and DeepSpeed's `bf16` is a section.
     is_trainer = "per_device_train_batch_size" in values
@@ -170,7 +176,7 @@ def job_file(values: Mapping[str, Any], name: str) -> JobFile:
     return file
 
 
-def followed(file: JobFile, *, has_deepspeed: bool = False) -> JobFile:
+def _followed(file: JobFile, *, has_deepspeed: bool = False) -> JobFile:
     """Put the files that this one refers to in place. A DeepSpeed file that is given apart replaces its own."""
     values, references = dict(file.values), {}
     if has_deepspeed:

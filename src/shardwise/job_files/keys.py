@@ -5,8 +5,8 @@ from typing import Any
 from shardwise.spec import parsers
 from shardwise.spec.errors import InputError, shown
 from shardwise.spec.units import parse_count
+from shardwise.spec.zero import AUTO
 
-AUTO = "auto"
 _SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
@@ -38,7 +38,7 @@ class JobKeys:
 
     def is_on(self, key: str) -> bool:
         """Say whether a key of any type asks for something."""
-        return bool(self.get(key)) and self.word(key) not in ("false", "no", "off", "none")
+        return bool(self.get(key)) and self.word(key) != "none" and _SWITCHES.get(self.word(key), True)
 
     def word(self, key: str, default: str = "") -> str:
         value = self.get(key)

@@ -72,8 +72,8 @@ class StepWatch:
             self.metered += self._current
 
     def close(self) -> None:
-        meter, self._meter, StepWatch._metering = self._meter, None, None
-        if meter:
+        if meter := self._meter:
+            self._meter, StepWatch._metering = None, None
             meter.__exit__(None, None, None)
 
     def _now(self) -> float:
