@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import shardwise
 from shardwise import GateRules, InputError, gate
+from shardwise.spec.documents import write_document
 from shardwise.spec.measurement import Machine, Measurement, Run
 
 GOLDEN = [100, 97, 99, 102, 98]
@@ -105,6 +106,16 @@ def test_a_figure_that_is_absent_never_passes_for_checked():
 )
 def test_loss(gated, loss, verdict):
     assert gated(measured(loss=5), measured(loss=loss), "--json").json["verdict"] == verdict
+
+
+@pytest.mark.parametrize("command", ["measure", "bench lm"])
+def test_a_loss_that_diverged_is_a_regression_once_saved(cli, tmp_path, command):
+    for name, loss in (("golden.json", 5.0), ("run.json", float("nan"))):
+        runs = tuple(Run(tokens_per_second=speed, peak_bytes=(1000,), loss=loss) for speed in GOLDEN)
+        write_document(tmp_path / name, Measurement(command=command, subject={"task": "train"}, runs=runs))
+    result = cli("gate", tmp_path / "golden.json", tmp_path / "run.json", "--json")
+    assert (result.status, "diverged" in result.json["summary"]) == (1, True)
+    assert cli("gate", tmp_path / "run.json", tmp_path / "golden.json").status == 2
 
 
 def test_training_runs_compare_their_loss_only_at_the_same_step():

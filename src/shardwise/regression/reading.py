@@ -43,9 +43,11 @@ class Recording(Record, frozen=True, kw_only=True):
 def read_recording(data: Mapping[str, Any], origin: str) -> Recording:
     decode_document({key: data[key] for key in ("schema",) if key in data}, Document, origin)
     series: dict[str | None, Series] = {}
-    modes = _mapping(data.get("modes"))
+    modes, subject = _mapping(data.get("modes")), _subject(data)
+    command = data.get("command")
+    has_loss = command == "bench lm" or (command in _PLANNED_COMMANDS and subject.get("task") == "train")
     if data.get("runs") or ("runs" in data and not modes):
-        series[None] = _series(data["runs"], "runs", origin)
+        series[None] = _series(data["runs"], "runs", origin, has_loss=has_loss)
     for mode, result in modes.items():
         series[str(mode)] = _series(_mapping(result).get("runs"), f"modes[{shown(mode)}].runs", origin)
     if not series:
@@ -60,8 +62,8 @@ def read_recording(data: Mapping[str, Any], origin: str) -> Recording:
     return Recording(
         origin=origin,
         series=series,
-        command=data.get("command"),
-        subject=_subject(data),
+        command=command,
+        subject=subject,
         device=device,
         setting=setting,
         last_step=first_step + len(losses) - 1 if isinstance(losses, list) and type(first_step) is int else None,
@@ -91,7 +93,8 @@ def _ran_on_cpu(data: Mapping[str, Any]) -> bool:
     )
 
 
-def _series(runs: object, path: str, origin: str) -> Series:
+def _series(runs: object, path: str, origin: str, *, has_loss: bool = False) -> Series:
+    """Read some runs. Where every run `has_loss`, a null one diverged: JSON has no NaN and no infinity."""
     if not isinstance(runs, list | tuple) or not runs:
         raise InputError(f"`{path}` in {origin} must be a list of one or more runs, not {shown(runs)}", _RECORD_HINT)
     if len(runs) > MAX_RUNS:
@@ -113,6 +116,8 @@ def _series(runs: object, path: str, origin: str) -> Series:
             if not is_number(loss):
                 raise nonsense(f"{place}.loss", origin, "a number", loss)
             losses.append(float(loss) if abs(loss) <= MAX_BYTES else math.inf)
+        elif has_loss and "loss" in run:
+            losses.append(math.inf)
     return Series(speeds=tuple(speeds), peaks=tuple(map(max, zip(*peaks, strict=True))), losses=tuple(losses))
 
 
