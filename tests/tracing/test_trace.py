@@ -8,8 +8,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import shardwise
 from shardwise import InputError, ModelRef, Settings
+from shardwise.cost import predict as described
+from shardwise.hardware.cluster import resolve_cluster
 from shardwise.measuring import random_model
+from shardwise.models.read import model_from_config
+from shardwise.spec.layout import Layout
+from shardwise.spec.workload import Workload
 from shardwise.tracing import depth
+from shardwise.tracing.predict import predict_training
 from tests.tiny import write_config
 from tests.tracing import reference
 from tests.tracing.zoo import ZOO
@@ -118,6 +124,17 @@ def test_an_undescribed_model_is_placed_across_devices(traced):
     assert sum(device.parts["cache"] for device in split.devices) == whole.kv_cache_bytes
 
 
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_the_ram_that_an_undescribed_model_offloads_to_is_checked(gpus):
+    model, cluster = model_from_config(ZOO["llama"]), resolve_cluster(f"{gpus}x4090,cpu:1MiB", "train")
+    workload = Workload(task="train", seq=24, precision="bf16-mixed", stack="transformers")
+    layout = Layout(dp=gpus, shard="full", grad_accum=2, recompute="full", offload=("optimizer", "activations"))
+    ram = described.predict_training(model, workload, layout, cluster).devices[-1]
+    prediction = predict_training(model.replace(shape=None), workload, layout, cluster)
+    assert prediction.devices[-1].parts == pytest.approx(ram.parts, rel=0.001)
+    assert (prediction.devices[0].fits, prediction.fits) == (True, False)
+
+
 def test_a_trace_leaves_torch_as_it_was(traced):
     state = torch.get_rng_state()
     traced(ZOO["gpt2"], "2xh100", task="train", seq=8)
@@ -153,7 +170,6 @@ def test_an_encoder_has_an_answer_without_a_task(cli, tmp_path):
 
 def test_every_undescribed_reference_config_has_its_exact_count(reference_data):
     from shardwise.models.read import read_model
-    from shardwise.spec.workload import Workload
     from shardwise.tracing.dispatch.tracer import tracing
 
     with (reference_data / "configs.csv").open() as file:

@@ -7,7 +7,7 @@ from shardwise.cost.flops import flops_per_token
 from shardwise.cost.memory import offload
 from shardwise.cost.memory.allowance import StepAllowance
 from shardwise.cost.memory.device import in_training
-from shardwise.cost.memory.host import host_memory, offload_notes
+from shardwise.cost.memory.host import host_memory, offloaded_bytes, with_host
 from shardwise.cost.memory.inference import kv_cache_bytes, resident_memory, resident_timeline, shape_pieces
 from shardwise.cost.memory.training import RankMemory
 from shardwise.cost.predictor import ModelFigures, make_prediction, with_time
@@ -33,18 +33,9 @@ def predict_training(model: Model, workload: Workload, layout: Layout, cluster: 
     devices = _ranks(profile, workload, layout, cluster)
     allowance = step_allowance(shape, profile, workload, layout, cluster)
     prediction = make_prediction(_figures(model, workload), workload, layout, cluster, devices, notes, allowance)
-    return with_time(with_host(prediction, profile), training_time(profile, workload, layout, cluster))
-
-
-def with_host(prediction: Prediction, profile: Profile) -> Prediction:
-    """Add to a training prediction the RAM that it offloads to."""
-    layout, cluster = prediction.layout, prediction.cluster
-    if not (layout and layout.offload):
-        return prediction
-    hosts = host_memory(profile, prediction.workload, layout, cluster)
-    fits = prediction.fits and all(host.fits for host in hosts)
-    prediction = prediction.replace(devices=(*prediction.devices, *hosts), fits=fits, tight=fits and prediction.tight)
-    return prediction.noted(*offload_notes(profile, prediction.workload, layout, cluster))
+    if layout.offload:
+        prediction = with_host(prediction, offloaded_bytes(profile, workload, layout, cluster))
+    return with_time(prediction, training_time(profile, workload, layout, cluster))
 
 
 def training_devices(shape: Shape, workload: Workload, layout: Layout, cluster: Cluster) -> tuple[DeviceMemory, ...]:

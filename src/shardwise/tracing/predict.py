@@ -9,6 +9,7 @@ from shardwise.cost import predict as modelled
 from shardwise.cost.kernel_notes import kernel_notes
 from shardwise.cost.memory import offload
 from shardwise.cost.memory.device import device_memory
+from shardwise.cost.memory.host import offloaded_bytes, with_host
 from shardwise.cost.predictor import ModelFigures, make_prediction, with_time
 from shardwise.cost.profile import training_profile
 from shardwise.cost.segments import Kernel, Piece, Profile, Segment, Weight
@@ -67,10 +68,22 @@ def predict_training(model: Model, workload: Workload, layout: Layout, cluster: 
     figures = _figures(model.id, first, flops / (micro_batches * layout.batch * workload.seq))
     prediction = _prediction(figures, workload, layout, cluster, devices, first).noted(*_model_notes(model), first=True)
     prediction = prediction.noted(*kernel_notes(model.shape, workload, layout, cluster))
+    if layout.offload:
+        prediction = with_host(prediction, _offloaded(model, first, workload, layout, cluster))
     if model.shape:
-        prediction = modelled.with_host(prediction, training_profile(model.shape, workload, layout, cluster.target))
         return with_time(prediction, modelled.predict_training(model, workload, layout, cluster).timing)
     return with_time(prediction, training_time(_profile(first, workload, micro_batches), workload, layout, cluster))
+
+
+def _offloaded(
+    model: Model, summary: TraceSummary, workload: Workload, layout: Layout, cluster: Cluster
+) -> dict[str, int]:
+    """Return the RAM that the fullest node pins. Only a described model has pipeline stages, whose ranks differ."""
+    if model.shape:
+        profile = training_profile(model.shape, workload, layout, cluster.target)
+        return offloaded_bytes(profile, workload, layout, cluster)
+    ranks, counts = min(cluster.ranks_per_node, layout.ranks), summary.counts
+    return {"optimizer": ranks * counts["host_state_bytes"], "activations": ranks * counts["host_input_bytes"]}
 
 
 def predict_inference(model: Model, workload: Workload, placement: Placement, cluster: Cluster) -> Prediction:
@@ -81,7 +94,7 @@ def predict_inference(model: Model, workload: Workload, placement: Placement, cl
     places = offload.device_places(placement.weight_map, cluster)
     streams = offload.offloads(placement.device_map, cluster)
     if len(places) > 1 or streams:
-        devices = offload.device_memories(summary.pieces, placement.weight_map, cluster)
+        devices = offload.device_memories(_pieces(summary), placement.weight_map, cluster)
     else:
         device = offload.device_at(places[0], cluster) if places else None
         devices = (_memory(summary, device or cluster.main, summary.counts["blocks"]),)
@@ -99,7 +112,10 @@ def predict_inference(model: Model, workload: Workload, placement: Placement, cl
 
 def pieces(model: Model, workload: Workload, target: Target, *, batch: int, prefill_chunk: int) -> tuple[Piece, ...]:
     """Return the pieces that a placement assigns to devices, with the memory that the trace saw each use."""
-    summary = _traced(model, InferenceCase(workload, target, batch, prefill_chunk), trace_request)
+    return _pieces(_traced(model, InferenceCase(workload, target, batch, prefill_chunk), trace_request))
+
+
+def _pieces(summary: TraceSummary) -> tuple[Piece, ...]:
     if summary.pieces:
         return summary.pieces
     weight_bytes = summary.parts["weights"]  # with no repeated block, it moves as a whole

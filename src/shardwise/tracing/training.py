@@ -1,16 +1,18 @@
 """Traces the training engine: the same set-up and step that `train` runs, as one rank of a fake process group."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 
+from shardwise.cost.memory.model_state import pinned_bytes
 from shardwise.engine.build import EngineConfig, build_engine
 from shardwise.engine.micro_batches import Batch
 from shardwise.measuring.random_model import random_tokens, skeleton
+from shardwise.meter.tensors import local_tensors
 from shardwise.modeling.kernels import choose_kernels
 from shardwise.modeling.structure import ModelStructure
 from shardwise.parallel import expert_parallel
@@ -84,8 +86,14 @@ def _trace(model: Model, step: TrainingCase, watch: Observer) -> TraceRun:
         setup = EngineConfig(model=model, workload=workload, layout=layout, weights="blank")
         engine = build_engine(setup, torch.device("cpu"))
         choose_kernels(engine.model, workload, step.target)
+        parked: list[int] = []  # the pinned bytes of each block's input
+
+        def park(like: torch.Tensor) -> torch.Tensor:
+            parked.append(pinned_bytes(like.nbytes))
+            return _in_host_ram(like)
+
         if "activations" in layout.offload and step.kind == "gpu":
-            offload_activations(ModelStructure(engine.model, None), layout, _in_host_ram)
+            offload_activations(ModelStructure(engine.model, None), layout, park)
         if in_ram:
             tracer.allocations.disown(engine.model.parameters())
             for weight in engine.model.parameters():
@@ -96,9 +104,8 @@ def _trace(model: Model, step: TrainingCase, watch: Observer) -> TraceRun:
         watch(tracer, engine.model)
 
         def batch(rows: int, length: int) -> Batch:
-            with (
-                torch_private.untraced() if step.kind == "gpu" else contextlib.nullcontext()
-            ):  # it lies in the host's RAM
+            # A GPU's batch lies in the host's RAM.
+            with torch_private.untraced() if step.kind == "gpu" else contextlib.nullcontext():
                 return Batch(input_ids=random_tokens(engine.model, rows, length))
 
         def begin(phase: str) -> None:
@@ -110,14 +117,29 @@ def _trace(model: Model, step: TrainingCase, watch: Observer) -> TraceRun:
                     tracer.mark(UNCOUNTED)
 
         engine.step(batch(layout.dp * layout.batch, min(workload.seq, _WARM_UP_TOKENS * layout.tp * layout.cp)))
+        run.counts["host_state_bytes"] = 0
         if in_ram:
-            tracer.allocations.disown(engine.held_tensors()["optimizer"])
+            moments = engine.held_tensors()["optimizer"]
+            tracer.allocations.disown(moments)
+            run.counts["host_state_bytes"] = _host_state_bytes(engine.model.parameters(), moments)
+        parked.clear()
         tokens = batch(layout.global_batch, workload.seq)
         tracer.restart()
         engine.on_phase = begin
         engine.step(tokens)
         tracer.mark(UNCOUNTED)
+    run.counts["host_input_bytes"] = sum(parked) // layout.grad_accum
     return run
+
+
+def _host_state_bytes(weights: Iterable[torch.Tensor], moments: Iterable[torch.Tensor]) -> int:
+    """Count the RAM of a rank's offloaded state. FSDP2 pins each shard of a weight, and of its gradient."""
+    pinned = sum(
+        pinned_bytes(shard.nbytes) * (2 if weight.requires_grad else 1)
+        for weight in weights
+        for shard in local_tensors(weight)
+    )
+    return pinned + sum(shard.nbytes for moment in moments for shard in local_tensors(moment))
 
 
 def _even_traffic(picks: torch.Tensor, own_experts: int, axis: Axis) -> expert_parallel.TokenTraffic:

@@ -1,15 +1,14 @@
 """Predicts what a training step keeps in the RAM of each node."""
 
 from collections import Counter
-from collections.abc import Iterator
 
 from shardwise.cost.memory.model_state import pinned_bytes
 from shardwise.cost.memory.training import stage_memory
 from shardwise.cost.segments import Profile
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.layout import Layout
-from shardwise.spec.notes import Note, assumption, warning
-from shardwise.spec.prediction import PARTS, DeviceMemory
+from shardwise.spec.notes import assumption, warning
+from shardwise.spec.prediction import PARTS, DeviceMemory, Prediction
 from shardwise.spec.schedule import Pipeline, in_flight
 from shardwise.spec.units import format_bytes
 from shardwise.spec.workload import Workload
@@ -38,29 +37,35 @@ def offloaded_bytes(profile: Profile, workload: Workload, layout: Layout, cluste
 
 def host_memory(profile: Profile, workload: Workload, layout: Layout, cluster: Cluster) -> tuple[DeviceMemory, ...]:
     """Return the record of a node's RAM, if the layout offloads to it and its size is listed."""
-    if not (layout.offload and cluster.compute_kind == "gpu" and (ram := next(cluster.devices("cpu"), None))):
+    if not (layout.offload and cluster.compute_kind == "gpu" and cluster.count("cpu")):
         return ()
-    parts = offloaded_bytes(profile, workload, layout, cluster)
-    memory = DeviceMemory(
+    return (_ram_memory(offloaded_bytes(profile, workload, layout, cluster), cluster),)
+
+
+def with_host(prediction: Prediction, offloaded: dict[str, int]) -> Prediction:
+    """Add to the prediction of a step that offloads what its fullest node pins, by part."""
+    cluster = prediction.cluster
+    if cluster.compute_kind == "cpu":
+        text = "--offload saves nothing here: the device's memory is the host's RAM"
+        return prediction.noted(warning("offload-saves-nothing", text))
+    if not cluster.count("cpu"):
+        size = format_bytes(sum(offloaded.values()))
+        text = f"Offloading pins {size} of each node's RAM; add cpu:SIZE to --on to check it"
+        return prediction.noted(assumption("unchecked-ram", text))
+    ram = _ram_memory(offloaded, cluster)
+    fits = prediction.fits and ram.fits
+    return prediction.replace(devices=(*prediction.devices, ram), fits=fits, tight=fits and prediction.tight)
+
+
+def _ram_memory(offloaded: dict[str, int], cluster: Cluster) -> DeviceMemory:
+    ram = next(cluster.devices("cpu"))
+    return DeviceMemory(
         name=ram.name,
         blocks=0,
-        peak_bytes=sum(parts.values()),
-        parts=dict.fromkeys(PARTS, 0) | parts,
+        peak_bytes=sum(offloaded.values()),
+        parts=dict.fromkeys(PARTS, 0) | offloaded,
         state={"weights": 0, "gradients": 0, "optimizer": 0},
         reserve_bytes=ram.reserve_bytes,
         capacity_bytes=ram.capacity_bytes,
         place="host",
     )
-    return (memory,)
-
-
-def offload_notes(profile: Profile, workload: Workload, layout: Layout, cluster: Cluster) -> Iterator[Note]:
-    if not layout.offload:
-        return
-    if cluster.compute_kind == "cpu":
-        yield warning("offload-saves-nothing", "--offload saves nothing here: the device's memory is the host's RAM")
-    elif not cluster.count("cpu"):
-        size = format_bytes(sum(offloaded_bytes(profile, workload, layout, cluster).values()))
-        yield assumption(
-            "unchecked-ram", f"Offloading pins {size} of each node's RAM; add cpu:SIZE to --on to check it"
-        )
