@@ -137,3 +137,18 @@ def test_every_constant_is_explained_and_used():
     for name, entry in json.loads(FILE.read_text()).items():
         assert entry["meaning"]
         assert f'"{name.partition(".")[0]}' in source, name
+
+
+def test_offloaded_inputs_cross_pcie_at_the_rate_of_every_other_copy():
+    layout, block_input = Layout(recompute="full", offload=("activations",)), WORKLOAD.seq * SHAPE.hidden * 2
+    profile, cluster = training_profile(SHAPE, WORKLOAD, layout, "gpu"), resolve_cluster("4090", "train")
+    unknown = resolve_cluster("gpu:80GiB", "train")
+    for each, rate in ((cluster, cluster.main.host_bytes_per_s), (unknown, fitted()["typical_link_bytes_per_s"])):
+        waits = step_parts(profile, WORKLOAD, layout, each, fitted())["offload"]  # blocks hide all copies but one
+        assert waits == pytest.approx(block_input / (rate * fitted()["upload_share"]))
+
+
+@pytest.mark.parametrize(("ram", "reads_disk"), [("64GiB", False), ("4GiB", True)])
+def test_the_disks_rate_is_noted_only_where_weights_lie_on_it(cli, ram, reads_disk):
+    answer = cli("plan", "llama-3.1-8b", "--task", "generate", "--on", f"4090:8GiB,cpu:{ram},disk", "--json").json
+    assert ("disk-rate" in [note["code"] for note in answer["prediction"]["notes"]]) == reads_disk

@@ -82,7 +82,8 @@ def with_time(prediction: Prediction, timing: Timing | None) -> Prediction:
     """Add the figures that follow from a time."""
     workload, cluster = prediction.workload, prediction.cluster
     split = prediction.layout or prediction.placement
-    prediction = prediction.noted(*throughput.time_notes(workload, cluster, timing))
+    reads_disk = any(device.place == "disk" for device in prediction.devices)
+    prediction = prediction.noted(*throughput.time_notes(workload, cluster, reads_disk=reads_disk))
     if timing is None or split is None:
         return prediction
     speed = throughput.tokens_per_step(workload, split) / timing.total_seconds

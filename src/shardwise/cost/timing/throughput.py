@@ -9,7 +9,7 @@ from shardwise.cost.timing.roofline import speed_is_known
 from shardwise.spec.hardware import Cluster, Device
 from shardwise.spec.layout import Layout, Placement
 from shardwise.spec.notes import Note, assumption, warning
-from shardwise.spec.prediction import Bill, Timing
+from shardwise.spec.prediction import Bill
 from shardwise.spec.units import format_figure
 from shardwise.spec.workload import Workload
 
@@ -70,7 +70,7 @@ def upload_bytes_per_s(device: Device, constants: Constants) -> float:
     return (device.calibration and device.calibration.host_bytes_per_s) or rated * constants["upload_share"]
 
 
-def time_notes(workload: Workload, cluster: Cluster, timing: Timing | None = None) -> Iterator[Note]:
+def time_notes(workload: Workload, cluster: Cluster, *, reads_disk: bool) -> Iterator[Note]:
     """Say what the times and the MFU of an answer rest on."""
     if not speeds_are_known(cluster):
         text = "No times: the GPU's speed is unknown (give --peak-tflops, or run `shardwise hardware calibrate`)"
@@ -83,7 +83,7 @@ def time_notes(workload: Workload, cluster: Cluster, timing: Timing | None = Non
         node, used = cluster.gpus_per_node, cluster.ranks_per_node
         size = f"{node} GPU{'s' if node > 1 else ''}" + (f" ({used} in use)" if used < node else "")
         yield assumption("network", f"Nodes of {size} with {rate:,.0f} Gbit/s each (see --network)")
-    if timing and "offload" in timing.parts and cluster.count("disk"):
+    if reads_disk:
         rate = disk_bytes_per_s(cluster, fitted()) / 1e9
         text = f"Weights on disk are read at {rate:.1f} GB/s; they come faster if the page cache holds them"
         yield assumption("disk-rate", text)

@@ -184,7 +184,7 @@ def _rank(
     hidden_reduce = inputs.overlap("gradient_overlap.network" if data.whole.spans_nodes else "gradient_overlap") * min(
         state.reduce - unhidden.reduce, window / layout.virtual_stages
     )
-    waits = _offload_seconds(segments, worker, device) if "activations" in layout.offload else 0.0
+    waits = _offloaded_input_seconds(segments, worker, upload_bytes_per_s(device, inputs.constants))
     moving, stepping = _offloaded_state_seconds(inputs, data.sharding, state, device, sum(work))
     return _RankSeconds(
         work=work,
@@ -217,12 +217,12 @@ def _offloaded_state_seconds(
     return each - hidden, update + up * (not streams)
 
 
-def _offload_seconds(segments: _SegmentCounts, worker: Worker, device: Device) -> float:
+def _offloaded_input_seconds(segments: _SegmentCounts, worker: Worker, bytes_per_s: float) -> float:
     """Time the waits for blocks' inputs. Each moves while one block runs, but for the first that comes back."""
     waits = first = 0.0
     for segment, count in segments:
-        if segment.offloaded_bytes and device.host_bytes_per_s:
-            first = segment.offloaded_bytes / device.host_bytes_per_s
+        if segment.offloaded_bytes:
+            first = segment.offloaded_bytes / bytes_per_s
             waits += count * sum(max(first - work.device, 0.0) for work in segment_work(segment, worker))
     return first + waits
 
