@@ -188,9 +188,10 @@ def measured(config, workload, layout):
     """The meter of the real run: the CPU allocator's own events."""
     from shardwise.meter.memory import MemoryMeter, reference_kernels
 
+    gc.collect()
+    gc.freeze()  # or the meter's collection would walk all that earlier cases imported, each time
     with reference_kernels():
         model = real_model(config, workload, layout)
-        gc.collect(0)
         with MemoryMeter("cpu", holding=model) as meter:
             plain_loop(model, workload, layout, meter.mark)
     return meter

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from shardwise.meter.memory import reference_kernels
 from shardwise.spec.layout import Layout
 from shardwise.spec.workload import Lora, Workload
 from tests.cost.cases import (
@@ -71,16 +72,18 @@ def test_flops_equal_the_flop_counter(family):
     config = draw_config(family, rng)
     lora = Lora(rank=4) if rng.random() < 0.3 and "num_experts_per_tok" not in config else None
     ids = torch.randint(3, 100, (1, 12))
-    for task in ("train", "forward"):
-        workload = Workload(task=task, seq=12, precision="fp32", attention="eager", lora=lora)
+    workload = Workload(task="train", seq=12, precision="fp32", attention="eager", lora=lora)
+    with reference_kernels():  # a second thread would only spin
         model = real_model(config, workload, Layout(), experts_implementation="eager")
+    for task in ("train", "forward"):
         if task != "train":  # under no_grad, the counter's hooks fail on a view of a parameter
-            model.requires_grad_(False)
-        with FlopCounterMode(display=False) as counter:
+            model.eval().requires_grad_(False)
+        with reference_kernels(), FlopCounterMode(display=False) as counter:
             loss = model(input_ids=ids, labels=ids).loss
             if task == "train":
                 loss.backward()
-        assert predicted(config, workload, Layout()).flops_per_token == round(product_flops(counter) / 12)
+        prediction = predicted(config, workload.replace(task=task), Layout())
+        assert prediction.flops_per_token == round(product_flops(counter) / 12)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_bigcode", "falcon", "deepseek_v3", "gemma3_text"])
