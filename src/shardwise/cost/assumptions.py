@@ -58,14 +58,14 @@ def _zero_notes(profile: Profile, workload: Workload, layout: Layout) -> Iterato
 
 def layout_notes(profile: Profile, workload: Workload, layout: Layout) -> Iterator[Note]:
     sharding = sharding_of(workload, layout)
-    if workload.zero:
+    if workload.facts.gradients.zero_engine:
         yield from _zero_notes(profile, workload, layout)
     elif sharding.shards_weights:
         size = format_bytes(max(model_state(segment, workload, sharding).gathered for segment in set(profile.blocks)))
         yield assumption("fsdp-gathers", f"Temporaries include the weights that FSDP2 gathers: {size} a block")
-    if sharding.shards_weights and sharding.in_ram and "weights" not in layout.offload and not workload.zero:
-        text = "The shards of the weights and gradients wait in RAM with the optimizer, as FSDP2 offloads them"
-        yield assumption("offload-by-fsdp", text)
+        if sharding.in_ram and "weights" not in layout.offload:
+            text = "The shards of the weights and gradients wait in RAM with the optimizer, as FSDP2 offloads them"
+            yield assumption("offload-by-fsdp", text)
     if layout.ep > 1:
         text = (
             "Routing is taken as even. A rank whose experts draw more tokens needs more memory, and the others "

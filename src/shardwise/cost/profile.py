@@ -94,7 +94,7 @@ def training_pass(shape: Shape, workload: Workload, target: Target, batch: int, 
     if workload.compile:
         config = config._replace(compiled=True, layers=config.layers._replace(fused_elementwise=True))
     narrow = DTYPE_BYTES[workload.compute_dtype]
-    if fsdp or workload.zero:
+    if fsdp or workload.facts.gradients.zero_engine:
         has_policy = workload.autocast or workload.master_weights
         config = config._replace(
             itemsize=narrow, autocast=False, adapter_itemsize=narrow if has_policy else config.adapter_itemsize

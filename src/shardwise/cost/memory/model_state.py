@@ -48,17 +48,40 @@ def model_state(segment: Segment, workload: Workload, sharding: Sharding, pipeli
     )
     if not sharding.in_ram:
         return whole
-    if workload.zero:
-        host = sum(getattr(whole, part) for part in sharding.in_ram)
+    emptied: dict[str, Any] = dict.fromkeys(sharding.in_ram, 0)
+    return whole._replace(host=_host_bytes(whole, states, workload, sharding), **emptied)
+
+
+def _host_bytes(whole: ModelStateBytes, states: list[ModelStateBytes], workload: Workload, sharding: Sharding) -> int:
+    if workload.facts.gradients.zero_engine:
+        host: int = sum(getattr(whole, part) for part in sharding.in_ram)
         host += whole.updated_bytes * ("optimizer" in sharding.in_ram)
         if sharding.stage == "optimizer":  # new weights pass through a buffer as large as ZeRO-2's gradients
             host += whole.gradients // sharding.optimizer
-    elif sharding.shards_weights:  # which pins each shard of a weight or a gradient
-        host = whole.optimizer + sum(pinned_bytes(state.weights) + pinned_bytes(state.gradients) for state in states)
-    else:  # an optimizer that leaves the gradients on the device steps on a copy of its own
-        host = whole.optimizer + whole.updated_bytes
-    emptied: dict[str, Any] = dict.fromkeys(sharding.in_ram, 0)
-    return whole._replace(host=host, **emptied)
+        return host
+    if sharding.shards_weights:  # FSDP2 pins each shard of a weight or a gradient
+        return whole.optimizer + sum(pinned_bytes(state.weights) + pinned_bytes(state.gradients) for state in states)
+    return whole.optimizer + whole.updated_bytes  # with the gradients on the device, it steps on a copy of its own
+
+
+class _Holding(NamedTuple):
+    """A holding says in which types a trainer keeps the state of one weight."""
+
+    wide_shards: bool  # the weight is stored in fp32, and cast as it is gathered
+    has_copy: bool  # the optimizer steps an fp32 copy of it
+    wide_gradients: bool
+    is_flat: bool  # the optimizer sees one vector, with no rows to factor
+
+
+def _holding(weight: Weight, workload: Workload, sharding: Sharding) -> _Holding:
+    if workload.facts.gradients.zero_engine:  # ZeRO-1 and ZeRO-2 copy their partition even if it is in fp32
+        has_copy = workload.master_weights or sharding.stage in ("optimizer", "gradients") or bool(sharding.in_ram)
+        return _Holding(wide_shards=False, has_copy=has_copy, wide_gradients=False, is_flat=sharding.stage != "none")
+    is_packed = weight.stored_bytes != weight.count * weight.itemsize
+    is_mixed = workload.autocast or (workload.master_weights and weight.trainable)
+    wide_shards = sharding.shards_weights and is_mixed and not is_packed
+    has_copy = workload.master_weights and not sharding.shards_weights and weight.itemsize != _FP32
+    return _Holding(wide_shards, has_copy, wide_gradients=wide_shards or has_copy, is_flat=False)
 
 
 @lru_cache(16384)
@@ -72,21 +95,14 @@ def _of_weight(weight: Weight, workload: Workload, sharding: Sharding) -> ModelS
         return -(-weight.rows // ranks) * (weight.count // weight.rows)  # by rows, padded to equal shards
 
     used_bytes = (weight.stored_bytes - weight.unsharded_bytes) * elements(sharding.weights) // weight.count
-    is_packed = weight.stored_bytes != weight.count * weight.itemsize
-    # FSDP2 keeps fp32 shards, and casts them as it gathers.
-    is_mixed = workload.autocast or (workload.master_weights and weight.trainable)
-    wide_shards = sharding.shards_weights and is_mixed and not is_packed and not workload.zero
+    wide_shards, has_copy, wide_gradients, is_flat = _holding(weight, workload, sharding)
     stored = _FP32 * elements(sharding.weights) if wide_shards else used_bytes
     if not weight.trainable:
         return ModelStateBytes(weights=stored + weight.unsharded_bytes, gathered=used_bytes * sharding.weights)
-    has_copy = workload.master_weights and not sharding.shards_weights and weight.itemsize != _FP32
-    if workload.zero:  # ZeRO-1 and ZeRO-2 copy their partition even if it is in fp32
-        has_copy = workload.master_weights or sharding.stage in ("optimizer", "gradients") or bool(sharding.in_ram)
     itemsize = _FP32 if wide_shards or has_copy else weight.itemsize
-    is_flat = workload.zero and sharding.stage != "none"  # the optimizer then sees no rows to factor
     rows = elements(sharding.optimizer) if is_flat else -(-weight.rows // sharding.optimizer)
     part = Trained(elements(sharding.optimizer), rows, itemsize)
-    gradients = (weight.itemsize if workload.zero else itemsize) * elements(sharding.gradients)
+    gradients = (_FP32 if wide_gradients else weight.itemsize) * elements(sharding.gradients)
     return ModelStateBytes(
         weights=stored,
         gradients=gradients,

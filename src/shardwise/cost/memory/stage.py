@@ -42,7 +42,8 @@ class StageMemory:
         self.profile, self.workload, self.layout = profile, workload, layout
         self.sharding = sharding_of(workload, layout)
         self.stays_gathered = self.sharding.gathers_once and layout.grad_accum > 1  # until its last backward pass
-        if self.sharding.in_ram and not profile.cuda and not workload.zero:  # a CPU's memory is the RAM
+        # A CPU's memory is the RAM, though DeepSpeed keeps its copies for offloading even there.
+        if self.sharding.in_ram and not profile.cuda and not workload.facts.gradients.zero_engine:
             self.sharding = self.sharding._replace(in_ram=())
         self.is_first, self.is_last = index == 0, index == layout.stage_count - 1
         runs = groupby(profile.blocks[blocks.start : blocks.stop])

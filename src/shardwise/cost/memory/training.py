@@ -20,7 +20,8 @@ _ROUNDS_TO_SETTLE = 3  # an interleaved schedule repeats itself after this many 
 
 
 def stage_memory(profile: Profile, workload: Workload, layout: Layout, index: int, blocks: range) -> StageMemory:
-    return (ZeroStageMemory if workload.zero else StageMemory)(profile, workload, layout, index, blocks)
+    kind = ZeroStageMemory if workload.facts.gradients.zero_engine else StageMemory
+    return kind(profile, workload, layout, index, blocks)
 
 
 class _Passes(NamedTuple):
@@ -72,7 +73,8 @@ class RankMemory:
             return Span()
         trained = [part for stage in self.stages for run in stage.runs for part in run.model_state.trained]
         all_bytes = sum(stage.total("updated_bytes") for stage in self.stages)
-        widened = all_bytes if self.workload.zero and self.workload.master_weights else 0  # gradients, all at once
+        # DeepSpeed's stage 0 widens its 16-bit gradients all at once.
+        widened = all_bytes if isinstance(first, ZeroStageMemory) and self.workload.master_weights else 0
         return spike("temporaries", widened + step_bytes(self.workload, self.kind, trained, all_bytes))
 
     def schedule_passes(self) -> list[_Passes]:

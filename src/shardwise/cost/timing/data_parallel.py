@@ -71,7 +71,8 @@ def weight_seconds(
     else:
         traffic = _whole_gradients(segment, sizes, worker, workload, data)
     update, update_host = _update_seconds(sizes, worker, workload, data.sharding)
-    if workload.zero and (in_ram := data.sharding.in_ram):  # weights move in 16 bits, and gradients in fp32
+    if workload.facts.gradients.zero_engine and (in_ram := data.sharding.in_ram):
+        # Weights move in 16 bits, and gradients in fp32.
         ranks = data.sharding.optimizer
         traffic = traffic._replace(
             uploaded=(sizes.gathered_bytes if "weights" in in_ram else sizes.narrow_bytes) / ranks
@@ -105,7 +106,7 @@ def _sizes(segment: Segment, workload: Workload, pipelined: bool) -> _Sizes:
 
 def _reduction(workload: Workload, sharding: Sharding) -> Literal["all_reduce", "reduce_scatter"]:
     """DeepSpeed's ZeRO-1 and ZeRO-2 all-reduce each bucket, and keep their own part."""
-    return "all_reduce" if workload.zero and not sharding.shards_weights else "reduce_scatter"
+    return "all_reduce" if workload.facts.gradients.zero_engine and not sharding.shards_weights else "reduce_scatter"
 
 
 def _sharded_gradients(sizes: _Sizes, worker: Worker, workload: Workload, data: DataParallel) -> WeightSeconds:
