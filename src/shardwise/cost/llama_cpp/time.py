@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from shardwise.cost.llama_cpp.memory import FLOAT_BYTES, LEAST_UPLOADED_BATCH, cell_bytes, micro_batch, unit_counts
 from shardwise.cost.timing.constants import fitted
+from shardwise.cost.timing.ranges import speed_with_range
 from shardwise.spec.architecture import VENDOR
 from shardwise.spec.gguf import GgufLayer, GgufModel, LayerState
 from shardwise.spec.hardware import Cluster, Device
@@ -111,10 +112,7 @@ class LlamaCppTimer:
         constants, causes = fitted(FILE), defaultdict[str, float](float)
         for (cause, name), amount in terms.items():
             causes[cause] += amount * constants[name]
-        total = sum(causes.values())
-        rate, spread = tokens / total, constants[f"{phase}_spread.{self.kind}"]
-        shares = {cause: causes[cause] / total for cause in sorted(causes, key=lambda cause: -causes[cause])}
-        return Speed(value=rate, low=rate / spread, high=rate * spread, causes=shares)
+        return speed_with_range(tokens / sum(causes.values()), causes, constants[f"{phase}_spread.{self.kind}"])
 
     @property
     def kind(self) -> str:

@@ -34,6 +34,11 @@ class StageBudget(NamedTuple):
     late_bytes: float  # CUDA graphs, if they come after the cache
     paging: Paging
 
+    @property
+    def limit_bytes(self) -> float:
+        """Return all that vLLM allows itself when it sizes the cache."""
+        return self.weight_bytes + self.transient_bytes + self.other_bytes + self.cache_bytes
+
 
 def cache_item_bytes(model: Served, setup: VllmSetup) -> int:
     return 1 if setup.cache_dtype == "fp8" or model.has_fp8_cache else ITEM_BYTES
@@ -108,8 +113,7 @@ def memory_records(budgets: list[StageBudget], setup: VllmSetup, device: Device)
         cache = max(cache, setup.max_seqs * budget.paging.state_block_bytes)
         sizes = budget.weight_bytes, cache, budget.transient_bytes, budget.other_bytes
         parts = dict(zip(("weights", "cache", "activations", "temporaries"), map(int, sizes), strict=True))
-        limit = sum(budget[1:5])
-        usable = free_bytes(device) if is_over_budget(setup, device) else math.ceil(limit)
+        usable = free_bytes(device) if is_over_budget(setup, device) else math.ceil(budget.limit_bytes)
         records.append(
             DeviceMemory(
                 name=f"stage {index}" if len(budgets) > 1 else device.name,

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from shardwise.cost.timing.constants import Constants, fitted
+from shardwise.cost.timing.ranges import speed_with_range
 from shardwise.cost.vllm import memory, time
 from shardwise.cost.vllm.memory import StageBudget, free_bytes, held_requests, is_over_budget, longest_requests
 from shardwise.cost.vllm.weights import Served, counted
@@ -13,7 +14,6 @@ from shardwise.cost.vllm.work import kernels_on, knows_speed, load_of, pass_work
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.model import Model
 from shardwise.spec.notes import Note, assumption, warning
-from shardwise.spec.prediction import Speed
 from shardwise.spec.shape import Attention, Shape
 from shardwise.spec.units import format_bytes
 from shardwise.spec.vllm import VllmPrediction, VllmSetup
@@ -108,12 +108,13 @@ def predict(read: Model, model: Served, setup: VllmSetup, cluster: Cluster) -> V
     )
     if knows_speed(cluster) and found.starts:
         ttft, tpot = (
-            _speed(getattr(found, name), getattr(found.latency, name), spread(name, shape)) for name in ("ttft", "tpot")
+            speed_with_range(getattr(found, name), getattr(found.latency, name), spread(name, shape))
+            for name in ("ttft", "tpot")
         )
         prediction = prediction.replace(
             ttft=ttft,
             tpot=tpot,
-            throughput=_speed(found.tokens_per_second, found.latency.tpot, spread("throughput", shape)),
+            throughput=speed_with_range(found.tokens_per_second, found.latency.tpot, spread("throughput", shape)),
             ttft_seconds=ttft.value,
             tpot_seconds=tpot.value,
             tokens_per_second=found.tokens_per_second,
@@ -131,13 +132,7 @@ def _rates(constants: Constants, variants: tuple[tuple[str, str], ...]) -> Mappi
 
 
 def _graphs_overflow(budgets: list[StageBudget], cluster: Cluster) -> bool:
-    return any(sum(budget[1:6]) > free_bytes(cluster.smallest) for budget in budgets)
-
-
-def _speed(value: float, causes: dict[str, float], factor: float) -> Speed:
-    total = sum(causes.values())
-    shares = {cause: causes[cause] / total for cause in sorted(causes, key=lambda cause: -causes[cause])}
-    return Speed(value=value, low=value / factor, high=value * factor, causes=shares)
+    return any(budget.limit_bytes + budget.late_bytes > free_bytes(cluster.smallest) for budget in budgets)
 
 
 def _source(model: Model) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from shardwise.cost.replay.config import is_quantized
 from shardwise.models.quantization import float_bytes, quantization_config, read_quantized_layers
 from shardwise.spec.model import Model
 from shardwise.spec.quantization import Quantization
@@ -77,24 +78,15 @@ def _arithmetic(stored: Quantization | None, settings: dict[str, object]) -> Ari
     if stored.loader.startswith("compressed-tensors") and isinstance(groups, dict):
         if not any(isinstance(group, dict) and group.get("input_activations") for group in groups.values()):
             return "weight-only"
-        return (
-            "int8"
-            if method.endswith("int8")
-            else "fp8"
-            if stored.bits == 8
-            else "fp4"
-            if "fp" in method
-            else "weight-only"
-        )
-    return (
-        "fp8"
-        if method.endswith("fp8")
-        else "fp4"
-        if method == "nvfp4"
-        else "mxfp4"
-        if method == "mxfp4"
-        else "weight-only"
-    )
+        if method.endswith("int8"):
+            return "int8"
+        if stored.bits == 8:
+            return "fp8"
+        return "fp4" if "fp" in method else "weight-only"
+    if method.endswith("fp8"):
+        return "fp8"
+    four_bit: dict[str, Arithmetic] = {"nvfp4": "fp4", "mxfp4": "mxfp4"}
+    return four_bit.get(method, "weight-only")
 
 
 def stage_blocks(blocks: int, stages: int) -> list[range]:
@@ -132,14 +124,7 @@ def shard_of(block: Block, stored: Quantization | None, tp: int, ep: int) -> Sha
     sizes, weights, experts_packed = [ITEM_BYTES * float(vectors), 0.0], [0.0, 0.0, 0.0], False
     for linear, share in _shares(block, tp):
         is_routed, count = linear.copies > 1, linear.copies * linear.inputs * linear.outputs
-        packed = (
-            linear.scheme or stored
-            if stored
-            and linear.packed
-            and linear not in router
-            and stored.reaches(stacked=is_routed, module=linear.module)
-            else None
-        )
+        packed = (linear.scheme or stored) if is_quantized(linear, stored) and linear not in router else None
         size: float = (
             packed.matrix_bytes(linear.outputs, linear.inputs, linear.copies) if packed else ITEM_BYTES * count
         )
