@@ -56,7 +56,7 @@ def record(name, prediction):
             _train(model, workload, layout.replace(grad_accum=traced_micro_batches(layout)), target)
         else:
             _generate(model, workload, prediction.placement, target)
-    return [(block.size_bytes, block.died) for block in tracer.allocations.blocks]
+    return [(entry.size_bytes, entry.died) for entry in tracer.allocations.entries]
 
 
 def outcome(prediction, lifetimes):

@@ -33,21 +33,21 @@ class InferenceCase(NamedTuple):
     prefill_chunk: int
 
 
-def trace_request(model: Model, request: InferenceCase) -> TraceSummary:
-    summary = trace_at_depth(model, lambda model, watch: _trace(model, request, watch))
+def trace_inference(model: Model, case: InferenceCase) -> TraceSummary:
+    summary = trace_at_depth(model, lambda model, watch: _trace(model, case, watch))
     pieces = summary.pieces
     if pieces and (missing := summary.counts["blocks"] - sum(piece.role == "block" for piece in pieces)):
         pieces = _lengthened(pieces, missing)
     return summary.replace(pieces=pieces)
 
 
-def _trace(model: Model, request: InferenceCase, watch: Observer) -> TraceRun:
-    workload = request.workload
-    with tracing(request.target) as tracer:
-        module = random_model.skeleton(model, traceable(model, workload, request.target))
+def _trace(model: Model, case: InferenceCase, watch: Observer) -> TraceRun:
+    workload = case.workload
+    with tracing(case.target) as tracer:
+        module = random_model.skeleton(model, traceable(model, workload, case.target))
         run = count_parameters(tracer, module, workload)
         random_model.fill(module, workload, torch.device("cpu"))
-        choose_kernels(module, workload, request.target, emulated_batch=request.batch)
+        choose_kernels(module, workload, case.target, emulated_batch=case.batch)
         pieces = weight_pieces(module) if run.counts["blocks"] else ()
         weight_bytes = tracer.allocations.label(held_tensors(module), "weights")
         run.state = {"weights": weight_bytes, "gradients": 0, "optimizer": 0}
@@ -56,25 +56,23 @@ def _trace(model: Model, request: InferenceCase, watch: Observer) -> TraceRun:
         tracer.restart()
         with _cache_labelled(tracer.allocations, module) as cache:
             if workload.task == "generate":
-                run.counts["decodes"] = _generate(tracer, module, request)
+                run.counts["decodes"] = _generate(tracer, module, case)
             else:
                 tracer.mark("forward")
-                random_model.run_forward(
-                    module, random_model.random_tokens(module, request.batch, workload.seq), workload
-                )
-    run.counts["cache_bytes"] = sum(block.size_bytes for block in cache)
+                random_model.run_forward(module, random_model.random_tokens(module, case.batch, workload.seq), workload)
+    run.counts["cache_bytes"] = sum(entry.size_bytes for entry in cache)
     run.pieces = _filled(pieces, tracer.allocations, turns, cache)
     return run
 
 
-def _generate(tracer: Tracer, module: Any, request: InferenceCase) -> int:
+def _generate(tracer: Tracer, module: Any, case: InferenceCase) -> int:
     """Trace the prefill, the first decode steps and the last, and return how many decode steps were counted.
 
     Memory only grows between them. One more step, uncounted, leaves the KV cache at its full length.
     """
-    workload = request.workload
+    workload = case.workload
     crossed = module.config.is_encoder_decoder
-    chunks = random_model.prefill_chunks(workload.seq, 0 if crossed else request.prefill_chunk)
+    chunks = random_model.prefill_chunks(workload.seq, 0 if crossed else case.prefill_chunk)
     reading = ["prefill"] * len(chunks)
     if len(chunks) > _LATE_CHUNKS + 1:
         chunks = [sum(chunks[:-_LATE_CHUNKS]), *chunks[-_LATE_CHUNKS:]]
@@ -85,7 +83,7 @@ def _generate(tracer: Tracer, module: Any, request: InferenceCase) -> int:
         steps = workload.replace(new_tokens=len(phases) - len(chunks) + 1)
         with random_model.passes_marked(module, phases, tracer.mark):
             random_model.run_generation(
-                module, random_model.random_tokens(module, request.batch, length), steps, chunks, **options
+                module, random_model.random_tokens(module, case.batch, length), steps, chunks, **options
             )
         tracer.mark(UNCOUNTED)
 
@@ -98,7 +96,7 @@ def _generate(tracer: Tracer, module: Any, request: InferenceCase) -> int:
     late, written = [UNCOUNTED, UNCOUNTED, *early, UNCOUNTED], workload.new_tokens - _EARLY_TOKENS - 1
     if crossed:
         start = module.generation_config.decoder_start_token_id or 0
-        run(workload.seq, chunks, late, decoder_input_ids=torch.full((request.batch, written + 1), start))
+        run(workload.seq, chunks, late, decoder_input_ids=torch.full((case.batch, written + 1), start))
     else:
         run(workload.seq + written, [workload.seq + written], late)
     return 2 * len(early)
@@ -113,8 +111,8 @@ def _cache_labelled(allocations: AllocationLog, module: torch.nn.Module) -> Iter
         values = output.values() if isinstance(output, dict) else ()
         tensors = list(held_tensors(*(value for value in values if not isinstance(value, torch.Tensor))))
         allocations.label(tensors, "cache")
-        blocks = {allocations.block_of(tensor.untyped_storage()) for tensor in tensors}
-        latest[:] = [block for block in blocks if block and block.part == "cache"]
+        entries = {allocations.entry_of(tensor.untyped_storage()) for tensor in tensors}
+        latest[:] = [entry for entry in entries if entry and entry.part == "cache"]
 
     with module.register_forward_hook(label):
         yield latest
@@ -128,11 +126,11 @@ def _watch_turns(allocations: AllocationLog, module: torch.nn.Module, pieces: tu
     blocks = [(index, piece.modules[0]) for index, piece in enumerate(pieces) if piece.role == "block"]
     for index, name in [(0, ""), *blocks]:
         module.get_submodule(name).register_forward_pre_hook(
-            lambda *_, i=index: turns.append((len(allocations.blocks), i))
+            lambda *_, i=index: turns.append((len(allocations.entries), i))
         )
     if blocks:
         last = module.get_submodule(blocks[-1][1])
-        last.register_forward_hook(lambda *_: turns.append((len(allocations.blocks), len(pieces) - 1)))
+        last.register_forward_hook(lambda *_: turns.append((len(allocations.entries), len(pieces) - 1)))
     return turns
 
 
@@ -144,21 +142,21 @@ def _filled(
         return ()
     times = [time for time, _ in turns]
 
-    def owner(block: Allocation) -> int:
-        return turns[bisect_right(times, block.born) - 1][1]
+    def owner(entry: Allocation) -> int:
+        return turns[bisect_right(times, entry.born) - 1][1]
 
     cached = [0] * len(pieces)
-    for block in cache:
-        cached[owner(block)] += block.size_bytes
+    for entry in cache:
+        cached[owner(entry)] += entry.size_bytes
     working = list(cached)  # a cache grows by being copied
-    live, freed = 0, [0] * (len(allocations.blocks) + 1)
-    for block in allocations.blocks:
-        live -= freed[block.born]
-        if block.part not in ("weights", "cache"):
-            live += block.size_bytes
-            freed[min(block.died, len(allocations.blocks))] += block.size_bytes
-        if block.phase not in (UNCOUNTED, LEAD_IN):
-            index = owner(block)
+    live, freed = 0, [0] * (len(allocations.entries) + 1)
+    for entry in allocations.entries:
+        live -= freed[entry.born]
+        if entry.part not in ("weights", "cache"):
+            live += entry.size_bytes
+            freed[min(entry.died, len(allocations.entries))] += entry.size_bytes
+        if entry.phase not in (UNCOUNTED, LEAD_IN):
+            index = owner(entry)
             working[index] = max(working[index], live)
     return tuple(
         piece.replace(cache_bytes=kept, working_bytes=used)

@@ -31,7 +31,7 @@ from shardwise.spec.model import Model
 from shardwise.spec.notes import Note, assumption
 from shardwise.spec.prediction import DeviceMemory, ModelId, Prediction, Timing
 from shardwise.spec.workload import DTYPE_BYTES, Workload
-from shardwise.tracing.inference import InferenceCase, trace_request
+from shardwise.tracing.inference import InferenceCase, trace_inference
 from shardwise.tracing.module import Example, trace_example
 from shardwise.tracing.summary import LEAD_IN, TraceSummary
 from shardwise.tracing.training import TrainingCase, trace_step, traced_micro_batches
@@ -90,7 +90,7 @@ def predict_inference(model: Model, workload: Workload, placement: Placement, cl
     if placement.tp > 1:
         raise InputError(f"--task {workload.task} does not run under --tp, so it cannot be traced", "leave out --tp")
     case = InferenceCase(workload, cluster.target, placement.batch, placement.prefill_chunk)
-    summary = _traced(model, case, trace_request)
+    summary = _traced(model, case, trace_inference)
     places = offload.device_places(placement.weight_map, cluster)
     streams = offload.offloads(placement.device_map, cluster)
     if len(places) > 1 or streams:
@@ -112,7 +112,7 @@ def predict_inference(model: Model, workload: Workload, placement: Placement, cl
 
 def pieces(model: Model, workload: Workload, target: Target, *, batch: int, prefill_chunk: int) -> tuple[Piece, ...]:
     """Return the pieces that a placement assigns to devices, with the memory that the trace saw each use."""
-    return _pieces(_traced(model, InferenceCase(workload, target, batch, prefill_chunk), trace_request))
+    return _pieces(_traced(model, InferenceCase(workload, target, batch, prefill_chunk), trace_inference))
 
 
 def _pieces(summary: TraceSummary) -> tuple[Piece, ...]:
@@ -147,19 +147,19 @@ def predict_module(example: Example, workload: Workload, batch: int, cluster: Cl
     return with_time(_prediction(figures, workload, placement, cluster, devices, summary), timing)
 
 
-def _traced(model: Model, run: Case, trace: Callable[[Model, Case], TraceSummary]) -> TraceSummary:
-    key = to_json(model), run
+def _traced(model: Model, case: Case, trace: Callable[[Model, Case], TraceSummary]) -> TraceSummary:
+    key = to_json(model), case
     if key not in _traces:
-        _require_traceable(run.workload)
+        _require_traceable(case.workload)
         try:
             with _explained(f"this {model.id.model_type} model"), transformers_quiet():
-                _traces[key] = trace(model, run)
+                _traces[key] = trace(model, case)
         except RunError as error:
             limit = getattr(transformers_config(model).get_text_config(), "max_position_embeddings", None)
-            written = run.workload.new_tokens
-            if limit and run.workload.seq + written > limit:
+            written = case.workload.new_tokens
+            if limit and case.workload.seq + written > limit:
                 raise InputError(
-                    f"{run.workload.seq + written:,} tokens are past the {limit:,} that this model has positions for, "
+                    f"{case.workload.seq + written:,} tokens are past the {limit:,} that this model has positions for, "
                     f"and {error.message}",
                     f"use a --seq of at most {max(limit - written, 1)}",
                 ) from error
@@ -227,11 +227,11 @@ def _prediction(
     )
 
 
-def _inference_flops(summary: TraceSummary, request: InferenceCase) -> float:
+def _inference_flops(summary: TraceSummary, case: InferenceCase) -> float:
     """Return the FLOPs per token read, or in generation per token written."""
     if decodes := summary.counts["decodes"]:
-        return summary.flops["decode"] / decodes / request.batch
-    return sum(summary.flops.get(phase, 0) for phase in _READING) / (request.batch * request.workload.seq)
+        return summary.flops["decode"] / decodes / case.batch
+    return sum(summary.flops.get(phase, 0) for phase in _READING) / (case.batch * case.workload.seq)
 
 
 def _kernels(summary: TraceSummary, *phases: str, share: int = 1) -> tuple[Kernel, ...]:
@@ -239,8 +239,8 @@ def _kernels(summary: TraceSummary, *phases: str, share: int = 1) -> tuple[Kerne
     return tuple(kernel for kernel, count in counted.items() if kernel.launches for _ in range(round(count / share)))
 
 
-def _inference_time(summary: TraceSummary, request: InferenceCase, cluster: Cluster) -> Timing | None:
-    workload = request.workload
+def _inference_time(summary: TraceSummary, case: InferenceCase, cluster: Cluster) -> Timing | None:
+    workload = case.workload
     reading, decoding = (
         kernels_seconds(_kernels(summary, *phases), cluster, workload.compute_dtype)
         for phases in (_READING, ["decode"])
@@ -254,7 +254,7 @@ def _inference_time(summary: TraceSummary, request: InferenceCase, cluster: Clus
         parts={"prefill": reading, "decode": step * (workload.new_tokens - 1)},
         basis=basis_of(cluster),
         first_token_seconds=reading,
-        decode_tokens_per_second=request.batch / step if step else None,
+        decode_tokens_per_second=case.batch / step if step else None,
     )
 
 

@@ -85,16 +85,16 @@ def _weighted(terms: Sequence[tuple[int, dict[str, int]]]) -> dict[str, int]:
 
 def _parts(run: TraceRun, time: int) -> dict[str, int]:
     parts: dict[str, int] = dict.fromkeys(PARTS, 0)
-    for block in run.tracer.allocations.alive_at(time):
-        parts[_part_of(block, run)] += block.size_bytes
+    for entry in run.tracer.allocations.alive_at(time):
+        parts[_part_of(entry, run)] += entry.size_bytes
     return parts
 
 
-def _part_of(block: Allocation, run: TraceRun) -> Part:
-    if block.part:
-        return block.part
-    if block.phase == "optimizer":
+def _part_of(entry: Allocation, run: TraceRun) -> Part:
+    if entry.part:
+        return entry.part
+    if entry.phase == "optimizer":
         return "temporaries"
-    if block.width in run.logit_widths:
+    if entry.width in run.logit_widths:
         return "logits"
-    return "temporaries" if block.phase == "backward" and not block.recomputed else "activations"
+    return "temporaries" if entry.phase == "backward" and not entry.recomputed else "activations"

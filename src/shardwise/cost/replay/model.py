@@ -22,7 +22,7 @@ from shardwise.spec.shape import Attention, Block, Experts, Mixer, Shape
 class BlockKind(NamedTuple):
     block: Block
     recomputed: bool = False
-    follows_adapter: bool = True  # the blocks before the first adapter need no backward pass
+    follows_adapter: bool = True  # only tells kinds apart: blocks before the first adapter need no backward pass
 
 
 class _ForwardSegment(NamedTuple):

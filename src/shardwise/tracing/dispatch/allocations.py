@@ -37,13 +37,13 @@ class AllocationLog:
         self.live_bytes = 0
         self.phase = ""
         self.recomputing = False
-        self.blocks: list[Allocation] = []  # a block's place here is its time of birth
+        self.entries: list[Allocation] = []  # an entry's place here is its time of birth
         # The most that was alive, by phase and by what allocated. Equal calls in different layers share a site.
         self.highs: dict[tuple[str, Hashable], HighWater] = {}
         self._alive: dict[int, Allocation] = {}
         self._watches: dict[int, weakref.ref[torch.UntypedStorage]] = {}
 
-    def block_of(self, storage: torch.UntypedStorage) -> Allocation | None:
+    def entry_of(self, storage: torch.UntypedStorage) -> Allocation | None:
         return self._alive.get(storage_id(storage))
 
     def follow(self, storage: torch.UntypedStorage, size_bytes: int, width: int = 0) -> Allocation:
@@ -53,23 +53,23 @@ class AllocationLog:
             self.free(self._alive[key])
         else:
             self._watches[key] = weakref.ref(storage, lambda _: self._forget(key))
-        block = self._alive[key] = self.allocate(size_bytes)
-        block.width = width
-        return block
+        entry = self._alive[key] = self.allocate(size_bytes)
+        entry.width = width
+        return entry
 
     def allocate(self, size_bytes: int) -> Allocation:
-        block = Allocation(size_bytes, len(self.blocks), self.phase, recomputed=self.recomputing)
-        self.blocks.append(block)
+        entry = Allocation(size_bytes, len(self.entries), self.phase, recomputed=self.recomputing)
+        self.entries.append(entry)
         self.live_bytes += size_bytes
-        return block
+        return entry
 
-    def free(self, block: Allocation) -> None:
-        if block.died == FOREVER:
-            block.died = len(self.blocks)
-            self.live_bytes -= block.size_bytes
+    def free(self, entry: Allocation) -> None:
+        if entry.died == FOREVER:
+            entry.died = len(self.entries)
+            self.live_bytes -= entry.size_bytes
 
     def now(self) -> HighWater:
-        return HighWater(self.live_bytes, len(self.blocks) - 1)
+        return HighWater(self.live_bytes, len(self.entries) - 1)
 
     def reach(self, site: Hashable, high: HighWater) -> None:
         key = self.phase, site
@@ -84,10 +84,10 @@ class AllocationLog:
     def label(self, tensors: Iterable[torch.Tensor], part: Part) -> int:
         """Name the part that `tensors` belong to, unless they have one. Returns the bytes that they hold in it."""
         storages = (local.untyped_storage() for tensor in tensors for local in local_tensors(tensor))
-        blocks = {block for storage in storages if (block := self.block_of(storage))}
-        for block in blocks:
-            block.part = block.part or part
-        return sum(block.size_bytes for block in blocks if block.part == part)
+        entries = {entry for storage in storages if (entry := self.entry_of(storage))}
+        for entry in entries:
+            entry.part = entry.part or part
+        return sum(entry.size_bytes for entry in entries if entry.part == part)
 
     def disown(self, tensors: Iterable[torch.Tensor]) -> None:
         """Stop counting `tensors`, which a real run keeps off the device."""
@@ -96,7 +96,7 @@ class AllocationLog:
                 self._forget(key)
 
     def alive_at(self, time: int) -> list[Allocation]:
-        return [block for block in self.blocks[: time + 1] if block.died > time]
+        return [entry for entry in self.entries[: time + 1] if entry.died > time]
 
     def close(self) -> None:
         """Stop following: what is alive now counts as alive for ever."""

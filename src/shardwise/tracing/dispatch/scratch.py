@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardwise.cost.replay.layers.sdpa import cpu_attention_tile
 from shardwise.spec.hardware import DeviceKind
 from shardwise.tracing.dispatch.torch_private import Op, name_of, schema_of, tree_leaves
 
 _HALF = (torch.float16, torch.bfloat16)
 _FP32_BYTES = 4
-_CPU_QUERY_TILES = ((768, 256), (192, 64), (0, 32))  # from this many queries on, tiles of that many
-_CPU_KEY_TILE = 512
 _FLASH_QUERY_MULTIPLE = 128  # CUDA's flash backward rounds its accumulators up to these
 _FLASH_HEAD_MULTIPLE = 32
 _NOT_PROMOTED = {"where", "masked_fill", "clone"}
@@ -98,9 +97,9 @@ def _scatter(call: Call) -> int:
 def _cpu_tile(call: Call) -> tuple[int, int, int]:
     """Return the queries and scores in one tile of the CPU's fused attention, and the bytes kept of each score."""
     query, key = call.named("query"), call.named("key")
-    queries = min(query.shape[2], next(tile for least, tile in _CPU_QUERY_TILES if query.shape[2] >= least))
+    queries, keys = cpu_attention_tile(query.shape[2], key.shape[2])
     score_bytes = _FP32_BYTES + (query.element_size() if query.dtype in _HALF else 0)
-    return queries, queries * min(key.shape[2], _CPU_KEY_TILE), score_bytes
+    return queries, queries * keys, score_bytes
 
 
 def _cpu_attention(call: Call) -> int:

@@ -25,8 +25,8 @@ aten = torch.ops.aten
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
 
-_MAX_EFFECTS = 100_000
-_EFFECTS: dict[Hashable, OpCost] = {}
+_MAX_OP_COSTS = 100_000
+_OP_COSTS: dict[Hashable, OpCost] = {}
 _ONE_AT_A_TIME = threading.RLock()  # a trace patches torch for the whole process
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
@@ -65,7 +65,7 @@ class Tracer(torch_private.Interceptor):
 
     def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
         """Count a real tensor that was made without an operator."""
-        if tensor.device.type == "cpu" and self.allocations.block_of(storage := tensor.untyped_storage()) is None:
+        if tensor.device.type == "cpu" and self.allocations.entry_of(storage := tensor.untyped_storage()) is None:
             self.allocations.follow(storage, storage.nbytes())
             self.allocations.reach("constant", self.allocations.now())
         return tensor
@@ -115,13 +115,13 @@ class Tracer(torch_private.Interceptor):
         if on_meta or (not tensors and torch_private.is_faking()):
             return op(*args, **kwargs)
         whole_key = key, tuple(kwargs), signature(tuple(kwargs.values()), tensors), self.kind, torch.get_default_dtype()
-        if (op_cost := _EFFECTS.get(whole_key)) is None:
-            op_cost = _EFFECTS[whole_key] = work_out(op, args, kwargs, self.kind)
+        if (op_cost := _OP_COSTS.get(whole_key)) is None:
+            op_cost = _OP_COSTS[whole_key] = work_out(op, args, kwargs, self.kind)
         backward = torch_private.in_backward()
         self.allocations.recomputing = backward and torch.is_grad_enabled()
         self.calls[self.allocations.phase, op_cost, self.allocations.recomputing] += 1
 
-        name, made_before = torch_private.name_of(op), len(self.allocations.blocks)
+        name, made_before = torch_private.name_of(op), len(self.allocations.entries)
         if op_cost.small and (name in _FILLED_LIKE or not any(map(is_hollow, tensors))) and name not in UNFILLED:
             result = self._really(op, args, kwargs, tensors)
         else:
@@ -135,7 +135,7 @@ class Tracer(torch_private.Interceptor):
             self._doubtful = first, op_cost, self.allocations.now()
         elif op_cost.scratch_bytes:
             self._reach(op_cost, op_cost.scratch_bytes)
-        elif len(self.allocations.blocks) > made_before:
+        elif len(self.allocations.entries) > made_before:
             self.allocations.reach(op_cost, self.allocations.now())
         return result
 
@@ -227,7 +227,7 @@ class Tracer(torch_private.Interceptor):
             return None
         if name == "add" and not isinstance(args[1], torch.Tensor):
             return None
-        return self.allocations.block_of(first.untyped_storage())
+        return self.allocations.entry_of(first.untyped_storage())
 
     def _settle(self) -> None:
         """Record the peak of a pending backward call, unless a real run would have done that call in place.
@@ -242,7 +242,7 @@ class Tracer(torch_private.Interceptor):
 
     def _resize_storage(self, real: Callable[..., Any], storage: torch.UntypedStorage, size_bytes: int) -> Any:
         """Record a storage's resize, by which FSDP2 frees and refills a gathered parameter without an operator."""
-        if self.allocations.block_of(storage) is None:
+        if self.allocations.entry_of(storage) is None:
             return real(storage, size_bytes)
         self.allocations.follow(storage, size_bytes).part = "temporaries"
         self._reach("resize")
@@ -253,8 +253,8 @@ class Tracer(torch_private.Interceptor):
         return self.adopt(real()) if self.allocations.phase else real()
 
     def _storage_size(self, storage: torch.UntypedStorage) -> int:
-        block = self.allocations.block_of(storage)
-        return block.size_bytes if block else storage.nbytes()
+        entry = self.allocations.entry_of(storage)
+        return entry.size_bytes if entry else storage.nbytes()
 
 
 _SELECT_BACKWARD = aten.select_backward.default  # its last argument, the index, differs at each step of a scan
@@ -284,8 +284,8 @@ def tracing(target: Target) -> Iterator[Tracer]:
     storage, real_resize, real_state = torch.UntypedStorage, torch.UntypedStorage.resize_, torch.get_rng_state
     with contextlib.ExitStack() as stack:
         stack.enter_context(_ONE_AT_A_TIME)
-        if len(_EFFECTS) > _MAX_EFFECTS:
-            _EFFECTS.clear()
+        if len(_OP_COSTS) > _MAX_OP_COSTS:
+            _OP_COSTS.clear()
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(mock.patch.object(storage, "resize_", lambda *a: tracer._resize_storage(real_resize, *a)))
         stack.enter_context(mock.patch.object(storage, "size", lambda self: tracer._storage_size(self)))

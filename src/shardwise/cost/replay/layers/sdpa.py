@@ -139,6 +139,11 @@ def _sdpa(run: Replay, query: Tensor, key: Tensor, value: Tensor, mask: Tensor |
     return _math(run, (query, key, value), mask, heads)
 
 
+def cpu_attention_tile(queries: int, keys: int) -> tuple[int, int]:
+    """Return how many queries and keys the CPU's fused attention takes at a time."""
+    return min(queries, next(tile for start, tile in _CPU_QUERY_TILES if queries >= start)), min(keys, _CPU_KEY_TILE)
+
+
 def _tiled(run: Replay, qkv: tuple[Tensor, ...], mask: Tensor | None, heads: Heads, order: int) -> Tensor:
     """Replay flash or memory-efficient attention, which never holds all scores."""
     spec, itemsize, counts = heads.spec, qkv[0].itemsize, [tensor.count for tensor in qkv]
@@ -151,8 +156,8 @@ def _tiled(run: Replay, qkv: tuple[Tensor, ...], mask: Tensor | None, heads: Hea
     flops = 2 * scores * (spec.head_dim + spec.value_dim)
     dims = (heads.products, heads.queries, heads.keys, spec.head_dim)
     moved = ring * (sum(counts) + rows * spec.value_dim) * itemsize
-    tile_rows = min(heads.queries, next(tile for start, tile in _CPU_QUERY_TILES if heads.queries >= start))
-    tile = tile_rows * min(heads.keys, _CPU_KEY_TILE)
+    tile_rows, tile_keys = cpu_attention_tile(heads.queries, heads.keys)
+    tile = tile_rows * tile_keys
     narrow = tile * itemsize if itemsize < FP32 else 0
 
     def backward(gradient: Tensor) -> InputGradients:
