@@ -11,8 +11,8 @@ from tests.tiny import TINY_LLAMA
 MODEL = model_from_config({**TINY_LLAMA, "max_position_embeddings": 4096})
 
 
-def workload(on, task, model=MODEL, **settings):
-    return resolve_workload(model, Settings(**settings), resolve_cluster(on, task), task)
+def workload(on, task, model=MODEL, planned=False, **settings):
+    return resolve_workload(model, Settings(**settings), resolve_cluster(on, task), task, planned=planned)
 
 
 def layout(on, model=MODEL, **settings):
@@ -37,7 +37,7 @@ def test_the_default_length_stops_at_the_models_limit():
 )
 def test_default_lengths_go_into_a_table_of_positions(positions, settings, lengths):
     found = workload(
-        "h100", "generate", model_from_config({"model_type": "gpt2", "n_positions": positions}), **settings
+        "h100", "generate", model_from_config({"model_type": "gpt2", "n_positions": positions}), True, **settings
     )
     assert (found.seq, found.new_tokens) == lengths
 
@@ -92,3 +92,9 @@ def test_interleaving_follows_from_either_of_its_flags():
 def test_lora_options_without_a_rank_are_refused():
     with pytest.raises(InputError, match="--lora 16"):
         workload("h100", "train", lora_targets="q_proj")
+
+
+def test_only_a_plan_shortens_the_default_prompt(cli):
+    flags = ("gpt2", "--task", "generate", "--on", "a100", "--json")
+    assert cli("estimate", *flags).json["workload"]["seq"] == 1024
+    assert cli("plan", *flags).json["prediction"]["workload"]["seq"] == 768

@@ -239,3 +239,35 @@ def test_a_line_that_would_load_other_weights_is_warned_of(cli):
 def test_where_no_card_will_do_the_nearest_is_shown(cli):
     result = cli("plan", *["qwen3-8b", "--task", "serve", "--on", "any", "--tp", 8, "--pp", 2, "--tpot", "1ms"])
     assert "nearest on 16 × B200" in result.out and "no card carries" in result.err
+
+
+def test_prices_by_card_find_the_cheapest_that_carry_the_load(cli):
+    load = ("plan", "qwen3-32b", "--concurrency", 100, "--tpot", "50ms", "--json", "--on")
+    prices = {"a100-sxm-80gb": 1.0, "h100-sxm": 2.5, "b200": 30.0}
+    found = cli(*load, "any", "--price", "a100=1,H100=$2.50,b200=30").json["prediction"]
+
+    def carries(count, card):
+        answer = cli(*load, f"{count}x{card}").json
+        return answer["fits"] and not answer["fixes"]
+
+    fewest = {card: next(count for count in range(1, 33) if carries(count, card)) for card in prices}
+    costs = sorted((count * prices[card], f"{count}x{card}") for card, count in fewest.items())
+    assert [(option["cost_per_hour"], option["on"]) for option in found["options"]] == costs
+    assert found["cost_per_million_tokens"] * found["tokens_per_second"] * 3600 == pytest.approx(1e6 * costs[0][0])
+    assert not costs[0][1].endswith("b200")  # the fewest cards, and the dearest
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--task serve --on h100 --price a100=1", "has none for h100-sxm"),
+        ("--task serve --on any --price h1000=1", "unknown card in --price 'h1000'"),
+        ("--task serve --on any --price h100=1,h100-sxm=2", "two prices"),
+        ("--task serve --on any --price h100=1,b200", "h100=2.50,b200=5.50"),
+        ("--task train --on h100 --tokens 1B --price h100=1", "goes with --task serve"),
+        ("--stack llama.cpp --on h100 --price h100=1", "--price h100=1 does not go"),
+    ],
+)
+def test_prices_by_card_are_checked(cli, flags, message):
+    result = cli("plan", "qwen3-8b", *flags.split())
+    assert result.status == 2 and message in result.err

@@ -62,6 +62,8 @@ def settings_of(settings: Settings | None, *, may_serve: bool = False) -> Settin
             f"`settings` must be a Settings, not a {type(settings).__name__}",
             'write it like Settings(task="train", seq=4096), and give devices as on="8xh100"',
         )
+    if isinstance(settings.price, tuple) and not may_serve:
+        raise InputError("a --price for each card goes with --task serve", "give one price, such as --price 2.50")
     if settings.price is not None and settings.tokens is None and not may_serve:
         raise InputError("--price needs to know how many tokens to pay for", "add --tokens, such as --tokens 1B")
     return settings
@@ -96,7 +98,14 @@ def make_request(
             hardware = hardware.replace(**changes)
         cluster = cluster_for(model, hardware, task, to_run=to_run)
     return Request(
-        model=model, asked=settings, settings=merged, task=task, hardware=hardware, cluster=cluster, notes=notes
+        planned=searches,
+        model=model,
+        asked=settings,
+        settings=merged,
+        task=task,
+        hardware=hardware,
+        cluster=cluster,
+        notes=notes,
     ).with_own_allocator()
 
 

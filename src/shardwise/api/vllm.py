@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 from shardwise.api.plan_files import check_model
 from shardwise.api.requests import ModelLike, listed_cluster, model_of, wants_any
 from shardwise.export.vllm import bench_command, files, is_one_server, server_command
-from shardwise.search.servers import fewest_of_each, refuse_other_flags
-from shardwise.search.vllm.answer import answer, is_good, solve, split_values
-from shardwise.search.vllm.request import VllmRequest, described_setup
+from shardwise.search.servers import refuse_other_flags
+from shardwise.search.vllm.answer import answer
+from shardwise.search.vllm.any_gpu import MOST_CARDS, on_best_cards
+from shardwise.search.vllm.request import VllmRequest
 from shardwise.spec.errors import InputError
 from shardwise.spec.hardware import Cluster
 from shardwise.spec.notes import Note, assumption, warning
-from shardwise.spec.options import as_flags
 from shardwise.spec.prediction import Fix, HardwareOption
 from shardwise.spec.server_plan import ServerPlanResult, setting_values
 from shardwise.spec.settings import Hardware, Settings
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 __all__ = ["beside", "estimate", "files", "plan"]
 
-CARD_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128)
 _AS_SERVED = {"precision": ("bf16", "fp16", "bf16-true", "fp16-true"), "attention": ("sdpa", "flash")}
 
 
@@ -81,28 +80,12 @@ def _request(
 def _answered(request: VllmRequest) -> tuple[VllmPrediction, tuple[Fix, ...]]:
     options: tuple[HardwareOption, ...] = ()
     if is_any := wants_any(request.hardware):
-        request, options = _on_smallest(request.replace(searches=True))
+        request, options = on_best_cards(request.replace(searches=True))
     prediction, alternatives = answer(request)
     if is_any and not options:
-        text = f"no card carries this load, even {CARD_COUNTS[-1]} of them; the answer is for {request.hardware.on}"
+        text = f"no card carries this load, even {MOST_CARDS} of them; the answer is for {request.hardware.on}"
         prediction = prediction.noted(warning("no-card", text))
     return prediction.replace(options=options), alternatives
-
-
-def _on_smallest(request: VllmRequest) -> tuple[VllmRequest, tuple[HardwareOption, ...]]:
-    request = request.changed(concurrency=request.settings.concurrency or 1)
-    asked = described_setup(request.changed(on=f"{CARD_COUNTS[-1]}xb200"))  # raises what is wrong whatever the card
-    least = request.served.stored_bytes / 2  # a checkpoint may be in fp32
-
-    def carried(sized: VllmRequest) -> tuple[VllmPrediction, str] | None:
-        if sized.gpus * sized.cluster.main.capacity_bytes < least or not is_good(found := solve(sized).prediction):
-            return None
-        return found, as_flags(split_values(found.setup))
-
-    if found := fewest_of_each(request, lambda card: CARD_COUNTS if card.scales else (), carried):
-        return found[0][0], tuple(option for _, option in found)
-    gpus = max(8, asked.replica_gpus * (request.settings.dp or 1))
-    return request.changed(on=f"{gpus}xb200"), ()  # its answer shows how near the limits come
 
 
 def _launch_notes(plan: VllmPlan) -> Iterator[Note]:

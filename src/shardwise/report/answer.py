@@ -11,7 +11,7 @@ from shardwise.report.edits import diff_lines
 from shardwise.report.memory import add_breakdown, add_devices, part_bars
 from shardwise.report.phrases import describe_setup, verdict
 from shardwise.report.sheet import Cell, Page, Sheet, in_phrases
-from shardwise.spec.prediction import PARTS, BasePrediction, Fix, Overview, Prediction
+from shardwise.spec.prediction import PARTS, BasePrediction, Fix, HardwareOption, Overview, Prediction
 from shardwise.spec.units import format_bytes, format_figure
 
 __all__ = ["describe_setup", "overview_view", "prediction_view", "verdict"]
@@ -103,17 +103,25 @@ def add_fixes(sheet: Sheet, prediction: Prediction) -> None:
 
 
 def add_options(sheet: Sheet, prediction: BasePrediction) -> None:
-    """Add the table of `--on any`: for each number of cards, the smallest cards that suffice."""
+    """Add the table of `--on any`: for each number of cards, the smallest cards that suffice; or all by their cost."""
+    if prediction.options[0].cost_per_hour is not None:
+        costs = [(f"--on {each.on}", f"{each.cost_per_hour:,.2f}", _rate(each)) for each in prediction.options]
+        sheet.columns([("Cheapest set-ups", "an hour", "tokens/s"), *costs], right=(1, 2), heading=True)
+        return
     by_count = [list(equal) for _, equal in groupby(prediction.options, key=lambda option: option.count)]
     each = max(OPTIONS_PER_COUNT if len(by_count) < 4 else 2, MOST_OPTIONS // len(by_count))
     options = [option for equal in by_count for option in equal[:each]][:MOST_OPTIONS]
     rows: list[list[Cell]] = [["Smallest set-ups", "each card", "peak", "tokens/s"]]
     for option in options:
-        rate = format_figure(option.tokens_per_second) if option.tokens_per_second else "-"
-        rows.append([f"--on {option.on}", format_bytes(option.capacity_bytes), format_bytes(option.peak_bytes), rate])
+        sizes = format_bytes(option.capacity_bytes), format_bytes(option.peak_bytes)
+        rows.append([f"--on {option.on}", *sizes, _rate(option)])
     sheet.columns(rows, right=(1, 2, 3), heading=True)
     if left_out := len(prediction.options) - len(options):
         sheet.line(f"  and {left_out} more in --json", "dim")
+
+
+def _rate(option: HardwareOption) -> str:
+    return format_figure(option.tokens_per_second) if option.tokens_per_second else "-"
 
 
 def add_assumptions(sheet: Sheet, assumptions: Iterable[str]) -> None:

@@ -63,7 +63,7 @@ def _verdict(prediction: VllmPrediction) -> str:
         if served == setup.concurrency
         else f"{served:,} of {setup.concurrency:,} users"
     )
-    room = f"room for {prediction.cached_requests * setup.dp:,}" + " at full length" * prediction.evicts
+    room = f"KV cache for {prediction.cached_requests * setup.dp:,}" + " at full length" * prediction.evicts
     verb = "serves" if setup.gpus == 1 else "serve"
     return f"Fits{', but tight' * prediction.tight}: {where} {verb} {users} at once, with {room}"
 

@@ -28,14 +28,16 @@ def with_model_defaults(model: Model, settings: Settings) -> Settings:
     return Settings(**merged)
 
 
-def resolve_workload(model: Model, settings: Settings, cluster: Cluster, task: Task) -> Workload:
-    """Return the workload that the settings describe, with every default filled in."""
+def resolve_workload(
+    model: Model, settings: Settings, cluster: Cluster, task: Task, *, planned: bool = False
+) -> Workload:
+    """Return the workload that the settings describe, with every default filled in. A planned one must run."""
     settings = with_model_defaults(model, settings)
     _refuse_servers_flags(settings)
     fields: dict[str, Any] = {"seq": default_seq(model)} | given_fields(settings, "workload", task)
     if task == "generate":
         fields.setdefault("new_tokens", DEFAULT_NEW_TOKENS)
-        if settings.seq is None and model.shape and model.shape.hard_limit:  # the answer needs positions too
+        if planned and settings.seq is None and model.shape and model.shape.hard_limit:  # new tokens need positions
             fields["seq"], fields["new_tokens"] = default_lengths(settings, model.shape.max_seq)
     fields |= {"task": task, "stack": _stack(settings, task), "precision": _precision(settings, cluster, task)}
     return Workload(**fields, lora=_lora(settings, task), zero=_zero(model, settings, task))

@@ -31,6 +31,7 @@ class Request(Record, frozen=True, kw_only=True):
     task: Task
     hardware: Hardware  # as it was asked for
     cluster: Cluster
+    planned: bool = False  # it is for `plan`, or for a run
     offload: bool = True
     export_rules: LayoutRules | None = None  # what the tool that the plan is exported to cannot do
     notes: tuple[Note, ...] = ()  # what was assumed in reading the question
@@ -39,7 +40,7 @@ class Request(Record, frozen=True, kw_only=True):
 
     @property
     def workload(self) -> Workload:
-        return resolve_workload(self.model, self.settings, self.cluster, self.task)
+        return resolve_workload(self.model, self.settings, self.cluster, self.task, planned=self.planned)
 
     @property
     def shape(self) -> Shape:

@@ -1,6 +1,6 @@
 """Holds what the searches for inference servers share: the request, its flags, its fixes and `--on any`."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Self, TypeVar
 
 from shardwise.hardware.catalogue import catalogue
@@ -74,7 +74,7 @@ def first_fixes(
 
 def fewest_of_each(
     request: Asked,
-    counts: Callable[[Card], Sequence[int]],
+    counts: Callable[[Card], Iterable[int]],
     solve: Callable[[Asked], tuple[BasePrediction, str] | None],
 ) -> list[tuple[Asked, HardwareOption]]:
     """Find the fewest of each card that do the job, smallest first. `solve` gives a prediction and its flags."""

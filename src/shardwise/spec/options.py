@@ -73,6 +73,8 @@ def _flag(name: str, value: Any) -> str:
         return flag_of(name if value else f"no_{name}")
     if name in ("ttft", "tpot"):
         return f"{flag_of(name)} {value * 1000:g}ms"
+    if name == "price" and isinstance(value, tuple):
+        value = ",".join(f"{card}={price:g}" for card, price in value)
     empty = "all-linear" if name == "lora_targets" else "none"
     text = (",".join(map(str, value)) or empty) if isinstance(value, tuple) else str(value)
     return f"{flag_of(name)} {shlex.quote(text)}"

@@ -3,7 +3,7 @@
 import math
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardwise.spec.errors import InputError, shown, unknown
@@ -11,6 +11,8 @@ from shardwise.spec.limits import MAX_LAYERS
 from shardwise.spec.options import Parser
 from shardwise.spec.units import parse_count, parse_number, parse_tokens
 from shardwise.spec.zero import AUTO
+
+CardPrices = tuple[tuple[str, float], ...]  # each card as it was typed, and its price
 
 
 def choice(names: Sequence[str], aliases: dict[str, str] | None = None) -> Parser:
@@ -102,7 +104,7 @@ def _scaled(value: object) -> bool:
     return str(value).strip()[-1:].isalpha()
 
 
-def number(example: str, *, positive: bool = False) -> Parser:
+def number(example: str, *, positive: bool = False, most: float = math.inf) -> Parser:
     def parse(value: object, flag: str) -> float:
         try:
             number = math.nan if isinstance(value, bool) else float(value)  # type: ignore[arg-type]
@@ -111,6 +113,8 @@ def number(example: str, *, positive: bool = False) -> Parser:
         if not math.isfinite(number) or number < 0 or (positive and number == 0):
             least = "above 0" if positive else "of 0 or more"
             raise InputError(f"{flag} must be a number {least}, not {shown(value)}", f"write it like {example}")
+        if number > most:
+            raise InputError(f"{flag} must be at most {most:g}, not {shown(value)}", f"write it like {example}")
         return number
 
     return parse
@@ -124,22 +128,18 @@ def betas(value: Any, flag: str) -> tuple[float, ...]:
     return betas
 
 
-def price(value: object, flag: str) -> float:
-    return parse_number(str(value).strip().removeprefix("$"), flag)
+def price(value: object, flag: str) -> float | CardPrices:
+    """Parse one price, or one for each card: `h100=2.5,b200=5.5`, a dict, or its pairs."""
 
+    def one(amount: object) -> float:
+        return parse_number(str(amount).strip().removeprefix("$"), flag, example="2.50, or h100=2.50,b200=5.50")
 
-def amount(example: str, *, positive: bool = False, most: float = math.inf) -> Parser:
-    """Make the parser of a plain number with bounds."""
-
-    def parse(value: object, flag: str) -> float:
-        parsed = parse_number(value, flag, example=example)
-        if parsed > most:
-            raise InputError(f"{flag} must be at most {most:g}, not {shown(value)}", f"write it like {example}")
-        if positive and not parsed:
-            raise InputError(f"{flag} must be above 0", f"write it like {example}")
-        return parsed
-
-    return parse
+    if isinstance(value, str) and "=" in value:
+        value = [item.partition("=")[::2] for item in value.split(",")]
+    pairs = list(value.items()) if isinstance(value, Mapping) else value
+    if isinstance(pairs, list | tuple) and pairs and all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+        return tuple((str(card).strip(), one(amount)) for card, amount in pairs)
+    return one(value)
 
 
 def spelt(names: Sequence[str], aliases: dict[str, str]) -> Parser:
@@ -172,5 +172,5 @@ def seconds(value: object, flag: str) -> float:
     found = re.fullmatch(r"(.*?)\s*(ms|s)", value.strip().lower()) if isinstance(value, str) else None
     if isinstance(value, str) and not found:
         raise InputError(f"{flag} needs a unit of time: {shown(value)}", "write it like 500ms or 2s")
-    number = amount("500ms or 2s", positive=True)(found[1] if found else value, flag)
-    return float(number / 1000 if found and found[2] == "ms" else number)
+    amount = number("500ms or 2s", positive=True)(found[1] if found else value, flag)
+    return float(amount / 1000 if found and found[2] == "ms" else amount)

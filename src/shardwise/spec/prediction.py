@@ -147,6 +147,7 @@ class HardwareOption(Record, frozen=True, kw_only=True):
     peak_bytes: int
     tokens_per_second: float | None
     flags: str  # the set-up on these cards
+    cost_per_hour: float | None = None  # of them all, where each card has its own price
 
 
 class BasePrediction(Document, frozen=True, kw_only=True):

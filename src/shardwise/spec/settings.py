@@ -336,8 +336,8 @@ class Settings(Record, frozen=True, kw_only=True):
     loss: Annotated[
         str | None,
         _training(
-            "plain|chunked",
-            "chunked computes the cross-entropy without holding all logits.",
+            "plain|chunked|tiled",
+            "chunked computes the cross-entropy without holding all logits. tiled describes TRL's.",
             _one_of(layout.Loss),
             field="split.loss",
             searched=True,
@@ -449,7 +449,7 @@ class Settings(Record, frozen=True, kw_only=True):
     concurrency: Annotated[int | None, _vllm("N", "Users at once, over all replicas. Default: 1.", _COUNT)] = None
     max_seqs: Annotated[int | None, _vllm("N", "vLLM's --max-num-seqs.", _COUNT)] = None
     memory_utilization: Annotated[
-        float | None, _vllm("X", "vLLM's --gpu-memory-utilization.", parsers.amount("0.9", positive=True, most=1))
+        float | None, _vllm("X", "vLLM's --gpu-memory-utilization.", parsers.number("0.9", positive=True, most=1))
     ] = None
     ttft: Annotated[float | None, _vllm("TIME", "A limit on the time to the first token, as 2s.", parsers.seconds)] = (
         None
@@ -460,12 +460,24 @@ class Settings(Record, frozen=True, kw_only=True):
     tokens: Annotated[
         int | None, _cost("N", "Tokens to train on, such as 1T: gives days and GPU-hours.", parse_tokens)
     ] = None
-    price: Annotated[float | None, _cost("X", "Per GPU-hour: gives the cost.", parsers.price)] = None
+    price: Annotated[
+        float | parsers.CardPrices | None,
+        _cost(
+            "X",
+            "Of a GPU for an hour. In serving, h100=2.5,b200=5.5 prices each card, and --on any finds the cheapest.",
+            parsers.price,
+        ),
+    ] = None
 
     def __post_init__(self) -> None:
         parse_options(self)
         if self.stack and self.kernels:
             check_kernels(self.stack, self.kernels)
+
+    @property
+    def one_price(self) -> float | None:
+        """Return the price of a GPU-hour, unless each card has its own."""
+        return None if isinstance(self.price, tuple) else self.price
 
     def given(self) -> dict[str, Any]:
         """Return the fields that are set."""

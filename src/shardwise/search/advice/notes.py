@@ -22,7 +22,9 @@ def annotated(request: Request, prediction: Prediction, *, searched: bool) -> Pr
     notes = (*_assumptions(request, prediction, searched), *request.notes, *warnings_of(request, prediction, searched))
     settings, rate = request.settings, prediction.tokens_per_second
     if settings.tokens and rate:
-        prediction = prediction.replace(bill=bill(settings.tokens, rate, _billed(request, prediction), settings.price))
+        prediction = prediction.replace(
+            bill=bill(settings.tokens, rate, _billed(request, prediction), settings.one_price)
+        )
     weight_bytes = stored_weight_bytes(request.model, prediction.parameters)
     return prediction.replace(weight_bytes=weight_bytes).noted(*notes, first=True)
 

@@ -58,9 +58,9 @@ def answer(request: VllmRequest) -> tuple[VllmPrediction, tuple[Fix, ...]]:
     if prediction.tpot:
         shown = ranked[:CHARTED_LAYOUTS] or [outcome_of(planner.model, setup, request.cluster)]
         prediction = prediction.replace(by_load=tuple(point for found in shown for point in planner.by_load(found)))
-    if settings.price is not None and prediction.tokens_per_second:
+    if (price := request.price) is not None and prediction.tokens_per_second:
         hourly = prediction.tokens_per_second * SECONDS_AN_HOUR
-        prediction = prediction.replace(cost_per_million_tokens=1e6 * settings.price * setup.gpus / hourly)
+        prediction = prediction.replace(cost_per_million_tokens=1e6 * price * setup.gpus / hourly)
     if not is_good(prediction):
         prediction = prediction.replace(
             fixes=first_fixes(request, _ladders(request, prediction), lambda changed: _helped(changed, prediction))

@@ -1,14 +1,16 @@
 """Checks a question about vLLM, and fills in what it leaves out."""
 
 import functools
+import statistics
 
 from shardwise.cost.vllm.predict import outcome_within_states
 from shardwise.cost.vllm.weights import Served, served
+from shardwise.hardware.catalogue import device_ids, match_typed_name
 from shardwise.search.defaults import default_lengths
 from shardwise.search.servers import ServerRequest
 from shardwise.search.validity.problem import divisors, uneven
 from shardwise.spec.architecture import CAPABILITY, VENDOR
-from shardwise.spec.errors import InputError
+from shardwise.spec.errors import InputError, unknown
 from shardwise.spec.hardware import Device
 from shardwise.spec.model import Model
 from shardwise.spec.recurrent import Mamba2
@@ -32,6 +34,26 @@ class VllmRequest(ServerRequest, frozen=True, kw_only=True):
     @property
     def gpus(self) -> int:
         return self.cluster.count("gpu")
+
+    @property
+    def card_prices(self) -> dict[str, float]:
+        """Return the price of an hour by each card's id. It is empty unless --price names cards."""
+        prices: dict[str, float] = {}
+        for name, price in self.settings.price if isinstance(self.settings.price, tuple) else ():
+            if (card := match_typed_name(name)) is None:
+                raise unknown("card in --price", name, device_ids(), "`shardwise hardware list` shows all")
+            if prices.setdefault(card.id, price) != price:
+                raise InputError(f"--price has two prices for {card.id}", "give one for each card")
+        return prices
+
+    @property
+    def price(self) -> float | None:
+        """Return the price of an hour on one of the listed GPUs."""
+        if not (prices := self.card_prices):
+            return self.settings.one_price
+        if missing := [gpu.id for gpu in self.cluster.devices("gpu") if gpu.id not in prices]:
+            raise InputError(f"--price has none for {missing[0]}", f"add {missing[0]}=X, or give one price for all")
+        return statistics.fmean(prices[gpu.id] for gpu in self.cluster.devices("gpu"))
 
 
 def server_defaults(device: Device) -> tuple[int, int]:

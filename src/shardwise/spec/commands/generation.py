@@ -26,22 +26,22 @@ class Decoding(Record, frozen=True, kw_only=True):
     system: Annotated[str | None, _prompts("TEXT", "A system message for the chat template.")] = None
     raw: Annotated[bool, _prompts("", "No chat template: continue the text as it is.")] = False
     temperature: Annotated[
-        float | None, _sampling("X", "0 is greedy. Defaults are the model's own.", parsers.amount("0.7"))
+        float | None, _sampling("X", "0 is greedy. Defaults are the model's own.", parsers.number("0.7"))
     ] = None
     top_k: Annotated[int | None, _sampling("N", "Sample among the N likeliest tokens; 0 is all.", parsers.count(0))] = (
         None
     )
     top_p: Annotated[
         float | None,
-        _sampling("P", "Among the likeliest that add up to P.", parsers.amount("0.9", positive=True, most=1)),
+        _sampling("P", "Among the likeliest that add up to P.", parsers.number("0.9", positive=True, most=1)),
     ] = None
     min_p: Annotated[
         float | None,
-        _sampling("P", "Among those at least P times as likely as the best.", parsers.amount("0.05", most=1)),
+        _sampling("P", "Among those at least P times as likely as the best.", parsers.number("0.05", most=1)),
     ] = None
     repetition_penalty: Annotated[
         float | None,
-        _sampling("X", "Above 1, tokens that were used are less likely.", parsers.amount("1.1", positive=True)),
+        _sampling("X", "Above 1, tokens that were used are less likely.", parsers.number("1.1", positive=True)),
     ] = None
     seed: Annotated[int | None, _sampling("N", "Makes sampling repeatable.", parsers.count(0, most=_MAX_SEED))] = None
     stop: Annotated[Sequence[str], _sampling("TEXT", "End an answer before this text. May repeat.", multiple=True)] = ()
