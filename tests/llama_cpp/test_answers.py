@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 import shlex
 import statistics
 import subprocess
@@ -277,3 +278,20 @@ def test_the_tests_of_a_sweep_are_judged_apart(cli, tmp_path):
     verdicts = {check["mode"]: check["verdict"] for check in beside(cli, tmp_path, "4090", rows)["checks"]}
 
     assert verdicts == {"pp512 use_mmap=True": "pass", "pp512 use_mmap=False": "regression"}
+
+
+def test_experts_go_to_ram_before_the_quant_goes_below_four_bits(cli):
+    command = "plan qwen3-30b-a3b --stack llama.cpp --max-model-len 16k --on"
+    assert answer(cli, command, "4080")["plan"]["quantize"] == "q3_k_m"
+    assert "Below 4 bits" in cli(*command.split(), "4080").out
+    assert answer(cli, command, "4080,cpu:64GiB")["plan"]["quantize"] == "q4_k_m"
+    assert re.search("Q2_K .*GPU .* <- largest", cli(*command.split(), "4080,cpu:64GiB").out)
+
+
+@pytest.mark.parametrize("on", ["4080,cpu:64GiB", "m4-max:36GiB", "gpu:16GiB,cpu:64GiB"])
+def test_models_ends_with_a_command_that_gives_the_same_quant(cli, on):
+    *table, command = cli("models", "gemma", "--on", on).out.splitlines()
+    words = shlex.split(command)[1:]
+    quant = cli(*words, "--json").json["plan"]["quantize"]
+    assert [row for row in table if row.split()[:1] == [words[1]] and quant.upper() in row]
+    assert quant not in ("q3_k_m", "q2_k")

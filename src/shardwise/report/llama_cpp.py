@@ -109,6 +109,7 @@ def _memory_row(device: DeviceMemory, cells: int) -> list[Cell]:
 
 def _ladder(prediction: LlamaCppPrediction) -> list[list[Cell]]:
     has_gpu = prediction.cluster.compute_kind == "gpu"
+    resident = next((rung for rung in prediction.ladder if rung.fits and not (rung.offloads or rung.tight)), None)
 
     def row(rung: Rung) -> list[Cell]:
         place = place_words(fits=rung.fits, offloads=rung.offloads, has_gpu=has_gpu) + ", tight" * rung.tight
@@ -119,7 +120,9 @@ def _ladder(prediction: LlamaCppPrediction) -> list[list[Cell]]:
         ]
         cells = [rung.quantize.upper(), format_bytes(rung.weight_bytes), place, *(figures if rung.fits else [""] * 3)]
         mark = "" if not (rung.chosen and rung.fits) else "<- shown" if rung.offloads else "<- largest"
-        if rung.fits and rung.cache_dtype != prediction.setup.cache_dtype:
+        if prediction.offloads and rung is resident:
+            mark = "<- largest"
+        elif rung.fits and rung.cache_dtype != prediction.setup.cache_dtype:
             mark = f"{rung.cache_dtype} cache"
         return [Text(cell, "bold" if rung.chosen else "" if rung.fits else "dim") for cell in (*cells, mark)]
 

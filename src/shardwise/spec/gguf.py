@@ -1,5 +1,6 @@
 """Describes a model as llama.cpp holds it: ggml's types, the quants that mix them, and the sizes of its layers."""
 
+import re
 from typing import NamedTuple
 
 
@@ -162,3 +163,8 @@ class GgufModel(NamedTuple):
     @property
     def active_parameters(self) -> int:
         return self.parameters - round(sum(layer.expert_weights for layer in self.layers) * (1 - self.active_share))
+
+
+def is_coarse(quant: str) -> bool:
+    """Say whether a quant, or a publisher's mix of that name, has fewer than 4 bits for most weights."""
+    return re.search(r"q[123]_", quant) is not None

@@ -8,7 +8,7 @@ from shardwise.hardware.unified import pool_notes
 from shardwise.search.llama_cpp.placement import longest_context, longest_placed_anew, placed
 from shardwise.search.llama_cpp.request import LlamaCppRequest, described_setup
 from shardwise.search.servers import defaults_note
-from shardwise.spec.gguf import CACHE_TYPES, GGML_TYPES, QUANTS, USUAL_QUANT
+from shardwise.spec.gguf import CACHE_TYPES, GGML_TYPES, QUANTS, USUAL_QUANT, is_coarse
 from shardwise.spec.llama_cpp import MICRO_BATCH, LlamaCppPrediction, LlamaCppSetup, Rung
 from shardwise.spec.notes import Note, assumption, warning
 
@@ -47,7 +47,8 @@ def solve(request: LlamaCppRequest, quant: str) -> Placed:
 def best_quant(request: LlamaCppRequest, quants: tuple[str, ...], known: dict[str, Placed]) -> str:
     """Pick the largest quant that stays on the GPUs. Else pick the usual one, or the largest below it that fits.
 
-    Down to the usual quant, the weights give way before the cache does. `known` takes what is solved on the way.
+    Down to the usual quant, the weights give way before the cache does. Below 4 bits quality falls quickly, and experts
+    in RAM cost little speed, so a mixture goes there first. `known` takes what is solved on the way.
     """
     cluster = request.cluster
     on_gpus = sum(gpu.usable_bytes for gpu in cluster.devices("gpu"))
@@ -66,6 +67,9 @@ def best_quant(request: LlamaCppRequest, quants: tuple[str, ...], known: dict[st
     ):
         for quant in candidates:
             if (found := solved(quant, on_gpus or in_all)) and found.is_resident and found.cache_dtype in caches:
+                spares_quality = is_coarse(quant) and request.source.architecture.experts > 1 and request.may_offload
+                if spares_quality and (with_ram := solved(quants[usual], in_all)) and with_ram.is_safe:
+                    return quants[usual]
                 return quant
     return next((each for each in quants[usual:] if (found := solved(each, in_all)) and found.is_safe), quants[usual])
 
@@ -143,6 +147,8 @@ def _notes(request: LlamaCppRequest, prediction: LlamaCppPrediction) -> Iterator
     if settings.cache_dtype is None and setup.cache_dtype != "f16":
         text = f"{setup.quantize.upper()} fits only with a {setup.cache_dtype} cache, which alters the result"
         yield warning("cache-quantized", text)
+    if prediction.ladder and prediction.fits and is_coarse(setup.quantize):
+        yield assumption("coarse-quant", "Below 4 bits a model loses noticeable quality, so compare a smaller one")
     if prediction.ladder and len(request.source.files) > 1:
         yield assumption("ladder-by-size", "Other quants are taken to be that one, scaled to the sizes of their files")
     yield from pool_notes(request.cluster)
