@@ -176,6 +176,9 @@ def test_a_step_of_adapters_exports_merges_and_resumes(cli, tmp_path):
     checkpoint.load(run, fresh)
     assert torch.equal(logits(fresh), logits(model))
     assert cli("checkpoint", "convert", step, tmp_path / "kept", "--no-merge", "--json").json["format"] == "peft"
+    assert (
+        "keeps the adapter apart" in cli("checkpoint", "convert", step, tmp_path / "x", "--no-merge", "--base", run).err
+    )
     tiny.build(hidden_size=32).save_pretrained(tmp_path / "other")
     assert "--base" in cli("checkpoint", "convert", run, tmp_path / "out", "--base", tmp_path / "other").err
     moved = (tmp_path / "base").rename(tmp_path / "moved")

@@ -1,5 +1,6 @@
 """Implements `preview_data`, which shows what training would learn."""
 
+from shardwise.api.preparing import as_adapted
 from shardwise.api.requests import ModelLike, model_of, settings_of
 from shardwise.search.defaults import default_seq, with_model_defaults
 from shardwise.spec.commands.data import DEFAULT_EXAMPLES, DataSummary
@@ -22,7 +23,7 @@ def preview_data(
     from shardwise.training.datasets import DataRequest, read_data
     from shardwise.training.inputs import Inputs
 
-    read, options = model_of(model), options or TrainOptions()
+    read, options = as_adapted(model_of(model), {}), options or TrainOptions()
     seq = with_model_defaults(read, settings_of(settings)).seq or default_seq(read)
     count = parse_count(examples, "--examples", least=0)
     return read_data(DataRequest(as_names(data), options), Inputs(read, options.tokenizer), seq, examples=count).summary

@@ -53,8 +53,12 @@ def convert(
     weights = _source(source, options)
     if cast is not None and (weights.config or {}).get("quantization_config"):
         raise InputError(f"{weights.path} is quantized, and a cast would spoil it", "leave out --dtype")
-    notes = []
-    if weights.adapter is not None and (options.merge or to == "allamo"):
+    notes, merges = [], options.merge or to == "allamo"
+    if options.base is not None and not merges:
+        raise InputError(
+            "--base names the model to merge into, and --no-merge keeps the adapter apart", "leave one out"
+        )
+    if weights.adapter is not None and merges:
         weights = merged(weights, options.base)
         notes.append("The adapter is merged into its base.")
     if to == "hf":
