@@ -8,7 +8,7 @@ import shardwise
 from shardwise.api.requests import model_of
 from shardwise.api.running import guarded_run
 from shardwise.spec.errors import Shortage
-from shardwise.spec.plan import Job
+from shardwise.spec.plan import PreparedRun
 from shardwise.spec.units import GiB
 
 
@@ -17,7 +17,7 @@ def failed(monkeypatch, model, settings, on, *, over_bytes):
     monkeypatch.setattr("shardwise.api.running._own_gpus", lambda job: [])
     result = shardwise.plan(model, shardwise.Settings(**settings), on)
     peak, card = result.prediction.peak_bytes, result.prediction.devices[0].capacity_bytes
-    job = Job(model=model_of(model), plan=result.plan, prediction=result.prediction)
+    job = PreparedRun(model=model_of(model), plan=result.plan, prediction=result.prediction)
     with pytest.raises(shardwise.GpuMemoryError) as caught, guarded_run(job):
         raise shardwise.GpuMemoryError("full", shortage=Shortage(0, card, peak + over_bytes, card - peak))
     return peak, caught.value.hint

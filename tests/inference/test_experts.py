@@ -188,7 +188,7 @@ def test_dense_weights_stream_too_where_they_must(folder):
 def test_experts_reach_a_gpu_before_they_are_used(on, place, folder, monkeypatch):
     """The GPU is a CPU whose copies land as late as the events allow."""
     plan = shardwise.plan(folder, SHORT.replace(precision="fp32"), shardwise.Hardware(on=on, reserve=0))
-    job = shardwise.spec.plan.Job(model=read_model(folder), plan=plan.plan, prediction=plan.prediction)
+    job = shardwise.spec.plan.PreparedRun(model=read_model(folder), plan=plan.plan, prediction=plan.prediction)
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_available", lambda: True)
         target = loading._target(job, plan.plan)._replace(devices={0: torch.device("cpu")})
@@ -225,7 +225,7 @@ def test_a_file_that_is_rewritten_is_an_error(tmp_path):
 def test_reads_go_past_a_page_cache_that_keeps_nothing(tmp_path):
     folder = save(tmp_path, MIXTURE)
     plan = shardwise.plan(folder, SHORT, squeezed(folder, 0.1))
-    job = shardwise.spec.plan.Job(model=read_model(folder), plan=plan.plan, prediction=plan.prediction)
+    job = shardwise.spec.plan.PreparedRun(model=read_model(folder), plan=plan.plan, prediction=plan.prediction)
     loaded = loading.load_model(job, folder, {}, quiet=True)
     expected = [logits_of(loaded.model) for _ in range(2)][-1]
     assert loaded.streamer.reading == "buffered"

@@ -12,7 +12,7 @@ from shardwise.models.hub import fetch
 from shardwise.spec.errors import InputError, require_extra, shown
 from shardwise.spec.model import Model
 from shardwise.spec.options import flag_of
-from shardwise.spec.plan import Job
+from shardwise.spec.plan import PreparedRun
 from shardwise.spec.settings import Hardware, ModelRef, Settings
 
 if TYPE_CHECKING:
@@ -56,7 +56,9 @@ def load(
         return load_prepared(prepared, options, hub, quiet=True).model, tokenizer
 
 
-def load_prepared(prepared: Job, options: Mapping[str, Any], hub: Mapping[str, Any], *, quiet: bool) -> "LoadedModel":
+def load_prepared(
+    prepared: PreparedRun, options: Mapping[str, Any], hub: Mapping[str, Any], *, quiet: bool
+) -> "LoadedModel":
     """Download the weights if need be, and place them."""
     from shardwise.inference.loading import load_model
     from shardwise.inference.prequantized import require_placeable

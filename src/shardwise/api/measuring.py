@@ -47,7 +47,7 @@ def measure(
     prepared = prepare(read, settings, on, plan, task=None, force=force)
     raise_first(length_problems(read, prepared.plan.workload, exact=True))
 
-    from shardwise.measuring.measure import measure_job
+    from shardwise.measuring.measure import measure_run
 
     with guarded_run(prepared):
-        return measure_job(prepared, runs, steps)
+        return measure_run(prepared, runs, steps)

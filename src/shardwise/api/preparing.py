@@ -18,7 +18,7 @@ from shardwise.search.validity.runnable import length_problems, missing_packages
 from shardwise.spec.errors import DoesNotFitError, InputError
 from shardwise.spec.model import Model
 from shardwise.spec.notes import warning
-from shardwise.spec.plan import GenerationPlan, Job, Plan, PlanResult, plan_of
+from shardwise.spec.plan import GenerationPlan, Plan, PlanResult, PreparedRun, plan_of
 from shardwise.spec.settings import Hardware, Settings
 from shardwise.spec.stack import SHARDWISE, Task
 
@@ -33,7 +33,7 @@ def prepare(
     force: bool = False,
     offload: bool = True,
     actual: Settings | None = None,
-) -> Job:
+) -> PreparedRun:
     """Check `plan`, or make one around the settings. Raises `DoesNotFitError` unless it fits or is forced.
 
     With no `task`, it is the plan's, or the settings', or training. `actual` holds facts of this run, such as the
@@ -78,7 +78,7 @@ def prepare(
     if not (result.fits or force):
         way = f"try {result.fixes[0].flags}" if result.fixes else "see `shardwise plan MODEL --on any`"
         raise DoesNotFitError("this would not fit, so nothing was started", f"{way}; --force runs it anyway", result)
-    return Job(model=read, plan=result.plan, prediction=result.prediction)
+    return PreparedRun(model=read, plan=result.plan, prediction=result.prediction)
 
 
 def own_request(model: Model, settings: Settings, hardware: Hardware, task: Task) -> Request:

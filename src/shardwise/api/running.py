@@ -15,7 +15,7 @@ from shardwise.search.advice.fixes import find_fixes
 from shardwise.search.estimator import Estimator
 from shardwise.spec.allowance import EXPANDABLE_SETTING
 from shardwise.spec.errors import GpuMemoryError
-from shardwise.spec.plan import GenerationPlan, Job
+from shardwise.spec.plan import GenerationPlan, PreparedRun
 from shardwise.spec.prediction import DeviceMemory, Fix
 from shardwise.spec.settings import Hardware, Settings
 from shardwise.spec.units import MiB, format_bytes
@@ -25,7 +25,7 @@ MOST_LEANER = 5
 
 
 @contextmanager
-def guarded_run(prepared: Job, *, lasting: bool = False) -> Iterator[None]:
+def guarded_run(prepared: PreparedRun, *, lasting: bool = False) -> Iterator[None]:
     """Guard a run. `lasting` says that its model outlives the block, so the allocator's setting must too."""
     with ExitStack() as stack:
         if gpus := _own_gpus(prepared):
@@ -43,7 +43,7 @@ def guarded_run(prepared: Job, *, lasting: bool = False) -> Iterator[None]:
             raise _explained(found, prepared) from error
 
 
-def _own_gpus(prepared: Job) -> list[int]:
+def _own_gpus(prepared: PreparedRun) -> list[int]:
     """Return the GPUs of this process, or of the ranks that it will start."""
     plan = prepared.plan
     if isinstance(plan, GenerationPlan):
@@ -53,7 +53,7 @@ def _own_gpus(prepared: Job) -> list[int]:
     return [local_index()] if torchrun_world() else list(range(plan.ranks))
 
 
-def _explained(error: GpuMemoryError, prepared: Job) -> GpuMemoryError:
+def _explained(error: GpuMemoryError, prepared: PreparedRun) -> GpuMemoryError:
     """Set the prediction beside what was reached, and say what to try next."""
     predicted, shortage = _predicted(error, prepared), error.shortage
     peak, reserve = format_bytes(predicted.peak_bytes), format_bytes(predicted.reserve_bytes)
@@ -73,7 +73,7 @@ def _explained(error: GpuMemoryError, prepared: Job) -> GpuMemoryError:
     return GpuMemoryError(f"{error.message}\n\n{figures}", hint, rank=error.rank, shortage=shortage)
 
 
-def _next_steps(prepared: Job, least_reserve_bytes: int, *, crowded: bool) -> Iterator[str]:
+def _next_steps(prepared: PreparedRun, least_reserve_bytes: int, *, crowded: bool) -> Iterator[str]:
     """Yield the lines of the hint. The reserve leads: without it, a run spends what a flag saves on a larger batch."""
     reserve = _larger_reserve(prepared, least_reserve_bytes)
     yield f"try --reserve {reserve // MiB}MiB, without --plan: the run then plans for a lower peak"
@@ -87,7 +87,7 @@ def _next_steps(prepared: Job, least_reserve_bytes: int, *, crowded: bool) -> It
             yield f"your allocator settings leave fragmentation likely: {EXPANDABLE_SETTING} avoids it"
 
 
-def _larger_reserve(prepared: Job, least_bytes: int = 0) -> int:
+def _larger_reserve(prepared: PreparedRun, least_bytes: int = 0) -> int:
     """Return the reserve, in whole MiB, under which a run that was short of memory is planned with a lower peak."""
     device = min(prepared.prediction.computing, key=lambda each: each.spare_bytes)
     transient = device.peak_bytes - device.parts["weights"] - device.parts.get("optimizer", 0)
@@ -96,7 +96,7 @@ def _larger_reserve(prepared: Job, least_bytes: int = 0) -> int:
     return -(-reserve // MiB) * MiB
 
 
-def _leaner_fixes(prepared: Job, reserve: int) -> list[Fix]:
+def _leaner_fixes(prepared: PreparedRun, reserve: int) -> list[Fix]:
     """List the changes, best first, with which a run fits its own devices beside a larger reserve."""
     if prepared.model.shape is None:
         return []
@@ -113,7 +113,7 @@ def _leaner_fixes(prepared: Job, reserve: int) -> list[Fix]:
     return [fix for fix in fixes if not (has_prompts and "--seq" in fix.flags.split())][:MOST_LEANER]
 
 
-def _predicted(error: GpuMemoryError, prepared: Job) -> DeviceMemory:
+def _predicted(error: GpuMemoryError, prepared: PreparedRun) -> DeviceMemory:
     plan, prediction = prepared.plan, prepared.prediction
     if not isinstance(plan, GenerationPlan):
         by_rank = [device for device in prediction.devices for _ in range(device.ranks)]

@@ -17,7 +17,7 @@ from shardwise.spec.errors import InputError, require_extra
 from shardwise.spec.files import PathLike
 from shardwise.spec.layout import MESH_AXES
 from shardwise.spec.model import Model
-from shardwise.spec.plan import Job, Plan, PlanResult
+from shardwise.spec.plan import Plan, PlanResult, PreparedRun
 from shardwise.spec.settings import Hardware, ModelRef, Settings
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def train(
             settings, read = for_real_lengths(model, settings_of(settings), hardware_of(on), wanted)
     held = ExitStack()
 
-    def begin() -> tuple[Job, "Resumed | None"]:
+    def begin() -> tuple[PreparedRun, "Resumed | None"]:
         if not options.resume:
             prepared = prepare(model, settings, on, plan, task="train", force=options.force)
             held.enter_context(RunFolder(folder).claim(resume=False))
@@ -100,7 +100,7 @@ def _resumed_model(model: PathLike | ModelRef, resumed: "Resumed") -> Model:
 
 def _prepare_resumed(
     model: Model, settings: Settings, on: str | Hardware | None, resumed: "Resumed", *, force: bool
-) -> Job:
+) -> PreparedRun:
     """Prepare a resumed run with its own plan, or with a new layout if the flags or this machine rule that out."""
     from shardwise.training.resume import kept_settings
 

@@ -42,7 +42,7 @@ from shardwise.spec.errors import InputError
 from shardwise.spec.files import read_json
 from shardwise.spec.layout import Place, experts_key
 from shardwise.spec.limits import MAX_CONFIG_BYTES
-from shardwise.spec.plan import GenerationPlan, Job
+from shardwise.spec.plan import GenerationPlan, PreparedRun
 from shardwise.spec.prediction import DeviceMemory
 
 # Generous bounds on what malloc keeps if left alone. Where there is that much room, it does no harm and saves time.
@@ -65,36 +65,36 @@ class LoadedModel(NamedTuple):
         return self.streamer.ram_bytes
 
 
-def load_model(job: Job, path: Path, options: Mapping[str, Any], *, quiet: bool = False) -> LoadedModel:
+def load_model(prepared: PreparedRun, path: Path, options: Mapping[str, Any], *, quiet: bool = False) -> LoadedModel:
     """Load the model as planned, checking every header against it before any weight is read.
 
     `options` go to `from_pretrained`.
     """
-    plan = job.plan
+    plan = prepared.plan
     assert isinstance(plan, GenerationPlan)
     files = open_weights(path)
     for warning in files.warnings:
         warn(warning)
     folder = files.lineage[-1] if files.lineage else files.assets or (path if path.is_dir() else path.parent)
-    dtype, target = getattr(torch, plan.workload.weight_dtype), _target(job, plan)
-    if _is_tight(job, plan):
+    dtype, target = getattr(torch, plan.workload.weight_dtype), _target(prepared, plan)
+    if _is_tight(prepared, plan):
         rss.return_freed_memory()
     if target.experts and target.main == "cpu":
         _limit_cached_kernels()
-    skeleton = skeleton_for(job.model, plan.workload, folder, attention=options.get("attn_implementation"))
+    skeleton = skeleton_for(prepared.model, plan.workload, folder, attention=options.get("attn_implementation"))
     _check_map(skeleton, plan.device_map)
-    if job.model.shape is None and not quiet:
+    if prepared.model.shape is None and not quiet:
         block = type(skeleton.get_submodule(find_blocks(skeleton)[0])).__name__
         say(f"Each {block} stays whole; --set block_class=NAME chooses another class.")
     options = {"attn_implementation": compat.attention_implementation(skeleton.config), **options, "dtype": dtype}
     clear_leftovers()
-    cache = cache_for(files, job.model.config, _quantizing(plan, target))
+    cache = cache_for(files, prepared.model.config, _quantizing(plan, target))
     with torch.inference_mode(False):
-        if quantization_config(job.model.config):
-            loaded = LoadedModel(_prequantized(skeleton, folder, job, options, cache), None, target)
+        if quantization_config(prepared.model.config):
+            loaded = LoadedModel(_prequantized(skeleton, folder, prepared, options, cache), None, target)
         else:
             stored = match_weights(files, skeleton)
-            loaded = _Loader(job, skeleton, options, quiet).load(stored, target, cache)
+            loaded = _Loader(prepared, skeleton, options, quiet).load(stored, target, cache)
     choose_kernels(loaded.model, plan.workload, plan.cluster.target)
     _set_generation_config(loaded.model, files.asset("generation_config.json"), plan, options)
     if len(target.devices) > 1 and has_own_code(loaded.model):
@@ -105,13 +105,13 @@ def load_model(job: Job, path: Path, options: Mapping[str, Any], *, quiet: bool 
 
 
 class _Loader(NamedTuple):
-    job: Job
+    prepared: PreparedRun
     skeleton: Any
     options: dict[str, Any]
     quiet: bool
 
     def load(self, stored: dict[str, StoredTensor], target: LoadTarget, cache: Path) -> LoadedModel:
-        method = self.job.plan.workload.quantize
+        method = self.prepared.plan.workload.quantize
         target = self._with_untied_tables_on_disk(target)
         streams = bool(target.experts) or any(place not in target.devices for place in target.device_map.values())
         if (method or "quantization_config" in self.options) and not streams:
@@ -167,7 +167,7 @@ class _Loader(NamedTuple):
         return model
 
     def _quantized_by_transformers(self, stored: dict[str, StoredTensor], target: LoadTarget) -> Any:
-        method = self.job.plan.workload.quantize
+        method = self.prepared.plan.workload.quantize
         state: dict[str, torch.Tensor] = {
             name: OffloadedTensor(SourcedWeight(stored[name], stored[name].shape, stored[name].dtype), _CPU)
             for name in distinct_tensors(self.skeleton)
@@ -187,7 +187,7 @@ class _Loader(NamedTuple):
         if table is head or not getattr(self.skeleton.config, "tie_word_embeddings", False):
             return target
         names = [name for name, each in self.skeleton.named_parameters(remove_duplicate=False) if each is table]
-        if _memories(self.job)[place_of(names[0], target.device_map)].spare_bytes >= table.nbytes:
+        if _memories(self.prepared)[place_of(names[0], target.device_map)].spare_bytes >= table.nbytes:
             return target
         on_disk: dict[str, Place] = {name.rpartition(".")[0]: "disk" for name in names}
         return target._replace(device_map={**target.device_map, **on_disk})
@@ -196,18 +196,20 @@ class _Loader(NamedTuple):
         """Choose mmap if the RAM that this model leaves free can cache all that it streams, and else direct reads."""
         sources = {weight.source for name, weight in weights.items() if place_of(name, places) == "disk"}
         stored_bytes = sum(each.stop - each.offset if isinstance(each, Extent) else each.nbytes for each in sources)
-        ram = _memories(self.job).get("cpu")
+        ram = _memories(self.prepared).get("cpu")
         free_bytes = find_host().free_bytes - (ram.peak_bytes + ram.reserve_bytes if ram else 0)
         return "mmap" if stored_bytes <= free_bytes else "direct"
 
 
-def _memories(job: Job) -> dict[Place, DeviceMemory]:
-    assert isinstance(job.plan, GenerationPlan)
-    return dict(zip(device_places(job.plan.weight_map, job.plan.cluster), job.prediction.devices, strict=True))
+def _memories(prepared: PreparedRun) -> dict[Place, DeviceMemory]:
+    assert isinstance(prepared.plan, GenerationPlan)
+    return dict(
+        zip(device_places(prepared.plan.weight_map, prepared.plan.cluster), prepared.prediction.devices, strict=True)
+    )
 
 
-def _target(job: Job, plan: GenerationPlan) -> LoadTarget:
-    places = _memories(job)
+def _target(prepared: PreparedRun, plan: GenerationPlan) -> LoadTarget:
+    places = _memories(prepared)
     main = main_place(plan.weight_map, plan.cluster)
     gpus: dict[Place, torch.device] = {place: torch.device("cuda", place) for place in places if isinstance(place, int)}
     if gpus and not torch.cuda.is_available():
@@ -228,8 +230,8 @@ def _quantizing(plan: GenerationPlan, target: LoadTarget) -> tuple[str, ...]:
     return plan.workload.quantize, plan.workload.weight_dtype, target.devices[target.main].type, version("bitsandbytes")
 
 
-def _is_tight(job: Job, plan: GenerationPlan) -> bool:
-    if (ram := _memories(job).get("cpu")) is None:
+def _is_tight(prepared: PreparedRun, plan: GenerationPlan) -> bool:
+    if (ram := _memories(prepared).get("cpu")) is None:
         return False
     weights = ram.parts["weights"]
     slack_bytes = SLACK_FACTOR * (ram.peak_bytes - weights) + SLACK_SHARE * weights
@@ -250,9 +252,9 @@ def _check_map(skeleton: Any, device_map: Mapping[str, Place]) -> None:
         place_of(name, device_map)
 
 
-def _prequantized(skeleton: Any, folder: Path, job: Job, options: Mapping[str, Any], cache: Path) -> Any:
+def _prequantized(skeleton: Any, folder: Path, prepared: PreparedRun, options: Mapping[str, Any], cache: Path) -> Any:
     """Load stored quantized weights by `from_pretrained`: only transformers can fill each method's own layers."""
-    plan = job.plan
+    plan = prepared.plan
     assert isinstance(plan, GenerationPlan)
     if offloads(plan.device_map, plan.cluster):
         warn("weights that are stored quantized are offloaded by accelerate, which may exceed the budget")
@@ -263,7 +265,10 @@ def _prequantized(skeleton: Any, folder: Path, job: Job, options: Mapping[str, A
     }
     with _explained():
         model, report = type(skeleton).from_pretrained(
-            folder, config=config_as_planned(skeleton.config, job), output_loading_info=True, **{**placed, **options}
+            folder,
+            config=config_as_planned(skeleton.config, prepared),
+            output_loading_info=True,
+            **{**placed, **options},
         )
     require_all_read(model, report, folder)
     return model

@@ -16,7 +16,7 @@ from shardwise.spec.architecture import Target
 from shardwise.spec.errors import InputError, shown
 from shardwise.spec.layout import Place
 from shardwise.spec.model import Model
-from shardwise.spec.plan import GenerationPlan, Job
+from shardwise.spec.plan import GenerationPlan, PreparedRun
 from shardwise.spec.workload import Workload
 
 _ANY_GENERATION = Workload(task="generate", seq=1, precision="bf16-true")
@@ -39,11 +39,11 @@ def require_loadable(model: Model, workload: Workload = _ANY_GENERATION, target:
         raise InputError(f"transformers has no quantizer for weights stored as {shown(method)}", _IN_16_BITS)
 
 
-def require_placeable(job: Job) -> None:
+def require_placeable(prepared: PreparedRun) -> None:
     """Refuse, before any weight is downloaded, a plan that the stored weights cannot follow on this machine."""
-    assert isinstance(job.plan, GenerationPlan)
-    device_map = job.plan.device_map
-    model, workload, target = job.model, job.plan.workload, job.plan.cluster.target
+    assert isinstance(prepared.plan, GenerationPlan)
+    device_map = prepared.plan.device_map
+    model, workload, target = prepared.model, prepared.plan.workload, prepared.plan.cluster.target
     require_loadable(model, workload, target)
     if not isinstance(settings := quantization_config(model.config), dict):
         return
@@ -76,9 +76,11 @@ def _would_unpack(settings: dict[str, Any], device_map: Mapping[str, Place]) -> 
     return bool(getattr(quantizer.quantization_config, "dequantize", False))
 
 
-def config_as_planned(config: Any, job: Job) -> Any:
+def config_as_planned(config: Any, prepared: PreparedRun) -> Any:
     """Return transformers' config, set to unpack where the plan counts on that, as for a CPU beside a newer GPU."""
-    held = job.model.shape and held_weights(job.model.shape, job.plan.workload, job.plan.cluster.target)
+    held = prepared.model.shape and held_weights(
+        prepared.model.shape, prepared.plan.workload, prepared.plan.cluster.target
+    )
     if not (held and held.obstacle == "card"):
         return config
     config = copy.deepcopy(config)

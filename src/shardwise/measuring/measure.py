@@ -1,4 +1,4 @@
-"""Runs a job for real, on random weights and tokens: a few timed steps, and one more for memory."""
+"""Runs a plan for real, on random weights and tokens: a few timed steps, and one more for memory."""
 
 import contextlib
 import statistics
@@ -21,7 +21,7 @@ from shardwise.meter.memory import MemoryMeter, reference_kernels
 from shardwise.meter.tensors import held_bytes
 from shardwise.regression.subject import subject_of
 from shardwise.spec.measurement import Machine, Measurement, Run
-from shardwise.spec.plan import GenerationPlan, Job, TrainingPlan
+from shardwise.spec.plan import GenerationPlan, PreparedRun, TrainingPlan
 
 _SEED = 0
 
@@ -43,12 +43,12 @@ class _Report(NamedTuple):
     loss: float | None = None
 
 
-def measure_job(job: Job, runs: int, steps: int) -> Measurement:
-    """Measure a job's memory and speed `runs` times.
+def measure_run(prepared: PreparedRun, runs: int, steps: int) -> Measurement:
+    """Measure a plan's memory and speed `runs` times.
 
     Each run builds the model anew; with several runs, in processes of its own, so that they are independent.
     """
-    plan, cluster = job.plan, job.plan.cluster
+    plan, cluster = prepared.plan, prepared.plan.cluster
     training = isinstance(plan, TrainingPlan)
     ranks = LaunchConfig(
         count=plan.ranks if isinstance(plan, TrainingPlan) else 1,
@@ -58,7 +58,7 @@ def measure_job(job: Job, runs: int, steps: int) -> Measurement:
     )
     work = _train if training else _infer
     with progress("Measuring", runs * (steps + 2), unit="steps", enabled=is_main()) as bar:
-        reports = [launch(work, job, steps, ranks=ranks, on_event=lambda _: bar.advance()) for _ in range(runs)]
+        reports = [launch(work, prepared, steps, ranks=ranks, on_event=lambda _: bar.advance()) for _ in range(runs)]
     made = tuple(_run(plan, each) for each in reports)
     noise = clock.noise_note([seconds for run in made for seconds in run.samples_seconds])
     names = tuple(name for report in reports[0] for name in report.machine.devices)
@@ -66,9 +66,9 @@ def measure_job(job: Job, runs: int, steps: int) -> Measurement:
         command="measure",
         subject=subject_of(plan) | {"model": f"{plan.model.model_type} {plan.model.fingerprint}"},
         runs=made,
-        prediction=job.prediction,
+        prediction=prepared.prediction,
         machine=reports[0][0].machine.replace(devices=names),
-        notes=(*_notes(job), *filter(None, [noise])),
+        notes=(*_notes(prepared), *filter(None, [noise])),
     )
 
 
@@ -86,8 +86,8 @@ def _run(plan: TrainingPlan | GenerationPlan, reports: list[_Report]) -> Run:
     )
 
 
-def _notes(job: Job) -> Iterator[str]:
-    plan = job.plan
+def _notes(prepared: PreparedRun) -> Iterator[str]:
+    plan = prepared.plan
     if isinstance(plan, GenerationPlan) and "disk" in plan.device_map.values():
         yield "Weights that are mapped from the disk count only while they run; the system's file cache does not."
 
@@ -113,11 +113,13 @@ def _metered(rank: Rank, devices: list[torch.device], holding: object) -> Iterat
         rank.emit(None)
 
 
-def _train(rank: Rank, job: Job, steps: int) -> _Report:
-    plan = job.plan
+def _train(rank: Rank, prepared: PreparedRun, steps: int) -> _Report:
+    plan = prepared.plan
     assert isinstance(plan, TrainingPlan)
     with random_model.transformers_quiet(), torch.random.fork_rng(devices=[]):
-        engine = build_engine(EngineConfig(model=job.model, workload=plan.workload, layout=plan.layout), rank.device)
+        engine = build_engine(
+            EngineConfig(model=prepared.model, workload=plan.workload, layout=plan.layout), rank.device
+        )
         torch.default_generator.manual_seed(_SEED)
         batch = Batch(input_ids=random_model.random_tokens(engine.model, plan.global_batch, plan.workload.seq))
         losses: list[float] = []
@@ -140,8 +142,8 @@ def _own_bytes(tensors: list[torch.Tensor], device: torch.device) -> int:
     return held_bytes([tensor.detach() for tensor in tensors], device=device)  # detached: without their gradients
 
 
-def _infer(rank: Rank, job: Job, steps: int) -> _Report:
-    plan = job.plan
+def _infer(rank: Rank, prepared: PreparedRun, steps: int) -> _Report:
+    plan = prepared.plan
     assert isinstance(plan, GenerationPlan)
     workload = plan.workload
     places = [place for place in device_places(plan.weight_map, plan.cluster) if place != "disk"]
@@ -149,7 +151,7 @@ def _infer(rank: Rank, job: Job, steps: int) -> _Report:
     with (
         random_model.transformers_quiet(),
         torch.random.fork_rng(devices=[]),
-        placed_model(job, devices) as (module, mapped),
+        placed_model(prepared, devices) as (module, mapped),
     ):
         chunks = random_model.prefill_chunks(
             workload.seq, 0 if module.config.is_encoder_decoder else plan.prefill_chunk

@@ -18,19 +18,19 @@ from shardwise.modeling.skeleton import distinct_tensors
 from shardwise.spec.drafts import scratch_folder
 from shardwise.spec.errors import InputError
 from shardwise.spec.paths import cache_folder
-from shardwise.spec.plan import GenerationPlan, Job
+from shardwise.spec.plan import GenerationPlan, PreparedRun
 from shardwise.spec.units import format_bytes
 
 
 @contextlib.contextmanager
-def placed_model(job: Job, devices: list[torch.device]) -> Iterator[tuple[Any, int]]:
+def placed_model(prepared: PreparedRun, devices: list[torch.device]) -> Iterator[tuple[Any, int]]:
     """Yield the placed model, and how many bytes of its tensors are only views of a mapped file.
 
     On one device it is made in place. Otherwise it is written to a file, and loaded as `generate` would load it.
     """
-    plan = job.plan
+    plan = prepared.plan
     assert isinstance(plan, GenerationPlan)
-    module = random_model.skeleton(job.model, plan.workload)
+    module = random_model.skeleton(prepared.model, plan.workload)
     if len(devices) == 1 and not offloads(plan.device_map, plan.cluster):
         random_model.fill(module, plan.workload, devices[0])
         yield module, 0
@@ -40,7 +40,7 @@ def placed_model(job: Job, devices: list[torch.device]) -> Iterator[tuple[Any, i
     cache_folder().mkdir(parents=True, exist_ok=True)  # on a disk, where the system's temporary folder may be RAM
     with scratch_folder("measure-", cache_folder()) as folder:
         _write_random_weights(module, folder)
-        loaded = load_model(job, folder, {}, quiet=True)
+        loaded = load_model(prepared, folder, {}, quiet=True)
         loaded.model.config.get_text_config().use_cache = plan.workload.task == "generate"
         yield loaded.model, held_bytes(loaded.model, device="cpu") - loaded.ram_bytes()
 

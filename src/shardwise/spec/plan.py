@@ -81,8 +81,8 @@ class PlanResult(Document, frozen=True, kw_only=True, tag="plan-result"):
         structs.force_setattr(self, "stack", self.prediction.stack)
 
 
-class Job(Record, frozen=True, kw_only=True):
-    """A job is what a running command starts from: a plan that was checked against the model and this machine."""
+class PreparedRun(Record, frozen=True, kw_only=True):
+    """What a running command starts from: a plan that was checked against the model and this machine."""
 
     model: Model
     plan: Plan

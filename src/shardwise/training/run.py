@@ -24,7 +24,7 @@ from shardwise.spec.documents import to_json
 from shardwise.spec.engine import Tuning
 from shardwise.spec.errors import InputError
 from shardwise.spec.measurement import Run
-from shardwise.spec.plan import Job, TrainingPlan
+from shardwise.spec.plan import PreparedRun, TrainingPlan
 from shardwise.spec.record import Record
 from shardwise.spec.streams import guarded_streams
 from shardwise.spec.units import GiB
@@ -46,7 +46,7 @@ BACKGROUND_SAVE_RAM_SHARE = 0.8  # the rest is for the file's pages until they r
 class TrainingRequest(Record, frozen=True, kw_only=True):
     """A training request holds the checked arguments of `train`."""
 
-    prepared: Job
+    prepared: PreparedRun
     data: Sequence[str]
     out: Path
     options: TrainOptions
