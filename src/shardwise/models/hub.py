@@ -85,11 +85,18 @@ def fetch(model: Model, *, weights: bool, **options: Any) -> Path:
         return Path(model.location)
     from huggingface_hub import snapshot_download
 
+    with _without_bars():
+        commit = _commit_of_config(model.location, model.revision, options)
+
     def download(patterns: list[str]) -> Path:
         assert model.location
         with _explained(model.location, model.revision):
             folder = snapshot_download(
-                model.location, revision=model.revision, allow_patterns=patterns, ignore_patterns="*/*", **options
+                model.location,
+                revision=commit or model.revision,
+                allow_patterns=patterns,
+                ignore_patterns="*/*",
+                **options,
             )
         return Path(folder)
 
@@ -103,6 +110,15 @@ def fetch(model: Model, *, weights: bool, **options: Any) -> Path:
         if any(folder.glob(pattern)):
             return folder
     raise InputError(f"{model.location} has no safetensors or .bin weights", "give one that transformers loads")
+
+
+def _commit_of_config(hub_id: str, revision: str | None, options: dict[str, Any]) -> str | None:
+    """Find the commit that all files must come from. A mirror may list a newer one than it serves."""
+    try:
+        config = hub_file(hub_id, "config.json", revision, **options)
+    except InputError:  # offline, an adapter or a tokenizer is cached without one
+        return None
+    return config.parent.name if config else None
 
 
 def _is_cached(folder: Path, pattern: str) -> bool:
@@ -127,7 +143,8 @@ def _without_bars() -> Iterator[None]:
 
 def unknown_model(name: str, cause: str) -> InputError:
     known = [*presets(), *(hub_id for preset in presets().values() for hub_id in preset.hub)]
-    close = nearest(name, known)
+    tagged = name.lower().replace(":", "-")  # Ollama's names, such as qwen3:30b
+    close = [each for each in presets() if ":" in name and each.startswith(tagged)] or nearest(name, known)
     guess = f"did you mean `{close[0]}`? " if close else ""
     return InputError(
         cause, f"{guess}Give a preset (`shardwise models` lists them), a Hub id, a folder or a config.json"
@@ -153,7 +170,7 @@ def _explained(hub_id: str, revision: str | None) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # the Hub client lets its transport's own errors through
-        reason = (str(error.__cause__ or error).strip().splitlines() or [type(error).__name__])[0][:160]
+        reason = (str(error.__cause__ or error).strip().splitlines() or [type(error).__name__])[0][:300]
         close = nearest(hub_id.partition("/")[2], presets())
         guess = f" The nearest preset is `{close[0]}`." if close else ""
         hint = f"check the name and the connection; for a gated or private model, {login}. {offline}.{guess}"
