@@ -271,3 +271,31 @@ def test_prices_by_card_find_the_cheapest_that_carry_the_load(cli):
 def test_prices_by_card_are_checked(cli, flags, message):
     result = cli("plan", "qwen3-8b", *flags.split())
     assert result.status == 2 and message in result.err
+
+
+LOAD = ("plan", "llama-3.3-70b", "--concurrency", 200, "--tpot", "50ms", "--json", "--on")
+
+
+@pytest.mark.parametrize("flags", ["8xh100", "8xh100 --quantize fp8 --cache-dtype fp8", "2xh100"])
+def test_a_queue_does_not_meet_a_limit_on_the_time_per_token(cli, flags):
+    result = cli(*LOAD, *flags.split())
+    assert result.status == 1
+    assert result.json["prediction"]["unmet"]
+
+
+def test_a_limit_that_only_the_range_passes_is_explained(cli):
+    found = cli(*LOAD, "16xh100").json["prediction"]
+    assert found["tpot"]["value"] < 0.05 < found["tpot"]["high"]
+    assert any("whole range" in text for text in found["warnings"])
+
+
+def test_no_more_gpus_are_offered_than_the_load_needs(cli):
+    offered = next(fix["flags"] for fix in cli(*LOAD, "16xh100").json["fixes"] if fix["flags"].startswith("--on"))
+    fewest = next(count for count in range(17, 33) if cli(*LOAD, f"{count}xh100").status == 0)
+    assert offered == f"--on {fewest}xh100-sxm"
+
+
+def test_a_priced_card_that_cannot_serve_is_named(cli):
+    found = cli(*LOAD, "any", "--price", "b200=5,t4=0.1").json["prediction"]
+    assert [option["on"] for option in found["options"]] == ["8xb200"]
+    assert any(text.endswith("on t4") for text in found["assumptions"])

@@ -8,7 +8,7 @@ from shardwise.api.requests import ModelLike, listed_cluster, model_of, wants_an
 from shardwise.export.vllm import bench_command, files, is_one_server, server_command
 from shardwise.search.servers import refuse_other_flags
 from shardwise.search.vllm.answer import answer
-from shardwise.search.vllm.any_gpu import MOST_CARDS, on_best_cards
+from shardwise.search.vllm.any_gpu import MOST_CARDS, choice_notes, on_best_cards
 from shardwise.search.vllm.request import VllmRequest
 from shardwise.spec.errors import InputError
 from shardwise.spec.hardware import Cluster
@@ -85,12 +85,14 @@ def _answered(request: VllmRequest) -> tuple[VllmPrediction, tuple[Fix, ...]]:
     if is_any and not options:
         text = f"no card carries this load, even {MOST_CARDS} of them; the answer is for {request.hardware.on}"
         prediction = prediction.noted(warning("no-card", text))
+    elif is_any:
+        prediction = prediction.noted(*choice_notes(request, options), first=True)
     return prediction.replace(options=options), alternatives
 
 
 def _launch_notes(plan: VllmPlan) -> Iterator[Note]:
     if not is_one_server(plan):
-        text = f"The line starts one of {plan.dp:,} replicas: give each its own GPUs and port, behind a load balancer"
-        yield assumption("separate-servers", text)
+        text = f"the line starts one of {plan.dp:,} replicas: give each its own GPUs and port, behind a load balancer"
+        yield warning("separate-servers", text)
     if plan.replica_gpus > plan.cluster.gpus_per_host:
         yield assumption("several-nodes", "A replica spans nodes: add vLLM's --nnodes, --node-rank and --master-addr")

@@ -451,12 +451,17 @@ class Settings(Record, frozen=True, kw_only=True):
     memory_utilization: Annotated[
         float | None, _vllm("X", "vLLM's --gpu-memory-utilization.", parsers.number("0.9", positive=True, most=1))
     ] = None
-    ttft: Annotated[float | None, _vllm("TIME", "A limit on the time to the first token, as 2s.", parsers.seconds)] = (
-        None
-    )
-    tpot: Annotated[float | None, _vllm("TIME", "A limit on the time per output token, as 50ms.", parsers.seconds)] = (
-        None
-    )
+    ttft: Annotated[
+        float | None,
+        _vllm(
+            "TIME",
+            "A limit on the time to the first token, as 2s. The whole predicted range must meet it.",
+            parsers.seconds,
+        ),
+    ] = None
+    tpot: Annotated[
+        float | None, _vllm("TIME", "Such a limit on the time per output token, as 50ms.", parsers.seconds)
+    ] = None
     tokens: Annotated[
         int | None, _cost("N", "Tokens to train on, such as 1T: gives days and GPU-hours.", parse_tokens)
     ] = None

@@ -37,18 +37,28 @@ def solve(request: VllmRequest) -> Solved:
     if request.searches and not ranked:
         setup = max(planner.splits(), key=lambda each: (each.replica_gpus, each.tp))
     prediction = predict(request.model, planner.model, setup, request.cluster)
-    unmet = tuple(
-        f"--{name}"
+    unmet, settings = tuple(f"--{name}" for name in _past_limits(request, prediction)), request.settings
+    if request.searches and settings.tpot and not settings.ttft and prediction.fits and _queues(prediction):
+        unmet += ("--concurrency",)  # those who wait get no tokens at all
+    return Solved(prediction.replace(unmet=unmet, fits=prediction.fits and not (unmet and request.searches)), ranked)
+
+
+def _past_limits(request: VllmRequest, prediction: VllmPrediction) -> dict[str, float]:
+    """Return the top of each range that goes past its limit."""
+    return {
+        name: speed.high
         for name in ("ttft", "tpot")
         if (limit := getattr(request.settings, name)) and (speed := getattr(prediction, name)) and speed.high > limit
-    )
-    return Solved(prediction.replace(unmet=unmet, fits=prediction.fits and not (unmet and request.searches)), ranked)
+    }
+
+
+def _queues(prediction: VllmPrediction) -> bool:
+    return round(prediction.running_requests * prediction.setup.busy_replicas) < prediction.setup.concurrency
 
 
 def is_good(prediction: VllmPrediction) -> bool:
     """Say whether it starts safely, meets its limits, and has room for every request."""
-    waits = round(prediction.running_requests * prediction.setup.busy_replicas) < prediction.setup.concurrency
-    return prediction.fits and not (prediction.tight or prediction.unmet or prediction.evicts or waits)
+    return prediction.fits and not (prediction.tight or prediction.unmet or prediction.evicts or _queues(prediction))
 
 
 def answer(request: VllmRequest) -> tuple[VllmPrediction, tuple[Fix, ...]]:
@@ -122,12 +132,11 @@ def _ladders(request: VllmRequest, current: VllmPrediction) -> Iterator[Iterable
             for name in ("fp8", "awq")
         ]
     yield _resplit(request, request.gpus)
-    yield (step for doubling in range(1, MOST_DOUBLINGS + 1) for step in _resplit(request, request.gpus << doubling))
+    yield (step for gpus in _more_gpus(request) for step in _resplit(request, gpus))
     if current.running_requests and setup.concurrency > 1:
         yield _fewer_users(request)
-    if current.unmet:
-        speeds = {flag[2:]: getattr(current, flag[2:]) for flag in current.unmet}
-        eased = {name: -(-speed.high * 1000 // 1) / 1000 for name, speed in speeds.items()}
+    if past := _past_limits(request, current):
+        eased = {name: -(-seconds * 1000 // 1) / 1000 for name, seconds in past.items()}
         yield [Change("accept the nearest limits that can be met", eased, changes_method=True)]
 
 
@@ -138,6 +147,17 @@ def _shorter(request: VllmRequest, setup: VllmSetup) -> Iterator[Change]:
     longest = largest(spare, setup.max_model_len // 2, setup.max_model_len - 1) // SHORTEST_REQUEST * SHORTEST_REQUEST
     if longest and longest_requests(outcome_of(request.served, setup, request.cluster).budgets, setup) < 2:
         yield Change(f"take requests of up to {longest:,} tokens", {"max_model_len": longest}, changes_method=True)
+
+
+def _more_gpus(request: VllmRequest) -> Iterator[int]:
+    """Double the GPUs. Where fewer than that carry a plan's load, try those first."""
+    for doubling in range(1, MOST_DOUBLINGS + 1):
+        gpus = request.gpus << doubling
+        if request.searches and request.settings.concurrency:
+            fewest = VllmPlanner(request.changed(on=request.on_gpus(gpus))).fewest_gpus()
+            if fewest and request.gpus < fewest.setup.gpus < gpus:
+                yield fewest.setup.gpus
+        yield gpus
 
 
 def _resplit(request: VllmRequest, gpus: int) -> Iterator[Change]:
@@ -190,6 +210,7 @@ def _notes(request: VllmRequest, prediction: VllmPrediction) -> Iterator[Note]:
         yield (warning if request.searches else assumption)("needs-checkpoint", text)
     if (settings.ttft or settings.tpot) and prediction.running_requests and not prediction.tpot:
         yield warning("no-speed", "the limits on latency are not checked, since the speed of these GPUs is unknown")
-    for flag in prediction.unmet if not request.searches else ():
-        limit = format_seconds(getattr(settings, flag[2:]))
-        yield warning("limit-unmet", f"the range of this set-up goes past {flag} {limit}")
+    for name, seconds in _past_limits(request, prediction).items():
+        limit = format_seconds(getattr(settings, name))
+        text = f"the range of this set-up goes past --{name} {limit}, to {format_seconds(seconds)}"
+        yield warning("limit-unmet", f"{text}; a limit is met only if the whole range is within it")

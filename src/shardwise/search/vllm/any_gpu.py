@@ -8,6 +8,7 @@ from shardwise.search.vllm.planner import VllmPlanner
 from shardwise.search.vllm.request import VllmRequest, described_setup
 from shardwise.spec.commands.catalogue import Card
 from shardwise.spec.errors import InputError
+from shardwise.spec.notes import Note, assumption
 from shardwise.spec.options import as_flags
 from shardwise.spec.prediction import HardwareOption
 from shardwise.spec.vllm import VllmPrediction
@@ -35,6 +36,16 @@ def on_best_cards(request: VllmRequest) -> tuple[VllmRequest, tuple[HardwareOpti
     gpus = max(8, asked.replica_gpus * (request.settings.dp or 1))
     card = max(prices, key=prices.__getitem__, default=_FASTEST_CARD)
     return request.changed(on=f"{gpus}x{card}"), ()  # its answer shows how near the limits come
+
+
+def choice_notes(request: VllmRequest, options: tuple[HardwareOption, ...]) -> Iterator[Note]:
+    """Say what the choice of cards has left out."""
+    if not (request.settings.quantize or request.served.shape.quantization):
+        text = "The weights are not quantized: --quantize fp8 alters the result a little, and often needs fewer cards"
+        yield assumption("unquantized", text)
+    listed = {option.on.removeprefix(f"{option.count}x") for option in options}
+    if failed := [card for card in request.card_prices if card not in listed]:
+        yield assumption("priced-in-vain", f"No set-up of up to {MOST_CARDS} carries this load on {', '.join(failed)}")
 
 
 def _enough(request: VllmRequest, card: Card) -> Iterator[int]:

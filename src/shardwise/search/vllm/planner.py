@@ -49,7 +49,10 @@ class VllmPlanner:
         setup, usual = found.setup, self.base.prefill_chunk
         handicap = 1 + WORTHWHILE * ((setup.prefill_chunk != usual) + (setup.pp > 1) + (setup.ep > 1))
         excess = max(self.limits.excess(found), 1)
-        return found.is_safe, -excess, self._has_room(found), found.tokens_per_second / handicap
+        has_room = self._has_room(found)
+        # A queue speeds up the few who run. Only a limit on the first token bounds the others' wait.
+        queue_is_fine = has_room or self.request.settings.ttft is not None
+        return found.is_safe, queue_is_fine, -excess, has_room, found.tokens_per_second / handicap
 
     def fewest_gpus(self) -> ServingOutcome | None:
         """Return the set-up on the fewest of the listed GPUs that carries the load."""
