@@ -98,6 +98,12 @@ def test_keys_mean_what_they_do_in_their_tool(save, job, expected):
     assert {name: settings.get(name) for name in expected} == expected
 
 
+def test_a_misspelt_key_is_named_and_a_related_one_is_not(save):
+    job = QLORA | {"micro_batchsize": 4}
+    assert any("did you mean `micro_batch_size`" in text for text in estimate(save(job), on="h100").warnings)
+    assert not estimate(save(TRL | {"per_device_eval_batch_size": 2}), on="h200").warnings
+
+
 def test_a_trl_file_is_said_to_be_taken_for_sft(save):
     assert any("Taken for `trl sft` on text" in text for text in estimate(save(TRL), on="h100").assumptions)
 

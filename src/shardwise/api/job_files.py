@@ -10,6 +10,7 @@ from shardwise.hardware.cluster import describe, resolve_cluster
 from shardwise.job_files.files import JobFiles, open_job
 from shardwise.job_files.reading import Circumstances, Reading
 from shardwise.job_files.twins import twin_preset
+from shardwise.search.advice.any_gpu import option_of
 from shardwise.search.advice.notes import annotated
 from shardwise.search.defaults import resolve_layout
 from shardwise.search.estimator import Estimator
@@ -120,6 +121,8 @@ def plan_job(request: Request) -> PlanResult:
     if request.model.shape is None or (best := fastest_edits(request)) is None:
         current = estimate_of(request)
         return PlanResult(fits=current.fits, plan=plan_of(current), prediction=current, fixes=current.fixes)
+    if options:  # the first has now had its fastest edits
+        options = (option_of(request, best.prediction), *options[1:])
     prediction = annotated(best.edited.request, best.prediction.replace(options=options), searched=False)
     fixes = [best.fix] if best.edited.diff or best.edited.other_flags else []
     if prediction.tight:

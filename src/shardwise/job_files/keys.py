@@ -1,5 +1,6 @@
 """Gives typed access to one mapping of a job file, with errors that name the file and the key."""
 
+from difflib import get_close_matches
 from typing import Any
 
 from shardwise.spec import parsers
@@ -7,6 +8,7 @@ from shardwise.spec.errors import InputError, shown
 from shardwise.spec.units import parse_count
 from shardwise.spec.zero import AUTO
 
+_ALIKE = 0.88  # above the likeness of the batch sizes for training and evaluation
 _SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
@@ -28,6 +30,11 @@ class JobKeys:
     def spelling(self, *keys: str) -> str:
         """Return whichever of a key's spellings the file has, or else the first."""
         return next((key for key in keys if key in self), keys[0])
+
+    def misspelling(self, key: str) -> str | None:
+        """Return a key of the file that is nearly this one."""
+        others = [str(other) for other in self.values if other != key]
+        return next(iter(get_close_matches(key, others, n=1, cutoff=_ALIKE)), None)
 
     def label(self, key: str) -> str:
         return f"`{self.prefix}{key}` in {self.file}"

@@ -52,6 +52,8 @@ class Reading:
             if name not in self.values:
                 self.values[name] = value
                 self._absent[name] = f"{keys.prefix}{key}"
+                if typo := keys.misspelling(key):
+                    self.warn("misspelt-key", f"{keys.label(typo)} is not read: did you mean `{key}`?")
             return
         parse = OPTIONS[name].parse
         value = parse(value, keys.label(key)) if parse else value
