@@ -97,6 +97,8 @@ def test_what_the_model_has_and_it_cannot_be_given_is_said(tmp_path, capsys):
     assert "factor 8, not 32" in capsys.readouterr().err
     export_plan(described("deepseek-v2-lite", "h100", **MEGATRON), tmp_path)
     assert "one more norm" in capsys.readouterr().err
+    export_plan(described("deepseek-v3", "h100", **MEGATRON), tmp_path)
+    assert "multi-token" in capsys.readouterr().err
 
 
 @pytest.mark.pinned

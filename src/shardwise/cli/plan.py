@@ -93,4 +93,7 @@ def command(
     for script in (path for path in exported if path.name == LAUNCH_SCRIPT):
         tool = STACKS[result.stack]
         say(f"With {tool.name} {tool.version} installed, start it on each host: sh {shlex.quote(str(script))}")
+        say(
+            "Read its first lines for the variables to set, and the arguments that name your data and the run's length."
+        )
     return 0

@@ -141,11 +141,13 @@ def _rope(attention: Attention, constants: ModelConstants) -> Arguments:
 
 
 def model_differences(model: Model) -> Iterator[str]:
-    """Yield what the model that Megatron-LM builds has, and no argument can change."""
+    """Yield what the model that Megatron-LM builds from these arguments has, unlike the original."""
     constants = ModelConstants(model)
     kind = constants.rope_type
     latent = model.shape.attentions[0].latent if model.shape else None
     is_latent = latent is not None
+    if constants.values.get("num_nextn_predict_layers"):
+        yield "no layers for multi-token prediction"
     if latent and not latent.query_rank:  # one switch gives both the queries and the keys their norm
         yield "one more norm before each query projection"
     if kind not in ("default", "yarn") and (kind != "llama3" or is_latent):
