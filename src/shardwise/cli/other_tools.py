@@ -29,6 +29,7 @@ THEIR_NAMES = {
     "--cache-dtype NAME": "kv-cache-dtype ctk ctv cache-type-k cache-type-v",
     "--prefill-chunk N": "max-num-batched-tokens ub ubatch-size",
     "--max-seqs N": "max-num-seqs",
+    "--concurrency N": "max-concurrency users",
     "--memory-utilization X": "gpu-memory-utilization",
     "--gpu-layers N": "ngl n-gpu-layers",
     "--cpu-moe N": "n-cpu-moe",

@@ -30,7 +30,11 @@ def listing_view(listing: Listing) -> RenderableType:
             if is_timed
             else "For speeds, name the card: `shardwise hardware list` has the names."
         )
-        sheet.line(f"Under llama.cpp on {listing.on}, with room for {listing.context:,} tokens. {speeds}", "dim")
+        has_coarse = any(model.run and is_coarse(model.run.quantize) for model in by_size)
+        coarse = " Q3 and below lose noticeable quality." * has_coarse
+        sheet.line(
+            f"Under llama.cpp on {listing.on}, with room for {listing.context:,} tokens. {speeds}{coarse}", "dim"
+        )
         if pick := next((model for model in reversed(by_size) if _is_pleasant(model)), None):
             pace = f"and {READING_TOKENS_PER_SECOND} tokens/s" if is_timed else "on the GPU"
             sheet.gap()

@@ -33,8 +33,8 @@ def words(prediction: LlamaCppPrediction, width: int) -> ServerWords:
         spare, margin = format_bytes(device.spare_bytes), format_bytes(device.margin_bytes)
         facts["Tight"] = f"{spare} is spare, and scratch memory can take {margin} more"
     if longest := prediction.max_context:
-        whole = " (the model's limit)" if longest == prediction.model_max_seq else ""
-        facts["Room for"] = f"a context of {longest:,}{whole}{slots}"
+        why = " (the model's limit)" if longest == prediction.model_max_seq else " in this set-up"
+        facts["Room for"] = f"a context of {longest:,}{slots}{why}"
     return ServerWords(
         verdict=_verdict(prediction),
         task=f"{setup.quantize.upper()}, {size}, a context of {setup.max_model_len:,}{slots}",

@@ -26,6 +26,10 @@ def warnings_of(request: Request, prediction: Prediction, searched: bool) -> Ite
         yield from _layout_warnings(request, prediction.layout)
     yield from _length_warnings(request, workload)
     yield from _serving_warnings(prediction)
+    if _wants_a_gguf(request, prediction):
+        yield warning(
+            "try-llama-cpp", "this is transformers on unquantized weights: for a GGUF quant, add --stack llama.cpp"
+        )
     if asked.tokens and prediction.tokens_per_second is None:
         yield warning("no-bill", "--tokens needs a speed, and that of these devices is unknown")
     if searched:
@@ -77,6 +81,21 @@ def _length_warnings(request: Request, workload: Workload) -> Iterator[Note]:
             "it has no position embeddings for the rest" if shape and shape.hard_limit else "its output may suffer"
         )
         yield warning("past-length-limit", f"{length:,} tokens are past the model's limit of {limit:,}: {outcome}")
+
+
+def _wants_a_gguf(request: Request, prediction: Prediction) -> bool:
+    """Say whether one prompt does not fit one device, where people turn to llama.cpp."""
+    asked, shape, placement = request.asked, request.model.shape, prediction.placement
+    if (
+        request.task != "generate"
+        or prediction.fits
+        or asked.stack
+        or asked.quantize
+        or not shape
+        or shape.quantization
+    ):
+        return False
+    return placement is not None and placement.batch == 1 and request.cluster.count("gpu") == 1
 
 
 def _serving_warnings(prediction: Prediction) -> Iterator[Note]:
