@@ -65,7 +65,7 @@ def accuracy(cases, seed):
             config, settings = draw(rng)
             (Path(folder) / "config.json").write_text(json.dumps(config))
             with contextlib.redirect_stderr(io.StringIO()):
-                traced = shardwise.estimate(folder, settings, "cpu", predict=True).peak_bytes
+                traced = shardwise.estimate(folder, settings, "cpu", trace=True).peak_bytes
             error = traced / reference.true_peak(config, settings) - 1
             errors.append(abs(error))
             if abs(error) > TARGET_ERROR:
@@ -108,7 +108,7 @@ def speed(with_peer):
         return seconds
 
     def ours(name):
-        return timed(name, lambda: shardwise.estimate(name, settings, "cpu:1TiB", predict=True).peak_bytes)
+        return timed(name, lambda: shardwise.estimate(name, settings, "cpu:1TiB", trace=True).peak_bytes)
 
     print("Training at 4,096 tokens")
     seconds = ours("llama-3.1-70b")
