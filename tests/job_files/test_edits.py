@@ -108,4 +108,5 @@ def test_context_parallelism_that_fits_at_no_length_is_still_answered(save):
 def test_plan_on_any_card_counts_on_its_edits(save):
     smallest = plan(save(QLORA), on="any")
     assert smallest.fits and not smallest.unedited.fits
+    assert any(text.startswith("From the job, as edited") for text in smallest.prediction.assumptions)
     assert smallest.prediction.options[0].peak_bytes == smallest.prediction.peak_bytes

@@ -123,7 +123,8 @@ def plan_job(request: Request) -> PlanResult:
         return PlanResult(fits=current.fits, plan=plan_of(current), prediction=current, fixes=current.fixes)
     if options:  # the first has now had its fastest edits
         options = (option_of(request, best.prediction), *options[1:])
-    prediction = annotated(best.edited.request, best.prediction.replace(options=options), searched=False)
+    edited = best.edited.request.replace(origin="the job, as edited") if best.edited.diff else best.edited.request
+    prediction = annotated(edited, best.prediction.replace(options=options), searched=False)
     fixes = [best.fix] if best.edited.diff or best.edited.other_flags else []
     if prediction.tight:
         fixes += (fix for fix in estimate_of(request).fixes if not fix.tight)

@@ -16,6 +16,14 @@ from shardwise.spec.zero import AUTO, ZeroConfig, zero_config
 DEFAULT_SEQ = 2048
 DEFAULT_NEW_TOKENS = 256
 DEFAULT_VIRTUAL_STAGES = 2
+# What a search may move to RAM, where nothing else fits
+OFFLOADS = (
+    ("activations",),
+    ("optimizer",),
+    ("optimizer", "activations"),
+    ("optimizer", "weights"),
+    ("optimizer", "activations", "weights"),
+)
 
 
 def with_model_defaults(model: Model, settings: Settings) -> Settings:

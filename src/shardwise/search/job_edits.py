@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any, NamedTuple, get_args
 
+from shardwise.search.defaults import OFFLOADS
 from shardwise.search.estimator import Estimator, described_layout
 from shardwise.search.request import Edited, Request
 from shardwise.search.validity.problem import divisors
@@ -13,7 +14,6 @@ from shardwise.spec.layout import Shard
 from shardwise.spec.prediction import Fix, Prediction
 
 WORTH_AN_EDIT = 0.01  # of the speed, for each key that is changed
-_OFFLOADS = (("activations",), ("optimizer",), ("optimizer", "activations"), ("optimizer", "weights"))
 
 
 class BestEdits(NamedTuple):
@@ -59,7 +59,7 @@ def _offload_rounds(request: Request) -> Iterator[list[tuple[str, ...]]]:
         return
     yield list(dict.fromkeys(((), own))) if request.offload else [()]
     if request.offload and request.cluster.compute_kind == "gpu" and (own or request.cluster.count("cpu")):
-        yield [*_OFFLOADS, ("optimizer", "activations", "weights")]
+        yield list(OFFLOADS)
 
 
 def _candidates(request: Request, offloads: list[tuple[str, ...]]) -> Iterator[Edited]:

@@ -8,6 +8,7 @@ from shardwise.cost import predict
 from shardwise.cost.memory.expert_cache import as_placed
 from shardwise.cost.memory.inference import shape_pieces
 from shardwise.cost.segments import Piece
+from shardwise.search.defaults import OFFLOADS
 from shardwise.search.estimator import Estimator, described_placement
 from shardwise.search.layouts.alternatives import alternatives
 from shardwise.search.layouts.branch_and_bound import Effort, LayoutSearch, Trial
@@ -19,13 +20,6 @@ from shardwise.spec.plan import Alternative, Reason
 from shardwise.spec.prediction import Prediction
 
 RUNNERS_UP = 8
-OFFLOADS = (
-    ("activations",),
-    ("optimizer",),
-    ("optimizer", "activations"),
-    ("optimizer", "weights"),
-    ("optimizer", "activations", "weights"),
-)
 
 
 class Comparison(NamedTuple):
