@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from shardwise.launcher.launch import LaunchConfig, launch
+from shardwise.spec.drafts import scratch_folder
 from shardwise.spec.errors import InputError, RunError
 
 TWO = LaunchConfig(count=2, timeout_seconds=60)
@@ -149,3 +150,35 @@ def test_a_script_needs_no_main_guard_and_its_ranks_end_when_it_is_killed(tmp_pa
             time.sleep(0.05)
     assert ranks <= family and not any(map(is_running, family))
     assert not list(tmp_path.glob("shardwise-*"))
+
+
+LATE_RANK = """
+import multiprocessing, os, time
+from shardwise.launcher.launch import LaunchConfig, launch
+
+def arrive():
+    os.write(1, b"%d\\n" % os.getpid())
+    if multiprocessing.current_process().name == "rank 1":
+        time.sleep(600)
+
+class Late:
+    def __reduce__(self):
+        return arrive, ()
+
+launch(lambda rank, late: None, Late(), ranks=LaunchConfig(count=2, keep_stdout=True))
+"""
+
+
+def test_ranks_that_have_not_met_leave_their_folder_to_the_next_launch(tmp_path, monkeypatch):
+    """A rank that opened the file store of a removed folder would hang there, and outlive its launcher."""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with subprocess.Popen([sys.executable, "-c", LATE_RANK], stdout=subprocess.PIPE) as launcher:
+        ranks = [int(launcher.stdout.readline()) for _ in range(2)]
+        launcher.kill()
+    deadline = time.monotonic() + 60
+    while any(map(is_running, ranks)):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    (folder,) = tmp_path.glob("shardwise-*")
+    with scratch_folder("shardwise-", tmp_path):
+        assert not folder.exists()

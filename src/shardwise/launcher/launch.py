@@ -1,4 +1,4 @@
-"""Runs a function on every rank of a job: in this process, in local processes, or as one of torchrun's."""
+"""Runs a function on every rank: in this process, in local processes, or as one of torchrun's."""
 
 import atexit
 import os
@@ -53,10 +53,10 @@ def launch(
         with guarded_streams():
             return _run_here(function, args, ranks, emit)
     with guarded_streams(), scratch_folder("shardwise-") as folder:
-        job = Assignment(ranks.replace(timeout_seconds=ranks.timeout), folder, dict(os.environ))
-        job.call_file.write_bytes(dumps((function, args)))
+        assignment = Assignment(ranks.replace(timeout_seconds=ranks.timeout), folder, dict(os.environ))
+        assignment.call_file.write_bytes(dumps((function, args)))
         home = getattr(function, "__module__", None) or ""
-        return Supervisor(job, emit).run(preload=[home] if home.startswith("shardwise.") else [])
+        return Supervisor(assignment, emit).run(preload=[home] if home.startswith("shardwise.") else [])
 
 
 def own_device() -> "torch.device":

@@ -26,8 +26,8 @@ _SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
 
 
 class Supervisor:
-    def __init__(self, job: Assignment, on_event: Callable[[Any], None]) -> None:
-        self._job = job
+    def __init__(self, assignment: Assignment, on_event: Callable[[Any], None]) -> None:
+        self._assignment = assignment
         self._on_event = on_event
         self._processes: list[BaseProcess] = []
         self._lines: list[Connection] = []
@@ -48,16 +48,16 @@ class Supervisor:
                 line.close()
             for process in self._processes:
                 process.join()
-        return [self._results[index] for index in range(self._job.ranks.count)]
+        return [self._results[index] for index in range(self._assignment.ranks.count)]
 
     def _start(self, preload: Sequence[str]) -> None:
         # Libraries start CUDA while they are imported, and it does not survive a fork.
-        context: Any = multiprocessing.get_context("spawn" if self._job.ranks.kind == "gpu" else "forkserver")
+        context: Any = multiprocessing.get_context("spawn" if self._assignment.ranks.kind == "gpu" else "forkserver")
         context.set_forkserver_preload(["shardwise.launcher.preload", *preload])
         with _main_module_hidden():
-            for index in range(self._job.ranks.count):
+            for index in range(self._assignment.ranks.count):
                 ours, theirs = context.Pipe()
-                process = context.Process(target=serve, args=(self._job, index, theirs), name=f"rank {index}")
+                process = context.Process(target=serve, args=(self._assignment, index, theirs), name=f"rank {index}")
                 process.start()
                 theirs.close()
                 self._processes.append(process)
@@ -65,7 +65,7 @@ class Supervisor:
         self._pass_stop_on()
 
     def _interrupt(self, number: int) -> None:
-        if self._stop_signal or not self._job.ranks.graceful:
+        if self._stop_signal or not self._assignment.ranks.graceful:
             raise KeyboardInterrupt
         self._stop_signal = number
         self._pass_stop_on()
@@ -87,12 +87,12 @@ class Supervisor:
                 waiting = all(failure.waiting for failure in self._failures.values())
                 deadline = min(deadline, time.monotonic() + (STRAGGLER_SECONDS if waiting else SETTLE_SECONDS))
             elif self._results:
-                deadline = min(deadline, time.monotonic() + self._job.ranks.timeout)
+                deadline = min(deadline, time.monotonic() + self._assignment.ranks.timeout)
         if self._failures or self._silent():
             raise self._first_error()
 
     def _silent(self) -> list[int]:
-        return [i for i in range(self._job.ranks.count) if i not in self._results and i not in self._failures]
+        return [i for i in range(self._assignment.ranks.count) if i not in self._results and i not in self._failures]
 
     def _hear(self, index: int) -> None:
         line = self._lines[index]
@@ -119,7 +119,7 @@ class Supervisor:
             cause = f"was killed by {_SIGNAL_NAMES.get(-code, f'signal {-code}')}"
             if code == -signal.SIGKILL:
                 hint = "if nobody killed it, the system ran out of memory: try a smaller --batch or --recompute full"
-            elif code == -signal.SIGABRT and self._job.ranks.kind == "gpu":
+            elif code == -signal.SIGABRT and self._assignment.ranks.kind == "gpu":
                 hint = "NCCL aborts a rank that has waited too long for another; its log above names the collective"
         else:
             cause = "ended before it had finished" + (f", with exit status {code}" if code is not None else "")
@@ -132,7 +132,7 @@ class Supervisor:
             return first.error
         names = ", ".join(map(str, self._silent()))
         return RunError(
-            f"rank {names} hung: the others timed out after {self._job.ranks.timeout:g} s",
+            f"rank {names} hung: the others timed out after {self._assignment.ranks.timeout:g} s",
             "if it was only slow, set SHARDWISE_TIMEOUT to more seconds",
         )
 

@@ -53,11 +53,13 @@ def dumps(value: Any) -> bytes:
 
 
 @guarded_streams()
-def serve(job: Assignment, index: int, launcher: Connection) -> NoReturn:
-    stop, sending = StopRequest(), threading.Lock()
+def serve(assignment: Assignment, index: int, launcher: Connection) -> NoReturn:
+    stop, sending, joined = StopRequest(), threading.Lock(), threading.Event()
     for number in STOP_SIGNALS:
-        signal.signal(number, (lambda number, frame: stop.request(number)) if job.ranks.graceful else signal.SIG_DFL)
-    threading.Thread(target=_listen, args=(launcher, stop, job.folder), daemon=True).start()
+        signal.signal(
+            number, (lambda number, frame: stop.request(number)) if assignment.ranks.graceful else signal.SIG_DFL
+        )
+    threading.Thread(target=_listen, args=(launcher, stop, assignment.folder, joined), daemon=True).start()
 
     def send(kind: str, value: Any) -> None:
         message = dumps((kind, value))
@@ -65,13 +67,16 @@ def serve(job: Assignment, index: int, launcher: Connection) -> NoReturn:
             launcher.send_bytes(message)
 
     try:
-        _prepare_process(job)
-        if job.ranks.kind == "gpu":
+        _prepare_process(assignment)
+        if assignment.ranks.kind == "gpu":
             expand_segments()  # before the call is unpickled, as its arguments may lie on a GPU
-        function, args = pickle.loads(job.call_file.read_bytes())
-        device = take_device(job.ranks.kind, index)
-        join_group(job.ranks, index, f"file://{job.folder / 'store'}")
-        with running(job.ranks, Rank(index, job.ranks.count, device, partial(send, "event"), stop)) as rank:
+        function, args = pickle.loads(assignment.call_file.read_bytes())
+        device = take_device(assignment.ranks.kind, index)
+        join_group(assignment.ranks, index, f"file://{assignment.folder / 'store'}")
+        joined.set()
+        with running(
+            assignment.ranks, Rank(index, assignment.ranks.count, device, partial(send, "event"), stop)
+        ) as rank:
             outcome = function(rank, *args)
         _flush()
         send("result", outcome)
@@ -83,28 +88,33 @@ def serve(job: Assignment, index: int, launcher: Connection) -> NoReturn:
         signal.pause()
 
 
-def _prepare_process(job: Assignment) -> None:
+def _prepare_process(assignment: Assignment) -> None:
     os.environ.clear()
-    os.environ.update({name: value for name, value in job.environment.items() if name not in _TORCHRUN_VARIABLES})
+    os.environ.update(
+        {name: value for name, value in assignment.environment.items() if name not in _TORCHRUN_VARIABLES}
+    )
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)
-    if not job.ranks.keep_stdout:
+    if not assignment.ranks.keep_stdout:
         os.dup2(2, 1)
-    if job.ranks.kind == "cpu" and job.ranks.count > 1:
+    if assignment.ranks.kind == "cpu" and assignment.ranks.count > 1:
         # A thread that wakes then no longer preempts the one that woke it. Otherwise gloo's event loop spins on a lock
         # whose holder it displaced, which triples a collective's latency, and its workers free their buffers late.
         with suppress(AttributeError, OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     import torch
 
-    torch.set_num_threads(job.ranks.threads_each)
+    torch.set_num_threads(assignment.ranks.threads_each)
 
 
-def _listen(launcher: Connection, stop: StopRequest, folder: Path) -> NoReturn:
+def _listen(launcher: Connection, stop: StopRequest, folder: Path, joined: threading.Event) -> NoReturn:
     """Take stop requests, and end this rank when the launcher is gone, however it went."""
     with suppress(EOFError, OSError):
         while True:
             stop.request(launcher.recv())
-    shutil.rmtree(folder, ignore_errors=True)
+    # torch's file store waits minutes for a missing folder, holding the GIL, so a rank on its way there could not end.
+    # Until all have met, the folder is left for the next launch to clear.
+    if joined.is_set():
+        shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 
 
