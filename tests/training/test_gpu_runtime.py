@@ -205,7 +205,7 @@ def test_a_background_save_leaves_a_margin_of_ram(monkeypatch):
     for free, has_room in ((1.05, False), (2, True)):
         host = find_host().replace(free_bytes=int(free * copy_bytes))
         monkeypatch.setattr(run, "find_host", lambda host=host: host)
-        assert run._has_room_for_copy(mock.Mock(job=found, plan=found.plan)) == has_room
+        assert run._has_room_for_copy(mock.Mock(prepared=found, plan=found.plan)) == has_room
 
 
 SCRIPT = """

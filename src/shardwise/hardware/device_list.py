@@ -104,7 +104,7 @@ def _unknown(name: str) -> InputError:
         return InputError(message, "leave --on out to use this machine, or write `gpu`, `gpu:24GiB` or `cpu`")
     if re.fullmatch(r"[\d.]+\s*[GT]i?B?", name, re.I):
         return InputError(message, f"say what has that memory: gpu:{name} is a card, and cpu:{name} is RAM")
-    if re.match(r"mac|apple", name, re.I):
+    if name.lower() in ("mac", "apple"):
         return InputError(message, "name the Mac's chip and its RAM, as m4:32GB or m3-max:64GB")
     if (turned := re.fullmatch(r"(.+?)\s*[x×*]\s*(\d+)", name, re.I)) and (card := match_typed_name(turned[1])):
         return InputError(message, f"the count comes first: {turned[2]}x{card.id}")
