@@ -16,6 +16,10 @@ from published_runs import predicted, read_rows
 GIB = 2**30
 
 
+def skips_upcast(row: dict) -> bool:
+    return "k-bit preparation was skipped" in row.get("caveat", "") and "peak_bytes" in row
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--list", action="store_true", help="show each run")
@@ -25,6 +29,9 @@ def main() -> None:
         for row in read_rows("trainers"):
             prediction = predicted(row)
             found["can be expressed"].append(prediction is not None)
+            if skips_upcast(row):
+                narrow = predicted(row | {"flags": f"{row['flags']} --upcast never"})
+                errors["QLoRA, --upcast never"].append(narrow.peak_bytes / row["peak_bytes"] - 1)
             if prediction is None or row.get("caveat"):
                 continue
             peak, measured, bound = prediction.peak_bytes, row.get("peak_bytes"), row.get("reserved_bytes")

@@ -16,8 +16,10 @@ FACTORY = {"model_name_or_path": MODEL, "finetuning_type": "full", "bf16": True,
 ZERO1 = {"train_micro_batch_size_per_gpu": 8, "bf16": {"enabled": True}, "zero_optimization": {"stage": 1}}
 LAUNCH = {"distributed_type": "MULTI_GPU", "num_processes": 2, "mixed_precision": "bf16"}
 FSDP1 = {"fsdp": ["full_shard"], "fsdp_config": {"fsdp_sharding_strategy": "SHARD_GRAD_OP"}}
+LEAN_QLORA = QLORA | {"gradient_checkpointing": True, "sequence_len": 256, "micro_batch_size": 1}
 JOBS = {
     "axolotl qlora": ({"job.yml": QLORA}, "--on 4090"),
+    "axolotl at its loading": ({"job.yml": LEAN_QLORA}, "--on gpu:4.25GiB"),
     "axolotl fsdp": ({"job.yml": AXOLOTL | FSDP1}, "--on 2xa100:40GiB"),
     "axolotl with a flag": ({"job.yml": QLORA | {"gradient_checkpointing": True}}, "--on 4090 --batch 16"),
     "axolotl deepspeed": ({"job.yml": AXOLOTL | {"deepspeed": "ds.json"}, "ds.json": ZERO1}, "--on 2xa100:40GiB"),
@@ -110,3 +112,9 @@ def test_plan_on_any_card_counts_on_its_edits(save):
     assert smallest.fits and not smallest.unedited.fits
     assert any(text.startswith("From the job, as edited") for text in smallest.prediction.assumptions)
     assert smallest.prediction.options[0].peak_bytes == smallest.prediction.peak_bytes
+
+
+def test_a_job_that_fails_while_it_loads_is_given_the_key_for_that(save):
+    answer = estimate(save(LEAN_QLORA), on="gpu:4.25GiB")
+    assert (answer.fits, answer.tightest.peak_phase) == (False, "loading")
+    assert any(fix.edits.get("embeddings_skip_upcast") for fix in answer.fixes)

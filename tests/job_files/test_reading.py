@@ -35,7 +35,8 @@ def said(*paths, model=MODEL, **given):
         (AXOLOTL, "--seq 512 --precision bf16-true --shard none"),
         (
             QLORA | {"sequence_len": 1024, "micro_batch_size": 2, "batch_size": 8, "optimizer": "paged_adamw_8bit"},
-            "--seq 1024 --batch 2 --grad-accum 4 --lora 32 --quantize nf4 --optimizer adamw-8bit --shard none",
+            "--seq 1024 --batch 2 --grad-accum 4 --lora 32 --quantize nf4 --upcast loading --optimizer adamw-8bit "
+            "--shard none",
         ),
         (
             AXOLOTL | {"fsdp_config": {"reshard_after_forward": False}, "gradient_accumulation_steps": 2},
@@ -62,6 +63,10 @@ def test_a_file_is_answered_as_its_flags_are(save, cli, job, flags):
     ("job", "expected"),
     [
         (AXOLOTL | {"bf16": False}, {"precision": "fp32"}),
+        (QLORA | {"embeddings_skip_upcast": True}, {"upcast": "never"}),
+        (QLORA | {"load_in_4bit": False}, {"upcast": None}),
+        (FACTORY | {"quantization_bit": 4}, {"upcast": "never"}),
+        (TRL | {"use_peft": True, "load_in_4bit": True}, {"upcast": "never"}),
         (AXOLOTL | {"sequence_len": "4096", "gradient_checkpointing": "true"}, {"seq": 4096, "recompute": "full"}),
         (AXOLOTL | {"gradient_checkpointing": "offload"}, {"recompute": "full", "offload": ("activations",)}),
         (

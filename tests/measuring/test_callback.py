@@ -69,6 +69,47 @@ def test_the_peak_is_measured_beside_its_prediction_and_the_gate_reads_it(tmp_pa
     assert shardwise.gate(tmp_path / "run.json", grown, only).verdict == "regression"
 
 
+def quantized_model(folder):
+    pytest.importorskip("bitsandbytes")
+    from shardwise.modeling.quantize import bitsandbytes_config
+
+    tiny_model().save_pretrained(folder)
+    config = bitsandbytes_config("nf4", torch.bfloat16)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, quantization_config=config)
+
+
+@pytest.mark.parametrize("upcast", ["always", "never"])
+def test_qlora_is_predicted_with_or_without_pefts_preparation(tmp_path, upcast):
+    peft, model = pytest.importorskip("peft"), quantized_model(tmp_path / "model")
+    if upcast == "always":
+        model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"))
+    callback = shardwise.ShardwiseCallback(steps=1)
+    trainer_of(tmp_path, callback, model=model, data=samples([128] * 6), bf16=True, max_steps=3).train()
+    assert callback.prediction.workload.upcast == upcast
+    real = callback.measurement.runs[0].peak_bytes[0]
+    assert callback.prediction.peak_bytes == pytest.approx(real, rel=0.01)
+    job = {"lora": 8, "quantize": "nf4", "upcast": upcast, "precision": "bf16-true", "seq": 128, "batch": 2}
+    settings = shardwise.Settings(task="train", stack="transformers", loss="plain", recompute="none", **job)
+    ours = shardwise.measure(tmp_path / "model", settings, "cpu")
+    assert ours.runs[0].peak_bytes[0] == pytest.approx(real, rel=0.01)
+
+
+def test_the_peak_of_widening_the_tables_while_loading(tmp_path):
+    from shardwise.meter.memory import MemoryMeter
+
+    model = quantized_model(tmp_path)
+    with MemoryMeter("cpu", holding=model) as meter:
+        meter.mark("loaded")
+        meter.mark("widened")
+        for dtype in (torch.float32, torch.bfloat16):
+            for module in (model.model.embed_tokens, model.model.norm, model.lm_head):
+                module.to(dtype)
+    job = shardwise.Settings(task="train", lora=1, lora_targets="q_proj", quantize="nf4", precision="bf16-true")
+    predicted = shardwise.estimate(tmp_path, job.replace(upcast="loading"), "cpu").tightest
+    assert predicted.phases["loading"] - predicted.state["weights"] == meter.peak_bytes - meter.phases["loaded"]
+
+
 @pytest.fixture(scope="module")
 def unwatched(tmp_path_factory):
     return losses_of(trainer_of(tmp_path_factory.mktemp("unwatched"), model=tiny_model(dropout=0.1)))

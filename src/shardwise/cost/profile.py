@@ -100,8 +100,8 @@ def training_pass(shape: Shape, workload: Workload, target: Target, batch: int, 
             itemsize=narrow, autocast=False, adapter_itemsize=narrow if has_policy else config.adapter_itemsize
         )
     elif config.quantization and not (config.is_lean and workload.quantize):
-        # peft's preparation for k-bit training: all else in fp32, under autocast
-        config = config._replace(itemsize=4, autocast=narrow < 4)
+        # peft's preparation for k-bit training puts all else in fp32. With it or without, it runs under autocast.
+        config = config._replace(itemsize=4 if workload.upcast == "always" else config.itemsize, autocast=narrow < 4)
     else:
         config = config._replace(fp32_gradients=workload.master_weights)
     return config._replace(expert_kernels=expert_kernels_of(shape, workload, target, autocast=config.autocast))

@@ -22,7 +22,8 @@ def weight_notes(shape: Shape, workload: Workload, target: Target) -> Iterator[N
     if stored and workload.quantize:
         text = f"The model is quantized already, so --quantize {workload.quantize} changes nothing"
         yield assumption("quantized-already", text)
-    if held.packed and workload.task == "train" and not (workload.quantize and workload.facts.layers.lean_backward):
+    is_lean = workload.quantize and workload.facts.layers.lean_backward
+    if held.packed and workload.task == "train" and workload.upcast == "always" and not is_lean:
         yield assumption("k-bit-training", "What is not quantized is prepared as peft does for k-bit training")
 
 

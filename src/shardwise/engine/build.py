@@ -89,11 +89,12 @@ def builder_in_place(model: Any, config: EngineConfig, device: torch.device) -> 
 
 
 def _weight_dtype(config: EngineConfig) -> torch.dtype:
-    return torch.float32 if _is_prepared_by_peft(config) else getattr(torch, config.workload.weight_dtype)
+    is_upcast = _is_stock_qlora(config) and config.workload.upcast == "always"
+    return torch.float32 if is_upcast else getattr(torch, config.workload.weight_dtype)
 
 
-def _is_prepared_by_peft(config: EngineConfig) -> bool:
-    """Say whether this is stock QLoRA, where what is not quantized stays in fp32, and runs under autocast."""
+def _is_stock_qlora(config: EngineConfig) -> bool:
+    """Say whether this is peft's own QLoRA, where what is not quantized runs under autocast."""
     workload = config.workload
     return bool(workload.quantize) and not (
         workload.facts.layers.lean_backward or sharding_of(workload, config.layout).shards_weights
@@ -155,9 +156,9 @@ class EngineBuilder:
         if workload.facts.packs_sequences:
             self._objective.skip_padding()
         # FSDP2 gathers 16-bit weights from its fp32 shards, so it has no use for autocast.
-        is_mixed = workload.autocast or (_is_prepared_by_peft(config) and workload.precision != "fp32")
+        is_mixed = workload.autocast or (_is_stock_qlora(config) and workload.precision != "fp32")
         autocast = self._compute_dtype if is_mixed and not self._sharding.shards_weights else None
-        stream = Stream(torch.float32 if autocast else self._compute_dtype, device, autocast)
+        stream = Stream(_weight_dtype(config) if autocast else self._compute_dtype, device, autocast)
         count = layout.stage_count
         stages = [ModelStage(structure, layout, index, self._objective, stream) for index in range(count)]
         self._stages = {index: stages[index] for index in range(mesh.pp.index, count, layout.pp)}

@@ -98,6 +98,7 @@ def read(keys: JobKeys, reading: Reading) -> None:
         _read_adapters(keys, reading)
     elif idle := list(filter(keys.is_on, ("lora_r", "load_in_4bit", "load_in_8bit"))):
         reading.warn("no-adapter", f"{keys.file} has {', '.join(idle)} and no `adapter`, so every weight is trained")
+    _read_upcast(keys, reading)
     if keys.is_on("fsdp") or keys.is_on("fsdp_config"):
         fsdp.read(keys, reading, [word.lower() for word in keys.names("fsdp")])
     fsdp.read_syncing(keys, reading)
@@ -135,6 +136,15 @@ def _read_precision(keys: JobKeys, reading: Reading) -> None:
     else:
         is_half = has_fp16 or keys.switch("float16") or keys.switch("load_in_8bit")
         reading.weights, reading.mixed = "fp16" if is_half else "fp32", "fp16" if has_fp16 else "fp32"
+
+
+def _read_upcast(keys: JobKeys, reading: Reading) -> None:
+    """Axolotl has peft widen a quantized model, and then narrows the tables and norms again, but not fused experts."""
+    model = reading.given.model
+    if not (model and model.shape and model.shape.has_experts):
+        reading.upcast = "never" if keys.switch("load_in_4bit") and keys.switch("embeddings_skip_upcast") else "loading"
+    elif reading.is_quantized and "adapter" in keys:
+        reading.unmodelled("a 16-bit embedding and head beside fp32 experts", more=False)
 
 
 def _attention_key(keys: JobKeys) -> str:
@@ -187,7 +197,7 @@ def _read_adapters(keys: JobKeys, reading: Reading) -> None:
     reading.values["lora_targets"] = with_parameters(targets, keys, "lora_target_parameters", reading)
     key, method = ("load_in_4bit", "nf4") if keys.word("adapter") == "qlora" else ("load_in_8bit", "int8")
     if keys.switch(key):
-        reading.quantize(method)
+        reading.values["quantize"] = method
     elif keys.switch("load_in_4bit") or (method == "nf4" and not keys.is_on("gptq")):
         text = (
             f"Axolotl quantizes to 4 bits only with both `adapter: qlora` and `load_in_4bit`, and {keys.file} has one"
@@ -248,3 +258,5 @@ def _write_adapters(keys: JobKeys, wanted: dict[str, Any]) -> None:
     if wanted.get("quantize") == "nf4":
         keys.values |= {"adapter": "qlora", "load_in_4bit": True}
         keys.replace("load_in_8bit", False)
+    if wanted.get("quantize") == "nf4" or wanted.get("upcast") == "never":
+        keys.set("embeddings_skip_upcast", True)

@@ -89,7 +89,8 @@ class JobFiles:
         reading = Reading(given)
         for tool, keys in self._parts():
             tool.read(keys, reading)
-        reading.weights = self.weights or reading.weights
+        if self.weights:  # whatever was to be upcast has been
+            reading.weights, reading.upcast = self.weights, "always" if self.weights == "fp32" else "never"
         return reading
 
     def edited(self, reading: Reading, wanted: dict[str, Any]) -> "JobFiles":

@@ -87,7 +87,8 @@ def read(keys: JobKeys, reading: Reading) -> None:
     reading.state("seq", keys.count("cutoff_len", 2048), keys, "cutoff_len")
     is_pure = keys.switch("pure_bf16")
     is_half = is_pure or reading.mixed == "bf16" or (reading.mixed == "fp32" and reading.given.has_bf16)
-    reading.weights, reading.upcasts = "bf16" if is_half else "fp16", not (is_pure or keys.switch("use_badam"))
+    reading.upcast = "never"
+    reading.weights, reading.widens_trained = "bf16" if is_half else "fp16", not (is_pure or keys.switch("use_badam"))
     read_attention(keys, "flash_attn", reading, _ATTENTION.get(keys.word("flash_attn", "auto")))
     key = "disable_gradient_checkpointing"
     is_off = keys.switch(key) and not keys.switch("gradient_checkpointing")
@@ -101,7 +102,7 @@ def read(keys: JobKeys, reading: Reading) -> None:
         reading.allocator = "expandable"
     if "quantization_bit" in keys:
         bits = keys.count("quantization_bit")
-        reading.quantize("nf4" if bits <= 4 else "int8")
+        reading.values["quantize"] = "nf4" if bits <= 4 else "int8"
         if bits not in (4, 8) or keys.word("quantization_method", "bnb") not in ("bnb", "bitsandbytes"):
             reading.unmodelled(f"quantization_method (taken as {reading.values['quantize']})", more=True)
         elif bits == 4 and not keys.switch("double_quantization", True):

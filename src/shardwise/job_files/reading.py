@@ -12,6 +12,7 @@ from shardwise.spec.notes import Note, assumption, warning
 from shardwise.spec.plan_options import OPTIONS, ZERO_OPTIONS
 from shardwise.spec.settings import Settings
 from shardwise.spec.stack import BY_KERNELS, DEEPSPEED, DEEPSPEED_LIGER, LIGER, STACKS, TRANSFORMERS, Kernels, Stack
+from shardwise.spec.workload import Upcast
 
 Width = Literal["fp32", "bf16", "fp16"]
 Sharder = Literal["fsdp", "deepspeed"]
@@ -35,7 +36,8 @@ class Reading:
         self.values: dict[str, Any] = {}  # by the fields of `Settings`
         self.weights: Width | None = None  # as they are loaded, where a file says
         self.mixed: Width | None = None  # the mixed precision: fp32 is none, and None is not said
-        self.upcasts = False  # weights that are trained become fp32
+        self.widens_trained = False  # weights that are trained become fp32
+        self.upcast: Upcast = "always"  # of what lies beside quantized weights
         self.liger = False
         self.sharder: Sharder | None = None
         self.sharded_in: JobKeys | None = None  # the keys that chose the sharder
@@ -73,10 +75,10 @@ class Reading:
             raise InputError(f"both FSDP and DeepSpeed are asked for, in {files}", "keep one of them")
         self.sharder, self.sharded_in = sharder, self.sharded_in or keys
 
-    def quantize(self, method: str) -> None:
-        self.values["quantize"] = method
-        if self.weights != "fp32":  # the cost model has them in fp32, as peft prepares them
-            self.unmodelled("16-bit embeddings and norms beside quantized weights", more=False)
+    @property
+    def is_quantized(self) -> bool:
+        stored = self.given.model and self.given.model.shape and self.given.model.shape.quantization
+        return bool(self.values.get("quantize") or self.given.flags.quantize or stored)
 
     def offload(self, *what: str) -> None:
         self.values["offload"] = (*self.values.get("offload", ()), *what)
@@ -125,20 +127,25 @@ class Reading:
             "task": "train",
             "stack": stack.name,
             "precision": self._precision(is_zero),
+            "upcast": self.upcast if self.is_quantized and self._has_adapters else None,
             "shard": "none",
             # Left alone, the Trainer keeps whole gradients on each device while it accumulates.
             "defer_reduce": self.sharder == "fsdp" and not (self.syncs_each_batch or is_zero),
         }
 
+    @property
+    def _has_adapters(self) -> bool:
+        return bool(self.values.get("lora") or self.given.flags.lora)
+
     def _precision(self, is_zero: bool) -> str | None:
-        mixed, has_adapters = self.mixed, bool(self.values.get("lora") or self.given.flags.lora)
+        mixed, has_adapters = self.mixed, self._has_adapters
         if mixed is None:
             return None
         if is_zero:
             return "fp32" if mixed == "fp32" else f"{mixed}-master"
         weights = self.weights or (mixed if has_adapters else "fp32")
         # accelerate gives FSDP's trained weights an fp32 copy under any mixed precision.
-        if not has_adapters and (self.upcasts or (self.sharder == "fsdp" and mixed != "fp32")):
+        if not has_adapters and (self.widens_trained or (self.sharder == "fsdp" and mixed != "fp32")):
             weights = "fp32"
         if weights != "fp32":
             return f"{weights}-true"

@@ -84,7 +84,10 @@ def read(keys: JobKeys, reading: Reading) -> None:
         reading.leave_out(keys, less=["activation_offloading"])
     reading.leave_out(keys.section("model_init_kwargs"), less=("use_kernels", "quantization_config"))
     if keys.switch("load_in_4bit") or keys.switch("load_in_8bit"):
-        reading.quantize("nf4" if keys.switch("load_in_4bit") else "int8")
+        reading.values["quantize"] = "nf4" if keys.switch("load_in_4bit") else "int8"
+    reading.upcast = "never"
+    if reading.is_quantized and reading.mixed == "bf16":
+        reading.unmodelled("the 16-bit adapters that TRL gives a quantized model", more=False)
     if keys.switch("load_in_4bit") and not keys.switch("use_bnb_nested_quant"):
         reading.unmodelled("use_bnb_nested_quant false (0.4 bits a weight)", more=True)
     if keys.switch("use_peft"):

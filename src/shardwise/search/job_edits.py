@@ -73,6 +73,7 @@ def _candidates(request: Request, offloads: list[tuple[str, ...]]) -> Iterator[E
         "shard": list(get_args(Shard)) if layout.shard_ranks > 1 or workload.zero else [],
         "defer_reduce": [False, True] if layout.shard_ranks > 1 and not workload.zero else [],
         "attention": ["eager", "sdpa"] if workload.attention == "eager" and request.shape.quirks.has_sdpa else [],
+        "upcast": ["never"] if workload.upcast == "loading" else [],
         "optimizer_impl": [workload.optimizer_impl, "fused"],
     }
     opened = {

@@ -410,6 +410,17 @@ class Settings(Record, frozen=True, kw_only=True):
             "P", "On the adapters' input. Default: 0.", parsers.dropout, field="workload.lora.dropout", on_resume="warn"
         ),
     ] = None
+    upcast: Annotated[
+        str | None,
+        _adapters(
+            "always|loading|never",
+            "When stock QLoRA has its embedding, head and norms in fp32. Default: always, as peft prepares them.",
+            _one_of(workload.Upcast),
+            tasks=("train",),
+            field="workload.upcast",
+            unsaid="always",
+        ),
+    ] = None
     quantize: Annotated[
         str | None,
         _workload(

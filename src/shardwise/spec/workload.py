@@ -15,6 +15,9 @@ OptimizerImpl = Literal["fused", "foreach", "loop"]
 AttentionImpl = Literal["sdpa", "flash", "eager"]
 Recurrence = Literal["torch", "fused"]
 Quantize = Literal["nf4", "int8"]
+# When stock code holds in fp32 what a quantized model has in 16 bits: as peft prepares it for training, only its tables
+# and only while it loads, or not at all.
+Upcast = Literal["always", "loading", "never"]
 SERVED_FORMATS = ("fp8", "awq", "gptq", "nvfp4")  # what `--quantize` takes for vLLM
 
 DTYPE_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -44,6 +47,7 @@ class Workload(Record, frozen=True, kw_only=True, cache_hash=True):
     recurrence: Recurrence = "torch"
     lora: Lora | None = None
     quantize: Quantize | None = None
+    upcast: Upcast = "always"
     fp8: bool = False  # the blocks' matrix products
     compile: bool = False
     zero: ZeroConfig | None = None  # under DeepSpeed, and only there

@@ -139,7 +139,17 @@ class RankMemory:
             if sum(live) + sum(span.peak) > sum(peaks[phase]):
                 peaks[phase] = plus(live, span.peak)
             live = plus(live, span.net)
-        return peaks | {"optimizer": self.resting(gradients=True).then(self.update()).peak}
+        return self.loading() | peaks | {"optimizer": self.resting(gradients=True).then(self.update()).peak}
+
+    def loading(self) -> dict[str, Bytes]:
+        """Return the peak of a load that widens the embedding and the head to fp32 in turn, and narrows them again."""
+        is_stock = not (self.workload.facts.layers.lean_backward or self.stages[0].sharding.shards_weights)
+        if not (is_stock and self.workload.upcast == "loading"):
+            return {}
+        ends = (run.segment for stage in self.stages for run in (*stage.before, *stage.after))
+        narrow = [each.stored_bytes for end in ends for each in end.weights if each.itemsize == 2 and not each.tied]
+        widened = spike("temporaries", sum(narrow) + max(narrow, default=0))
+        return {"loading": change("weights", self.state["weights"]).then(widened).peak}
 
     def peak(self) -> Bytes:
         return max(self.peaks().values(), key=sum)
@@ -147,7 +157,9 @@ class RankMemory:
     def timeline(self) -> list[Moment]:
         """Return the memory through a step, at the peak and at the end of every segment's turn."""
         live = self.resting(gradients=False).net
-        moments = [Moment(phase="forward", parts=named(live))]
+        moments = [
+            Moment(phase=phase, parts=named(alive)) for phase, alive in (self.loading() | {"forward": live}).items()
+        ]
         for passes in self.schedule_passes():
             for span, count in passes.spans() * passes.repeats:
                 if span == Span():

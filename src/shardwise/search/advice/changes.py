@@ -65,6 +65,8 @@ def free_changes(request: Request, current: Prediction) -> Iterator[Change]:
         yield Change("read the prompt in chunks", {"prefill_chunk": PREFILL_CHUNK}, part="activations")
     if layout is None:
         return
+    if "loading" in current.tightest.phases:
+        yield Change("load the embedding in 16 bits", {"upcast": "never"})
     if workload.optimizer_impl == "foreach":
         yield Change("fuse the optimizer", {"optimizer_impl": "fused"}, part="temporaries")
     if layout.defer_reduce:

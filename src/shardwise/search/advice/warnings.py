@@ -51,9 +51,10 @@ def _elsewhere_warnings(request: Request, workload: Workload) -> Iterator[Note]:
 def _adapter_warnings(request: Request, workload: Workload) -> Iterator[Note]:
     shape, lora = request.model.shape, workload.lora
     if lora and workload.task == "train" and request.settings.lora_alpha is None and lora.scale <= _TINY_LORA_SCALE:
+        remedy = f"`lora_alpha: {lora.rank}`" if request.editor else f"--lora-alpha {lora.rank}"
         text = (
             f"peft's default alpha of {lora.alpha} scales adapters of rank {lora.rank} by only {lora.scale:.3g}, "
-            f"so they learn slowly; --lora-alpha {lora.rank} makes the scale 1"
+            f"so they learn slowly; {remedy} makes the scale 1"
         )
         yield warning("small-lora-scale", text)
     if shape and workload.lora and workload.lora.targets and (idle := idle_targets(shape, workload.lora.targets)):
