@@ -266,7 +266,15 @@ def test_the_gate_predicts_a_test_as_llama_bench_placed_it(cli, tmp_path, ran, f
 
 
 @pytest.mark.parametrize(
-    "ran", [{"no_kv_offload": True}, {"no_op_offload": 1}, {"tensor_buft_overrides": "ffn=CPU"}, {"split_mode": "row"}]
+    "ran",
+    [
+        {"no_kv_offload": True},
+        {"no_op_offload": 1},
+        {"tensor_buft_overrides": "ffn=CPU"},
+        {"split_mode": "row"},
+        {"type_v": "q4_0"},
+        {"type_k": "q3_k"},
+    ],
 )
 def test_a_run_under_options_that_are_not_described_is_not_held_to_the_prediction(cli, tmp_path, ran):
     result = beside(cli, tmp_path, "2x4090", bench_rows(**ran))

@@ -46,11 +46,12 @@ def _other_model(model: GgufModel, case: Mapping[str, Any]) -> Iterator[Differen
 
 
 def _undescribed(plan: LlamaCppPlan, case: Mapping[str, Any]) -> Iterator[Difference]:
-    """Yield the options of a test that move work between devices in a way that no prediction follows."""
+    """Yield the options of a test that no prediction follows: work moved between devices, or a cache of two types."""
     gpus = plan.cluster.count("gpu")
     described: dict[str, tuple[object, ...]] = {"no_kv_offload": (False,), "no_op_offload": (False,)} if gpus else {}
     described |= {"tensor_buft_overrides": ("none", "")} if gpus else {}
     described |= {"split_mode": ("layer", "none")} if gpus > 1 else {}
+    described |= {"type_k": tuple(CACHE_TYPES), "type_v": (case.get("type_k", plan.cache_dtype),)}
     for key, values in described.items():
         if (value := case.get(key, values[0])) not in values:
             yield Difference(name=key, golden=str(values[0]), run=str(value))
@@ -82,7 +83,7 @@ def _predicted(model: GgufModel, plan: LlamaCppPlan, case: Mapping[str, Any]) ->
         cpu_moe=ran.cpu_moe,
         tensor_split=ran.tensor_split,
         prefill_chunk=min(ran.prefill_chunk or plan.prefill_chunk, logical_batch or MAX_DIMENSION),
-        cache_dtype=case["type_k"] if case.get("type_k") in CACHE_TYPES else plan.cache_dtype,
+        cache_dtype=case.get("type_k", plan.cache_dtype),
         attention="flash" if case.get("flash_attn", True) else "eager",
     )
     timer = LlamaCppTimer(model, setup, plan.cluster)
