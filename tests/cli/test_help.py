@@ -19,7 +19,7 @@ def test_each_command_shows_an_example_on_its_first_screen(cli, command):
 
 @pytest.mark.parametrize("command", ["train", "generate", "measure"])
 def test_a_run_lists_no_flag_of_a_stack_that_it_cannot_run(cli, command):
-    assert not re.search("--zero-|--gpu-layers|--ttft", cli(command, "--help").out)
+    assert not re.search("--zero-|--gpu-layers|--ttft|GGUF|liger", cli(command, "--help").out)
 
 
 def test_the_first_examples_work(cli):

@@ -18,11 +18,16 @@ Decorator = Callable[[Callback], Callback]
 _UNPARSED_TYPES = {"N": int, "X": float}  # by metavar, for an option whose record has no parser for it
 _LONGEST_METAVAR = 24  # a longer list of choices is left to the help text
 # Headings of flags that no command which runs a model has.
-DESCRIBED_ONLY = ("llama.cpp and vLLM", "llama.cpp", "vLLM", "DeepSpeed", "Cost")
+_DESCRIBED_ONLY = ("llama.cpp and vLLM", "llama.cpp", "vLLM", "DeepSpeed", "Cost")
+# The metavar and help of flags that take fewer values in such a command.
+_WHEN_RUN = {
+    "stack": ("shardwise|transformers", "Whose code runs. Default: shardwise."),
+    "quantize": ("nf4|int8", "Quantize through bitsandbytes. With --lora, nf4 is QLoRA."),
+}
 # A command's own headings come before these.
 _LAST_GROUPS = (
     *("Hardware", "Workload", "Training", "LoRA", "Parallelism", "Generation"),
-    *(*DESCRIBED_ONLY, "Hardware in detail", "Output"),
+    *(*_DESCRIBED_ONLY, "Hardware in detail", "Output"),
 )
 
 
@@ -123,7 +128,11 @@ model_flags = gathered(
 
 def option_flags(keyword: str, record: type[Record], *, without: Collection[str] = ()) -> Decorator:
     """Add a flag for each option of `record`, and pass the record as `keyword`. `without` names fields or groups."""
-    options = {name: option for name, option in options_of(record).items() if {name, option.group}.isdisjoint(without)}
+    return _flags_of(keyword, record, options_of(record), without)
+
+
+def _flags_of(keyword: str, record: type[Record], table: dict[str, Option], without: Collection[str]) -> Decorator:
+    options = {name: option for name, option in table.items() if {name, option.group}.isdisjoint(without)}
     defaults = record()
     return gathered(
         keyword, record, options, [_option_flag(*each, getattr(defaults, each[0])) for each in options.items()]
@@ -154,9 +163,15 @@ def _option_flag(name: str, option: Option, default: object) -> Decorator:
 hardware_flags = option_flags("hardware", Hardware)
 
 
-def settings_flags(*, without: Collection[str] = ()) -> Decorator:
-    """Add the flags of the workload and the split, as `settings`."""
-    return option_flags("settings", Settings, without=without)
+settings_flags = option_flags("settings", Settings)
+
+
+def run_flags(*, without: Collection[str] = ()) -> Decorator:
+    """Add the flags of the workload and the split that shardwise can run, as `settings`."""
+    table = dict(options_of(Settings))
+    for name, (metavar, text) in _WHEN_RUN.items():
+        table[name] = table[name]._replace(metavar=metavar, help=text)
+    return _flags_of("settings", Settings, table, (*without, *_DESCRIBED_ONLY))
 
 
 job_flag = flag(

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from shardwise.cli.flags import (
-    DESCRIBED_ONLY,
     flag,
     hardware_flags,
     model_flags,
     option_flags,
     plan_flag,
-    settings_flags,
+    run_flags,
 )
 from shardwise.cli.output import Output, output_flags
 from shardwise.cli.prompts import PromptingCommand, decoded, read_prompts
@@ -47,7 +46,7 @@ _prompting = functools.partial(flag, group="Prompts")
 @hardware_flags
 @flag("--no-offload", group="Hardware", is_flag=True, help="Refuse, in place of streaming weights.")
 @flag("--force", group="Hardware", is_flag=True, help="Run even if it is predicted not to fit.")
-@settings_flags(without=("task", "kernels", "Training", "LoRA", "Parallelism", *DESCRIBED_ONLY))
+@run_flags(without=("task", "kernels", "Training", "LoRA", "Parallelism"))
 @output_flags()
 def command(
     model: ModelRef, hardware: Hardware, settings: Settings, decoding: Decoding, output: Output, **flags: Any

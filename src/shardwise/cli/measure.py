@@ -2,7 +2,7 @@
 
 import click
 
-from shardwise.cli.flags import DESCRIBED_ONLY, Command, flag, hardware_flags, model_flags, plan_flag, settings_flags
+from shardwise.cli.flags import Command, flag, hardware_flags, model_flags, plan_flag, run_flags
 from shardwise.cli.output import Output, check_output_flag, output_flags, save_measurement
 from shardwise.spec.outputs import MEASUREMENT
 from shardwise.spec.settings import Hardware, ModelRef, Settings
@@ -22,7 +22,7 @@ Examples:
 @flag("--steps", group="Measuring", metavar="N", default="3", help="Timed steps in each run. Default: 3.")
 @flag("--force", group="Measuring", is_flag=True, help="Run even if it is predicted not to fit.")
 @hardware_flags
-@settings_flags(without=DESCRIBED_ONLY)
+@run_flags()
 @flag("-o", "--output", "file", group="Output", metavar="FILE", help="Also save the measurement, as JSON.")
 @output_flags(html=True)
 def command(

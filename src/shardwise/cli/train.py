@@ -6,14 +6,13 @@ import click
 
 from shardwise.cli.data import data_flag
 from shardwise.cli.flags import (
-    DESCRIBED_ONLY,
     Command,
     flag,
     hardware_flags,
     model_flags,
     option_flags,
     plan_flag,
-    settings_flags,
+    run_flags,
 )
 from shardwise.cli.output import Output, output_flags
 from shardwise.spec.commands.training import TrainOptions
@@ -44,7 +43,7 @@ _saving = functools.partial(flag, group="Checkpoints and logs")
 @_saving("--out", metavar="DIR", required=True, help="For the model, its checkpoints and its logs.")
 @option_flags("options", TrainOptions)
 @hardware_flags
-@settings_flags(without=("task", "compile", "Generation", *DESCRIBED_ONLY))
+@run_flags(without=("task", "compile", "Generation"))
 @output_flags(html=True)
 def command(
     *,
