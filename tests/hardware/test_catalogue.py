@@ -180,3 +180,13 @@ def test_a_bad_filter_is_named(cli, flags):
     result = cli("hardware", "list", *flags)
     assert result.status == 2
     assert flags[0] in result.err
+
+
+@pytest.mark.parametrize("flags", ["--task train", "--stack llama.cpp", "--task serve"])
+def test_an_answer_says_which_of_two_cards_with_one_name_it_is_for(cli, flags):
+    def notes(on):
+        answer = cli("estimate", "llama-3.2-1b", *flags.split(), "--on", on, "--json").json
+        return [note["text"] for note in answer["notes"] if note["code"] == "larger-card"]
+
+    (text,) = notes("4060ti")
+    assert notes(text.split()[-1]) == notes("4090") == []

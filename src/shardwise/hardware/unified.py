@@ -1,12 +1,11 @@
 """Divides unified memory, which is one pool, between the GPU and the CPU, so that none is counted twice."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from shardwise.hardware.catalogue import card_by_id
 from shardwise.spec.commands.detection import FoundGpu, FoundHost
-from shardwise.spec.hardware import Cluster, Device
-from shardwise.spec.notes import Note, assumption, warning
-from shardwise.spec.units import GiB, format_bytes
+from shardwise.spec.hardware import Device
+from shardwise.spec.units import GiB
 
 # Assumed: what the system and other programs take on a listed machine, beside a GPU that has its whole share.
 SYSTEM_SHARE = 0.1
@@ -40,14 +39,3 @@ def ram_beside(gpus: Sequence[Device]) -> int | None:
         if (whole := gpu.unified_bytes)
     )
     return min(left, default=None)
-
-
-def pool_notes(cluster: Cluster) -> Iterator[Note]:
-    for device in cluster.computing:
-        if device.unified_bytes:
-            share, whole = format_bytes(device.capacity_bytes), format_bytes(device.unified_bytes)
-            text = f"The GPU of the {device.name} may take {share} of the {whole} that it shares with the CPU"
-            yield assumption("unified-memory", text)
-            if (card := card_by_id(device.id)) and device.unified_bytes > card.listed_bytes:
-                most = format_bytes(card.listed_bytes)
-                yield warning("memory-not-sold", f"the {device.name} is listed with at most {most} of RAM, not {whole}")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from shardwise.cost.timing.throughput import bill
-from shardwise.hardware.unified import pool_notes
+from shardwise.hardware.notes import memory_notes
 from shardwise.models.stored import stored_weight_bytes
 from shardwise.search.advice.warnings import warnings_of
 from shardwise.search.request import Request
@@ -52,7 +52,7 @@ def _assumptions(request: Request, prediction: Prediction, searched: bool) -> It
         yield assumption("from-config", f"From {request.origin}: {as_list(implied)}")
     if lora := prediction.workload.lora:
         yield assumption(LORA_SCALE, f"LoRA scale {lora.scale:.3g} (alpha {lora.alpha} / rank {lora.rank})")
-    yield from pool_notes(request.cluster)
+    yield from memory_notes(request.cluster)
     yield from _allocator_notes(prediction)
     if prediction.placement and 1 < split.tp < request.devices:
         yield assumption("one-replica", f"One replica runs, on {split.tp} of the {request.devices:,} devices")

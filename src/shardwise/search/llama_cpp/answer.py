@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from shardwise.cost.llama_cpp.predict import by_context, host_of, predict
-from shardwise.hardware.unified import pool_notes
+from shardwise.hardware.notes import memory_notes
 from shardwise.search.llama_cpp.placement import longest_context, longest_placed_anew, placed
 from shardwise.search.llama_cpp.request import LlamaCppRequest, described_setup
 from shardwise.search.servers import defaults_note
@@ -151,4 +151,4 @@ def _notes(request: LlamaCppRequest, prediction: LlamaCppPrediction) -> Iterator
         yield assumption("coarse-quant", "Below 4 bits a model loses noticeable quality, so compare a smaller one")
     if prediction.ladder and len(request.source.files) > 1:
         yield assumption("ladder-by-size", "Other quants are taken to be that one, scaled to the sizes of their files")
-    yield from pool_notes(request.cluster)
+    yield from memory_notes(request.cluster)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from shardwise.cost.vllm.memory import is_over_budget, longest_requests
 from shardwise.cost.vllm.predict import ServingOutcome, outcome_of, predict
+from shardwise.hardware.notes import memory_notes
 from shardwise.search.advice.changes import Change
 from shardwise.search.advice.largest import largest
 from shardwise.search.servers import defaults_note, first_fixes
@@ -187,6 +188,7 @@ def _fewer_users(request: VllmRequest) -> Iterator[Change]:
 
 
 def _notes(request: VllmRequest, prediction: VllmPrediction) -> Iterator[Note]:
+    yield from memory_notes(request.cluster)
     settings, setup = request.settings, prediction.setup
     names = (
         "seq",

@@ -31,6 +31,7 @@ class Card(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     driver_names: tuple[str, ...] = ()
     architecture: Architecture = "other"
     memory: str  # the total that PyTorch reports: "24111MiB". Under `unified`, the largest RAM that was sold
+    smaller_memory: str = ""  # of a card that is sold under the same name
     unified: bool = False  # the GPU and the CPU share one pool of memory
     gpu_share: Annotated[float, Meta(ge=0.01, le=1)] | None = None  # of that pool; by default, as on a Mac
     memory_gb_per_s: DatasheetFigure | None = None
