@@ -49,3 +49,10 @@ def test_offline_a_job_is_answered_on_the_twin_and_says_so(save, monkeypatch):
     assert any("preset llama-2-7b" in text for text in answer.assumptions)
     with pytest.raises(InputError, match="cannot read the model"):
         estimate(save({"base_model": OTHERS[0]}), on="a100")
+
+
+def test_a_job_on_its_twin_has_a_page(save, cli, monkeypatch):
+    pytest.importorskip("plotly")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    result = cli("estimate", save({"base_model": "NousResearch/Llama-2-7b-hf"}), "--on", "a100", "--html", "job.html")
+    assert (result.status, "Wrote job.html" in result.err) == (0, True)

@@ -52,7 +52,7 @@ def opened(model: ModelLike, job: Sequence[PathLike], *, follow: bool = True) ->
 
 def job_request(files: JobFiles, model: ModelLike, flags: Settings, hardware: Hardware) -> Request:
     """Return the request that the files describe, under the flags."""
-    read = _model(files, model)
+    read = model_or_twin(files, model)
     cluster = None if wants_any(hardware) else resolve_cluster(hardware, "train")
     reading = files.read(_circumstances(read, flags, cluster))
     request = make_request(read, reading.settings(), _with_allocator(hardware, reading), "train", searches=False)
@@ -68,7 +68,8 @@ def _is_own_stack(settings: Settings) -> bool:
     return (settings.stack or "").partition("@")[0] in _OWN_STACKS and settings.kernels != "fused"
 
 
-def _model(files: JobFiles, model: ModelLike) -> Model:
+def model_or_twin(files: JobFiles, model: ModelLike) -> Model:
+    """Read a job's model, or else the preset of its shape. That will do for sizes, and not for an export."""
     try:
         return model_of(model)
     except InputError as error:
