@@ -244,3 +244,11 @@ print(json.dumps([before, loaded()]))
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert json.loads(printed) == [[], ["yaml", "shardwise.job_files"]]
+
+
+def test_upcast_is_only_about_quantized_weights():
+    plain, asked = (
+        estimate(MODEL, Settings(task="train", lora=8, seq=8, upcast=upcast), "a100") for upcast in (None, "loading")
+    )
+    assert asked.peak_bytes == plain.peak_bytes
+    assert any("--upcast: no effect" in text for text in asked.warnings)

@@ -70,6 +70,8 @@ def _loading(plan: Plan) -> dict[str, Any]:
     workload = plan.workload
     if workload.quantize:
         warn(f"the plan counts {workload.quantize} weights: pass a BitsAndBytesConfig to `from_pretrained` as well")
+    if workload.upcast != "always":
+        warn("the plan counts no fp32 embedding or activations: do not call peft's prepare_model_for_kbit_training")
     is_autocast = workload.master_weights and workload.task == "train" and not workload.zero
     keywords = {"dtype": "float32" if is_autocast else workload.weight_dtype}
     # Left alone, transformers takes SDPA wherever the model has it.
