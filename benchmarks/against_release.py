@@ -1,18 +1,17 @@
-"""The answers of `estimate` and `plan` beside those of an earlier commit: which differ, and how long they take.
+"""The answers of `estimate` and `plan` beside those of an earlier commit, and how long they take.
 
 python benchmarks/against_release.py [COMMIT] [--questions N] [--runs N]
 
-Needs the repository's history. Each preset gets N drawn questions, and every figure of the two answers is compared.
+Needs the repository's history. Each of that commit's presets gets N drawn questions. It lists those that are now
+refused, the JSON keys that are lost, and the figures that moved most.
 """
 
 import argparse
 import contextlib
 import io
 import json
-import math
 import os
 import random
-import re
 import resource
 import shutil
 import statistics
@@ -33,7 +32,8 @@ TIMED = (
     "plan llama-3.1-405b --task train --on 1024xh100",
     "plan llama-3.3-70b --task generate --on rtx-4090,cpu:64GiB,disk",
 )
-PROSE = ("assumptions", "warnings")
+KEYED_BY_DATA = (".device_map", ".parts")  # their keys are modules, and what happens to be alive or to take time
+MOST_LISTED = 5
 FREE_RAM_BYTES = 16 * 2**30  # fixes that offload take the free RAM, which must not move between the two answers
 
 
@@ -72,48 +72,43 @@ def answer(line):
     out = io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(io.StringIO()):
         status = main([*line.split(), "--json"])
-    return {"status": status, "answer": json.loads(out.getvalue().replace(" --dp-replicate 1 ", " ") or "null")}
+    return {"status": status, "answer": json.loads(out.getvalue() or "null")}
 
 
-def differing(old, new, path=""):
-    """The paths at which `new` lacks a figure of `old`, or has another."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        return [p for key in old if key not in PROSE for p in differing(old[key], new.get(key), f"{path}.{key}")]
-    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        return [p for pair in zip(old, new, strict=True) for p in differing(*pair, path)]
-    if isinstance(old, float) and isinstance(new, float):
-        return [] if math.isclose(old, new, rel_tol=1e-9) else [path]
-    return [] if old == new else [path]
+def lost_keys(old, new, path=""):
+    """The paths at which `old` has a key and `new` has not. Lists are compared by their first entries."""
+    if isinstance(old, list) and isinstance(new, list):
+        return lost_keys(old[0], new[0], path) if old and new else []
+    if not (isinstance(old, dict) and isinstance(new, dict)) or path.endswith(KEYED_BY_DATA):
+        return []
+    gone = [f"{path}.{key}" for key in old if key not in new]
+    return gone + [each for key in old if key in new for each in lost_keys(old[key], new[key], f"{path}.{key}")]
 
 
-def cause(line, old, new):
-    """Why two answers differ, where that is a change that was meant."""
-    before, now = old["answer"] or {}, new["answer"] or {}
-    if line.startswith("plan") and re.search(r'--dp-replicate|"dp_replicate": (?!1,)', json.dumps(now)):
-        if now["plan"]["dp_replicate"] == 1 and not differing(before["prediction"], now["prediction"]):
-            return "the same plan, with HSDP among its alternatives"
-        rates = [answer["prediction"]["tokens_per_second"] or 0 for answer in (before, now)]
-        if "--kernels fused" not in line:
-            return "HSDP wins" if rates[1] >= rates[0] else "unexplained"
-    if "--kernels fused" in line and (line.startswith("plan") or "--shard gradients" in line) and "train" in line:
-        return "Megatron's ZeRO-2 no longer gathers weights in each micro-batch"
-    return "unexplained"
+def answers(lines, env):
+    command = [sys.executable, __file__, "--answer"]
+    return json.loads(subprocess.check_output(command, input=json.dumps(lines), env=env, text=True))
 
 
 def compare_answers(trees, questions):
-    presets = [row["name"] for row in answer("models")["answer"]["models"]]
+    presets = [row["name"] for row in answers(["models"], trees[0])[0]["answer"]["models"]]
     lines = draw_questions(presets, questions)
-    command = [sys.executable, __file__, "--answer"]
-    old, new = (
-        json.loads(subprocess.check_output(command, input=json.dumps(lines), env=env, text=True)) for env in trees
-    )
-    causes = Counter()
-    for line, before, now in zip(lines, old, new, strict=True):
-        paths = differing(before, now)
-        causes[why := cause(line, before, now) if paths else "equal"] += 1
-        if why == "unexplained":
-            print(f"{line}: {', '.join(dict.fromkeys(paths))}")
-    print(f"{len(lines):,} questions on {len(presets)} presets:", dict(causes))
+    statuses, lost, changes = Counter(), Counter(), {"peak_bytes": [], "tokens_per_second": []}
+    for line, before, now in zip(lines, *(answers(lines, env) for env in trees), strict=True):
+        statuses[f"{before['status']} to {now['status']}"] += 1
+        old, new = before["answer"], now["answer"]
+        if old and not new:
+            print(f"now refused: {line}")
+        lost.update(lost_keys(old, new))
+        if old and new and line.startswith("estimate"):
+            for key, found in changes.items():
+                found += [(new[key] / old[key] - 1, line)] if old[key] and new[key] else []
+    print(f"{len(lines):,} questions on {len(presets)} presets. Exit statuses:", dict(statuses))
+    print("Keys that are lost:", dict(lost) or "none")
+    for key, found in changes.items():
+        print(f"{key} of estimates moves by {statistics.median(abs(change) for change, _ in found):.1%} (median)")
+        for change, line in sorted(found, key=lambda pair: -abs(pair[0]))[:MOST_LISTED]:
+            print(f"  {change:+.0%} {line}")
 
 
 def cpu_seconds(line, env):
