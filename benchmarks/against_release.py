@@ -25,6 +25,7 @@ import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
 TIMED = (
+    "estimate llama-3.1-8b --task generate --on rtx-4090",
     "estimate llama-3.1-8b --on rtx-4090",
     "estimate deepseek-v3 --task train --on 256xh100 --pp 8",
     "plan llama-3.1-8b --task train --on 8xh100",
