@@ -57,7 +57,8 @@ def _adapter_warnings(request: Request, workload: Workload) -> Iterator[Note]:
             f"so they learn slowly; {remedy} makes the scale 1"
         )
         yield warning("small-lora-scale", text)
-    if workload.task == "train" and request.asked.upcast and not is_quantized(request.model, request.settings):
+    asks_upcast = workload.task == "train" and request.asked.upcast not in (None, workload.upcast)
+    if asks_upcast and not is_quantized(request.model, request.settings):
         yield warning("no-effect", "--upcast: no effect without quantized weights")
     if shape and workload.lora and workload.lora.targets and (idle := idle_targets(shape, workload.lora.targets)):
         names = ",".join(shape.modules.experts)
