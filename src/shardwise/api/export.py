@@ -67,7 +67,7 @@ def check_export_folder(folder: PathLike) -> None:
 
 def _model_for(plan: Plan, given: ModelLike | None) -> Model:
     try:
-        model = model_of(plan.model.name if given is None else model_behind(given))
+        model = model_of(plan.model.name) if given is None else model_behind(given)
         check_model(plan.model, model.id)
     except InputError as error:
         if given is not None:

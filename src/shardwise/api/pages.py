@@ -1,7 +1,6 @@
 """Writes a result as one HTML page, after working out what its charts need."""
 
-from shardwise.api.job_files import model_or_twin, opened
-from shardwise.api.requests import ModelLike, job_named, model_of
+from shardwise.api.requests import ModelLike, model_behind, model_of
 from shardwise.cost.memory import offload
 from shardwise.cost.memory.inference import shape_pieces
 from shardwise.cost.predict import inference_devices, timeline, training_devices
@@ -56,10 +55,7 @@ def _chart_data(prediction: Prediction, given: ModelLike | None) -> ChartData:
 def _described(prediction: Prediction, given: ModelLike | None) -> Model | None:
     if prediction.method != "model" or (given is None and not find_preset(prediction.model.name)):
         return None
-    if given is not None and job_named(given):
-        model = model_or_twin(*opened(given, (), follow=False))
-    else:
-        model = model_of(prediction.model.name if given is None else given)
+    model = model_of(prediction.model.name) if given is None else model_behind(given, or_twin=True)
     if model.id.fingerprint == prediction.model.fingerprint:
         return model
     if given is None:  # a preset with changed values

@@ -45,13 +45,14 @@ def job_named(model: ModelLike) -> str | None:
     return os.fspath(name) if isinstance(name, str | os.PathLike) and names_job(os.fspath(name)) else None
 
 
-def model_behind(model: ModelLike) -> ModelLike:
-    """Return the model that a job file names, and any other as it is."""
+def model_behind(model: ModelLike, *, or_twin: bool = False) -> Model:
+    """Read the model that a job file names, and any other as it is. `or_twin` allows a job the preset of its shape."""
     if job_named(model) is None:
-        return model
-    from shardwise.api.job_files import opened
+        return model_of(model)
+    from shardwise.api.job_files import model_or_twin, opened
 
-    return opened(model, (), follow=False)[1]
+    files, named = opened(model, (), follow=False)
+    return model_or_twin(files, named) if or_twin else model_of(named)
 
 
 def settings_of(settings: Settings | None, *, may_serve: bool = False) -> Settings:

@@ -26,7 +26,7 @@ Exit status: 0 if it fits, and 1 if not. Without --task, both must fit."""
 @flag("--plan", "plan_file", group="Model", metavar="FILE", help="Estimate this plan.")
 @flag("--trace", group="Model", is_flag=True, help="Run the real model without arithmetic, in place of the cost model.")
 @hardware_flags
-@settings_flags
+@settings_flags()
 @output_flags(html=True)
 def command(
     model: ModelRef,

@@ -163,7 +163,9 @@ def _option_flag(name: str, option: Option, default: object) -> Decorator:
 hardware_flags = option_flags("hardware", Hardware)
 
 
-settings_flags = option_flags("settings", Settings)
+def settings_flags() -> Decorator:
+    """Add the flags of the workload and the split, as `settings`."""
+    return option_flags("settings", Settings)
 
 
 def run_flags(*, without: Collection[str] = ()) -> Decorator:

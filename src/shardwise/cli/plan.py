@@ -27,7 +27,7 @@ Exit status: 0 if a set-up fits, and 1 if none does."""
 @job_flag
 @hardware_flags
 @flag("--no-offload", group="Hardware", is_flag=True, help="Refuse, in place of offloading to RAM or disk.")
-@settings_flags
+@settings_flags()
 @flag("-o", "--output", "file", group="Output", metavar="FILE", help="Save the plan, for --plan.")
 @flag(
     "--export",

@@ -77,7 +77,7 @@ class Reading:
 
     @property
     def is_quantized(self) -> bool:
-        stored = self.given.model and self.given.model.shape and self.given.model.shape.quantization
+        stored = self.given.model and self.given.model.is_stored_quantized
         return bool(self.values.get("quantize") or self.given.flags.quantize or stored)
 
     def offload(self, *what: str) -> None:

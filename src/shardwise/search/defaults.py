@@ -47,14 +47,10 @@ def resolve_workload(
         fields.setdefault("new_tokens", DEFAULT_NEW_TOKENS)
         if planned and settings.seq is None and model.shape and model.shape.hard_limit:  # new tokens need positions
             fields["seq"], fields["new_tokens"] = default_lengths(settings, model.shape.max_seq)
-    if not is_quantized(model, settings):
+    if not (settings.quantize or model.is_stored_quantized):
         fields.pop("upcast", None)
     fields |= {"task": task, "stack": _stack(settings, task), "precision": _precision(settings, cluster, task)}
     return Workload(**fields, lora=_lora(settings, task), zero=_zero(model, settings, task))
-
-
-def is_quantized(model: Model, settings: Settings) -> bool:
-    return bool(settings.quantize or (model.shape and model.shape.quantization))
 
 
 def _refuse_servers_flags(settings: Settings) -> None:

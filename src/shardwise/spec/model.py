@@ -19,3 +19,7 @@ class Model(Record, frozen=True, kw_only=True):
     defaults: dict[str, Any] = {}  # settings that the config itself implies, as a training config does
     file_bytes: int | None = None  # of all weights, where their files are at hand
     notes: tuple[Note, ...] = ()
+
+    @property
+    def is_stored_quantized(self) -> bool:
+        return bool(self.shape and self.shape.quantization)

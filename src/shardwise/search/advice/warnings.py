@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from shardwise.search.defaults import is_quantized, length_limit
+from shardwise.search.defaults import length_limit
 from shardwise.search.request import Request
 from shardwise.search.validity.runnable import unsupported_workload
 from shardwise.spec.layout import Layout
@@ -57,8 +57,7 @@ def _adapter_warnings(request: Request, workload: Workload) -> Iterator[Note]:
             f"so they learn slowly; {remedy} makes the scale 1"
         )
         yield warning("small-lora-scale", text)
-    asks_upcast = workload.task == "train" and request.asked.upcast not in (None, workload.upcast)
-    if asks_upcast and not is_quantized(request.model, request.settings):
+    if workload.task == "train" and request.asked.upcast not in (None, workload.upcast):
         yield warning("no-effect", "--upcast: no effect without quantized weights")
     if shape and workload.lora and workload.lora.targets and (idle := idle_targets(shape, workload.lora.targets)):
         names = ",".join(shape.modules.experts)

@@ -86,7 +86,7 @@ def described_setup(request: VllmRequest) -> VllmSetup:
         max_seqs=settings.max_seqs or min(seqs, settings.prefill_chunk or seqs),
         memory_utilization=settings.memory_utilization,
         cache_dtype="auto" if settings.cache_dtype in (None, "f16", "bf16") else settings.cache_dtype,
-        quantize=None if request.model.shape and request.model.shape.quantization else settings.quantize,
+        quantize=None if request.model.is_stored_quantized else settings.quantize,
     )
     if seq + new_tokens > length:
         raise InputError(
